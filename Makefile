@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo install test bench bench-scaling bench-learning
+
+demo: .venv/.package
+	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/fulltilt train ppo CartPole-v1 --steps 100000 --out $$run && \
+	$(BIN)/fulltilt eval $$run --episodes 100 && \
+	$(BIN)/fulltilt plot $$run
+
+install: .venv/.development
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -n 2
+
+bench: install
+	$(BIN)/python benchmarks/speed.py
+
+bench-scaling: install
+	$(BIN)/python benchmarks/scaling.py
+
+bench-learning: install
+	$(BIN)/python benchmarks/learning.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.package: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.development: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev,mujoco]'
+	@touch $@ .venv/.package

@@ -1,0 +1,30 @@
+"""fulltilt through its public interface, with the warm-up of the peers and no evaluation."""
+
+import os
+
+from common import Stopwatch, arguments, report, synthetic_log
+
+import fulltilt as ft
+
+args = arguments()
+WORK = {
+    "td3bc": lambda: (ft.TD3BC(), ft.Dataset.from_arrays(**synthetic_log())),
+    "sac-pendulum": lambda: (ft.SAC(learning_starts=100), "Pendulum-v1"),
+    "ppo-cartpole": lambda: (ft.PPO(), "CartPole-v1"),
+    "ppo-halfcheetah": lambda: (ft.PPO(), "HalfCheetah-v5"),
+    "ddpg-halfcheetah": lambda: (
+        ft.DDPG(hidden=(100, 100), batch_size=64, learning_starts=100),
+        "HalfCheetah-v5",
+    ),
+}
+watch = Stopwatch(args.steps)
+ft.train(
+    *WORK[args.work](),
+    steps=args.steps,
+    precision=os.environ.get("BENCHMARK_PRECISION", "auto"),
+    eval_every=0,
+    log_every=args.steps // 8,
+    callback=lambda row: watch.tick(row["steps"]),
+    quiet=True,
+)
+report(watch.rate())

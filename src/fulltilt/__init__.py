@@ -1,0 +1,51 @@
+"""Deep reinforcement learning that keeps the hardware busy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fulltilt.algos.ddpg import DDPG as DDPG
+    from fulltilt.algos.dqn import DQN as DQN
+    from fulltilt.algos.ppo import PPO as PPO
+    from fulltilt.algos.sac import SAC as SAC
+    from fulltilt.algos.td3 import TD3 as TD3
+    from fulltilt.algos.td3bc import TD3BC as TD3BC
+    from fulltilt.core.errors import InputError as InputError
+    from fulltilt.data.dataset import Dataset as Dataset
+    from fulltilt.engine.api import resume as resume
+    from fulltilt.engine.api import train as train
+    from fulltilt.envs.jax_env import JaxEnv as JaxEnv
+    from fulltilt.runs.run import Run as Run
+    from fulltilt.runs.run import evaluate as evaluate
+    from fulltilt.runs.run import load as load
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `fulltilt --help` does not load JAX.
+_HOMES = {
+    "DDPG": "algos.ddpg",
+    "DQN": "algos.dqn",
+    "PPO": "algos.ppo",
+    "SAC": "algos.sac",
+    "TD3": "algos.td3",
+    "TD3BC": "algos.td3bc",
+    "InputError": "core.errors",
+    "Dataset": "data.dataset",
+    "resume": "engine.api",
+    "train": "engine.api",
+    "JaxEnv": "envs.jax_env",
+    "Run": "runs.run",
+    "evaluate": "runs.run",
+    "load": "runs.run",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fulltilt' has no attribute {name!r}")
+    return getattr(import_module(f"fulltilt.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from fulltilt.cli import main
+
+sys.exit(main())

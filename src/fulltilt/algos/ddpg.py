@@ -1,0 +1,14 @@
+"""Deep deterministic policy gradient (Lillicrap et al., 2016, arXiv:1509.02971)."""
+
+from dataclasses import dataclass
+
+from fulltilt.algos.td3 import TD3, NumCritics, PolicyDelay, TargetNoise
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPG(TD3):
+    """Deep deterministic policy gradient: TD3 with one critic, no delay and no target noise."""
+
+    num_critics: NumCritics = 1
+    policy_delay: PolicyDelay = 1
+    target_noise: TargetNoise = 0.0

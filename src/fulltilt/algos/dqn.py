@@ -1,0 +1,89 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from fulltilt.algos.off_policy import NStep, OffPolicy
+from fulltilt.core import settings
+from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.settings import Setting
+from fulltilt.maths.distributions import pick
+from fulltilt.maths.schedules import linear
+from fulltilt.nets.heads import ActionValues
+from fulltilt.nets.optimiser import Trained, copy_if
+
+
+class State(NamedTuple):
+    online: Trained[ActionValues]
+    target: ActionValues
+    planned_steps: Array
+
+
+class Policy(NamedTuple):
+    q: ActionValues
+    planned_steps: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(OffPolicy):
+    """Deep Q-learning: off-policy, for discrete actions."""
+
+    action_kinds = ("discrete",)
+
+    hidden: settings.Hidden = (128, 128)
+    batch_size: settings.BatchSize = 64
+    learning_rate: settings.LearningRate = 1e-3
+    n_step: NStep = 3
+    updates_per_step: settings.UpdatesPerStep = 0.5
+    anneal_learning_rate: settings.AnnealLearningRate = True
+    max_grad_norm: settings.MaxGradNorm = 10.0
+    double: Annotated[bool, Setting("Let the online network choose the target's action.")] = True
+    duelling: Annotated[bool, Setting("Split Q into a value and advantages.")] = True
+    target_period: Annotated[int, Setting("Updates between copies to the target.", low=1)] = 128
+    final_epsilon: Annotated[float, Setting("Chance of a random action in the end.", high=1)] = 0.04
+    exploration_share: Annotated[
+        float, Setting("Share of the planned steps over which that chance falls from 1.", high=1)
+    ] = 0.16
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        q = ActionValues(task, self.hidden, duelling=self.duelling, key=key)
+        return State(Trained.of(q), q, jnp.float32(task.steps))
+
+    def policy(self, state: State) -> Policy:
+        return Policy(state.online.net, state.planned_steps)
+
+    def act(
+        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        q = policy.q(step.observation)
+        action = jnp.argmax(q, axis=-1)
+        if explore:
+            length = self.exploration_share * policy.planned_steps
+            epsilon = linear(1.0, self.final_epsilon, step.elapsed, length)
+            chance, choice = jax.random.uniform(key, (2, *action.shape))
+            action = jnp.where(chance < epsilon, (choice * q.shape[-1]).astype(int), action)
+        return action, memory, ()
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        next_q = state.target(batch.next_observation)
+        chooser = state.online.net(batch.next_observation) if self.double else next_q
+        target = batch.reward + batch.discount * pick(next_q, jnp.argmax(chooser, axis=-1))
+
+        def loss(net: ActionValues) -> tuple[Array, Metrics]:
+            q = pick(net(batch.observation), batch.action)
+            error = optax.huber_loss(q, target).mean()
+            return error, {"critic_loss": error, "q": q.mean()}
+
+        # The rate stops short of zero, so that a run which is extended still learns.
+        planned_updates = self.updates_per_step * state.planned_steps
+        final_share = 0.02 if self.anneal_learning_rate else 1.0
+        rate = self.learning_rate * linear(1.0, final_share, state.online.steps, planned_updates)
+        online, metrics = state.online.descend(loss, rate, max_norm=self.max_grad_norm)
+        target_net = copy_if(online.steps % self.target_period == 0, state.target, online.net)
+        return state._replace(online=online, target=target_net), metrics

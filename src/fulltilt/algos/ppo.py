@@ -1,0 +1,228 @@
+"""Proximal policy optimisation with a clipped ratio (Schulman et al., 2017, arXiv:1707.06347)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from fulltilt.core import settings
+from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
+from fulltilt.core.errors import InputError
+from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.settings import Setting
+from fulltilt.maths.returns import gae, returns_so_far
+from fulltilt.maths.schedules import linear
+from fulltilt.maths.shuffling import minibatch_indices
+from fulltilt.nets.heads import StochasticPolicy
+from fulltilt.nets.mlp import MLP, Activation
+from fulltilt.nets.normalisers import RunningMoments
+from fulltilt.nets.optimiser import Trained
+
+
+class Nets(NamedTuple):
+    actor: StochasticPolicy
+    critic: MLP
+
+
+class State(NamedTuple):
+    nets: Trained[Nets]
+    observation_moments: RunningMoments
+    return_moments: RunningMoments
+    open_returns: Array
+    planned_steps: Array
+
+
+class Policy(NamedTuple):
+    actor: StochasticPolicy
+    observation_moments: RunningMoments
+
+
+class Samples(NamedTuple):
+    observation: Array
+    action: Array
+    log_prob: Array
+    advantage: Array
+    value_target: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Algorithm):
+    """Proximal policy optimisation: on-policy, for any kind of action."""
+
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        # RL Baselines3 Zoo's tuned settings for HalfCheetah.
+        "zoo-halfcheetah": {
+            "hidden": (256, 256),
+            "activation": "relu",
+            "orthogonal_init": False,
+            "initial_log_std": -2.0,
+            "learning_rate": 2.0633e-5,
+            "gamma": 0.98,
+            "gae_lambda": 0.92,
+            "rollout_length": 512,
+            "epochs": 20,
+            "clip": 0.1,
+            "entropy_weight": 4.01762e-4,
+            "value_weight": 0.58096,
+            "max_grad_norm": 0.8,
+            "normalise_observations": True,
+            "normalise_rewards": True,
+        }
+    }
+
+    hidden: settings.Hidden = (64, 64)
+    activation: Annotated[Activation, Setting("Activation of the hidden layers.")] = "tanh"
+    orthogonal_init: Annotated[bool, Setting("Start from orthogonal weights.")] = True
+    initial_log_std: Annotated[
+        float, Setting("Log spread of continuous actions at the start.", low=-20, high=2)
+    ] = 0.0
+    learning_rate: settings.LearningRate = 3e-4
+    anneal_learning_rate: settings.AnnealLearningRate = False
+    gamma: settings.Gamma = 0.99
+    gae_lambda: Annotated[float, Setting("Decay of the advantage's trace.", high=1)] = 0.95
+    num_envs: settings.NumEnvs = 1
+    rollout_length: settings.RolloutLength = 2048
+    minibatch_size: Annotated[int, Setting("Steps in each update.", low=2)] = 64
+    epochs: Annotated[int, Setting("Passes over each rollout.", low=1)] = 10
+    clip: Annotated[float, Setting("How far the probability ratio may move from 1.")] = 0.2
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus.")] = 0.0
+    value_weight: Annotated[float, Setting("Weight of the value loss.")] = 0.5
+    max_grad_norm: settings.MaxGradNorm = 0.5
+    normalise_observations: Annotated[
+        bool, Setting("Standardise observations by running statistics.")
+    ] = False
+    normalise_rewards: Annotated[
+        bool, Setting("Divide rewards by the running spread of the discounted return.")
+    ] = False
+
+    def plan(self) -> Plan:
+        steps = self.num_envs * self.rollout_length
+        if steps < self.minibatch_size:
+            raise InputError(
+                f"minibatch_size is {self.minibatch_size}, but a rollout has only {steps} steps "
+                "(num_envs x rollout_length). Lower minibatch_size or raise rollout_length."
+            )
+        gradient_steps = self.epochs * (steps // self.minibatch_size)
+        stage = FromRollout(self.update, gradient_steps, self.minibatch_size)
+        return Plan((stage,), num_envs=self.num_envs, rollout_length=self.rollout_length)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        def mlp(key: PRNGKeyArray, outputs: int, gain: float) -> MLP:
+            return MLP(
+                task.observations.size,
+                self.hidden,
+                outputs,
+                key=key,
+                activation=self.activation,
+                head_gain=gain if self.orthogonal_init else None,
+            )
+
+        actor_key, critic_key = jax.random.split(key)
+        actor_mlp = mlp(actor_key, StochasticPolicy.outputs(task.actions), 0.01)
+        actor = StochasticPolicy(actor_mlp, task.actions, self.initial_log_std)
+        return State(
+            Trained.of(Nets(actor, mlp(critic_key, 1, 1.0))),
+            RunningMoments.of(task.observations.size),
+            RunningMoments.of(1),
+            jnp.zeros(self.num_envs),
+            jnp.float32(task.steps),
+        )
+
+    def policy(self, state: State) -> Policy:
+        return Policy(state.nets.net.actor, state.observation_moments)
+
+    def act(
+        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        distribution = policy.actor(self._features(policy.observation_moments, step.observation))
+        # The sample is stored and scored unclipped; only the environment's copy is clipped.
+        action = distribution.sample(key) if explore else distribution.mode()
+        return action, memory, distribution
+
+    def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        if self.normalise_rewards:
+            state, rollout = self._scale_rewards(state, rollout)
+        samples = self._samples(state, rollout)
+        final_share = 0.02 if self.anneal_learning_rate else 1.0
+        elapsed = rollout.step.elapsed[0, 0]
+        rate = self.learning_rate * linear(1.0, final_share, elapsed, state.planned_steps)
+
+        def descend(nets: Trained[Nets], index: Array) -> tuple[Trained[Nets], Metrics]:
+            minibatch = jax.tree.map(lambda column: column[index], samples)
+            return nets.descend(
+                lambda net: self.loss(net, minibatch),
+                rate,
+                max_norm=self.max_grad_norm,
+                epsilon=1e-5,
+            )
+
+        indices = minibatch_indices(key, len(samples.action), self.minibatch_size, self.epochs)
+        nets, metrics = jax.lax.scan(descend, state.nets, indices)
+        state = state._replace(nets=nets)
+        if self.normalise_observations:
+            # Only now, so that the epochs saw the inputs that the actions were drawn from.
+            moments = state.observation_moments.add(_rows(rollout.step.observation))
+            state = state._replace(observation_moments=moments)
+        return state, jax.tree.map(jnp.mean, metrics)
+
+    def loss(self, nets: Nets, samples: Samples) -> tuple[Array, Metrics]:
+        distribution = nets.actor(samples.observation)
+        log_ratio = distribution.log_prob(samples.action) - samples.log_prob
+        ratio = jnp.exp(log_ratio)
+        advantage = samples.advantage - samples.advantage.mean()
+        advantage /= samples.advantage.std(ddof=1) + 1e-8
+        clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
+        actor_loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
+        critic_loss = jnp.mean((nets.critic(samples.observation)[:, 0] - samples.value_target) ** 2)
+        entropy = distribution.entropy().mean()
+        total = actor_loss + self.value_weight * critic_loss
+        if self.entropy_weight:
+            total -= self.entropy_weight * entropy
+        return total, {
+            "actor_loss": actor_loss,
+            "critic_loss": critic_loss,
+            "entropy": entropy,
+            "kl": jnp.mean(ratio - 1 - log_ratio),
+        }
+
+    def _features(self, moments: RunningMoments, observation: Array) -> Array:
+        return moments.standardise(observation) if self.normalise_observations else observation
+
+    def _scale_rewards(self, state: State, rollout: Rollout) -> tuple[State, Rollout]:
+        ended = rollout.terminated | rollout.truncated
+        open_returns, returns = returns_so_far(
+            state.open_returns, rollout.reward, ended, gamma=self.gamma
+        )
+        moments = state.return_moments.add(returns.reshape(-1, 1))
+        reward = moments.scale(rollout.reward.reshape(-1, 1)).reshape(ended.shape)
+        state = state._replace(return_moments=moments, open_returns=open_returns)
+        return state, rollout._replace(reward=reward)
+
+    def _samples(self, state: State, rollout: Rollout) -> Samples:
+        observation, next_observation = (
+            self._features(state.observation_moments, _rows(raw))
+            for raw in (rollout.step.observation, rollout.next_observation)
+        )
+        value, next_value = (
+            state.nets.net.critic(features).reshape(rollout.reward.shape)
+            for features in (observation, next_observation)
+        )
+        advantage = gae(
+            rollout.reward,
+            value,
+            next_value,
+            rollout.terminated,
+            rollout.truncated,
+            gamma=self.gamma,
+            lam=self.gae_lambda,
+        )
+        log_prob = rollout.extras.log_prob(rollout.action)
+        columns = (rollout.action, log_prob, advantage, advantage + value)
+        return Samples(observation, *map(_rows, columns))
+
+
+def _rows(array: Array) -> Array:
+    return array.reshape(-1, *array.shape[2:])

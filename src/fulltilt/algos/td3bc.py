@@ -1,0 +1,25 @@
+"""TD3 with behaviour cloning (Fujimoto and Gu, 2021, arXiv:2106.06860)."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from fulltilt.algos.td3 import TD3
+from fulltilt.core.experience import Transitions
+from fulltilt.core.settings import LearningRate, Setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3BC(TD3):
+    """TD3 held near the logged actions: offline, for bounded continuous actions."""
+
+    learning_rate: LearningRate = 3e-4
+    alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5
+
+    def actor_loss(self, q: Array, action: Array, batch: Transitions) -> Array:
+        # Dividing by the size of Q makes alpha independent of the reward's units.
+        weight = self.alpha / jax.lax.stop_gradient(jnp.maximum(jnp.abs(q).mean(), 1e-12))
+        return -weight * q.mean() + jnp.mean((action - batch.action) ** 2)

@@ -1,0 +1,52 @@
+"""The `fulltilt` command. Each subcommand parses, calls the Python interface and prints."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from fulltilt import __version__
+from fulltilt.core.errors import InputError, Interrupted, nearest
+
+COMMANDS = {
+    "train": "Train an algorithm in an environment or on a dataset.",
+    "resume": "Continue a run from its latest checkpoint.",
+    "eval": "Score a run's policy in the real environment.",
+    "plot": "Draw learning curves.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The exit status: 0 done, 2 bad input, 130 interrupted."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_overview())
+        elif command == "--version":
+            print(f"fulltilt {__version__}")
+        elif command in COMMANDS:
+            import_module(f"{__name__}.{command}").main(arguments)
+        else:
+            raise InputError(
+                f"There is no command {command!r}.{nearest(command, COMMANDS)} "
+                "See `fulltilt --help`."
+            )
+    except InputError as error:
+        print("fulltilt:", *str(error).split(), file=sys.stderr)
+        return 2
+    except Interrupted as interruption:
+        print(f"{interruption} `fulltilt resume` continues it.", file=sys.stderr)
+        return 130
+    except KeyboardInterrupt:
+        print("Stopped at once. Any earlier checkpoint is unharmed.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: fulltilt COMMAND [--help] ...\n\n"
+        "Deep reinforcement learning that keeps the hardware busy.\n\n"
+        f"commands:\n{commands}\n\n"
+        "example:\n  fulltilt train sac Pendulum-v1 --steps 20000"
+    )

@@ -1,0 +1,40 @@
+"""fulltilt eval DIR"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+
+import fulltilt as ft
+from fulltilt.cli.parsing import Parser, number
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("eval")
+    parser.add_argument("path", metavar="DIR", help="The run folder.")
+    parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
+    for flag, text in {
+        "--episodes": "Episodes to play. Default: 10.",
+        "--seed": "Decides where the episodes start. Default: 0.",
+        "--max-steps": "Cut an episode here. Default: the time limit, or 30000 if there is none.",
+    }.items():
+        parser.add_argument(flag, type=number, metavar="N", help=text)
+    parser.add_argument("--best", action="store_true", help="Use the best policy, not the latest.")
+    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    given = parser.parse(arguments)
+
+    path, best, as_json = given.pop("path"), given.pop("best", False), given.pop("json", False)
+    # An environment may print, and standard output is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        run = ft.load(path)
+        result = ft.evaluate(run.best() if best else run, **given)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    print(
+        f"Mean return {result.mean:,.1f} over {len(result.returns)} episodes (standard deviation "
+        f"{result.std:,.1f}, from {min(result.returns):,.1f} to {max(result.returns):,.1f})."
+    )
+    if result.capped:
+        print(f"The step cap cut {result.capped} of them short. --max-steps raises it.")

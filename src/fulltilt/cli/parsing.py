@@ -1,0 +1,57 @@
+"""Flags made from settings, and mistakes in them reported in one line."""
+
+import argparse
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NoReturn
+
+from fulltilt.cli import COMMANDS
+from fulltilt.core import settings
+from fulltilt.core.errors import InputError, nearest
+
+
+def number(text: str) -> int | float:
+    """Reads 100000, 100_000 and 1e5 alike. Its range is for the setting to judge."""
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that is not given is left out of the result, so that Python's default holds."""
+
+    def __init__(self, command: str, **details: Any) -> None:
+        details.setdefault("description", COMMANDS[command])
+        super().__init__(
+            f"fulltilt {command}", allow_abbrev=False, argument_default=argparse.SUPPRESS, **details
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(
+            f"{message.rstrip('.')}{'' if message[-1] == '?' else '.'} See `{self.prog} --help`."
+        )
+
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        known, unknown = self.parse_known_args(arguments)
+        if unknown:
+            hint = nearest(unknown[0].split("=")[0], self._option_string_actions)
+            self.error(f"Unknown argument {unknown[0]}.{hint}")
+        return vars(known)
+
+    def add_settings(self, title: str, fields: Iterable[settings.Field]) -> None:
+        group = self.add_argument_group(title)
+        for field in fields:
+            origin, choices = typing.get_origin(field.kind), typing.get_args(field.kind)
+            shown, details = field.default, dict[str, Any](type=number, metavar="N")
+            if field.kind is bool:
+                details = {"action": argparse.BooleanOptionalAction}
+                shown = "on" if field.default else "off"
+            elif origin is Literal:
+                details = {"choices": choices}
+            elif origin is tuple:
+                details["nargs"] = "+"
+                shown = " ".join(map(str, field.default))
+            text = field.setting.help + ("" if shown is None else f" Default: {shown}.")
+            flag = "--" + field.name.replace("_", "-")
+            group.add_argument(flag, help=text.replace("%", "%%"), **details)

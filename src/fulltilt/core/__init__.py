@@ -1,0 +1,1 @@
+"""The algorithm protocol, and the types that every layer shares."""

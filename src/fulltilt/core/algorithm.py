@@ -1,0 +1,116 @@
+"""The contract between an algorithm and the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.experience import Rollout, TimeStep, Transitions
+from fulltilt.core.settings import validate
+from fulltilt.core.spaces import ActionSpec, ObservationSpec
+
+Metrics = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an algorithm may know about its problem before it starts."""
+
+    observations: ObservationSpec
+    actions: ActionSpec
+    # The length first planned, for schedules. It stays the same when a run is extended.
+    steps: int
+    # The mean and standard deviation of a dataset's encoded observations.
+    statistics: tuple[np.ndarray, np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class FromReplay:
+    """A stage that learns from transitions sampled from replay or from a dataset."""
+
+    update: Callable[[Any, Transitions, PRNGKeyArray], tuple[Any, Metrics]]
+    batch_size: int
+    gamma: float
+    updates_per_step: float = 1.0
+    n_step: int = 1
+
+
+@dataclass(frozen=True)
+class FromRollout:
+    """A stage that is called once with each fresh rollout."""
+
+    update: Callable[[Any, Rollout, PRNGKeyArray], tuple[Any, Metrics]]
+    # What one call does: this many gradient steps, each on this many rows (None: all of them).
+    gradient_steps: int = 1
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One iteration: `rollout_length` steps in each environment, then each stage in order."""
+
+    stages: tuple[FromReplay | FromRollout, ...]
+    num_envs: int = 1
+    rollout_length: int = 1
+    buffer_size: int = 0
+    # Stages that learn from replay wait for this many steps.
+    learning_starts: int = 0
+    # For this many steps the engine draws uniform actions and does not call `act`.
+    random_steps: int = 0
+
+    @property
+    def on_policy(self) -> bool:
+        return any(isinstance(stage, FromRollout) for stage in self.stages)
+
+    @property
+    def uses_replay(self) -> bool:
+        return any(isinstance(stage, FromReplay) for stage in self.stages)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(ABC):
+    """Settings, and pure functions of a state. The state is any pytree of arrays."""
+
+    action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "multi-discrete")
+    needs_bounded_actions: ClassVar[bool] = False
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+    @classmethod
+    def preset(cls, name: str, **settings: Any) -> Self:
+        """A named group of settings, with any changes to it."""
+        if name not in cls.presets:
+            known = f"Use one of: {', '.join(cls.presets)}." if cls.presets else "It has none."
+            raise InputError(f"{cls.__name__} has no preset {name!r}. {known}")
+        return cls(**{**cls.presets[name], **settings})
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """What the algorithm learns from, and how often."""
+
+    @abstractmethod
+    def init(self, key: PRNGKeyArray, task: Task) -> Any:
+        """The first state: networks, optimisers and normalisers."""
+
+    @abstractmethod
+    def act(
+        self, policy: Any, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        """For a batch of environments: the actions, the next memory, and extras to store.
+
+        An algorithm with memory clears it where `step.first` is set.
+        """
+
+    def policy(self, state: Any) -> Any:
+        """The part of the state that `act` needs. Only this is saved as the policy."""
+        return state
+
+    def init_memory(self, task: Task, count: int) -> Any:
+        """The memory of `count` environments, with that as the first axis of each array."""
+        return ()

@@ -1,0 +1,33 @@
+"""Errors that are meant for the user."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM stopped a run at a point from which it can go on."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names closest to a mistyped one, if any is close."""
+    spelling = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.lower(), spelling, n=2)
+    return f" Did you mean {' or '.join(spelling[m] for m in matches)}?" if matches else ""
+
+
+def non_finite_environment(name: str, index: int, step: int, field: str) -> InputError:
+    return InputError(
+        f"{name} (environment {index}) returned NaN, infinity or a value outside its space as the "
+        f"{field} at step {step:,}. Fix the environment, or wrap it to clean its output."
+    )
+
+
+def diverged(what: str, step: int) -> InputError:
+    return InputError(
+        f"Training diverged: {what} is not finite by step {step:,}. Lower learning_rate, or scale "
+        "very large rewards and observations down. The last checkpoint is from before this."
+    )

@@ -1,0 +1,103 @@
+"""Settings: dataclass fields that carry their help text and their valid range."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
+
+from fulltilt.core.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """Help text and inclusive bounds, to be attached to a field with `Annotated`."""
+
+    help: str
+    low: float = 0
+    high: float = math.inf
+
+
+class Field(NamedTuple):
+    name: str
+    kind: Any
+    optional: bool
+    default: Any
+    setting: Setting
+
+
+@functools.cache
+def fields(owner: type) -> tuple[Field, ...]:
+    """The fields of a dataclass that are annotated with a `Setting`."""
+    hints = typing.get_type_hints(owner, include_extras=True)
+    found = []
+    for field in dataclasses.fields(owner):
+        if typing.get_origin(hints[field.name]) is Annotated:
+            kind, setting = typing.get_args(hints[field.name])[:2]
+            optional = isinstance(kind, types.UnionType)
+            kind = typing.get_args(kind)[0] if optional else kind
+            found.append(Field(field.name, kind, optional, field.default, setting))
+    return tuple(found)
+
+
+def validate(settings: Any) -> None:
+    """Check each field of a frozen dataclass, and store it as its declared type."""
+    for field in fields(settings.__class__):
+        value = getattr(settings, field.name)
+        if value is not None or not field.optional:
+            object.__setattr__(
+                settings, field.name, checked(field.name, value, field.kind, field.setting)
+            )
+
+
+def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
+    """`value` as a `kind`, or an error that says what the setting takes."""
+    if typing.get_origin(kind) is tuple:
+        if isinstance(value, str) or not isinstance(value, Iterable):
+            raise InputError(f"{name} is {value!r}, but takes a list, such as (256, 256).")
+        return tuple(checked(name, item, typing.get_args(kind)[0], setting) for item in value)
+    if typing.get_origin(kind) is Literal or kind is bool:
+        choices = typing.get_args(kind) or (True, False)
+        if value not in choices:
+            raise InputError(f"{name} is {value!r}. Use one of: {', '.join(map(str, choices))}.")
+        return choices[choices.index(value)]
+    if kind not in (int, float):
+        return value
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    in_range = is_number and -math.inf < value < math.inf and setting.low <= value <= setting.high
+    if in_range and (kind is float or value == int(value)):
+        return kind(value)
+    raise InputError(f"{name} is {value!r}. Use {_describe(kind, setting)}.")
+
+
+def _describe(kind: type, setting: Setting) -> str:
+    noun = "a whole number" if kind is int else "a finite number"
+    if setting.high < math.inf:
+        return f"{noun} from {setting.low:,} to {setting.high:,}"
+    return f"{noun} of at least {setting.low:,}" if setting.low > -math.inf else noun
+
+
+# One idea has one name, one range and one help text in every algorithm.
+Hidden = Annotated[tuple[int, ...], Setting("Widths of each network's hidden layers.", low=1)]
+BatchSize = Annotated[int, Setting("Transitions in each update.", low=1)]
+LearningRate = Annotated[float, Setting("Adam's step size.", low=1e-12)]
+AnnealLearningRate = Annotated[
+    bool, Setting("Lower the learning rate linearly over the planned steps.")
+]
+Gamma = Annotated[float, Setting("Discount of future rewards.", high=1)]
+Tau = Annotated[float, Setting("Share by which a target network moves at each move.", high=1)]
+MaxGradNorm = Annotated[float, Setting("Limit on the norm of the gradient (0: none).")]
+BufferSize = Annotated[
+    int, Setting("Transitions that replay holds, over all environments.", low=1, high=2**31 - 1)
+]
+LearningStarts = Annotated[int, Setting("Steps of random actions before the first update.")]
+UpdatesPerStep = Annotated[
+    float, Setting("Updates for each environment step; may be a fraction.", low=1e-4, high=10_000)
+]
+NumEnvs = Annotated[int, Setting("Environments stepped side by side.", low=1)]
+RolloutLength = Annotated[
+    int, Setting("Steps in each environment between rounds of updates.", low=1)
+]

@@ -1,0 +1,1 @@
+"""Logged experience, and one reader for each file format."""

@@ -1,0 +1,140 @@
+"""`train` and `resume`."""
+
+import dataclasses
+import os
+from typing import Any
+
+from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.errors import InputError
+from fulltilt.core.settings import checked
+from fulltilt.engine import assembly, sources
+from fulltilt.engine.call import Call
+from fulltilt.engine.session import Callback
+from fulltilt.engine.sources import Source
+from fulltilt.runs.config import Config
+from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.options import DEFAULT_STEPS, SEED, STEPS, Device, Limits, Options, Precision
+from fulltilt.runs.progress import Display
+from fulltilt.runs.run import Run, read_config, recorded_id
+
+
+def train(
+    algo: Algorithm,
+    source: Any,
+    *,
+    steps: int = DEFAULT_STEPS,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    env: Any = None,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    stop_at_return: float | None = None,
+    max_seconds: float | None = None,
+    device: Device = Options.device,
+    precision: Precision = Options.precision,
+    threads: int | None = Options.threads,
+    twin: bool = Options.twin,
+    lag: int | None = Options.lag,
+    eval_every: int | None = Options.eval_every,
+    eval_episodes: int = Options.eval_episodes,
+    log_every: int | None = Options.log_every,
+    checkpoint_seconds: float = Options.checkpoint_seconds,
+) -> Run:
+    """Train `algo` on an environment or a dataset.
+
+    `source` is an environment id, a Gymnasium environment or vector environment, a `JaxEnv`, a
+    function that makes one of those, a path, or a `Dataset`. `steps` counts environment steps,
+    rounded up to a whole rollout, or updates on a dataset. `env` is where to evaluate, if not in
+    the source. Without `out`, no run folder is written. `callback` is given each row of metrics
+    as a dict, and stops the run by returning True. `fulltilt train ALGO --help` explains the rest.
+
+    Ctrl-C and SIGTERM save the run and then raise KeyboardInterrupt.
+    """
+    steps, seed = checked("steps", steps, int, STEPS), checked("seed", seed, int, SEED)
+    options = Options(
+        device=device,
+        precision=precision,
+        threads=threads,
+        twin=twin,
+        lag=lag,
+        eval_every=eval_every,
+        eval_episodes=eval_episodes,
+        log_every=log_every,
+        checkpoint_seconds=checkpoint_seconds,
+    )
+    folder = None if out is None else RunFolder(out)
+    if folder:
+        folder.require_unused()
+    with Call(
+        folder, quiet, Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
+    ) as call:
+        opened, evaluation = call.open(source, env)
+        algo = sources.fit(algo, opened, call.display.note)
+        config = assembly.configure(algo, opened, evaluation, steps, seed, options)
+        return call.train(config, opened, evaluation, callback, resuming=False)
+
+
+def resume(
+    path: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    source: Any = None,
+    env: Any = None,
+    algo: Algorithm | None = None,
+    callback: Callback | None = None,
+    quiet: bool = False,
+    stop_at_return: float | None = None,
+    max_seconds: float | None = None,
+    device: Device | None = None,
+) -> Run:
+    """Continue a run from its latest checkpoint, to `steps` in all (default: as last asked).
+
+    A folder cannot name code, so give `source`, `env` and `algo` again if they were functions,
+    objects, `module:Id` or a class of your own.
+    """
+    folder = RunFolder(path)
+    with Call(
+        folder, quiet, Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
+    ) as call:
+        folder.read_config()
+        call.enter_context(folder.locked())
+        config = read_config(folder, algo)
+        if steps is not None:
+            config = dataclasses.replace(config, steps=checked("steps", steps, int, STEPS))
+        if device is not None:
+            options = dataclasses.replace(config.options, device=device)
+            config = dataclasses.replace(config, options=options)
+        if source is None:
+            source = _recorded("source", config.source.path or recorded_id(config.source), config)
+        if env is None and config.options.eval_every and config.evaluation != config.source:
+            env = _recorded("env", recorded_id(config.evaluation), config)
+        opened, evaluation = call.open(source, env)
+        config = _with_same_source(config, opened, call.display)
+        return call.train(config, opened, evaluation, callback, resuming=True)
+
+
+def _recorded(argument: str, value: str | None, config: Config) -> str:
+    if value is None:
+        origin = config.source if argument == "source" else config.evaluation
+        raise InputError(
+            f"The run cannot make {origin and origin.name} by itself. Give it again with "
+            f"--{argument}, or with {argument}= in Python."
+        )
+    return value
+
+
+def _with_same_source(config: Config, source: Source, display: Display) -> Config:
+    origin = sources.origin_of(source)
+    same = (
+        sources.spaces_of(source) == (config.task.observations, config.task.actions)
+        and origin.checksum == config.source.checksum
+        and assembly.loop_name(source, config.options.twin) == config.loop
+    )
+    if not same:
+        raise InputError(
+            f"The run learned from {config.source.name}, and this source differs in its spaces, "
+            "its data or the loop that it needs. Give the source as it was first given."
+        )
+    if origin.path:
+        config = dataclasses.replace(config, source=origin)
+    return dataclasses.replace(config, algo=sources.fit(config.algo, source, display.note))

@@ -1,0 +1,128 @@
+"""Setting JAX up, choosing a device, and compiling for it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import SingleDeviceSharding
+from jaxlib import xla_client
+
+from fulltilt.core import memory
+from fulltilt.core.errors import InputError
+
+_CACHE_BYTES = 2_000_000_000
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Without this, weights that are read and then stepped in place get copied on every update.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # An order that reuses buffers keeps a small network's work in the cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
+
+@functools.cache
+def use_compile_cache() -> None:
+    """Keep compiled programs on disk, unless the user has set up a cache of their own."""
+    if jax.config.jax_compilation_cache_dir is None and (cache := private_cache()):  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        compilation_cache.reset_cache()
+
+
+def private_cache() -> Path | None:
+    """Whoever can write to a compile cache can run code here, so it must be the user's alone."""
+    with contextlib.suppress(OSError, RuntimeError):
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fulltilt"
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = home.stat()
+        if os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022):
+            return home / "compiled"
+    return None
+
+
+@functools.cache
+def cpu(threads: int, name: str) -> Any:
+    """A CPU device with a thread pool of its own, on which a call runs in the caller's thread.
+
+    JAX's own CPU device has one pool for the whole process, sized once, and hands every call to
+    another thread. Small networks run faster with neither. `name` tells equal devices apart.
+    """
+    before = os.environ.get("PJRT_NPROC")
+    os.environ["PJRT_NPROC"] = str(threads)
+    try:
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        return client.devices()[0]
+    except (AttributeError, TypeError):
+        # JAX does not promise to keep that function. Without it a run is slower, and as correct.
+        return jax.devices("cpu")[0]
+    finally:
+        del os.environ["PJRT_NPROC"]
+        os.environ.update({} if before is None else {"PJRT_NPROC": before})
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def find_device(name: str, threads: int) -> Any:
+    if name == "cpu" or (name == "auto" and jax.default_backend() == "cpu"):
+        return cpu(threads, "learning")
+    try:
+        return jax.devices(None if name == "auto" else name)[0]
+    except RuntimeError as error:
+        raise InputError(
+            "JAX sees no GPU. Use --device cpu, or install its CUDA build from fulltilt's folder: "
+            "pip install '.[cuda]'"
+        ) from error
+
+
+def has_fast_bfloat16(device: Any) -> bool:
+    with contextlib.suppress(OSError):
+        return device.platform == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def available_bytes(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    if device.platform != "cpu" and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return memory.available_bytes()
+
+
+def compile_for(device: Any, function: Callable, *examples: Any, donate: bool = False) -> Any:
+    """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
+
+    With `donate`, the first argument's buffers are written in place.
+    """
+    sharding = SingleDeviceSharding(device)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
+    jitted = jax.jit(
+        function, in_shardings=sharding, out_shardings=sharding, donate_argnums=(0,) * donate
+    )
+    options = _CPU_OPTIONS if device.platform == "cpu" else {}
+    lowered = jitted.lower(*shapes)
+    try:
+        compiled = lowered.compile(options)
+    except jax.errors.JaxRuntimeError:
+        # Another release of XLA may not know these options. Any other error comes up again.
+        compiled = lowered.compile()
+    if analysis := compiled.memory_analysis():
+        memory.require(
+            analysis.argument_size_in_bytes + analysis.temp_size_in_bytes,
+            available_bytes(device),
+            "Training",
+            "Lower batch_size, hidden or buffer_size.",
+        )
+    return compiled
+
+
+def place(tree: Any, device: Any) -> Any:
+    """Host arrays as device arrays of their own. On a CPU, `device_put` alone may share memory."""
+    return jax.tree.map(lambda x: jax.device_put(np.array(x), device), tree)

@@ -1,0 +1,118 @@
+"""Setting a run up, in an order that finds mistakes before anything is written."""
+
+import contextlib
+from typing import Any
+
+from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine import assembly, backend, sources
+from fulltilt.engine.interrupts import Interrupts
+from fulltilt.engine.loop import Loop
+from fulltilt.engine.session import Callback, Session
+from fulltilt.engine.sources import Source
+from fulltilt.envs.environment import Environment
+from fulltilt.runs import trees
+from fulltilt.runs.clock import Clock
+from fulltilt.runs.config import Config
+from fulltilt.runs.evaluation import Evaluator, require_fit
+from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.options import Limits
+from fulltilt.runs.progress import Display
+from fulltilt.runs.recorder import Recorder
+from fulltilt.runs.run import Run
+
+
+class Call(contextlib.ExitStack):
+    """What one call of `train` or `resume` holds open."""
+
+    def __init__(self, folder: RunFolder | None, quiet: bool, limits: Limits) -> None:
+        super().__init__()
+        backend.use_compile_cache()
+        self.folder, self.limits = folder, limits
+        self.clock, self.display = Clock(), Display(quiet=quiet)
+        self.callback(self.display.close)
+
+    def open(self, source: Any, env: Any) -> tuple[Source, Environment | None]:
+        """The source, and the environment to evaluate in if that is another one."""
+        opened = sources.open_source(source)
+        if isinstance(opened, Dataset):
+            for note in opened.notes:
+                self.display.note(note)
+        else:
+            self.callback(opened.close)
+            if env is source:
+                return opened, opened
+        if env is None:
+            return opened, None
+        return opened, self.enter_context(contextlib.closing(Environment(env)))
+
+    def train(
+        self,
+        config: Config,
+        source: Source,
+        env: Environment | None,
+        callback: Callback | None,
+        *,
+        resuming: bool,
+    ) -> Run:
+        folder, clock, display, options = self.folder, self.clock, self.display, config.options
+        env = env or (source if isinstance(source, Environment) else None)
+        if not options.eval_every:
+            env = None
+        if env:
+            require_fit(config.task, env)
+        elif self.limits.stop_at_return is not None:
+            raise InputError(
+                "stop_at_return needs evaluations. Set eval_every, and give an environment to "
+                "evaluate in (--env) if the source is a dataset."
+            )
+        loop = self.enter_context(contextlib.closing(assembly.build(config, source, clock)))
+        display.note(assembly.describe(config, source, loop.device))
+        with clock.phase("evaluation"):
+            episodes = options.eval_episodes
+            evaluator = Evaluator(config.task, env, episodes, config.seed) if env else None
+
+        earlier = None
+        if folder and resuming:
+            earlier = self._restore(loop, folder, config)
+        else:
+            loop.begin(config.seed)
+            if folder:
+                self.enter_context(folder.locked())
+                folder.require_unused()
+        schedule = loop.program.schedule
+        if not schedule.updates_after(schedule.iterations_for(config.steps)):
+            display.note(
+                "The run ends before its first update. Raise steps or lower learning_starts."
+            )
+
+        interrupts = self.enter_context(Interrupts())
+        names = [name for stage in loop.program.metric_names for name in stage]
+        replay_bytes = trees.size_in_bytes(loop.learner.replay and loop.learner.replay.rows)
+        recorder = Recorder(config, folder, clock, names, replay_bytes, earlier)
+        self.callback(recorder.close)
+        session = Session(config, loop, recorder, evaluator, display, self.limits, callback)
+        if folder and not resuming:
+            session.save("running")
+        session.run(interrupts)
+        return recorder.run()
+
+    def _restore(self, loop: Loop, folder: RunFolder, config: Config) -> dict[str, Any]:
+        with self.clock.phase("checkpoint"):
+            arrays, summary = folder.read_checkpoint(self.display.note)
+        schedule = loop.program.schedule
+        if schedule.iterations_for(config.steps) < schedule.iterations_for(summary["steps"]):
+            raise InputError(
+                f"steps is the new total, and the run has already done {summary['steps']:,}. "
+                "Give a larger number."
+            )
+        if not loop.restore(arrays):
+            self.display.note(
+                "The open episodes could not be played again from their seeds and actions, so new "
+                "ones begin, and the run will differ from one that was never stopped."
+            )
+        if loop.iteration == schedule.iterations_for(config.steps):
+            self.display.note(
+                "The run is already complete. To extend it, give a larger total of steps."
+            )
+        return summary

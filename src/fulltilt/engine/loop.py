@@ -1,0 +1,86 @@
+"""What every loop offers to the code that drives it, and the learner that each one holds."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fulltilt.engine import backend
+from fulltilt.engine.program import Learner, Program, Totals
+from fulltilt.runs import saved_replay, trees
+from fulltilt.runs.clock import Clock
+from fulltilt.runs.files import Arrays
+
+
+class Report(NamedTuple):
+    """Sums since `clear_totals` was last called."""
+
+    stages: tuple[Totals, ...]
+    # The number of finished episodes, the sum of their returns and of their lengths.
+    episodes: np.ndarray
+
+    def means(self) -> dict[str, float]:
+        means = {}
+        if self.episodes[0]:
+            count, returns, lengths = self.episodes.tolist()
+            means = {"episode_return": returns / count, "episode_length": lengths / count}
+        for sums, calls in self.stages:
+            if calls:
+                means |= {name: float(total) / int(calls) for name, total in sums.items()}
+        return means
+
+
+class Loop(ABC):
+    """Making a loop compiles it. Then `begin` or `restore` gives it a state."""
+
+    learner: Learner
+
+    def __init__(self, program: Program, device: Any, clock: Clock) -> None:
+        self.program, self.device, self.clock = program, device, clock
+        self.shapes: Learner = jax.eval_shape(program.init, np.uint32(0))
+        self.iteration = 0
+
+    @abstractmethod
+    def advance(self, iterations: int) -> Report:
+        """Collect and learn. How a run is cut into these calls never changes its result."""
+
+    def begin(self, seed: int) -> None:
+        with self.clock.phase("compile"):
+            init = backend.compile_for(self.device, self.program.init, np.uint32(seed))
+        self.learner = init(np.uint32(seed))
+
+    def snapshot(self) -> Arrays:
+        arrays = trees.to_arrays(self.learner._replace(replay=None), "learner")
+        if self.shapes.replay is not None and self.learner.replay is not None:
+            arrays |= saved_replay.to_arrays(self.learner.replay)
+        return arrays
+
+    def restore(self, arrays: Arrays) -> bool:
+        """Whether the episodes that were open go on, which makes the resumed run exact."""
+        learner = trees.from_arrays(self.shapes._replace(replay=None), arrays, "learner")
+        if self.shapes.replay is not None:
+            learner = learner._replace(replay=saved_replay.from_arrays(self.shapes.replay, arrays))
+        self.learner, self.iteration = backend.place(learner, self.device), int(learner.iteration)
+        return True
+
+    def reopen_episodes(self) -> bool:
+        """Take up the open episodes after something else has used their environments."""
+        return True
+
+    def clear_totals(self) -> None:
+        self.learner = self.learner._replace(totals=self._zeros(self.shapes.totals))
+
+    def policy(self) -> Arrays:
+        policy = self.program.algo.policy(self.learner.state)
+        return {name: array.copy() for name, array in trees.to_arrays(policy).items()}
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))
+
+    def close(self) -> None:  # noqa: B027
+        """Stop anything that runs in the background."""
+
+    def _zeros(self, shapes: Any) -> Any:
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        return jax.device_put(zeros, self.device)

@@ -1,0 +1,75 @@
+"""Counting steps and updates. The same arithmetic runs on the host and in compiled code."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from fulltilt.core.algorithm import FromReplay, FromRollout, Plan
+from fulltilt.core.errors import InputError
+
+DEFAULT_LAG = 64
+
+
+@dataclass(frozen=True)
+class Schedule:
+    plan: Plan
+    # On a dataset an iteration is one update of each stage, and counts as one step.
+    offline: bool
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return 1 if self.offline else self.plan.num_envs * self.plan.rollout_length
+
+    @property
+    def first_replay_iteration(self) -> int:
+        return 0 if self.offline else self.plan.learning_starts // self.steps_per_iteration
+
+    def iterations_for(self, steps: int) -> int:
+        return -(-steps // self.steps_per_iteration)
+
+    def rate(self, stage: FromReplay | FromRollout) -> Fraction:
+        """Gradient steps in each iteration, once the stage has started."""
+        if isinstance(stage, FromRollout):
+            return Fraction(stage.gradient_steps)
+        if self.offline:
+            return Fraction(1)
+        return Fraction(stage.updates_per_step).limit_denominator(10_000) * self.steps_per_iteration
+
+    def updates_by(self, stage: FromReplay | FromRollout, iterations: Any) -> Any:
+        """A stage's updates in the first `iterations`. A fractional rate is spread evenly."""
+        if isinstance(stage, FromReplay):
+            first = self.first_replay_iteration
+            iterations = (iterations > first) * (iterations - first)
+        # In this order no product passes int32 before the result does.
+        rate = self.rate(stage)
+        whole, part = divmod(rate.numerator, rate.denominator)
+        cycles, rest = iterations // rate.denominator, iterations % rate.denominator
+        return iterations * whole + cycles * part + rest * part // rate.denominator
+
+    def updates_after(self, iterations: int) -> int:
+        """Those of the stage that takes the most, which is the critic's where they differ."""
+        return max(self.updates_by(stage, iterations) for stage in self.plan.stages)
+
+    @property
+    def least_lag(self) -> int:
+        return math.ceil(self._fastest)
+
+    def default_lag(self) -> int:
+        return 0 if self.plan.on_policy else max(DEFAULT_LAG, self.least_lag)
+
+    def round_length(self, lag: int) -> int:
+        """Iterations that are collected while as many are learned from.
+
+        The last of them acts with a policy that is `2 * length - 1` iterations behind.
+        """
+        if lag < self.least_lag:
+            raise InputError(
+                f"lag is {lag}, but one rollout is followed by {self.least_lag} updates. "
+                f"Use 0 for the strict order, or at least {self.least_lag}."
+            )
+        return math.floor((lag / self._fastest + 1) / 2)
+
+    @property
+    def _fastest(self) -> Fraction:
+        return max(map(self.rate, self.plan.stages))

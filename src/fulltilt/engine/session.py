@@ -1,0 +1,135 @@
+"""Driving a loop: cutting it into blocks, and logging, evaluating and saving between them."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from fulltilt.core.errors import Interrupted, diverged
+from fulltilt.engine.interrupts import Interrupts
+from fulltilt.engine.loop import Loop, Report
+from fulltilt.runs.config import Config
+from fulltilt.runs.evaluation import Evaluator
+from fulltilt.runs.options import Limits
+from fulltilt.runs.progress import Display
+from fulltilt.runs.recorder import Recorder
+
+Callback = Callable[[dict[str, float]], Any]
+
+# Long enough that the gap between blocks costs nothing, and short enough to answer Ctrl-C.
+_BLOCK_SECONDS = 0.4
+
+
+class Session:
+    def __init__(
+        self,
+        config: Config,
+        loop: Loop,
+        recorder: Recorder,
+        evaluator: Evaluator | None,
+        display: Display,
+        limits: Limits,
+        callback: Callback | None,
+    ) -> None:
+        self.config, self.loop, self.recorder = config, loop, recorder
+        self.evaluator, self.display = evaluator, display
+        self.limits, self.callback = limits, callback
+        self.schedule, self.clock = loop.program.schedule, loop.clock
+        self._block = 1
+
+    @property
+    def steps(self) -> int:
+        return self.loop.iteration * self.schedule.steps_per_iteration
+
+    def run(self, interrupts: Interrupts) -> None:
+        options, last = self.config.options, self.schedule.iterations_for(self.config.steps)
+        unit = "updates" if self.schedule.offline else "steps"
+        self.display.start(self.steps, last * self.schedule.steps_per_iteration, unit)
+        status = "finished" if self.loop.iteration >= last else "running"
+        while status == "running":
+            log_at = min(last, self._next_multiple(options.log_every))
+            evaluate_at = min(last, self._next_multiple(options.eval_every))
+            report = self._advance(min(log_at, evaluate_at))
+            if self.loop.iteration == last:
+                status = "finished"
+            elif interrupts.received:
+                status = "interrupted"
+            elif self._out_of_time():
+                status = "out of time"
+            ending = status in ("finished", "out of time")
+            if ending or self.loop.iteration in (log_at, evaluate_at):
+                stop = self._log(report, evaluate=ending or self.loop.iteration == evaluate_at)
+                status = stop if stop and status == "running" else status
+            self.display.update(self.steps)
+            if status == "running" and self.recorder.save_is_due():
+                self.save(status)
+        self.save(status)
+        if interrupts.received:
+            folder = self.recorder.folder
+            saved = f"It is saved in {folder.path}." if folder else "It had no folder to save in."
+            raise Interrupted(f"The run was interrupted at step {self.steps:,}. {saved}")
+
+    def save(self, status: str) -> None:
+        self._require_finite_weights()
+        with self.clock.phase("checkpoint"):
+            self.recorder.save(self._counts(), status, self.loop.snapshot, self.loop.policy())
+
+    def _advance(self, until: int) -> Report:
+        """One block. Its length doubles or halves towards the time that a block should take."""
+        warm_up_ends = self.schedule.first_replay_iteration
+        if self.loop.iteration < warm_up_ends:
+            until = min(until, warm_up_ends)
+        elif self.loop.iteration == warm_up_ends:
+            self._block = 1
+        length, started = min(self._block, until - self.loop.iteration), time.perf_counter()
+        report = self.loop.advance(length)
+        seconds = time.perf_counter() - started
+        if seconds > 2 * _BLOCK_SECONDS:
+            self._block = max(1, self._block // 2)
+        elif seconds < _BLOCK_SECONDS and length == self._block:
+            self._block *= 2
+        for name, value in report.means().items():
+            if not math.isfinite(value):
+                raise diverged(name, self.steps)
+        return report
+
+    def _log(self, report: Report, *, evaluate: bool) -> str | None:
+        """Write a row of metrics. Returns the reason to stop, if it gives one."""
+        values, stop = report.means(), None
+        self.loop.clear_totals()
+        if evaluate and self.evaluator:
+            values |= self._evaluate(self.evaluator)
+            goal = self.limits.stop_at_return
+            if goal is not None and values["eval_return"] >= goal:
+                stop = "reached the return"
+        row = self.recorder.log(self._counts(), values)
+        self.display.record(row)
+        if self.callback and self.callback(row) is True:
+            stop = "stopped by the callback"
+        return stop
+
+    def _evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        self._require_finite_weights()
+        with self.clock.phase("evaluation"):
+            result = evaluator(self.recorder.policy_with(self.loop.policy()))
+            self.recorder.keep_if_best(result.mean, self.steps)
+        if result.capped:
+            self.display.note(f"The step cap cut {result.capped} evaluation episodes short.")
+        if evaluator.borrows_training_env:
+            self.loop.reopen_episodes()
+        return {"eval_return": result.mean, "eval_return_std": result.std}
+
+    def _counts(self) -> dict[str, int]:
+        return {"steps": self.steps, "updates": self.schedule.updates_after(self.loop.iteration)}
+
+    def _next_multiple(self, every: int | None) -> int:
+        """The first iteration after this one that ends on or past a multiple of `every` steps."""
+        return self.schedule.iterations_for((self.steps // every + 1) * every) if every else 2**63
+
+    def _out_of_time(self) -> bool:
+        limit = self.limits.max_seconds
+        return limit is not None and self.clock.since_start() >= limit
+
+    def _require_finite_weights(self) -> None:
+        if not self.loop.is_finite():
+            raise diverged("a weight", self.steps)

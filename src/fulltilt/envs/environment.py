@@ -1,0 +1,122 @@
+"""Whatever the user gave as an environment, as one thing that can make simulators."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
+from fulltilt.envs.simulators import EnvList, Simulators
+from fulltilt.envs.twins import twin_of
+from fulltilt.envs.vector import Vector, autoreset_mode
+
+_KINDS = (gym.Env, VectorEnv, JaxEnv)
+
+
+def make(env_id: str) -> gym.Env:
+    try:
+        # Its checks only warn, and the ones that matter here are made on every step.
+        return gym.make(env_id, disable_env_checker=True)
+    except gym.error.DependencyNotInstalled as error:
+        remedy = str(error)
+        if "mujoco" in remedy.lower():
+            remedy = "Install MuJoCo from fulltilt's folder: pip install '.[mujoco]'"
+        raise InputError(f"{env_id} needs a package that is not installed. {remedy}") from error
+    except ImportError as error:
+        raise InputError(
+            f"Cannot make {env_id}: {error}. Install it, or add its folder to PYTHONPATH."
+        ) from error
+    except gym.error.DeprecatedEnv as error:
+        raise InputError(str(error)) from error
+    except gym.error.Error as error:
+        raise InputError(
+            f"There is no environment {env_id!r}.{nearest(env_id.split(':')[-1], gym.registry)} "
+            "For one that a package registers, write module:Id."
+        ) from error
+
+
+class Environment:
+    """An id, a function that makes an environment, or an environment itself.
+
+    It closes the environments that it made, and never one that it was handed.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._make: Callable[[], Any] | None = None
+        if isinstance(source, str):
+            self._make = functools.partial(make, source)
+        elif callable(source) and not isinstance(source, _KINDS):
+            self._make = source
+        self._made: list[Any] = []
+        self._first = self._new() if self._make else source
+        self.in_use = False
+        first = self._first
+        if not isinstance(first, _KINDS):
+            raise InputError(
+                f"A {type(first).__name__} is not an environment. Give an id such as "
+                "'CartPole-v1', a Gymnasium environment, a JaxEnv, or a function that makes one."
+            )
+        self.id = source if isinstance(source, str) else None
+        spec = getattr(first, "spec", None)
+        self.name: str = self.id or (
+            spec.id if spec else type(getattr(first, "unwrapped", first)).__name__
+        )
+        self.time_limit: int | None = getattr(spec or first, "max_episode_steps", None)
+        # The number of copies, where it is not ours to choose.
+        self.count: int | None = None
+        if isinstance(first, VectorEnv):
+            autoreset_mode(first)
+            self.count, spaces = first.num_envs, "single_{}_space"
+        else:
+            self.count = None if self._make or isinstance(first, JaxEnv) else 1
+            spaces = "{}_space"
+        self.observations = ObservationSpec.of(getattr(first, spaces.format("observation")))
+        self.actions = ActionSpec.of(getattr(first, spaces.format("action")))
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether each call of `simulators` gives environments of its own."""
+        return self._make is not None or isinstance(self._first, JaxEnv)
+
+    @property
+    def cheap_to_copy(self) -> bool:
+        """A function may start a heavy simulator, so it is called no more than it must be."""
+        return self.id is not None or isinstance(self._first, JaxEnv)
+
+    def compiled(self, twin: bool) -> JaxEnv | None:
+        if isinstance(self._first, JaxEnv):
+            return self._first
+        return twin_of(self._first) if twin and self.id else None
+
+    def simulators(self, count: int) -> Simulators:
+        if isinstance(self._first, JaxEnv):
+            return JaxSimulators(self._first, count)
+        if isinstance(self._first, VectorEnv):
+            return Vector(self._take(), self.observations)
+        return EnvList([self._take() for _ in range(self.count or count)], self.observations)
+
+    def close(self) -> None:
+        for env in self._made:
+            if isinstance(env, gym.Env | VectorEnv):
+                env.close()
+
+    def _take(self) -> Any:
+        if self.in_use and self._make:
+            return self._new()
+        self.in_use = True
+        return self._first
+
+    def _new(self) -> Any:
+        assert self._make is not None
+        env = self._make()
+        if any(getattr(env, "unwrapped", env) is getattr(e, "unwrapped", e) for e in self._made):
+            raise InputError(
+                "The function returned the same environment twice. Make a new one on each call, "
+                "or pass the environment itself."
+            )
+        self._made.append(env)
+        return env

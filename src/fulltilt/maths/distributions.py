@@ -1,0 +1,80 @@
+"""Distributions over actions. The last axis belongs to one action."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Gaussian(NamedTuple):
+    mean: Float[Array, "batch action"]
+    log_std: Float[Array, "batch action"]
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
+
+    def log_prob(self, action: Array) -> Array:
+        return _normal_log_prob((action - self.mean) * jnp.exp(-self.log_std), self.log_std)
+
+    def entropy(self) -> Array:
+        return jnp.sum(self.log_std + 0.5 + _LOG_ROOT_TWO_PI, axis=-1)
+
+
+class Categorical(NamedTuple):
+    logits: Float[Array, "batch choice"]
+
+    def mode(self) -> Array:
+        return jnp.argmax(self.logits, axis=-1)
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        return jax.random.categorical(key, self.logits)
+
+    def log_prob(self, action: Array) -> Array:
+        return pick(jax.nn.log_softmax(self.logits), action)
+
+    def entropy(self) -> Array:
+        log_p = jax.nn.log_softmax(self.logits)
+        return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+
+class Independent(NamedTuple):
+    """One categorical choice for each value of an action."""
+
+    choices: tuple[Categorical, ...]
+
+    def mode(self) -> Array:
+        return jnp.stack([choice.mode() for choice in self.choices], axis=-1)
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        keys = jax.random.split(key, len(self.choices))
+        return jnp.stack([c.sample(k) for c, k in zip(self.choices, keys, strict=True)], axis=-1)
+
+    def log_prob(self, action: Array) -> Array:
+        return jnp.stack([c.log_prob(action[..., i]) for i, c in enumerate(self.choices)]).sum(0)
+
+    def entropy(self) -> Array:
+        return jnp.stack([choice.entropy() for choice in self.choices]).sum(0)
+
+
+def squashed_sample(gaussian: Gaussian, noise: Array) -> tuple[Array, Array]:
+    """tanh of the sample that standard normal `noise` gives, and its log density."""
+    unsquashed = gaussian.mean + jnp.exp(gaussian.log_std) * noise
+    # This form of log(1 - tanh(u) ** 2) stays exact where tanh saturates.
+    log_slope = 2 * (math.log(2) - unsquashed - jax.nn.softplus(-2 * unsquashed))
+    return jnp.tanh(unsquashed), _normal_log_prob(noise, gaussian.log_std) - log_slope.sum(-1)
+
+
+def pick(values: Float[Array, "*batch choice"], index: Array) -> Float[Array, "*batch"]:
+    """One value of each row. A mask has a cheaper gradient than a gather, whose is a scatter."""
+    return jnp.sum(jnp.where(jax.nn.one_hot(index, values.shape[-1], dtype=bool), values, 0), -1)
+
+
+def _normal_log_prob(noise: Array, log_std: Array) -> Array:
+    return -jnp.sum(0.5 * noise**2 + log_std + _LOG_ROOT_TWO_PI, axis=-1)

@@ -1,0 +1,1 @@
+"""Networks, and the optimiser step."""

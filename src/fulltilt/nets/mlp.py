@@ -1,0 +1,80 @@
+"""Multilayer perceptrons. They take whole batches, so that each layer is one matrix product."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fulltilt.nets.products import head_product, product
+
+Activation = Literal["relu", "tanh"]
+
+
+@jax.custom_jvp
+def _relu(x: Array) -> Array:
+    return jnp.maximum(x, 0)
+
+
+@_relu.defjvp
+def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The slope is read from the output, which the next layer keeps anyway, not from the input.
+    y = _relu(primals[0])
+    return y, jnp.where(y > 0, tangents[0], 0)
+
+
+class Layer(eqx.Module):
+    weight: Array
+    bias: Array
+
+
+def _layer(key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None) -> Layer:
+    if gain is not None:
+        weight = jax.nn.initializers.orthogonal(gain)(key, (inputs, outputs))
+        return Layer(weight, jnp.zeros(outputs))
+    limit = 1 / math.sqrt(inputs)
+    drawn = jax.random.uniform(key, (inputs + 1, outputs), minval=-limit, maxval=limit)
+    return Layer(drawn[:-1], drawn[-1])
+
+
+class MLP(eqx.Module):
+    """Weights start uniform in 1/sqrt(fan-in) or, given the head's gain, orthogonal."""
+
+    # Hidden weights are (in, out) and the head's is (out, in). With the narrow side first, the
+    # gradient of a narrow layer transposes a narrow array.
+    hidden: tuple[Layer, ...]
+    head: Layer
+    activation: Activation = eqx.field(static=True)
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: Sequence[int],
+        outputs: int,
+        *,
+        key: PRNGKeyArray,
+        activation: Activation = "relu",
+        head_gain: float | None = None,
+    ) -> None:
+        widths = (inputs, *hidden)
+        keys = jax.random.split(key, len(widths))
+        gain = None if head_gain is None else math.sqrt(2)
+        self.hidden = tuple(
+            _layer(keys[i], *shape, gain) for i, shape in enumerate(itertools.pairwise(widths))
+        )
+        head = _layer(keys[-1], widths[-1], outputs, head_gain)
+        self.head = Layer(head.weight.T, head.bias)
+        self.activation = activation
+
+    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+        batch_shape = x.shape[:-1]
+        x = x.reshape(-1, x.shape[-1])
+        activate = _relu if self.activation == "relu" else jnp.tanh
+        for layer in self.hidden:
+            x = activate(product(x, layer.weight) + layer.bias[None])
+        x = head_product(x, self.head.weight) + self.head.bias[None]
+        return x.reshape(*batch_shape, x.shape[-1])

@@ -1,0 +1,101 @@
+"""The matrix product of a dense layer: the one place that knows about precision."""
+
+import contextlib
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float
+
+# Below this size on any axis, rounding the operands costs more than the faster product saves.
+_SMALLEST_REDUCED = 128
+
+_precision = contextvars.ContextVar("precision", default="float32")
+
+
+@contextlib.contextmanager
+def precision(name: str) -> Iterator[None]:
+    """Trace large products as `float32`, or with `bfloat16` operands that are summed in float32."""
+    token = _precision.set(name)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
+def product(x: Float[Array, "rows in"], weight: Float[Array, "in out"]) -> Float[Array, "rows out"]:
+    if _precision.get() == "bfloat16" and min(len(x), *weight.shape) >= _SMALLEST_REDUCED:
+        return _reduced_product(x, weight)
+    return _full_product(x, weight)
+
+
+def head_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Array:
+    """The product of a layer with few outputs, whose weight has that short side first."""
+    return _head_product(x, weight) if len(weight) > 1 else jnp.einsum("ri,oi->ro", x, weight)
+
+
+def _transposed(x: Array) -> Array:
+    """`x.T`, with its data moved.
+
+    A weight's gradient sums over the rows of both operands. XLA's fast products on the CPU cannot,
+    and it would fold a plain transpose back into a slow product. It leaves this one alone.
+    """
+    groups = x.reshape(-1, math.gcd(len(x), 16), x.shape[1])
+    return groups.transpose(2, 0, 1).reshape(x.shape[::-1])
+
+
+def _with_tangents(axes: str, weight_tangent: Callable[[Array, Array], Array]) -> Any:
+    """A product whose derivative in the weight is written so that its transpose is fast."""
+    full = jax.custom_jvp(lambda x, weight: jnp.einsum(axes, x, weight))
+
+    def jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+        (x, weight), (dx, dweight) = primals, tangents
+        terms = [] if isinstance(dx, SymbolicZero) else [jnp.einsum(axes, dx, weight)]
+        terms += [] if isinstance(dweight, SymbolicZero) else [weight_tangent(x, dweight)]
+        return jnp.einsum(axes, x, weight), functools.reduce(jnp.add, terms)
+
+    full.defjvp(jvp, symbolic_zeros=True)
+    return full
+
+
+def _untransposed(y: Array) -> Array:
+    """`y.T`, in the form whose own transpose, for a gradient, is `_transposed`."""
+    groups = y.reshape(len(y), -1, math.gcd(y.shape[1], 16))
+    return groups.transpose(1, 2, 0).reshape(y.shape[::-1])
+
+
+_full_product = _with_tangents("ri,io->ro", lambda x, d: jnp.einsum("ir,io->ro", _transposed(x), d))
+_head_product = _with_tangents(
+    "ri,oi->ro", lambda x, d: _untransposed(jnp.einsum("oi,ri->or", d, x))
+)
+
+
+def _summed_in_float32(axes: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(axes, left, right, preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _reduced_product(x: Array, weight: Array) -> Array:
+    return _forward(x, weight)[0]
+
+
+def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    x, weight = x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
+    return _summed_in_float32("ri,io->ro", x, weight), (x, weight)
+
+
+def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    cotangent = cotangent.astype(jnp.bfloat16)
+    return (
+        _summed_in_float32("ro,io->ri", cotangent, weight),
+        _summed_in_float32("ir,ro->io", _transposed(x), cotangent),
+    )
+
+
+_reduced_product.defvjp(_forward, _backward)

@@ -1,0 +1,88 @@
+"""A ring of transitions that lives on the device and is written in place."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from fulltilt.core.experience import Rollout, Transitions
+from fulltilt.core.spaces import ActionSpec, ObservationSpec, Parts
+from fulltilt.maths.returns import n_step_return
+
+
+class Rows(NamedTuple):
+    """Leading axes (row, environment): down a column, neighbours are neighbours in time."""
+
+    observation: Parts
+    action: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    next_observation: Parts
+
+    @classmethod
+    def like(cls, observations: ObservationSpec, actions: ActionSpec, *leading: int) -> Self:
+        """Shapes and dtypes alone: nothing is allocated."""
+        parts, flag = observations.empty(), np.zeros((), bool)
+        one = cls(parts, actions.empty(), np.zeros((), np.float32), flag, flag, parts)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype), one)
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> Self:
+        return cls(rollout.step.observation, *(getattr(rollout, name) for name in cls._fields[1:]))
+
+
+class Ring(NamedTuple):
+    rows: Rows
+    # The next row to be written, and the number of rows that hold data.
+    head: Array
+    filled: Array
+
+    @classmethod
+    def empty(cls, shapes: Rows) -> Self:
+        return cls(jax.tree.map(jnp.zeros_like, shapes), jnp.int32(0), jnp.int32(0))
+
+    def add(self, new: Rows) -> Self:
+        """Append at most a ring's length of rows, over the oldest ones."""
+        capacity, length = len(self.rows.reward), len(new.reward)
+        slots = (self.head + jnp.arange(length)) % capacity
+
+        def write(stored: Array, rows: Array) -> Array:
+            if length == 1:
+                return jax.lax.dynamic_update_slice_in_dim(stored, rows, self.head, 0)
+            return stored.at[slots].set(rows, unique_indices=True, mode="promise_in_bounds")
+
+        return type(self)(
+            jax.tree.map(write, self.rows, new),
+            (self.head + length) % capacity,
+            jnp.minimum(self.filled + length, capacity),
+        )
+
+    def cut(self) -> Self:
+        """End the open episodes as a time limit would, for when they cannot be continued."""
+        truncated = self.rows.truncated.at[self.head - 1].set(True)
+        return self._replace(rows=self.rows._replace(truncated=truncated))
+
+    def sample(self, key: PRNGKeyArray, size: int, gamma: ArrayLike, n_step: int) -> Transitions:
+        """Uniform, with replacement. A sum that would pass the newest row is shortened."""
+        capacity, envs = self.rows.reward.shape
+        row, env = jnp.divmod(jax.random.randint(key, (size,), 0, self.filled * envs), envs)
+
+        def read(stored: Any, at: Array) -> Any:
+            columns = jnp.broadcast_to(env, at.shape)
+            return jax.tree.map(lambda x: x.at[at, columns].get(mode="promise_in_bounds"), stored)
+
+        window = (row[None] + jnp.arange(n_step)[:, None]) % capacity
+        cut = read(self.rows.truncated, window) | (window == (self.head - 1) % capacity)
+        reward, discount, last = n_step_return(
+            read(self.rows.reward, window), read(self.rows.terminated, window), cut, gamma=gamma
+        )
+        return Transitions(
+            read(self.rows.observation, row),
+            read(self.rows.action, row),
+            reward,
+            discount,
+            read(self.rows.next_observation, (row + last) % capacity),
+        )

@@ -1,0 +1,100 @@
+"""config.json: everything that decides a run."""
+
+import dataclasses
+import importlib.metadata
+import platform
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fulltilt import __version__, algos
+from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.runs.options import Options
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where experience or evaluation episodes come from."""
+
+    name: str
+    # An environment id or a file, if the origin can be opened again without running code.
+    id: str | None = None
+    path: str | None = None
+    checksum: int | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    algo: Algorithm
+    task: Task
+    source: Origin
+    evaluation: Origin | None
+    loop: str
+    seed: int
+    # The total last asked for. `task.steps` stays at the one first planned.
+    steps: int
+    options: Options
+
+    def to_json(self) -> dict[str, Any]:
+        libraries = ("jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
+        return {
+            "format": FORMAT,
+            "algorithm": algos.name_of(self.algo),
+            "settings": _settings(self.algo),
+            "source": dataclasses.asdict(self.source),
+            "evaluation": dataclasses.asdict(self.evaluation) if self.evaluation else None,
+            "loop": self.loop,
+            "seed": self.seed,
+            "steps": self.steps,
+            "planned_steps": self.task.steps,
+            "options": dataclasses.asdict(self.options),
+            "observations": dataclasses.asdict(self.task.observations),
+            "actions": dataclasses.asdict(self.task.actions),
+            "versions": {
+                "fulltilt": __version__,
+                "python": platform.python_version(),
+                **{name: importlib.metadata.version(name) for name in libraries},
+            },
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], algo: Algorithm | None) -> Self:
+        if data["format"] != FORMAT:
+            raise InputError(
+                f"The run has format {data['format']}, and this version reads format {FORMAT}. "
+                "Upgrade fulltilt."
+            )
+        if algo is None:
+            if data["algorithm"] not in algos.CLASSES:
+                raise InputError(
+                    f"The run was made with {data['algorithm']}, and fulltilt never imports code "
+                    "that a folder names. Open it in Python with ft.load(path, algo=...)."
+                )
+            algo = algos.named(data["algorithm"])(**data["settings"])
+        task = Task(
+            ObservationSpec.from_json(data["observations"]),
+            ActionSpec.from_json(data["actions"]),
+            data["planned_steps"],
+        )
+        return cls(
+            algo,
+            task,
+            Origin(**data["source"]),
+            Origin(**data["evaluation"]) if data["evaluation"] else None,
+            data["loop"],
+            data["seed"],
+            data["steps"],
+            Options(**data["options"]),
+        )
+
+
+def _settings(algo: Algorithm) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [plain(item) for item in value]
+        return value if isinstance(value, bool | int | float | str | None) else repr(value)
+
+    return {field.name: plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}

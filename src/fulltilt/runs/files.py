@@ -1,0 +1,92 @@
+"""Atomic writes, and files of plain arrays and JSON. Nothing is ever pickled."""
+
+import contextlib
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fulltilt.core.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write into a message that names the file."""
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot write {path}: {reason}. Free some space or choose a folder that can be "
+            "written. What was saved before is unharmed."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path, which takes the place of `path` only once it is whole on disk."""
+    temporary = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            yield temporary
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing. Restore it from a copy of the run.") from None
+    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"{path} is damaged or is not fulltilt's ({error}). Restore it from a copy of the run."
+        ) from error
+
+
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(data, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+
+
+def write_arrays(path: Path, arrays: Arrays, facts: Mapping[str, Any]) -> None:
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    text = json.dumps(facts)
+    metadata = {"facts": text, "crc32": _checksum(arrays, text)}
+    with replacing(path) as temporary:
+        safetensors.numpy.save_file(arrays, temporary, metadata)
+
+
+def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
+    with reading(path), safetensors.safe_open(path, "numpy") as file:
+        names, metadata = file.keys(), file.metadata()
+        arrays = {name: file.get_tensor(name) for name in names}
+        if _checksum(arrays, metadata["facts"]) != metadata["crc32"]:
+            raise ValueError("its checksum is wrong")
+        return arrays, json.loads(metadata["facts"])
+
+
+def _checksum(arrays: Arrays, text: str) -> str:
+    checksum = zlib.crc32(text.encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"

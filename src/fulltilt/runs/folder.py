@@ -1,0 +1,87 @@
+"""The run folder: where each file is, and who may write to it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from fulltilt.core.errors import InputError
+from fulltilt.runs import files
+
+# The second one is there for when the newest turns out to be damaged.
+CHECKPOINTS_KEPT = 2
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.json"
+        self.summary = self.path / "summary.json"
+        self.metrics = self.path / "metrics.csv"
+        self.policy = self.path / "policy.safetensors"
+        self.best_policy = self.path / "best_policy.safetensors"
+        self.checkpoints = self.path / "checkpoints"
+
+    def require_unused(self) -> None:
+        if self.config.exists():
+            raise InputError(
+                f"{self.path} already holds a run. Choose another folder, or continue that run "
+                "with `fulltilt resume` or ft.resume."
+            )
+        for path in (self.summary, self.metrics, self.policy, self.best_policy, self.checkpoints):
+            if path.exists():
+                raise InputError(f"{path} would be overwritten. Choose another folder.")
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config.is_file():
+            raise InputError(
+                f"{self.path} holds no run: it has no config.json. Give the folder that training "
+                "wrote."
+            )
+        return files.read_json(self.config)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so it cannot go stale."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise InputError(
+                    f"{self.path} is in use by a run that is still training. Stop that run, or "
+                    "choose another folder."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_checkpoint(self, steps: int, arrays: files.Arrays, facts: dict[str, Any]) -> None:
+        path = self.checkpoints / f"step-{steps:012d}.safetensors"
+        with files.writing(path):
+            self.checkpoints.mkdir(exist_ok=True)
+            files.write_arrays(path, arrays, facts)
+            # Any later checkpoint is one that was found damaged and passed over.
+            kept = [other for other in self._checkpoints() if other <= path][:CHECKPOINTS_KEPT]
+            for other in {*self._checkpoints(), *self.checkpoints.glob(".*")} - {*kept}:
+                other.unlink()
+
+    def read_checkpoint(self, note: Callable[[str], None]) -> tuple[files.Arrays, dict[str, Any]]:
+        """The newest checkpoint that is whole."""
+        paths = self._checkpoints()
+        if not paths:
+            raise InputError(f"{self.checkpoints} holds no checkpoint. Start the run anew.")
+        for path in paths[:-1]:
+            try:
+                return files.read_arrays(path)
+            except InputError:
+                note(f"{path} is damaged, so the checkpoint before it is used.")
+        return files.read_arrays(paths[-1])
+
+    def _checkpoints(self) -> list[Path]:
+        return sorted(self.checkpoints.glob("step-*.safetensors"), reverse=True)

@@ -1,0 +1,70 @@
+"""Learning curves on disk: metrics.csv, and the same values for TensorBoard."""
+
+import csv
+import io
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from fulltilt.core.errors import InputError
+from fulltilt.runs import files
+
+
+def read(path: Path) -> list[dict[str, float]]:
+    """The rows, without their empty cells, and without a last line that a crash cut short."""
+    with files.reading(path):
+        text = path.read_text(encoding="utf-8-sig")
+        reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        if "steps" not in (reader.fieldnames or ()):
+            raise InputError(
+                f"The first line of {path} has no column 'steps'. If a spreadsheet saved the file, "
+                "save it again with commas, and with the column names first."
+            )
+        rows = [{name: float(cell) for name, cell in row.items() if cell} for row in reader]
+        return [row for row in rows if row]
+
+
+class MetricsWriter:
+    def __init__(self, path: Path, columns: Sequence[str], steps: int) -> None:
+        """Go on from `steps`: rows after that belong to work that the checkpoint does not hold."""
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self.path, self.columns = path, columns
+        rows = [row for row in read(path) if row["steps"] <= steps] if path.exists() else []
+        with files.replacing(path) as temporary:
+            lines = [columns, *map(self._cells, rows)]
+            temporary.write_text("".join(map(_line, lines)), encoding="utf-8", newline="")
+        with files.writing(path.parent):
+            # This writer has no thread of its own, so a full disk is noticed here.
+            self._events = EventsWriter(str(path.parent / "events"), f".{time.time_ns()}")
+            restart = SessionLog(status=SessionLog.START)
+            self._events.write_event(Event(step=steps + 1, session_log=restart))
+
+    def write(self, row: Mapping[str, float]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "steps"]
+        event = Event(wall_time=time.time(), step=int(row["steps"]), summary=Summary(value=values))
+        with files.writing(self.path):
+            with self.path.open("a", encoding="utf-8", newline="") as file:
+                file.write(_line(self._cells(row)))
+            self._events.write_event(event)
+            self._events.flush()
+
+    def close(self) -> None:
+        with files.writing(self.path):
+            self._events.close()
+
+    def _cells(self, row: Mapping[str, float]) -> list[str]:
+        def cell(value: float) -> str:
+            return f"{value:.0f}" if value == round(value) and abs(value) < 1e15 else f"{value:.7g}"
+
+        return [cell(row[name]) if name in row else "" for name in self.columns]
+
+
+def _line(cells: Sequence[str]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow(cells)
+    return line.getvalue()

@@ -1,0 +1,66 @@
+"""Options of the engine. None of them is a setting of the algorithm."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from fulltilt.core.settings import Setting, validate
+
+Device = Literal["auto", "cpu", "gpu"]
+Precision = Literal["auto", "float32", "bfloat16"]
+
+STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=2**31 - 1)
+SEED = Setting("Decides every random draw of the run.", high=2**32 - 1)
+DEFAULT_STEPS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """A run records these with every None and "auto" resolved, and keeps them when it resumes."""
+
+    device: Annotated[Device, Setting("Where to learn (auto: a GPU if JAX has one).")] = "auto"
+    precision: Annotated[
+        Precision,
+        Setting(
+            "Operands of large matrix products while learning (auto: bfloat16 for large "
+            "off-policy networks on a CPU with instructions for it)."
+        ),
+    ] = "auto"
+    threads: Annotated[
+        int | None,
+        Setting(
+            "CPU threads for learning (default: 1 for small networks, else one a core).", 1, 1024
+        ),
+    ] = None
+    twin: Annotated[bool, Setting("Train on the compiled twin of an id that has one.")] = True
+    lag: Annotated[
+        int | None,
+        Setting(
+            "Most updates by which acting may trail learning in a Gymnasium environment; 0 gives "
+            "the strict order (default: 64 off-policy, 0 on-policy)."
+        ),
+    ] = None
+    eval_every: Annotated[
+        int | None, Setting("Steps between evaluations; 0: never (default: a tenth of the run).")
+    ] = None
+    eval_episodes: Annotated[int, Setting("Episodes in each evaluation.", low=1)] = 10
+    log_every: Annotated[
+        int | None, Setting("Steps between rows of metrics (default: 1% of the run).", low=1)
+    ] = None
+    checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Reasons to stop early. They hold for one call, and a resumed run does not inherit them."""
+
+    stop_at_return: Annotated[
+        float | None, Setting("Stop once an evaluation's mean return reaches this.", low=-math.inf)
+    ] = None
+    max_seconds: Annotated[float | None, Setting("Stop after this many seconds.")] = None
+
+    def __post_init__(self) -> None:
+        validate(self)

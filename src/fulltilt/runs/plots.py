@@ -1,0 +1,86 @@
+"""Learning curves as a picture."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter
+
+from fulltilt.core.errors import InputError
+from fulltilt.runs import files, metrics
+from fulltilt.runs.folder import RunFolder
+
+FORMATS = ("png", "svg", "pdf")
+_RETURNS = {"episode_return": "while training", "eval_return": "in evaluation"}
+_STYLES: dict[str, dict] = {
+    "episode_return": {"linewidth": 1, "alpha": 0.45},
+    "eval_return": {"linewidth": 2, "marker": "o", "markersize": 4},
+}
+
+Rows = list[dict[str, float]]
+
+
+def plot(folders: Sequence[RunFolder], out: Path) -> None:
+    """Returns against steps and against time. Runs that have no returns show a loss."""
+    kind = out.suffix.lower().lstrip(".")
+    if kind not in FORMATS:
+        raise InputError(f"Cannot draw {out}. End its name with .{', .'.join(FORMATS)}.")
+    configs = [folder.read_config() for folder in folders]
+    curves = [metrics.read(folder.metrics) for folder in folders]
+    columns = _columns(folders, curves)
+
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    handles = []
+    for index, (folder, config, rows) in enumerate(zip(folders, configs, curves, strict=True)):
+        colour = f"C{index}"
+        for column in columns:
+            _draw(by_steps, rows, "steps", column, colour)
+            _draw(by_time, rows, "wall_seconds", column, colour)
+        with files.reading(folder.config):
+            label = f"{config['algorithm']} on {config['source']['name']} ({folder.path})"
+        handles.append(Line2D([], [], color=colour, linewidth=3, label=label))
+    handles += [
+        Line2D([], [], color="0.3", label=_RETURNS[column], **_STYLES[column])
+        for column in columns
+        if column in _RETURNS
+    ]
+    offline = all(config.get("loop") == "dataset" for config in configs)
+    by_steps.set(
+        xlabel="updates" if offline else "steps",
+        ylabel="return" if columns[0] in _RETURNS else columns[0],
+    )
+    by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_time.set(xlabel="wall time (s)")
+    for axes in (by_steps, by_time):
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    with files.writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(out) as temporary:
+        figure.savefig(temporary, format=kind, dpi=130)
+
+
+def _columns(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:
+    present = [dict.fromkeys(name for row in rows for name in row) for rows in curves]
+    returns = [name for name in _RETURNS if any(name in names for names in present)]
+    columns = returns or [name for name in present[0] if "loss" in name][-1:]
+    for folder, names in zip(folders, present, strict=True):
+        if not any(column in names for column in columns):
+            raise InputError(
+                f"{folder.path} has no {'return' if returns else 'curve'} to draw. Let it train "
+                "for longer, or with an environment to evaluate in (--env)."
+            )
+    return columns
+
+
+def _draw(axes: Axes, rows: Rows, x: str, y: str, colour: str) -> None:
+    points = [row for row in rows if x in row and y in row]
+    style = _STYLES.get(y, {})
+    axes.plot([row[x] for row in points], [row[y] for row in points], color=colour, **style)

@@ -1,0 +1,58 @@
+"""Progress on standard error: a bar in a terminal, plain lines anywhere else."""
+
+import datetime
+import sys
+import time
+from collections import deque
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+_SECONDS_BETWEEN_LINES = 10
+_BLOCKS_IN_RATE = 20
+
+
+class Display:
+    def __init__(self, *, quiet: bool) -> None:
+        self._quiet = quiet
+        self._bar: Progress | None = None
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_BLOCKS_IN_RATE)
+        self._returns: dict[str, float] = {}
+
+    def note(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.print(text, markup=False, highlight=False)
+        elif not self._quiet:
+            print(text, file=sys.stderr, flush=True)
+
+    def start(self, steps: int, total: int, unit: str) -> None:
+        self._total, self._unit, self._printed = total, unit, time.perf_counter()
+        self._recent.append((time.perf_counter(), steps))
+        if not self._quiet and sys.stderr.isatty():
+            columns = (BarColumn(bar_width=None), TextColumn("{task.description}", markup=False))
+            self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=4)
+            self._bar.add_task("", total=total, completed=steps)
+            self._bar.start()
+
+    def record(self, row: dict[str, float]) -> None:
+        labels = {"episode_return": "return", "eval_return": "eval"}
+        self._returns |= {label: row[name] for name, label in labels.items() if name in row}
+
+    def update(self, steps: int) -> None:
+        now = time.perf_counter()
+        self._recent.append((now, steps))
+        then, steps_then = self._recent[0]
+        rate = (steps - steps_then) / (now - then)
+        left = datetime.timedelta(seconds=round((self._total - steps) / rate))
+        returns = "".join(f"  {label} {value:,.1f}" for label, value in self._returns.items())
+        line = f"{steps:,}/{self._total:,}  {rate:,.0f} {self._unit}/s  {left} left{returns}"
+        if self._bar:
+            self._bar.update(TaskID(0), completed=steps, description=line)
+        elif now - self._printed >= _SECONDS_BETWEEN_LINES or steps == self._total:
+            self._printed = now
+            self.note(line)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

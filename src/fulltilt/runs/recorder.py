@@ -1,0 +1,134 @@
+"""What a run keeps while it trains: in memory, and in its folder if it has one."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+
+from fulltilt.runs import files, saved_replay
+from fulltilt.runs.clock import Clock
+from fulltilt.runs.config import Config
+from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.metrics import MetricsWriter
+from fulltilt.runs.policy import Policy
+from fulltilt.runs.run import Run
+
+_COLUMNS = (
+    "steps",
+    "updates",
+    "wall_seconds",
+    "steps_per_second",
+    "episode_return",
+    "episode_length",
+    "eval_return",
+    "eval_return_std",
+)
+
+
+class Recorder:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder | None,
+        clock: Clock,
+        metric_names: Sequence[str],
+        replay_bytes: int,
+        earlier: dict[str, Any] | None,
+    ) -> None:
+        """`earlier` is the summary in the checkpoint that a resumed run starts from."""
+        self.config, self.folder, self.clock = config, folder, clock
+        self.summary: dict[str, Any] = earlier or {
+            "steps": 0,
+            "peak_memory_bytes": 0,
+            "replay_bytes": replay_bytes,
+            "best_return": None,
+            "best_steps": None,
+        }
+        self._policy: Policy | None = None
+        self._best: files.Arrays | None = None
+        self._replay: files.Arrays = {}
+        self._metrics: MetricsWriter | None = None
+        self._process, self._saved_at = psutil.Process(), time.perf_counter()
+        if earlier:
+            clock.add_earlier(earlier["phase_seconds"])
+        self._last_row = (self.summary["steps"], clock.training())
+        if folder:
+            files.write_json(folder.config, config.to_json())
+            columns = list(dict.fromkeys([*_COLUMNS, *metric_names]))
+            self._metrics = MetricsWriter(folder.metrics, columns, self.summary["steps"])
+            if folder.best_policy.exists():
+                # It may be newer than the checkpoint.
+                self._best, facts = files.read_arrays(folder.best_policy)
+                self.summary |= facts
+
+    def policy_with(self, arrays: files.Arrays) -> Policy:
+        if self._policy is None:
+            self._policy = Policy(self.config.algo, self.config.task, arrays)
+        else:
+            self._policy = self._policy.with_arrays(arrays)
+        return self._policy
+
+    def keep_if_best(self, mean_return: float, steps: int) -> None:
+        """Judge the policy last made. A tie goes to the one that has trained for longer."""
+        assert self._policy is not None
+        if self._best is None or mean_return >= self.summary["best_return"]:
+            facts = {"best_return": mean_return, "best_steps": steps}
+            self._best = self._policy.arrays
+            self.summary |= facts
+            if self.folder:
+                files.write_arrays(self.folder.best_policy, self._best, facts)
+
+    def log(self, counts: dict[str, int], values: dict[str, float]) -> dict[str, float]:
+        (steps_then, then), now = self._last_row, self.clock.training()
+        self._last_row = (counts["steps"], now)
+        rate = (counts["steps"] - steps_then) / (now - then)
+        row = {**counts, "wall_seconds": self.clock.wall(), "steps_per_second": rate, **values}
+        self._note_memory()
+        if self._metrics:
+            self._metrics.write(row)
+        return row
+
+    def save_is_due(self) -> bool:
+        waited = time.perf_counter() - self._saved_at
+        return self.folder is not None and waited >= self.config.options.checkpoint_seconds
+
+    def save(
+        self,
+        counts: dict[str, int],
+        status: str,
+        snapshot: Callable[[], files.Arrays],
+        policy: files.Arrays,
+    ) -> None:
+        self._note_memory()
+        phases, training = self.clock.phases(), self.clock.training()
+        self.summary |= {
+            **counts,
+            "status": status,
+            "wall_seconds": sum(phases.values()),
+            "compile_seconds": phases["compile"],
+            "steps_per_second": counts["steps"] / training,
+            "updates_per_second": counts["updates"] / training,
+            "phase_seconds": phases,
+        }
+        if self.folder:
+            self.folder.write_checkpoint(counts["steps"], snapshot(), self.summary)
+            files.write_arrays(self.folder.policy, policy, counts)
+            files.write_json(self.folder.summary, self.summary)
+        elif status != "running":
+            kept = (item for item in snapshot().items() if item[0].startswith(saved_replay.PREFIX))
+            self._replay = dict(kept)
+        self._latest, self._saved_at = policy, time.perf_counter()
+
+    def run(self) -> Run:
+        """The run as it was last saved."""
+        policy, replay = self.policy_with(self._latest), self._replay
+        return Run(self.config, self.summary, policy, self._best, self.folder or replay)
+
+    def close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+
+    def _note_memory(self) -> None:
+        used = self._process.memory_info().rss
+        self.summary["peak_memory_bytes"] = max(self.summary["peak_memory_bytes"], used)

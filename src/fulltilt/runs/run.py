@@ -1,0 +1,112 @@
+"""A trained run, in memory or on disk."""
+
+import contextlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.errors import InputError
+from fulltilt.core.settings import Setting, checked
+from fulltilt.data.dataset import Dataset
+from fulltilt.envs.environment import Environment
+from fulltilt.runs import files, saved_replay
+from fulltilt.runs.config import Config, Origin
+from fulltilt.runs.evaluation import Evaluation, Evaluator
+from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.options import SEED
+from fulltilt.runs.policy import Actor, Policy
+
+
+class Run:
+    """What `train`, `resume` and `load` return."""
+
+    def __init__(
+        self,
+        config: Config,
+        summary: dict[str, Any],
+        policy: Policy,
+        best: files.Arrays | None,
+        store: RunFolder | files.Arrays,
+    ) -> None:
+        """`store` is where the replay is: in the folder's checkpoint, or in memory."""
+        self.algo: Algorithm = config.algo
+        self.summary, self.policy = summary, policy
+        self.path: Path | None = store.path if isinstance(store, RunFolder) else None
+        self._config, self._best, self._store = config, best, store
+
+    def __repr__(self) -> str:
+        name, source = type(self.algo).__name__, self._config.source.name
+        return f"Run({name} on {source}, {self.summary['steps']:,} steps)"
+
+    def actor(self) -> Actor:
+        """The policy with its memory: `actor.reset()`, then `actor.step(observation, reward)`."""
+        return Actor(self.policy)
+
+    def best(self) -> "Run":
+        """The same run with the policy that did best in its periodic evaluations."""
+        if self._best is None:
+            raise InputError("This run was never evaluated, so it has only its latest policy.")
+        policy = self.policy.with_arrays(self._best)
+        return Run(self._config, self.summary, policy, self._best, self._store)
+
+    def dataset(self) -> Dataset:
+        """The replay of an off-policy run."""
+        store = self._store
+        arrays = store.read_checkpoint(warnings.warn)[0] if isinstance(store, RunFolder) else store
+        return saved_replay.to_dataset(self._config.task, arrays)
+
+
+def read_config(folder: RunFolder, algo: Algorithm | None) -> Config:
+    data = folder.read_config()
+    with files.reading(folder.config):
+        return Config.from_json(data, algo)
+
+
+def load(path: str | os.PathLike[str], *, algo: Algorithm | None = None) -> Run:
+    """Open a run folder. A run of an algorithm from outside the package needs `algo` again."""
+    folder = RunFolder(path)
+    config = read_config(folder, algo)
+    return Run(
+        config,
+        files.read_json(folder.summary),
+        Policy(config.algo, config.task, files.read_arrays(folder.policy)[0]),
+        files.read_arrays(folder.best_policy)[0] if folder.best_policy.exists() else None,
+        folder,
+    )
+
+
+def recorded_id(origin: Origin | None) -> str | None:
+    """An id with a module in it imports that module, which only the user may ask for."""
+    return origin.id if origin and origin.id and ":" not in origin.id else None
+
+
+def evaluate(
+    run: Run | str | os.PathLike[str],
+    env: Any = None,
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    max_steps: int | None = None,
+) -> Evaluation:
+    """Play whole episodes in the real environment, without exploring.
+
+    `env` defaults to the one that the run was evaluated or trained in. An episode is cut after
+    `max_steps`, which defaults to the environment's time limit, or to 30,000 if it has none.
+    """
+    episodes = checked("episodes", episodes, int, Setting("", low=1))
+    seed = checked("seed", seed, int, SEED)
+    if max_steps is not None:
+        max_steps = checked("max_steps", max_steps, int, Setting("", low=1))
+    run = run if isinstance(run, Run) else load(run)
+    config = run._config
+    if env is None:
+        origin = config.evaluation or config.source
+        if (env := recorded_id(origin)) is None:
+            raise InputError(
+                f"The run learned from {origin.name}, which is not an environment that it can make "
+                "by itself. Name one with --env, or with env= in Python."
+            )
+    with contextlib.closing(Environment(env)) as environment:
+        return Evaluator(config.task, environment, episodes, seed, max_steps)(run.policy)

@@ -1,0 +1,58 @@
+"""Replay in a checkpoint. Only the rows that hold data are stored."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from fulltilt.core.algorithm import Task
+from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
+from fulltilt.replay.ring import Ring, Rows
+from fulltilt.runs import trees
+from fulltilt.runs.files import Arrays
+
+PREFIX = "replay"
+
+
+def to_arrays(ring: Ring) -> Arrays:
+    rows = jax.tree.map(lambda column: np.asarray(column)[: int(ring.filled)], ring.rows)
+    return trees.to_arrays(ring._replace(rows=rows), PREFIX)
+
+
+def from_arrays(shapes: Ring, arrays: Arrays) -> Ring:
+    ring = _read(shapes.rows, arrays)
+    spare = len(shapes.rows.reward) - int(ring.filled)
+
+    def pad(column: np.ndarray) -> np.ndarray:
+        return np.pad(column, [(0, spare)] + [(0, 0)] * (column.ndim - 1)) if spare else column
+
+    return ring._replace(rows=jax.tree.map(pad, ring.rows))
+
+
+def to_dataset(task: Task, arrays: Arrays) -> Dataset:
+    """Oldest first, one environment after another."""
+    if not arrays.get(f"{PREFIX}.filled", 0):
+        raise InputError("This run has no replay. Only off-policy runs in an environment keep one.")
+    spec = task.observations
+    ring = _read(Rows.like(spec, task.actions, *arrays[f"{PREFIX}.rows.reward"].shape), arrays)
+    rows = jax.tree.map(lambda column: np.roll(column, -ring.head, 0).swapaxes(0, 1), ring.rows)
+    rows.truncated[:, -1] = True
+    rows = jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:]), rows)
+    return Dataset.from_specs(
+        spec,
+        task.actions,
+        spec.join(rows.observation),
+        task.actions.to_env(rows.action),
+        rows.reward,
+        rows.terminated,
+        rows.truncated,
+        spec.join(rows.next_observation),
+    )
+
+
+def _read(shapes: Rows, arrays: Arrays) -> Ring:
+    filled = int(arrays.get(f"{PREFIX}.filled", 0))
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((filled, *x.shape[1:]), x.dtype), shapes)
+    counter: Any = jax.ShapeDtypeStruct((), np.int32)
+    return trees.from_arrays(Ring(rows, counter, counter), arrays, PREFIX)
