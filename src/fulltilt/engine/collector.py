@@ -55,10 +55,9 @@ class Collector:
             rows = [step(policy) for _ in range(steps)]
         with self.clock.phase("replay"):
             rows += rows[-1:] * (self.length - steps)
-            columns = zip(self._columns, zip(*rows, strict=True), strict=True)
-            return jax.tree.unflatten(
-                self._structure, [np.array(cells, x.dtype) for x, cells in columns]
-            )
+            cells = zip(self._columns, zip(*rows, strict=True), strict=True)
+            columns = [np.array(column, like.dtype) for like, column in cells]
+            return jax.tree.unflatten(self._structure, columns)
 
     def _step(self, policy: list[np.ndarray]) -> list[Any]:
         """One step of every environment, as the leaves of a `Rollout`."""

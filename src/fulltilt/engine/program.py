@@ -90,7 +90,9 @@ class Program:
         envs, shape = self.schedule.plan.num_envs, seen.first.shape
         elapsed = jnp.asarray(tick, jnp.float32)[..., None] * envs
         index, elapsed = (jnp.broadcast_to(x, shape) for x in (jnp.arange(envs), elapsed))
-        return TimeStep(*seen[:4], index, elapsed)
+        return TimeStep(
+            seen.observation, seen.last_action, seen.last_reward, seen.first, index, elapsed
+        )
 
     def act(
         self, policy: Any, memory: Any, seen: Seen, tick: Array, key: PRNGKeyArray

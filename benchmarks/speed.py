@@ -1,0 +1,193 @@
+"""Runs fulltilt beside its peers, and writes the table and the chart in the docs.
+
+Each peer is installed by name in an environment of its own. Every run is a new process with an
+empty compile cache. The contestants take turns, and a rate is the median of three. The first turn
+is a run of realistic length, whose whole wall time is reported; the other two are shorter.
+Name workloads to run only those, which writes nothing.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import pages
+from speed_chart import draw
+
+HERE = Path(__file__).resolve().parent
+PEERS = Path(os.environ.get("FULLTILT_PEERS", HERE / ".peers"))
+CORES = os.cpu_count() or 1
+TURNS = 3
+
+# Each group is one call of pip. PyTorch comes first, so that no peer picks another build of it.
+INSTALLS = {
+    "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1"]],
+    "sb3": [["torch==2.13.0"], ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]"]],
+    "rejax": [["rejax==0.1.3", "gymnax==0.0.9"]],
+}
+FLOAT32 = "fulltilt, float32"
+# The environment and the runner of each peer.
+RUNNERS = {
+    "d3rlpy": ("d3rlpy", "run_d3rlpy.py"),
+    "Rejax": ("rejax", "run_rejax.py"),
+    "SBX": ("sb3", "run_baselines.py"),
+    "Stable-Baselines3": ("sb3", "run_baselines.py"),
+}
+
+
+class Work(NamedTuple):
+    title: str
+    realistic_steps: int
+    short_steps: int
+    peers: tuple[str, ...]
+    # Where fulltilt's default is bfloat16, float32 is timed beside it.
+    reduced: bool = False
+    # The matrix products of one step, with a multiply-add as two operations.
+    flops: float = 0
+
+
+def passes(*widths: int, rows: int, forward: float, inputs: float, weights: float) -> float:
+    """Operations in so many forward passes, and backward ones for the inputs and the weights."""
+    layers = [2 * rows * a * b for a, b in itertools.pairwise(widths)]
+    # A pass for the weights goes back through every layer but the first.
+    return (forward + inputs + 2 * weights) * sum(layers) - weights * layers[0]
+
+
+WORK = {
+    "td3bc": Work(
+        "TD3+BC, 17 observations, 6 actions",
+        5_000,
+        600,
+        ("d3rlpy",),
+        reduced=True,
+        flops=passes(17, 256, 256, 6, rows=256, forward=1.5, inputs=0, weights=0.5)
+        + passes(23, 256, 256, 1, rows=256, forward=4.5, inputs=0.5, weights=2),
+    ),
+    "sac-pendulum": Work(
+        "SAC on Pendulum",
+        5_000,
+        1_200,
+        ("Rejax", "SBX"),
+        reduced=True,
+        flops=passes(3, 256, 256, 2, rows=256, forward=2, inputs=0, weights=1)
+        + passes(4, 256, 256, 1, rows=256, forward=6, inputs=2, weights=2),
+    ),
+    "ppo-cartpole": Work(
+        "PPO on CartPole",
+        204_800,
+        204_800,
+        ("Rejax",),
+        flops=2 * passes(4, 64, 64, 2, rows=1, forward=11.5, inputs=0, weights=10),
+    ),
+    "ppo-halfcheetah": Work(
+        "PPO on HalfCheetah-v5",
+        51_200,
+        12_288,
+        ("Stable-Baselines3",),
+        flops=passes(17, 64, 64, 6, rows=1, forward=11, inputs=0, weights=10)
+        + passes(17, 64, 64, 1, rows=1, forward=12, inputs=0, weights=10),
+    ),
+    "ddpg-halfcheetah": Work(
+        "DDPG 100x100 on HalfCheetah-v5",
+        20_000,
+        5_000,
+        ("SBX",),
+        flops=passes(17, 100, 100, 6, rows=64, forward=2, inputs=0, weights=1)
+        + passes(23, 100, 100, 1, rows=64, forward=3, inputs=1, weights=1),
+    ),
+}
+
+
+def python_for(peer: str) -> Path:
+    folder = PEERS / peer
+    python, done = folder / "bin" / "python", folder / "installed"
+    if not done.exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        for packages in INSTALLS[peer]:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        done.touch()
+    return python
+
+
+def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
+    """The steady rate, and the seconds from starting the process to its end."""
+    python, runner = Path(sys.executable), "run_fulltilt.py"
+    if who in RUNNERS:
+        python, runner = python_for(RUNNERS[who][0]), RUNNERS[who][1]
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {
+            **os.environ,
+            "XDG_CACHE_HOME": scratch,
+            "PJRT_NPROC": str(threads),
+            "BENCHMARK_PRECISION": "float32" if who == FLOAT32 else "auto",
+        }
+        command = [python, HERE / "runners" / runner, work, f"--steps={steps}", f"--threads={threads}"]
+        start = time.perf_counter()
+        done = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{who} failed on {work}:\n{done.stderr}")
+    seconds, rate = time.perf_counter() - start, json.loads(done.stdout.splitlines()[-1])["rate"]
+    print(f"{work}: {who}, {threads} threads, {rate:,.0f}/s, {seconds:.1f} s", file=sys.stderr)
+    return rate, seconds
+
+
+def measure(name: str) -> dict[str, tuple[list[float], float]]:
+    """Each contestant's rates and wall time. A peer gets the thread count that suits it best."""
+    work = WORK[name]
+    threads = dict.fromkeys(["fulltilt", *[FLOAT32] * work.reduced], CORES)
+    for peer in work.peers:
+        trials = {n: run(peer, name, work.short_steps * 2 // 3, n)[0] for n in {1, CORES}}
+        threads[peer] = max(trials, key=trials.__getitem__)
+    lengths = [work.realistic_steps] + [work.short_steps] * (TURNS - 1)
+    turns = [{who: run(who, name, steps, n) for who, n in threads.items()} for steps in lengths]
+    return {who: ([turn[who][0] for turn in turns], turns[0][who][1]) for who in threads}
+
+
+def peak_flops() -> float:
+    """The best float32 rate that NumPy's matrix product reaches on all cores."""
+    import numpy as np
+
+    matrix, seconds = np.ones((2048, 2048), np.float32), []
+    for _ in range(12):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(seconds)
+
+
+def main(names: list[str]) -> None:
+    rows, bars, peak = [], [], peak_flops()
+    for name in names or WORK:
+        work, results = WORK[name], measure(name)
+        rates = {who: statistics.median(result[0]) for who, result in results.items()}
+        bars.append((work.title, rates))
+        for who, (turns, seconds) in results.items():
+            ratios = (f"**{rates[who] / rates[peer]:.2f}x** {peer}" for peer in work.peers)
+            rows.append(
+                [
+                    work.title if who == "fulltilt" else "",
+                    who,
+                    f"{rates[who]:,.0f} ({min(turns):,.0f} to {max(turns):,.0f})",
+                    "" if who in work.peers else ", ".join(ratios),
+                    f"{work.flops * rates[who] / peak:.0%}",
+                    f"{seconds:.0f} s for {work.realistic_steps:,}",
+                ]
+            )
+    header = ["Work", "Library", "Steps/s (range)", "Ratio", "Of peak", "Whole run, cold"]
+    text = pages.table(header, rows)
+    text += f"\n\nMeasured on {pages.machine()}. Its float32 peak was {peak / 1e9:.0f} GFLOP/s."
+    if names:
+        print(text)
+    else:
+        pages.publish("benchmarks.md", "speed", text)
+        draw(bars, pages.DOCS / "speed.png")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

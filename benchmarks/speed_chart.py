@@ -1,0 +1,21 @@
+"""The chart of speed beside the peers."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+
+def draw(workloads: list[tuple[str, dict[str, float]]], out: Path) -> None:
+    heights = [len(rates) for _, rates in workloads]
+    figure = Figure(figsize=(7.5, 0.27 * sum(heights) + 0.4 * len(heights)), layout="constrained")
+    panels = figure.subplots(len(workloads), height_ratios=heights)
+    colours = {"fulltilt": "#d9480f", "fulltilt, float32": "#f4a582"}
+    for axes, (title, rates) in zip(panels, workloads, strict=True):
+        bars = axes.barh(list(rates), rates.values(), color=[colours.get(n, "0.65") for n in rates])
+        axes.bar_label(bars, fmt="{:,.0f}", padding=4)
+        axes.set_title(f"{title}: steps a second", loc="left", fontsize=10, fontweight="bold")
+        axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values())))
+        axes.invert_yaxis()
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    figure.savefig(out, dpi=120)

@@ -1,0 +1,93 @@
+"""That blocks are ready for an accelerator, as far as a CPU can show."""
+
+import collections
+import re
+
+import jax
+import numpy as np
+import pytest
+from toys import SMALL, SMALL_PPO, make_loop
+
+import fulltilt as ft
+from fulltilt import algos
+from fulltilt.engine.stepped import SteppedLoop
+
+LOG = ft.Dataset.from_arrays(
+    observations=np.eye(9), actions=np.eye(9), rewards=np.ones(9), terminations=np.ones(9)
+)
+
+
+def loop_of(name, **options):
+    algo = algos.named(name)(**(SMALL_PPO if name == "ppo" else SMALL))
+    return make_loop(algo, {"dqn": "CartPole-v1", "td3bc": LOG}.get(name, "Pendulum-v1"), **options)
+
+
+def traced(work, folder):
+    """How often the runtime's own trace shows each event."""
+    with jax.profiler.trace(folder):
+        work()
+    trace = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))
+    lines = (line for plane in trace.planes for line in plane.lines)
+    return collections.Counter(event.name for line in lines for event in line.events)
+
+
+def dispatches(events):
+    return sum(n for name, n in events.items() if name.endswith("ExecuteHelperOnSingleDevice"))
+
+
+@pytest.mark.parametrize(
+    ("name", "twin"), [*((name, True) for name in algos.CLASSES), ("sac", False), ("ppo", False)]
+)
+def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin):
+    loop = loop_of(name, twin=twin)
+    stepped = isinstance(loop, SteppedLoop)
+    shapes = (loop.shapes, loop.rollout_shapes) if stepped else (loop.carried_shapes,)
+    exported = jax.export.export(jax.jit(loop.block), platforms=["cuda"])(*shapes, np.int32(1))
+    assert "stablehlo.while" in exported.mlir_module()
+    assert not re.search("callback|infeed|outfeed|stablehlo.(send|recv)", exported.mlir_module())
+
+
+@pytest.mark.parametrize("name", ["sac", "ppo", "td3bc"])
+def test_a_fused_block_is_one_dispatch_and_only_its_metrics_come_back(name, tmp_path, monkeypatch):
+    loop, fetched, device_get = loop_of(name), [], jax.device_get
+    loop.advance(50)
+    monkeypatch.setattr(jax, "device_get", lambda tree: fetched.append(tree) or device_get(tree))
+    with jax.transfer_guard_host_to_device("disallow_explicit"):
+        events = traced(lambda: loop.advance(50), tmp_path)
+    assert (dispatches(events), events["DevicePut"], len(fetched)) == (1, 0, 1)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(fetched)) <= 64
+
+
+def test_the_stepped_loop_dispatches_for_each_round_and_not_for_each_step(tmp_path):
+    loop = loop_of("sac", twin=False)
+    # One call to the learner, and one for the random numbers of acting.
+    assert dispatches(traced(lambda: loop.advance(4 * 32), tmp_path)) == 4 * 2
+    loop.close()
+
+
+@pytest.mark.parametrize("twin", [True, False], ids=["fused", "stepped"])
+@pytest.mark.parametrize("rollout_length", [1, 5])
+def test_replay_is_written_in_place(twin, rollout_length):
+    algo = ft.TD3(**{**SMALL, "buffer_size": 400_003}, rollout_length=rollout_length, n_step=2)
+    loop = make_loop(algo, "Pendulum-v1", twin=twin)
+    before = [
+        column.unsafe_buffer_pointer() for column in jax.tree.leaves(loop.learner.replay.rows)
+    ]
+    loop.advance(40)
+    after = [column.unsafe_buffer_pointer() for column in jax.tree.leaves(loop.learner.replay.rows)]
+    assert after == before
+    # A copy of even the smallest column, inside the loop, would need this much room.
+    assert loop.compiled_block.memory_analysis().temp_size_in_bytes < 400_003
+    loop.close()
+
+
+def test_nothing_piles_up_over_many_blocks():
+    loop = loop_of("td3bc")
+
+    def held_after(blocks):
+        for _ in range(blocks):
+            loop.advance(10)
+            loop.clear_totals()
+        return sum(array.nbytes for array in loop.device.client.live_arrays())
+
+    assert held_after(5) >= held_after(200) > 0

@@ -1,0 +1,71 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from toys import Bandit, box
+
+import fulltilt as ft
+from fulltilt.core.algorithm import Task
+from fulltilt.engine import to_numpy
+from fulltilt.engine.collector import Collector
+from fulltilt.engine.program import Program
+from fulltilt.engine.schedule import Schedule
+from fulltilt.envs.environment import Environment
+from fulltilt.envs.episodes import Episodes
+from fulltilt.runs.clock import Clock
+
+MIXED = spaces.Dict({"image": spaces.Box(0, 255, (2, 3), np.uint8), "speed": box(2, -1, 1)})
+
+
+@pytest.mark.parametrize(
+    ("algo", "action_space"),
+    [
+        (ft.SAC(learning_starts=9), box(2, -1, 1)),
+        (ft.TD3(learning_starts=9), box(2, -1, 1)),
+        (ft.DQN(learning_starts=9), spaces.Discrete(4)),
+        (ft.PPO(normalise_observations=True), box(2)),
+        (ft.PPO(), spaces.MultiDiscrete([3, 4])),
+    ],
+)
+def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
+    algo = type(algo)(**{**vars(algo), "num_envs": 3, "hidden": (8, 8)})
+    env = Environment(lambda: Bandit(action_space, None, MIXED))
+    task = Task(env.observations, env.actions, 100)
+    program = Program(algo, task, Schedule(algo.plan(), False), "float32")
+    episodes = Episodes("it", env.simulators(3), env.observations, env.actions, 7)
+    acting = Collector(program, episodes, Clock(), 4).acting
+    assert acting.split is not None
+    policy = jax.device_get(jax.tree.leaves(algo.policy(algo.init(jax.random.key(0), task))))
+    compiled = jax.jit(acting.act)
+    for tick in range(10):
+        episodes.begin()
+        inputs = [*episodes.observation, episodes.last_action, episodes.last_reward, episodes.first]
+        expected = compiled([np.uint32(7), *policy], np.uint32(tick), inputs)
+        for got, wanted in zip(acting(policy, tick, inputs), expected, strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(getattr(jnp, name) for name in ("exp", "log", "log1p", "sqrt", "square", "negative")),
+        lambda x: jnp.abs(x - 1),
+        lambda x: jnp.stack([x < 1, x <= 1, x > 1, x >= 1, x == 1, x != 1], axis=1),
+        lambda x: jax.nn.log_softmax(x),
+        lambda x: jnp.broadcast_to(x[:, None, 1:], (2, 4, 2)),
+        lambda x: jnp.einsum("ri,ro->io", x, x),
+        lambda x: (x > 1).sum(0),
+    ],
+)
+def test_each_operation(function):
+    x = np.float32([[0.5, 1, 2], [3, 1, 0.25]])
+    split = to_numpy.Split(lambda weights, counter, inputs: [function(inputs[0])], [], [x])
+    got = split.step(*jax.device_get(split.ahead([], np.zeros(1, np.uint32))), 0, [x])[0]
+    np.testing.assert_allclose(got, function(jnp.asarray(x)), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("function", [jnp.sort, lambda x: x.astype(int) // 2, lambda x: x[:, ::2]])
+def test_anything_else_is_left_to_the_compiler(function):
+    with pytest.raises(to_numpy.UntranslatableError):
+        to_numpy.Split(lambda w, c, inputs: [function(inputs[0])], [], [np.ones((2, 4), "float32")])
