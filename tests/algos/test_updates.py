@@ -71,14 +71,14 @@ def test_sac_subtracts_the_log_probability_in_its_target():
     noise = jax.random.normal(KEY, (2, 4, 1))[1, :, 0]
     target = 1 + 0.5 * (4 - 0.5 * (10 - 0.9189385 - noise**2 / 2))
     after, metrics = jax.jit(algo.update)(state, batch_of([0.0]), KEY)
-    assert metrics["critic_loss"] == pytest.approx(2 * np.mean(target**2), rel=1e-4)
+    assert metrics["critic_loss"] == pytest.approx(2 * float(np.mean(target**2)), rel=1e-4)
     # So narrow a policy has too little entropy.
     assert after.log_temperature.net > state.log_temperature.net
 
 
 @pytest.mark.parametrize(("double", "loss"), [(False, 6 - 0.5), (True, 2 - 0.5)])
 def test_double_dqn_values_the_online_choice(double, loss):
-    algo = ft.DQN(hidden=(4,), double=double, duelling=False, target_period=2)
+    algo = ft.DQN(hidden=(4,), double=double, duelling=False, target_period=2, huber_threshold=1)
     state = start(algo, spaces.Discrete(2))
     nets = (giving(state.target.mlp, 0, 1), giving(state.target.mlp, 10, 2))
     state = eqx.tree_at(lambda s: (s.online.net.mlp, s.target.mlp), state, nets)

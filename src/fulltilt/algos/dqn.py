@@ -43,6 +43,9 @@ class DQN(OffPolicy):
     updates_per_step: settings.UpdatesPerStep = 0.5
     anneal_learning_rate: settings.AnnealLearningRate = True
     max_grad_norm: settings.MaxGradNorm = 10.0
+    huber_threshold: Annotated[
+        float, Setting("Size of error past which the loss is linear.", low=1e-6)
+    ] = 1.0
     double: Annotated[bool, Setting("Let the online network choose the target's action.")] = True
     duelling: Annotated[bool, Setting("Split Q into a value and advantages.")] = True
     target_period: Annotated[int, Setting("Updates between copies to the target.", low=1)] = 128
@@ -77,7 +80,7 @@ class DQN(OffPolicy):
 
         def loss(net: ActionValues) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)
-            error = optax.huber_loss(q, target).mean()
+            error = optax.huber_loss(q, target, delta=self.huber_threshold).mean()
             return error, {"critic_loss": error, "q": q.mean()}
 
         # The rate stops short of zero, so that a run which is extended still learns.

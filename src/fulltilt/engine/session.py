@@ -52,14 +52,14 @@ class Session:
             report = self._advance(min(log_at, evaluate_at))
             if self.loop.iteration == last:
                 status = "finished"
-            elif interrupts.received:
-                status = "interrupted"
             elif self._out_of_time():
                 status = "out of time"
-            ending = status in ("finished", "out of time")
+            ending = status != "running"
             if ending or self.loop.iteration in (log_at, evaluate_at):
                 stop = self._log(report, evaluate=ending or self.loop.iteration == evaluate_at)
-                status = stop if stop and status == "running" else status
+                status = stop if stop and not ending else status
+            if status == "running" and interrupts.received:
+                status = "interrupted"
             self.display.update(self.steps)
             if status == "running" and self.recorder.save_is_due():
                 self.save(status)
