@@ -127,7 +127,13 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
             "PJRT_NPROC": str(threads),
             "BENCHMARK_PRECISION": "float32" if who == FLOAT32 else "auto",
         }
-        command = [python, HERE / "runners" / runner, work, f"--steps={steps}", f"--threads={threads}"]
+        command = [
+            python,
+            HERE / "runners" / runner,
+            work,
+            f"--steps={steps}",
+            f"--threads={threads}",
+        ]
         start = time.perf_counter()
         done = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
     if done.returncode:

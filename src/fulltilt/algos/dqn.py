@@ -36,23 +36,20 @@ class DQN(OffPolicy):
 
     action_kinds = ("discrete",)
 
-    hidden: settings.Hidden = (128, 128)
-    batch_size: settings.BatchSize = 64
-    learning_rate: settings.LearningRate = 1e-3
-    n_step: NStep = 3
-    updates_per_step: settings.UpdatesPerStep = 0.5
+    hidden: settings.Hidden = (64, 64)
+    batch_size: settings.BatchSize = 128
+    learning_rate: settings.LearningRate = 2e-3
+    n_step: NStep = 5
+    updates_per_step: settings.UpdatesPerStep = 0.25
     anneal_learning_rate: settings.AnnealLearningRate = True
     max_grad_norm: settings.MaxGradNorm = 10.0
-    huber_threshold: Annotated[
-        float, Setting("Size of error past which the loss is linear.", low=1e-6)
-    ] = 1.0
     double: Annotated[bool, Setting("Let the online network choose the target's action.")] = True
     duelling: Annotated[bool, Setting("Split Q into a value and advantages.")] = True
     target_period: Annotated[int, Setting("Updates between copies to the target.", low=1)] = 128
-    final_epsilon: Annotated[float, Setting("Chance of a random action in the end.", high=1)] = 0.04
+    final_epsilon: Annotated[float, Setting("Chance of a random action in the end.", high=1)] = 0.1
     exploration_share: Annotated[
         float, Setting("Share of the planned steps over which that chance falls from 1.", high=1)
-    ] = 0.16
+    ] = 0.5
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         q = ActionValues(task, self.hidden, duelling=self.duelling, key=key)
@@ -80,7 +77,7 @@ class DQN(OffPolicy):
 
         def loss(net: ActionValues) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)
-            error = optax.huber_loss(q, target, delta=self.huber_threshold).mean()
+            error = optax.huber_loss(q, target).mean()
             return error, {"critic_loss": error, "q": q.mean()}
 
         # The rate stops short of zero, so that a run which is extended still learns.
