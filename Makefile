@@ -35,5 +35,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,mujoco]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,minari,mujoco,onnx]'
 	@touch $@ .venv/.package

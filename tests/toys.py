@@ -9,7 +9,9 @@ import numpy as np
 from gymnasium import spaces
 
 import fulltilt as ft
-from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan
+from fulltilt import algos
+from fulltilt.core import settings
+from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan, Task
 from fulltilt.engine import assembly, sources
 from fulltilt.runs import files
 from fulltilt.runs.clock import Clock
@@ -24,13 +26,22 @@ def box(size, low=-np.inf, high=np.inf):
     return spaces.Box(low, high, (size,), np.float32)
 
 
+def small(name, **changes):
+    """Any algorithm, at a size that compiles and runs quickly."""
+    tiny_transformer = {"context": 3, "width": 8, "layers": 1}
+    wanted = SMALL_PPO if name == "ppo" else SMALL | tiny_transformer
+    known = {field.name for field in settings.fields(algos.named(name))}
+    return algos.named(name)(**{k: v for k, v in wanted.items() if k in known} | changes)
+
+
 def train(algo, source, steps, **options):
     return ft.train(algo, source, steps=steps, **{"quiet": True, "eval_every": 0, **options})
 
 
 def make_loop(algo, source, **options):
     source = sources.open_source(source)
-    config = assembly.configure(algo, source, None, 1000, 0, Options(**options))
+    task = Task(*sources.spaces_of(source), 1000)
+    config = assembly.configure(algo, source, None, task, 0, Options(**options))
     loop = assembly.build(config, source, Clock())
     loop.begin(0)
     return loop

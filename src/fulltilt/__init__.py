@@ -4,17 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fulltilt.algos.awac import AWAC as AWAC
+    from fulltilt.algos.bc import BC as BC
+    from fulltilt.algos.bcq import BCQ as BCQ
+    from fulltilt.algos.calql import CalQL as CalQL
+    from fulltilt.algos.cql import CQL as CQL
     from fulltilt.algos.ddpg import DDPG as DDPG
     from fulltilt.algos.dqn import DQN as DQN
+    from fulltilt.algos.dt import DT as DT
+    from fulltilt.algos.iql import IQL as IQL
     from fulltilt.algos.ppo import PPO as PPO
+    from fulltilt.algos.rebrac import ReBRAC as ReBRAC
     from fulltilt.algos.sac import SAC as SAC
     from fulltilt.algos.td3 import TD3 as TD3
     from fulltilt.algos.td3bc import TD3BC as TD3BC
     from fulltilt.core.errors import InputError as InputError
     from fulltilt.data.dataset import Dataset as Dataset
+    from fulltilt.data.inspection import inspect as inspect
     from fulltilt.engine.api import resume as resume
     from fulltilt.engine.api import train as train
     from fulltilt.envs.jax_env import JaxEnv as JaxEnv
+    from fulltilt.ope.api import estimate as estimate
+    from fulltilt.runs.collection import collect as collect
+    from fulltilt.runs.export import export as export
     from fulltilt.runs.run import Run as Run
     from fulltilt.runs.run import evaluate as evaluate
     from fulltilt.runs.run import load as load
@@ -23,17 +35,29 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `fulltilt --help` does not load JAX.
 _HOMES = {
+    "AWAC": "algos.awac",
+    "BC": "algos.bc",
+    "BCQ": "algos.bcq",
+    "CalQL": "algos.calql",
+    "CQL": "algos.cql",
     "DDPG": "algos.ddpg",
     "DQN": "algos.dqn",
+    "DT": "algos.dt",
+    "IQL": "algos.iql",
     "PPO": "algos.ppo",
+    "ReBRAC": "algos.rebrac",
     "SAC": "algos.sac",
     "TD3": "algos.td3",
     "TD3BC": "algos.td3bc",
     "InputError": "core.errors",
     "Dataset": "data.dataset",
+    "inspect": "data.inspection",
     "resume": "engine.api",
     "train": "engine.api",
     "JaxEnv": "envs.jax_env",
+    "estimate": "ope.api",
+    "collect": "runs.collection",
+    "export": "runs.export",
     "Run": "runs.run",
     "evaluate": "runs.run",
     "load": "runs.run",

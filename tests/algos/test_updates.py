@@ -10,9 +10,10 @@ from toys import box
 
 import fulltilt as ft
 from fulltilt.algos.ppo import Samples
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.spaces import ObservationSpec
 
 KEY = jax.random.key(0)
 

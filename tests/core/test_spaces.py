@@ -7,7 +7,8 @@ import pytest
 from gymnasium import spaces
 
 import fulltilt as ft
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.spaces import ObservationSpec
 
 NESTED = spaces.Dict(
     {

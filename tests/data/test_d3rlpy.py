@@ -39,7 +39,7 @@ def test_the_oldest_layout_has_its_rewards_moved_up():
     assert data.observations[:, 0].tolist() == [0, 1, 3, 4, 6]
     assert data.next_observations[:, 0].tolist() == data.rewards.tolist() == [1, 2, 4, 5, 7]
     assert data.terminations.tolist() == [0, 1, 0, 0, 0]
-    assert "moved one row" in data.notes[-1]
+    assert "moved one row" in " ".join(data.notes)
 
 
 def test_the_declared_kind_of_action_wins_over_the_dtype():
@@ -82,7 +82,7 @@ def test_a_broken_file_is_refused(spoil, message):
 def test_an_array_larger_than_memory_is_refused_before_it_is_read():
     with h5py.File(write(observations=None), "a") as file:
         file.create_dataset("observations", (10**12, 4), "f4", chunks=(100, 4))
-    with pytest.raises(ft.InputError, match=r"needs 64\.0 TB"):
+    with pytest.raises(ft.InputError, match=r"needs 16\.0 TB"):
         ft.Dataset.load("log.h5")
 
 

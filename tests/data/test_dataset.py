@@ -3,6 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import fulltilt as ft
+from fulltilt.data.statistics import statistics
 
 
 def log(**changes):
@@ -53,12 +54,12 @@ def test_integers_are_discrete_actions_and_observations_may_be_nested():
     data = ft.Dataset.from_arrays(**log(actions=[[1], [3]] * 3, observations=observations))
     assert (data.action_spec.kind, data.action_spec.counts) == ("discrete", (4,))
     assert data.observations["a"].dtype == np.uint8
-    assert [x.tolist() for x in data.statistics()] == [[1] * 18, [0] * 18]
+    assert [x.tolist() for x in statistics(data)[:2]] == [[0] * 16 + [1] * 2, [1] * 16 + [0] * 2]
 
 
 def test_statistics():
-    mean, std = ft.Dataset.from_arrays(**log()).statistics()
-    assert (mean[0], std[0]) == pytest.approx((2, 2**0.5))
+    mean, std, *of_rewards = statistics(ft.Dataset.from_arrays(**log()))
+    assert (mean[0], std[0], *of_rewards) == pytest.approx((2, 2**0.5, 11**0.5, 6, 9))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])

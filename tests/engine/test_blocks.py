@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from toys import SMALL, SMALL_PPO, make_loop
+from toys import SMALL, make_loop, small
 
 import fulltilt as ft
 from fulltilt import algos
@@ -18,8 +18,9 @@ LOG = ft.Dataset.from_arrays(
 
 
 def loop_of(name, **options):
-    algo = algos.named(name)(**(SMALL_PPO if name == "ppo" else SMALL))
-    return make_loop(algo, {"dqn": "CartPole-v1", "td3bc": LOG}.get(name, "Pendulum-v1"), **options)
+    online = dict.fromkeys(["sac", "td3", "ddpg", "ppo", "calql"], "Pendulum-v1")
+    online |= dict.fromkeys(["dqn", "bcq"], "CartPole-v1")
+    return make_loop(small(name), online.get(name, LOG), **options)
 
 
 def traced(work, folder):

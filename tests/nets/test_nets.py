@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from toys import box
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Task
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.spaces import ObservationSpec
 from fulltilt.nets import products
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import RunningMoments, Scaler

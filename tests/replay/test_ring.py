@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import box
 
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.spaces import ObservationSpec
 from fulltilt.replay.ring import Ring, Rows
 
 CAPACITY, ENVS, N_STEP, GAMMA = 8, 2, 3, 0.5

@@ -9,15 +9,24 @@ if TYPE_CHECKING:
     from fulltilt.core.algorithm import Algorithm
 
 # A name is also its module's. Classes are named here so that listing them does not load JAX.
-CLASSES = {"sac": "SAC", "td3": "TD3", "ddpg": "DDPG", "dqn": "DQN", "ppo": "PPO", "td3bc": "TD3BC"}
-SUMMARIES = {
-    "sac": "Soft actor-critic. Continuous actions.",
-    "td3": "Twin delayed DDPG. Continuous actions.",
-    "ddpg": "Deep deterministic policy gradient. Continuous actions.",
-    "dqn": "Deep Q-learning. Discrete actions.",
-    "ppo": "Proximal policy optimisation. Continuous, discrete or multi-discrete actions.",
-    "td3bc": "TD3 with behaviour cloning, for datasets. Continuous actions.",
+_ALGORITHMS = {
+    "sac": ("SAC", "Soft actor-critic. Continuous actions."),
+    "td3": ("TD3", "Twin delayed DDPG. Continuous actions."),
+    "ddpg": ("DDPG", "Deep deterministic policy gradient. Continuous actions."),
+    "dqn": ("DQN", "Deep Q-learning. Discrete actions."),
+    "ppo": ("PPO", "Proximal policy optimisation. Any actions."),
+    "bc": ("BC", "Behaviour cloning, for datasets. Any actions."),
+    "td3bc": ("TD3BC", "TD3 with behaviour cloning, for datasets. Continuous actions."),
+    "iql": ("IQL", "Implicit Q-learning, for datasets. Continuous actions."),
+    "cql": ("CQL", "Conservative Q-learning, for datasets. Any actions."),
+    "calql": ("CalQL", "Calibrated CQL, for datasets and fine-tuning. Continuous actions."),
+    "awac": ("AWAC", "Advantage-weighted actor-critic, for datasets. Continuous actions."),
+    "rebrac": ("ReBRAC", "TD3 regularised towards the log, for datasets. Continuous actions."),
+    "bcq": ("BCQ", "Batch-constrained Q-learning, for datasets. Discrete actions."),
+    "dt": ("DT", "Decision Transformer, for datasets. Any actions."),
 }
+CLASSES = {name: entry[0] for name, entry in _ALGORITHMS.items()}
+SUMMARIES = {name: entry[1] for name, entry in _ALGORITHMS.items()}
 
 
 def named(name: str) -> "type[Algorithm]":

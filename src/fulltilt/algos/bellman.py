@@ -1,26 +1,59 @@
-"""The critic step that SAC and the TD3 family share."""
+"""What algorithms with an ensemble of critics share."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
+from fulltilt.algos.off_policy import OffPolicy, Scaled
 from fulltilt.core.algorithm import Metrics
 from fulltilt.core.experience import Transitions
+from fulltilt.core.settings import Setting, Tau
+from fulltilt.maths import values
 from fulltilt.nets.heads import Critics
 from fulltilt.nets.optimiser import Trained
 
+NumCritics = Annotated[int, Setting("Independent estimates of Q.", low=1, high=100)]
 
-def fit_critics(
-    critics: Trained[Critics],
-    batch: Transitions,
-    next_value: Float[Array, " batch"],
-    learning_rate: ArrayLike,
-) -> tuple[Trained[Critics], Metrics]:
-    """One step on the squared Bellman error, summed over the critics."""
-    target = batch.reward + batch.discount * next_value
 
-    def loss(net: Critics) -> tuple[Array, Metrics]:
-        q = net(batch.observation, batch.action)
-        error = jnp.mean((q - target[None]) ** 2, axis=1).sum()
-        return error, {"critic_loss": error, "q": q.mean()}
+def bellman_loss(q: Float[Array, "member batch"], target: Array) -> tuple[Array, Metrics]:
+    """The squared error, summed over the critics."""
+    error = jnp.mean((q - target[None]) ** 2, axis=1).sum()
+    relative = values.relative_error(q, target)
+    return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
 
-    return critics.descend(loss, learning_rate)
+
+@dataclass(frozen=True, kw_only=True)
+class WithCritics(OffPolicy):
+    """The state has `critics`."""
+
+    action_kinds: ClassVar[tuple[str, ...]] = ("continuous",)
+    needs_bounded_actions = True
+
+    tau: Tau = 0.005
+    num_critics: NumCritics = 2
+    critic_reduction: Annotated[
+        values.Reduction, Setting("How the critics' values combine (mix: 3/4 min and 1/4 max).")
+    ] = "min"
+
+    def reduce(self, q: Float[Array, "member *batch"]) -> Array:
+        return values.reduce(q, self.critic_reduction)
+
+    def fit_critics(
+        self, critics: Trained[Critics], batch: Transitions, next_value: Float[Array, " batch"]
+    ) -> tuple[Trained[Critics], Metrics]:
+        target = batch.reward + batch.discount * next_value
+        return critics.descend(
+            lambda net: bellman_loss(net(batch.observation, batch.action), target),
+            self.learning_rate,
+        )
+
+    def critic(self, state: Any) -> Scaled:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled, observation: Array, action: Array) -> Array:
+        critics, seen = critic.net, critic.scaler(observation)
+        continuous = jnp.issubdtype(action.dtype, jnp.floating)
+        q = critics(seen, action) if continuous else critics.table(seen)
+        return q.mean(0) / critic.scaler.reward_scale

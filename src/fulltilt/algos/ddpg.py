@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from fulltilt.algos.td3 import TD3, NumCritics, PolicyDelay, TargetNoise
+from fulltilt.algos.bellman import NumCritics
+from fulltilt.algos.td3 import TD3, PolicyDelay, TargetNoise
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,21 +1,23 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.off_policy import NStep, OffPolicy
+from fulltilt.algos.off_policy import NStep, OffPolicy, Scaled
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import TimeStep, Transitions
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import pick
 from fulltilt.maths.schedules import linear
+from fulltilt.maths.values import relative_error
 from fulltilt.nets.heads import ActionValues
+from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.optimiser import Trained, copy_if
 
 
@@ -23,6 +25,7 @@ class State(NamedTuple):
     online: Trained[ActionValues]
     target: ActionValues
     planned_steps: Array
+    scaler: Scaler
 
 
 class Policy(NamedTuple):
@@ -52,23 +55,35 @@ class DQN(OffPolicy):
     ] = 0.5
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        q = ActionValues(task, self.hidden, duelling=self.duelling, key=key)
-        return State(Trained.of(q), q, jnp.float32(task.steps))
+        q = ActionValues(self.builder(task), duelling=self.duelling, key=key)
+        return State(Trained.of(q), q, jnp.float32(task.steps), self.scaler(task))
 
-    def policy(self, state: State) -> Policy:
+    def carry_over(self, earlier: State, fresh: State) -> State:
+        # The learning rate's schedule counts Adam's steps, so both begin again.
+        online = Trained.of(earlier.online.net)
+        return earlier._replace(online=online, planned_steps=fresh.planned_steps)
+
+    def acting_net(self, state: State) -> Policy:
         return Policy(state.online.net, state.planned_steps)
 
-    def act(
-        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
-        q = policy.q(step.observation)
+    def choose(self, net: Policy, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
+        q = net.q(step.observation)
         action = jnp.argmax(q, axis=-1)
         if explore:
-            length = self.exploration_share * policy.planned_steps
+            length = self.exploration_share * net.planned_steps
             epsilon = linear(1.0, self.final_epsilon, step.elapsed, length)
             chance, choice = jax.random.uniform(key, (2, *action.shape))
             action = jnp.where(chance < epsilon, (choice * q.shape[-1]).astype(int), action)
-        return action, memory, ()
+        return action
+
+    def logits(self, policy: Scaled, observation: Array) -> Array:
+        return policy.net.q(policy.scaler(observation))
+
+    def critic(self, state: State) -> Scaled:
+        return self.policy(state)
+
+    def q_values(self, critic: Scaled, observation: Array, action: Array) -> Array:
+        return self.logits(critic, observation) / critic.scaler.reward_scale
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         next_q = state.target(batch.next_observation)
@@ -78,7 +93,8 @@ class DQN(OffPolicy):
         def loss(net: ActionValues) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)
             error = optax.huber_loss(q, target).mean()
-            return error, {"critic_loss": error, "q": q.mean()}
+            relative = relative_error(q[None], target)
+            return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
 
         # The rate stops short of zero, so that a run which is extended still learns.
         planned_updates = self.updates_per_step * state.planned_steps

@@ -13,6 +13,7 @@ from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.settings import Setting
+from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.returns import gae, returns_so_far
 from fulltilt.maths.schedules import linear
 from fulltilt.maths.shuffling import minibatch_indices
@@ -141,6 +142,14 @@ class PPO(Algorithm):
         # The sample is stored and scored unclipped; only the environment's copy is clipped.
         action = distribution.sample(key) if explore else distribution.mode()
         return action, memory, distribution
+
+    def logits(self, policy: Policy, observation: Array) -> Array:
+        distribution = policy.actor(self._features(policy.observation_moments, observation))
+        assert not isinstance(distribution, Gaussian)
+        return distribution.logits
+
+    def carry_over(self, earlier: State, fresh: State) -> State:
+        return earlier._replace(planned_steps=fresh.planned_steps)
 
     def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
         if self.normalise_rewards:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from fulltilt.algos.td3 import TD3
 from fulltilt.core.experience import Transitions
 from fulltilt.core.settings import LearningRate, Setting
+from fulltilt.maths.values import unitless_mean
+from fulltilt.nets.heads import Critics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,6 @@ class TD3BC(TD3):
     learning_rate: LearningRate = 3e-4
     alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5
 
-    def actor_loss(self, q: Array, action: Array, batch: Transitions) -> Array:
-        # Dividing by the size of Q makes alpha independent of the reward's units.
-        weight = self.alpha / jax.lax.stop_gradient(jnp.maximum(jnp.abs(q).mean(), 1e-12))
-        return -weight * q.mean() + jnp.mean((action - batch.action) ** 2)
+    def actor_loss(self, critics: Critics, action: Array, batch: Transitions) -> Array:
+        q = critics.first(batch.observation, action)
+        return jnp.mean((action - batch.action) ** 2) - self.alpha * unitless_mean(q)

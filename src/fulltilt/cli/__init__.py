@@ -12,6 +12,10 @@ COMMANDS = {
     "resume": "Continue a run from its latest checkpoint.",
     "eval": "Score a run's policy in the real environment.",
     "plot": "Draw learning curves.",
+    "inspect": "Show how a dataset is read, and what in it may hinder learning.",
+    "ope": "Estimate policies' returns from a dataset, with no environment.",
+    "collect": "Record a dataset in Minari's format.",
+    "export": "Write a run's policy as ONNX.",
 }
 
 
@@ -43,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: fulltilt COMMAND [--help] ...\n\n"
         "Deep reinforcement learning that keeps the hardware busy.\n\n"

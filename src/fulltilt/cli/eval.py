@@ -20,8 +20,7 @@ def main(arguments: Sequence[str]) -> None:
         "--max-steps": "Cut an episode here. Default: the time limit, or 30000 if there is none.",
     }.items():
         parser.add_argument(flag, type=number, metavar="N", help=text)
-    parser.add_argument("--best", action="store_true", help="Use the best policy, not the latest.")
-    parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
+    parser.add_flags(best="Use the best policy, not the latest.", json="Print the result as JSON.")
     given = parser.parse(arguments)
 
     path, best, as_json = given.pop("path"), given.pop("best", False), given.pop("json", False)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn
 from fulltilt.cli import COMMANDS
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError, nearest
+from fulltilt.data.reading import Reading
 
 
 def number(text: str) -> int | float:
@@ -16,6 +17,11 @@ def number(text: str) -> int | float:
         return int(text)
     except ValueError:
         return float(text)
+
+
+def taken(given: dict[str, Any], owner: type) -> dict[str, Any]:
+    """Removes the settings of a dataclass from what was parsed, and returns them."""
+    return {f.name: given.pop(f.name) for f in settings.fields(owner) if f.name in given}
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,19 +45,30 @@ class Parser(argparse.ArgumentParser):
             self.error(f"Unknown argument {unknown[0]}.{hint}")
         return vars(known)
 
+    def add_reading(self) -> None:
+        self.add_settings("reading a dataset", settings.fields(Reading))
+
+    def add_flags(self, **helps: str) -> None:
+        for name, text in helps.items():
+            self.add_argument(f"--{name}", action="store_true", help=text)
+
     def add_settings(self, title: str, fields: Iterable[settings.Field]) -> None:
         group = self.add_argument_group(title)
         for field in fields:
             origin, choices = typing.get_origin(field.kind), typing.get_args(field.kind)
-            shown, details = field.default, dict[str, Any](type=number, metavar="N")
+            item = choices[0] if origin is tuple else field.kind
+            shown = field.default
+            details = (
+                {"metavar": "NAME"} if item is str else dict[str, Any](type=number, metavar="N")
+            )
             if field.kind is bool:
                 details = {"action": argparse.BooleanOptionalAction}
-                shown = "on" if field.default else "off"
+                shown = {True: "on", False: "off"}.get(field.default)
             elif origin is Literal:
                 details = {"choices": choices}
             elif origin is tuple:
                 details["nargs"] = "+"
-                shown = " ".join(map(str, field.default))
+                shown = " ".join(map(str, field.default)) or None
             text = field.setting.help + ("" if shown is None else f" Default: {shown}.")
             flag = "--" + field.name.replace("_", "-")
             group.add_argument(flag, help=text.replace("%", "%%"), **details)

@@ -6,12 +6,14 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import fulltilt as ft
 from fulltilt import algos
-from fulltilt.cli.parsing import Parser, number
+from fulltilt.cli.parsing import Parser, number, taken
 from fulltilt.cli.report import print_ending
 from fulltilt.core import settings
+from fulltilt.data.reading import Reading
 from fulltilt.runs.options import DEFAULT_STEPS, SEED, STEPS, Limits, Options
 
 
@@ -19,7 +21,6 @@ def main(arguments: Sequence[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
         _algorithms().parse([argument for argument in arguments if argument in ("-h", "--help")])
     algorithm = algos.named(arguments[0])
-    own = settings.fields(algorithm)
 
     parser = Parser("train", description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
@@ -34,20 +35,36 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--preset", metavar="NAME", help=f"Named settings to start from: {presets}."
     )
-    parser.add_argument("--quiet", action="store_true", help="Show no progress.")
-    parser.add_settings("settings of the algorithm", own)
+    parser.add_argument(
+        "--start-from", metavar="DIR", help="Fine-tune this run. Its settings are the defaults."
+    )
+    parser.add_argument(
+        "--offline-data",
+        metavar="FILE",
+        help="When fine-tuning, the dataset to mix in, if not its.",
+    )
+    parser.add_flags(quiet="Show no progress.")
+    parser.add_settings("settings of the algorithm", settings.fields(algorithm))
     parser.add_settings("options of the engine", settings.fields(Options) + settings.fields(Limits))
+    parser.add_reading()
     given = parser.parse(arguments[1:])
 
-    chosen = {field.name: given.pop(field.name) for field in own if field.name in given}
-    algo = (
-        algorithm.preset(given.pop("preset"), **chosen)
-        if "preset" in given
-        else algorithm(**chosen)
-    )
+    chosen = taken(given, algorithm)
+    if "preset" in given:
+        algo = algorithm.preset(given.pop("preset"), **chosen)
+    else:
+        algo = algorithm(**_inherited(given.get("start_from"), algorithm) | chosen)
     if "out" not in given:
         given["out"] = _new_folder(algos.name_of(algo), given["source"])
+    if reading := taken(given, Reading):
+        name = "offline_data" if "offline_data" in given else "source"
+        given[name] = ft.Dataset.load(given[name], **reading)
     print_ending(ft.train(algo, **given))
+
+
+def _inherited(folder: str | None, algorithm: type) -> dict[str, Any]:
+    earlier = vars(ft.load(folder).algo) if folder else {}
+    return {f.name: earlier[f.name] for f in settings.fields(algorithm) if f.name in earlier}
 
 
 def _algorithms() -> Parser:

@@ -3,17 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Rollout, TimeStep, Transitions
+from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.settings import validate
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.spaces import ObservationSpec
 
 Metrics = dict[str, Array]
+
+
+class Statistics(NamedTuple):
+    """Of a dataset. The first two are for each encoded feature of one observation."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    # The root of the mean square.
+    reward_size: float
+    lowest_return: float
+    highest_return: float
 
 
 @dataclass(frozen=True)
@@ -24,19 +36,28 @@ class Task:
     actions: ActionSpec
     # The length first planned, for schedules. It stays the same when a run is extended.
     steps: int
-    # The mean and standard deviation of a dataset's encoded observations.
-    statistics: tuple[np.ndarray, np.ndarray] | None = None
+    statistics: Statistics | None = None
 
 
 @dataclass(frozen=True)
 class FromReplay:
-    """A stage that learns from transitions sampled from replay or from a dataset."""
+    """A stage that learns from `Transitions` sampled from replay or from a dataset."""
 
-    update: Callable[[Any, Transitions, PRNGKeyArray], tuple[Any, Metrics]]
+    update: Callable[[Any, Any, PRNGKeyArray], tuple[Any, Metrics]]
     batch_size: int
     gamma: float
     updates_per_step: float = 1.0
     n_step: int = 1
+    # Whether the batch has these fields.
+    next_action: bool = False
+    return_to_go: bool = False
+
+
+@dataclass(frozen=True)
+class FromEpisodes(FromReplay):
+    """A stage that learns from `Excerpts` of a dataset's episodes."""
+
+    length: int = 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +82,8 @@ class Plan:
     learning_starts: int = 0
     # For this many steps the engine draws uniform actions and does not call `act`.
     random_steps: int = 0
+    # Each observation is shown after those before it, so many in all, in one row of features.
+    history: int = 1
 
     @property
     def on_policy(self) -> bool:
@@ -77,6 +100,9 @@ class Algorithm(ABC):
 
     action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "multi-discrete")
     needs_bounded_actions: ClassVar[bool] = False
+    needs_dataset: ClassVar[bool] = False
+    # The metric that judges the fit on held-out episodes. Lower is better.
+    validation_metric: ClassVar[str | None] = None
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     def __post_init__(self) -> None:
@@ -114,3 +140,19 @@ class Algorithm(ABC):
     def init_memory(self, task: Task, count: int) -> Any:
         """The memory of `count` environments, with that as the first axis of each array."""
         return ()
+
+    def carry_over(self, earlier: Any, fresh: Any) -> Any:
+        """The first state of a run that starts from an earlier one's last."""
+        return earlier
+
+    def critic(self, state: Any) -> Any:
+        """The part of the state that `q_values` needs. It is saved beside the policy."""
+        return None
+
+    def q_values(self, critic: Any, observation: Array, action: Array) -> Array:
+        """In the reward's own units: for `action` if continuous, and else for every choice."""
+        raise InputError(f"{type(self).__name__} learns no Q-values. Use an algorithm that does.")
+
+    def logits(self, policy: Any, observation: Array) -> Array:
+        """Log probabilities, up to a constant, of every choice of a discrete action."""
+        raise InputError(f"{type(self).__name__} gives no probabilities of actions.")

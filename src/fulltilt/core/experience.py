@@ -43,3 +43,19 @@ class Transitions(NamedTuple):
     # gamma ** k, or 0 if the last of those steps terminated.
     discount: Float[Array, " batch"]
     next_observation: Any
+    # The rest is there only if the stage asks. An episode's last row has no next action.
+    next_action: Any = None
+    has_next_action: Any = None
+    # Discounted, to the end of the logged episode. It is -inf in rows that are not a dataset's.
+    return_to_go: Any = None
+
+
+class Excerpts(NamedTuple):
+    """Consecutive steps, with leading axes (batch, step). Padding follows an episode's end."""
+
+    observation: Any
+    action: Array
+    return_to_go: Float[Array, "batch step"]
+    # Steps since the episode began.
+    time: Int[Array, "batch step"]
+    valid: Bool[Array, "batch step"]

@@ -56,6 +56,8 @@ def validate(settings: Any) -> None:
 def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
     """`value` as a `kind`, or an error that says what the setting takes."""
     if typing.get_origin(kind) is tuple:
+        if isinstance(value, str) and typing.get_args(kind)[0] is str:
+            return (value,)
         if isinstance(value, str) or not isinstance(value, Iterable):
             raise InputError(f"{name} is {value!r}, but takes a list, such as (256, 256).")
         return tuple(checked(name, item, typing.get_args(kind)[0], setting) for item in value)
@@ -65,7 +67,7 @@ def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
             raise InputError(f"{name} is {value!r}. Use one of: {', '.join(map(str, choices))}.")
         return choices[choices.index(value)]
     if kind not in (int, float):
-        return value
+        return str(value) if kind is str else value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     in_range = is_number and -math.inf < value < math.inf and setting.low <= value <= setting.high
     if in_range and (kind is float or value == int(value)):
@@ -93,11 +95,17 @@ MaxGradNorm = Annotated[float, Setting("Limit on the norm of the gradient (0: no
 BufferSize = Annotated[
     int, Setting("Transitions that replay holds, over all environments.", low=1, high=2**31 - 1)
 ]
-LearningStarts = Annotated[int, Setting("Steps of random actions before the first update.")]
+LearningStarts = Annotated[int, Setting("Steps before the first update; at random, in a new run.")]
 UpdatesPerStep = Annotated[
     float, Setting("Updates for each environment step; may be a fraction.", low=1e-4, high=10_000)
 ]
 NumEnvs = Annotated[int, Setting("Environments stepped side by side.", low=1)]
+History = Annotated[
+    int, Setting("Consecutive observations that the networks see at once.", low=1, high=1000)
+]
+ScaleObservations = Annotated[
+    bool, Setting("Standardise observations by the dataset's statistics, if there is one.")
+]
 RolloutLength = Annotated[
     int, Setting("Steps in each environment between rounds of updates.", low=1)
 ]

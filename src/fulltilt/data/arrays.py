@@ -1,13 +1,16 @@
 """Checks and conversions for the arrays of a log, and the spaces that they imply."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ActionSpec, ObservationSpec, Parts
+from fulltilt.core.spaces import ObservationSpec, Part, Parts
+from fulltilt.data import storage
 
 
 def numeric(name: str, values: Any, rows: int | None = None) -> np.ndarray:
@@ -28,17 +31,21 @@ def numeric(name: str, values: Any, rows: int | None = None) -> np.ndarray:
         raise InputError(f"{name} is empty. Give at least one step.")
     if array.dtype.kind == "f":
         limit = np.finfo(np.float32).max
-        refuse_rows(name, array, ~((array >= -limit) & (array <= limit)), "not finite in float32")
+        refuse_rows(name, array, lambda x: ~(np.abs(x) <= limit), "not finite in float32")
     return array
 
 
-def refuse_rows(name: str, array: np.ndarray, bad: np.ndarray, reason: str) -> None:
-    if bad.any():
-        place = np.unravel_index(np.argmax(bad), bad.shape)
-        raise InputError(
-            f"{name} holds {array[place]} in row {place[0]:,} (counting from 0), which is "
-            f"{reason}. Correct that row, or remove its episode."
-        )
+def refuse_rows(
+    name: str, array: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], reason: str
+) -> None:
+    for piece in storage.pieces(array.shape):
+        if (bad := is_bad(array[piece])).any():
+            row, *place = map(int, np.unravel_index(np.argmax(bad), bad.shape))
+            column = f", column {', '.join(map(str, place))}" if bad[0].size > 1 else ""
+            raise InputError(
+                f"{name} holds {array[piece][row, *place]} in row {piece.start + row:,}{column} "
+                f"(counting from 0), which is {reason}. Correct that row, or remove its episode."
+            )
 
 
 def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
@@ -50,7 +57,7 @@ def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
 
 def flags(name: str, values: Any, rows: int) -> np.ndarray:
     array = column(name, values, rows)
-    refuse_rows(name, array, (array != 0) & (array != 1), "neither 0 nor 1")
+    refuse_rows(name, array, lambda x: (x != 0) & (x != 1), "neither 0 nor 1")
     return array.astype(bool)
 
 
@@ -59,22 +66,14 @@ def observation_space_of(observations: Any) -> spaces.Space:
         return spaces.Dict({key: observation_space_of(v) for key, v in observations.items()})
     if isinstance(observations, tuple):
         return spaces.Tuple(map(observation_space_of, observations))
-    array = numeric("observations", observations)
+    array = (
+        observations
+        if isinstance(observations, np.ndarray)
+        else numeric("observations", observations)
+    )
     if array.dtype == np.uint8:
         return spaces.Box(0, 255, array.shape[1:], np.uint8)
     return spaces.Box(-np.inf, np.inf, array.shape[1:], np.float32)
-
-
-def action_space_of(actions: np.ndarray) -> spaces.Space:
-    """Integers are discrete and floats continuous, within the range that the log covers."""
-    if actions.dtype.kind == "f":
-        rows = actions.astype(np.float32).reshape(len(actions), *actions.shape[1:] or (1,))
-        return spaces.Box(rows.min(0), rows.max(0), dtype=np.float32)
-    low = np.minimum(actions.min(0).astype(np.int64), 0)
-    counts = actions.max(0).astype(np.int64) - low + 1
-    if counts.size == 1:
-        return spaces.Discrete(counts.item(), start=low.item())
-    return spaces.MultiDiscrete(counts, start=low)
 
 
 def observation_parts(name: str, values: Any, spec: ObservationSpec, rows: int) -> Parts:
@@ -86,21 +85,32 @@ def observation_parts(name: str, values: Any, spec: ObservationSpec, rows: int) 
     for part, value in zip(spec.parts, given, strict=True):
         label = part.name.replace("observation", name, 1)
         array = _shaped(label, numeric(label, value, rows), part.shape)
-        refuse_rows(label, array, ~part.valid(array), "outside its space")
-        parts.append(array.astype(part.dtype, copy=False))
+        if part.kind == "discrete":
+            refuse_rows(label, array, partial(_outside, part), "outside its space")
+        parts.append(array)
     return tuple(parts)
 
 
 def actions_within(actions: np.ndarray, spec: ActionSpec) -> np.ndarray:
     actions = _shaped("actions", actions, spec.shape)
     low, high = (bound.reshape(spec.shape) for bound in spec.bounds)
-    # Bounds and logs are often rounded to float32 in different places.
-    slack = 1e-5 * (high - low) if spec.kind == "continuous" else 0
-    outside = (actions < low - slack) | (actions > high + slack)
-    if spec.kind != "continuous":
-        outside |= actions % 1 != 0
+
+    def outside(rows: np.ndarray) -> np.ndarray:
+        if spec.kind == "continuous":
+            # Bounds and logs are often rounded to float32 in different places.
+            slack = 1e-5 * (high - low) + 1e-6 * np.abs(high)
+            return (rows < low - slack) | (rows > high + slack)
+        if not spec.labels:
+            return (rows < low) | (rows > high) | (rows % 1 != 0)
+        columns = zip(rows.reshape(len(rows), -1).T, spec.values, strict=True)
+        return ~np.stack([np.isin(*pair) for pair in columns], axis=-1).reshape(rows.shape)
+
     refuse_rows("actions", actions, outside, "outside the action space")
-    return actions.astype(np.float32 if spec.kind == "continuous" else np.int64, copy=False)
+    return actions.astype(np.float32 if spec.kind == "continuous" else spec.dtype, copy=False)
+
+
+def _outside(part: Part, rows: np.ndarray) -> np.ndarray:
+    return ~part.valid(rows)
 
 
 def _shaped(name: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

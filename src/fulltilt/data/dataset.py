@@ -10,9 +10,13 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
-from fulltilt.data import arrays
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data import alignment, episodes, storage
+from fulltilt.data.log import Log
+from fulltilt.data.reading import Reading
+from fulltilt.data.transitions import transitions
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +27,7 @@ class Dataset:
     """
 
     observations: Any
+    # An action that was logged as text is its index in `action_spec.labels`.
     actions: np.ndarray
     rewards: np.ndarray
     terminations: np.ndarray
@@ -32,9 +37,14 @@ class Dataset:
     episode_returns: np.ndarray
     observation_spec: ObservationSpec
     action_spec: ActionSpec
+    # Of each logged action, under the policy that took it.
+    log_probabilities: np.ndarray | None = None
+    format: str = "arrays"
     # What the reader had to assume.
     notes: tuple[str, ...] = ()
+    # The arguments of `load` that give this dataset, if any do.
     path: Path | None = None
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_arrays(
@@ -46,6 +56,7 @@ class Dataset:
         terminations: ArrayLike,
         truncations: ArrayLike | None = None,
         next_observations: Any = None,
+        log_probabilities: ArrayLike | None = None,
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
     ) -> Self:
@@ -55,84 +66,37 @@ class Dataset:
         episode that did not terminate is dropped. Without `action_space`, integers are discrete
         actions and floats are continuous ones, bounded by the range that they cover.
         """
-        if observation_space is None:
-            observation_space = arrays.observation_space_of(observations)
-        if action_space is None:
-            action_space = arrays.action_space_of(arrays.numeric("actions", actions))
-        return cls.from_specs(
-            ObservationSpec.of(observation_space),
-            ActionSpec.of(action_space),
-            observations,
-            actions,
-            rewards,
-            terminations,
-            truncations,
-            next_observations,
+        log = Log(
+            observations=observations,
+            actions=actions,
+            rewards=rewards,
+            terminations=terminations,
+            truncations=truncations,
+            next_observations=next_observations,
+            log_probabilities=log_probabilities,
         )
+        if observation_space is not None:
+            log.observation_spec = ObservationSpec.of(observation_space)
+        if action_space is not None:
+            log.action_spec = ActionSpec.of(action_space)
+        return cls._of(log)
 
     @classmethod
-    def from_specs(
-        cls,
-        spec: ObservationSpec,
-        action_spec: ActionSpec,
-        observations: Any,
-        actions: ArrayLike,
-        rewards: ArrayLike,
-        terminations: ArrayLike,
-        truncations: ArrayLike | None,
-        next_observations: Any,
-    ) -> Self:
-        """`from_arrays` for the package's own use, where the spaces are already described."""
-        reward = arrays.column("rewards", rewards).astype(np.float32)
-        rows = len(reward)
-        action = arrays.actions_within(arrays.numeric("actions", actions, rows), action_spec)
-        seen = arrays.observation_parts("observations", observations, spec, rows)
-        terminated = arrays.flags("terminations", terminations, rows)
-        ended = terminated.copy()
-        if truncations is not None:
-            ended |= arrays.flags("truncations", truncations, rows)
-        ended[-1] = True
-        starts = np.flatnonzero(np.roll(ended, 1))
-        returns = np.add.reduceat(reward.astype(np.float64), starts)
+    def load(cls, path: str | os.PathLike[str], **reading: Any) -> Self:
+        """Read a file, a folder or a Minari id. The format is recognised by content.
 
-        if next_observations is None:
-            kept = np.flatnonzero(terminated | ~ended)
-            if not len(kept):
-                raise InputError(
-                    "Every episode is one step long and truncated, so no step has a known result. "
-                    "Give next_observations."
-                )
-            # A terminated step needs no successor, so its own observation stands in.
-            next_seen = tuple(part[kept + ~ended[kept]] for part in seen)
-            ended = (ended | np.roll(ended & ~terminated, -1))[kept]
-        else:
-            kept = np.arange(rows)
-            next_seen = arrays.observation_parts("next_observations", next_observations, spec, rows)
-            next_seen = tuple(part.copy() for part in next_seen)
-        return cls(
-            spec.join(tuple(part[kept] for part in seen)),
-            action[kept],
-            reward[kept],
-            terminated[kept],
-            ended & ~terminated[kept],
-            spec.join(next_seen),
-            returns,
-            spec,
-            action_spec,
-        )
+        Nothing in a file is ever run. The keywords are the flags of `fulltilt inspect --help`,
+        such as `reward_column="profit"`.
+        """
+        from fulltilt.data import readers
 
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a file, whose format is recognised by its content. Nothing in it is ever run."""
-        from fulltilt.data.readers import read
-
-        path = Path(path).expanduser()
+        how = Reading.of(reading)
         try:
-            log = read(path)
-            dataset = cls.from_arrays(**log.arrays)
+            found = readers.locate(path)
+            fields = transitions(readers.read(found, how), how)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
-        return dataclasses.replace(dataset, notes=log.notes, path=path.resolve())
+        return cls(**fields, path=found.resolve(), reading=how.given())
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -143,21 +107,16 @@ class Dataset:
             f"mean return {self.episode_returns.mean():,.1f})"
         )
 
-    def statistics(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of each encoded feature."""
-        spec = self.observation_spec
-        parts, piece = spec.split(self.observations), max(1, 4_000_000 // spec.size)
-        # Sums are taken about the first row, which keeps a constant column's spread at exactly 0.
-        origin = spec.encode(tuple(part[:1] for part in parts)).astype(np.float64)
-        total, squares = np.zeros(spec.size), np.zeros(spec.size)
-        for start in range(0, len(self), piece):
-            offsets = spec.encode(tuple(part[start : start + piece] for part in parts)) - origin
-            total += offsets.sum(0)
-            squares += (offsets**2).sum(0)
-        variance = np.maximum(squares / len(self) - (total / len(self)) ** 2, 0)
-        return (origin[0] + total / len(self)).astype("float32"), np.sqrt(variance).astype(
-            "float32"
-        )
+    def split(self, share: float, *, seed: int = 0) -> tuple[Self, Self]:
+        """The rest, and `share` of the episodes, drawn at random. One episode is split by time."""
+        sizes = episodes.lengths(self._ended)
+        if len(self) < 2 or not 0 < share < 1:
+            raise InputError("A split needs two transitions or more, and a share between 0 and 1.")
+        count = len(sizes) if len(sizes) > 1 else len(self)
+        held = np.arange(count) >= count - np.clip(round(share * count), 1, count - 1)
+        if len(sizes) > 1:
+            held = np.repeat(np.random.default_rng(seed).permutation(held), sizes)
+        return self._subset(np.flatnonzero(~held)), self._subset(np.flatnonzero(held))
 
     def checksum(self) -> int:
         """Tells a resumed run whether it was given the data that it started on."""
@@ -166,3 +125,47 @@ class Dataset:
         for array in (*split(self.observations), *split(self.next_observations), *columns):
             checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
         return checksum
+
+    @classmethod
+    def _of(cls, log: Log) -> Self:
+        return cls(**transitions(log, Reading()))
+
+    @property
+    def _ended(self) -> np.ndarray:
+        return self.terminations | self.truncations
+
+    def _aligned(self, observations: ObservationSpec, actions: ActionSpec) -> Self:
+        """The same data in the spaces of a trained policy."""
+        seen, next_seen = (
+            alignment.observations(values, self.observation_spec, observations)
+            for values in (self.observations, self.next_observations)
+        )
+        return dataclasses.replace(
+            self,
+            observations=seen,
+            next_observations=next_seen,
+            actions=alignment.actions(self.actions, self.action_spec, actions),
+            observation_spec=observations,
+            action_spec=actions,
+        )
+
+    def _subset(self, rows: np.ndarray) -> Self:
+        spec, chances = self.observation_spec, self.log_probabilities
+        seen, next_seen = (
+            spec.join(tuple(storage.take(part, rows) for part in spec.split(values)))
+            for values in (self.observations, self.next_observations)
+        )
+        ended = self._ended[rows]
+        ended[-1] = True
+        return dataclasses.replace(
+            self,
+            observations=seen,
+            actions=self.actions[rows],
+            rewards=self.rewards[rows],
+            terminations=self.terminations[rows],
+            truncations=ended & ~self.terminations[rows],
+            next_observations=next_seen,
+            episode_returns=episodes.returns(self.rewards[rows], ended),
+            log_probabilities=None if chances is None else chances[rows],
+            path=None,
+        )

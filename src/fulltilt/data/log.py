@@ -1,9 +1,31 @@
 """What a reader returns."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.spaces import ObservationSpec
 
 
-class Log(NamedTuple):
-    # The arguments of `Dataset.from_arrays`.
-    arrays: dict[str, Any]
-    notes: tuple[str, ...] = ()
+@dataclass(kw_only=True)
+class Log:
+    """Rows in order, episode after episode, not yet checked. Specs that are None are inferred."""
+
+    format: str = "arrays"
+    observations: Any
+    actions: Any
+    rewards: Any
+    terminations: Any
+    truncations: Any = None
+    next_observations: Any = None
+    # Rows that hold only what an episode's last action led to. Their other values are fillers.
+    finals: np.ndarray | None = None
+    log_probabilities: Any = None
+    observation_spec: ObservationSpec | None = None
+    action_spec: ActionSpec | None = None
+    # Whether `terminations` may mark time limits too.
+    mixed_endings: bool = False
+    # Every guess that was made.
+    notes: list[str] = field(default_factory=list)

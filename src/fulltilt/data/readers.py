@@ -1,21 +1,125 @@
-"""Chooses the reader for a file by its content."""
+"""Chooses the reader for a file or a folder by its content."""
 
+import contextlib
+import functools
+import gzip
+import os
+import re
+import zipfile
+import zlib
 from pathlib import Path
 
+import h5py
+import pyarrow as pa
+
 from fulltilt.core.errors import InputError
-from fulltilt.data import d3rlpy, hdf5
+from fulltilt.data.formats import d3rlpy, d4rl, hdf5, minari, npz
 from fulltilt.data.log import Log
+from fulltilt.data.reading import MINARI_ID, Reading, flag
+from fulltilt.data.tables import assembly, delimited, json_lines, parquet
+from fulltilt.data.tables.table import Table
+from fulltilt.data.tables.text import Text
 
-_REMEDY = "Give a d3rlpy v1 HDF5 file, or load the arrays and call Dataset.from_arrays."
+_SHARDS = r"[^._].*\.(csv|tsv|json|jsonl|ndjson|parquet|pq|arrow|feather)(\.gz)?"
+_ANY_FORMAT = {
+    "action_kind",
+    "action_count",
+    "action_bounds",
+    "endings",
+    "time_limit",
+    "reward_shift",
+}
 
 
-def read(path: Path) -> Log:
+def locate(given: str | os.PathLike[str]) -> Path:
+    path = Path(given).expanduser()
+    if os.path.exists(path):  # noqa: PTH110
+        return path
+    if isinstance(given, str) and re.fullmatch(MINARI_ID, given) and given[0] != ".":
+        return minari.fetch(given)
+    raise InputError("there is no such file. Check the path.")
+
+
+def read(path: Path, reading: Reading) -> Log:
+    try:
+        with contextlib.ExitStack() as stack:
+            return _read_folder(path, reading) if path.is_dir() else _read(path, reading, stack)
+    except PermissionError as error:
+        raise InputError(f"it cannot be opened ({error}). Check its permissions.") from error
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+        raise InputError(
+            f"the file is damaged or cut short ({error}). Save or download it again."
+        ) from error
+
+
+def _read_folder(path: Path, reading: Reading) -> Log:
+    if folder := minari.data_folder(path):
+        return minari.read_folder(folder, _for_arrays(reading))
+    shards = [p for p in path.rglob("*") if re.fullmatch(_SHARDS, p.name.lower()) and p.is_file()]
+    if not shards:
+        raise InputError("the folder holds no Minari dataset, and no CSV, Parquet or JSON files.")
+    names = {str(shard.relative_to(path)): shard for shard in shards}
+    order = sorted(names, key=_by_number)
+    return assembly.read({name: functools.partial(_table, names[name]) for name in order}, reading)
+
+
+def _read(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Log:
     if not path.is_file():
-        raise InputError(f"there is no such file. {_REMEDY}")
-    if path.stat().st_size == 0:
-        raise InputError("the file is empty. Save or download it again.")
-    if hdf5.recognises(path):
-        with hdf5.opened(path) as file:
-            if d3rlpy.is_v1(file):
-                return d3rlpy.read_v1(file)
-    raise InputError(f"this is not a format that fulltilt reads. {_REMEDY}")
+        raise InputError("it is a pipe or a device. Save the data to a file first.")
+    if _head(path).startswith(b"PK\x03\x04"):
+        return _read_zip(stack.enter_context(zipfile.ZipFile(path)), reading)
+    if not h5py.is_hdf5(path):
+        return assembly.read({"": functools.partial(_table, path)}, reading)
+    file, reading = stack.enter_context(hdf5.opened(path)), _for_arrays(reading)
+    if d3rlpy.is_v2(file):
+        return d3rlpy.read_v2(file, reading)
+    if hdf5.has(file, "episode_0"):
+        return minari.read_hdf5(file, reading)
+    return (d3rlpy.read_v1 if d3rlpy.is_v1(file) else d4rl.read)(file, reading)
+
+
+def _read_zip(archive: zipfile.ZipFile, reading: Reading) -> Log:
+    names = sorted(archive.namelist(), key=_by_number)
+    if any(item.flag_bits & 1 for item in archive.infolist()):
+        raise InputError("the archive has a password. Unpack it first.")
+    if any(name.endswith(".npy") for name in names):
+        return npz.read(archive, reading)
+    if "[Content_Types].xml" in names or "content.xml" in names:
+        raise InputError("it is a spreadsheet. Save the sheet as CSV.")
+    texts = {
+        name: Text(functools.partial(archive.open, name), archive.getinfo(name).compress_size)
+        for name in names
+        if re.fullmatch(_SHARDS, Path(name).name.lower())
+    }
+    if not texts:
+        raise InputError("the archive holds no .npy, CSV or JSON files. Unpack it first.")
+    return assembly.read({n: functools.partial(_text_table, t) for n, t in texts.items()}, reading)
+
+
+def _table(path: Path, reading: Reading) -> Table:
+    head = _head(path)
+    if head.startswith((b"PAR1", b"ARROW1")):
+        return parquet.ArrowTable(path, is_parquet=head.startswith(b"PAR1"))
+    opener = gzip.open if head.startswith(b"\x1f\x8b") else open
+    return _text_table(Text(functools.partial(opener, path, "rb"), path.stat().st_size), reading)
+
+
+def _text_table(text: Text, reading: Reading) -> Table:
+    if re.match(r'\s*(\[\s*)?\{\s*"', text.head):
+        return json_lines.JsonTable(text)
+    return delimited.CsvTable(text, reading)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(8)
+
+
+def _by_number(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
+
+
+def _for_arrays(reading: Reading) -> Reading:
+    for name in reading.given().keys() - _ANY_FORMAT:
+        raise InputError(f"{flag(name)} is for tables, and this format names its own arrays.")
+    return reading

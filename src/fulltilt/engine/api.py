@@ -4,10 +4,10 @@ import dataclasses
 import os
 from typing import Any
 
-from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import checked
-from fulltilt.engine import assembly, sources
+from fulltilt.engine import assembly, fine_tuning, sources
 from fulltilt.engine.call import Call
 from fulltilt.engine.session import Callback
 from fulltilt.engine.sources import Source
@@ -26,6 +26,8 @@ def train(
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     env: Any = None,
+    start_from: Run | str | os.PathLike[str] | None = None,
+    offline_data: Any = None,
     callback: Callback | None = None,
     quiet: bool = False,
     stop_at_return: float | None = None,
@@ -38,6 +40,10 @@ def train(
     eval_every: int | None = Options.eval_every,
     eval_episodes: int = Options.eval_episodes,
     log_every: int | None = Options.log_every,
+    validation: float = Options.validation,
+    patience: int | None = Options.patience,
+    stream: bool | None = Options.stream,
+    offline_share: float = Options.offline_share,
     checkpoint_seconds: float = Options.checkpoint_seconds,
 ) -> Run:
     """Train `algo` on an environment or a dataset.
@@ -47,6 +53,9 @@ def train(
     rounded up to a whole rollout, or updates on a dataset. `env` is where to evaluate, if not in
     the source. Without `out`, no run folder is written. `callback` is given each row of metrics
     as a dict, and stops the run by returning True. `fulltilt train ALGO --help` explains the rest.
+
+    `start_from` fine-tunes an earlier run. In an environment, `offline_share` of each batch then
+    comes from the dataset that the run learned from, or from `offline_data`.
 
     Ctrl-C and SIGTERM save the run and then raise KeyboardInterrupt.
     """
@@ -60,6 +69,10 @@ def train(
         eval_every=eval_every,
         eval_episodes=eval_episodes,
         log_every=log_every,
+        validation=validation,
+        patience=patience,
+        stream=stream,
+        offline_share=offline_share,
         checkpoint_seconds=checkpoint_seconds,
     )
     folder = None if out is None else RunFolder(out)
@@ -70,8 +83,20 @@ def train(
     ) as call:
         opened, evaluation = call.open(source, env)
         algo = sources.fit(algo, opened, call.display.note)
-        config = assembly.configure(algo, opened, evaluation, steps, seed, options)
-        return call.train(config, opened, evaluation, callback, resuming=False)
+        if start_from is None:
+            if offline_data is not None:
+                raise InputError("offline_data is for fine-tuning. Give start_from too.")
+            task = Task(*sources.spaces_of(opened), steps)
+            config = assembly.configure(algo, opened, evaluation, task, seed, options)
+            return call.train(config, opened, evaluation, callback, resuming=False)
+        earlier = fine_tuning.earlier_run(start_from, algo)
+        task = fine_tuning.task_of(earlier, opened, steps)
+        opened = fine_tuning.fitted(opened, task)
+        config = assembly.configure(algo, opened, evaluation, task, seed, options)
+        config, mixed = fine_tuning.configured(config, earlier, offline_data)
+        return call.train(
+            config, opened, evaluation, callback, resuming=False, earlier=earlier, mixed=mixed
+        )
 
 
 def resume(
@@ -81,6 +106,7 @@ def resume(
     source: Any = None,
     env: Any = None,
     algo: Algorithm | None = None,
+    offline_data: Any = None,
     callback: Callback | None = None,
     quiet: bool = False,
     stop_at_return: float | None = None,
@@ -90,7 +116,7 @@ def resume(
     """Continue a run from its latest checkpoint, to `steps` in all (default: as last asked).
 
     A folder cannot name code, so give `source`, `env` and `algo` again if they were functions,
-    objects, `module:Id` or a class of your own.
+    objects, `module:Id` or a class of your own, and `offline_data` if it was not from a file.
     """
     folder = RunFolder(path)
     with Call(
@@ -106,11 +132,17 @@ def resume(
             config = dataclasses.replace(config, options=options)
         if source is None:
             source = _recorded("source", config.source.path or recorded_id(config.source), config)
-        if env is None and config.options.eval_every and config.evaluation != config.source:
+        if config.source.path and isinstance(source, str | os.PathLike):
+            source = config.source.load(source)
+        elsewhere = config.evaluation not in (None, config.source)
+        if env is None and config.options.eval_every and elsewhere:
             env = _recorded("env", recorded_id(config.evaluation), config)
         opened, evaluation = call.open(source, env)
+        if config.start:
+            opened = fine_tuning.fitted(opened, config.task)
         config = _with_same_source(config, opened, call.display)
-        return call.train(config, opened, evaluation, callback, resuming=True)
+        mixed = fine_tuning.same_data(config, offline_data)
+        return call.train(config, opened, evaluation, callback, resuming=True, mixed=mixed)
 
 
 def _recorded(argument: str, value: str | None, config: Config) -> str:
@@ -125,8 +157,9 @@ def _recorded(argument: str, value: str | None, config: Config) -> str:
 
 def _with_same_source(config: Config, source: Source, display: Display) -> Config:
     origin = sources.origin_of(source)
+    spaces = (config.task.observations, config.task.actions)
     same = (
-        sources.spaces_of(source) == (config.task.observations, config.task.actions)
+        (config.start or sources.spaces_of(source) == spaces)
         and origin.checksum == config.source.checksum
         and assembly.loop_name(source, config.options.twin) == config.loop
     )

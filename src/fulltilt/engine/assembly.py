@@ -6,8 +6,10 @@ from typing import Any
 from fulltilt.core import memory
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
+from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import backend, sources
+from fulltilt.data.statistics import statistics
+from fulltilt.engine import backend, logged, sources
 from fulltilt.engine.compiled_world import CompiledWorld
 from fulltilt.engine.fused import FusedLoop
 from fulltilt.engine.loop import Loop
@@ -15,8 +17,10 @@ from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.engine.sources import Source
 from fulltilt.engine.stepped import SteppedLoop
+from fulltilt.engine.streamed import StreamedLoop
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import Episodes
+from fulltilt.replay.ring import Ring
 from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
@@ -36,16 +40,13 @@ def configure(
     algo: Algorithm,
     source: Source,
     env: Environment | None,
-    steps: int,
+    task: Task,
     seed: int,
     options: Options,
 ) -> Config:
     """Settle every option that was left open, so that a resumed run keeps the same ones."""
-    loop = loop_name(source, options.twin)
-    task, schedule = (
-        Task(*sources.spaces_of(source), steps),
-        Schedule(algo.plan(), loop == "dataset"),
-    )
+    loop, steps = loop_name(source, options.twin), task.steps
+    schedule = Schedule(algo.plan(), loop == "dataset")
     small = _is_small(Program(algo, task, schedule, "float32"))
     threads = options.threads or (1 if small else backend.cores())
     device = backend.find_device(options.device, threads)
@@ -55,10 +56,7 @@ def configure(
         and (source.has_copies or options.eval_every)
     ):
         env = source
-    if options.eval_every and env is None:
-        raise InputError(
-            "A dataset has no episodes to evaluate in. Name an environment with --env."
-        )
+    _require_something_to_judge(algo, source, env, options)
     lag = schedule.default_lag() if options.lag is None else options.lag
     # An on-policy ratio compares what the learner computes with what the actor did, so the two
     # keep one precision.
@@ -66,7 +64,8 @@ def configure(
     automatic: dict[str, Any] = {
         "precision": "bfloat16" if reduced else "float32",
         "threads": threads,
-        "eval_every": -(-steps // 10) if env else 0,
+        "eval_every": -(-steps // 20) if options.validation else -(-steps // 10) * bool(env),
+        "stream": isinstance(source, Dataset) and _is_large(source, device),
         "log_every": -(-steps // 100),
     }
     settled = {k: v for k, v in automatic.items() if getattr(options, k) in (None, "auto")}
@@ -83,37 +82,49 @@ def configure(
     )
 
 
-def build(config: Config, source: Source, clock: Clock) -> Loop:
-    options, offline = config.options, isinstance(source, Dataset)
-    task = config.task
-    if isinstance(source, Dataset):
-        task = dataclasses.replace(task, statistics=source.statistics())
-    program = Program(config.algo, task, Schedule(config.algo.plan(), offline), options.precision)
+def build(config: Config, source: Source, clock: Clock, mixed: Dataset | None = None) -> Loop:
+    """`mixed` is the dataset that shares each batch with an environment's replay."""
+    options, task, plan = config.options, config.task, config.algo.plan()
+    data = source if isinstance(source, Dataset) else mixed
+    if data is not None:
+        task = dataclasses.replace(task, statistics=statistics(data))
+    if config.start:
+        plan = dataclasses.replace(plan, random_steps=0)
+    schedule = Schedule(plan, isinstance(source, Dataset))
+    program = Program(config.algo, task, schedule, options.precision, options.offline_share)
     device = backend.find_device(options.device, options.threads or 1)
+    with clock.phase("replay"):
+        ring = None if data is None else logged.ring_of(data, program)
     with clock.phase("compile"):
-        _require_memory(program, source, backend.available_bytes(device))
+        if ring and options.stream and schedule.offline:
+            _require_memory(program, None, backend.available_bytes(device))
+            return StreamedLoop(program, device, clock, ring, config.seed)
+        _require_memory(program, ring, backend.available_bytes(device))
         if isinstance(source, Dataset):
-            return FusedLoop(program, device, clock, source)
+            return FusedLoop(program, device, clock, ring, None)
         if (compiled := source.compiled(options.twin)) is not None:
-            return FusedLoop(program, device, clock, CompiledWorld(source.name, compiled, program))
+            world = CompiledWorld(source.name, compiled, program)
+            return FusedLoop(program, device, clock, ring, world)
     with clock.phase("environment"):
-        simulators = source.simulators(program.schedule.plan.num_envs)
+        simulators = source.simulators(plan.num_envs)
     episodes = Episodes(source.name, simulators, task.observations, task.actions, config.seed)
     with clock.phase("compile"):
-        return SteppedLoop(program, device, clock, episodes, options.lag or 0)
+        return SteppedLoop(program, device, clock, ring, episodes, options.lag or 0)
 
 
 def describe(config: Config, source: Source, device: Any) -> str:
     """What the engine chose, in a sentence."""
     options = config.options
     if isinstance(source, Dataset):
-        how = f"fused loop over {len(source):,} transitions"
+        how = f"{'streamed' if options.stream else 'fused'} loop over {len(source):,} transitions"
     elif config.loop == "compiled":
         how = "fused loop on its compiled twin (--no-twin: off)" if source.id else "fused loop"
     elif options.lag:
         how = f"stepped loop, acting at most {options.lag} updates behind (--lag 0: in order)"
     else:
         how = "stepped loop, in strict order"
+    if config.offline_data:
+        how += f", with {options.offline_share:.0%} of each batch from {config.offline_data.name}"
     precision = ", large products in bfloat16" if options.precision == "bfloat16" else ""
     name = type(config.algo).__name__
     place = device.device_kind
@@ -129,11 +140,34 @@ def _is_small(program: Program) -> bool:
     return rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
 
 
-def _require_memory(program: Program, source: Source, available: int) -> None:
+def _is_large(data: Dataset, device: Any) -> bool:
+    parts = data.observation_spec.split(data.observations)
+    size = 2 * sum(part.nbytes for part in parts) + data.actions.nbytes
+    return any(map(storage.on_disk, parts)) or size > backend.available_bytes(device) / 3
+
+
+def _require_something_to_judge(
+    algo: Algorithm, source: Source, env: Environment | None, options: Options
+) -> None:
+    if options.validation and not (isinstance(source, Dataset) and algo.validation_metric):
+        raise InputError("validation holds out episodes of a dataset. Leave it out here.")
+    if options.validation and options.eval_every == 0:
+        raise InputError("validation is done every eval_every steps. Make that more than 0.")
+    if options.patience and not options.validation:
+        raise InputError("patience counts validations. Set validation too, such as to 0.1.")
+    if options.eval_every and env is None and not options.validation:
+        raise InputError(
+            "A dataset has no episodes to evaluate in. Name an environment with --env, or hold "
+            "episodes out with --validation."
+        )
+
+
+def _require_memory(program: Program, data: Ring | None, available: int) -> None:
     plan, row = program.schedule.plan, trees.size_in_bytes(program.rows())
-    if isinstance(source, Dataset):
-        memory.require(row * len(source), available, "The dataset", "Train on fewer episodes.")
-    else:
+    offline = program.schedule.offline
+    remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_share to 0."
+    memory.require(trees.size_in_bytes(data), available, "The dataset", remedy)
+    if not offline:
         rollout = row * plan.num_envs * plan.rollout_length
         memory.require(rollout, available, "A rollout", "Lower num_envs or rollout_length.")
         if plan.uses_replay:

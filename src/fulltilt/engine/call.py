@@ -5,11 +5,12 @@ from typing import Any
 
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import assembly, backend, sources
+from fulltilt.engine import assembly, backend, fine_tuning, sources
 from fulltilt.engine.interrupts import Interrupts
 from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Callback, Session
 from fulltilt.engine.sources import Source
+from fulltilt.engine.validation import PREFIX, Validator
 from fulltilt.envs.environment import Environment
 from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
@@ -54,6 +55,8 @@ class Call(contextlib.ExitStack):
         callback: Callback | None,
         *,
         resuming: bool,
+        earlier: Run | None = None,
+        mixed: Dataset | None = None,
     ) -> Run:
         folder, clock, display, options = self.folder, self.clock, self.display, config.options
         env = env or (source if isinstance(source, Environment) else None)
@@ -66,17 +69,24 @@ class Call(contextlib.ExitStack):
                 "stop_at_return needs evaluations. Set eval_every, and give an environment to "
                 "evaluate in (--env) if the source is a dataset."
             )
-        loop = self.enter_context(contextlib.closing(assembly.build(config, source, clock)))
+        data, held_out = source if isinstance(source, Dataset) else mixed, None
+        if isinstance(source, Dataset) and options.validation:
+            source, held_out = source.split(options.validation, seed=config.seed)
+        loop = self.enter_context(contextlib.closing(assembly.build(config, source, clock, mixed)))
         display.note(assembly.describe(config, source, loop.device))
+        with clock.phase("compile"):
+            validator = Validator(loop.program, loop.device, held_out) if held_out else None
         with clock.phase("evaluation"):
             episodes = options.eval_episodes
             evaluator = Evaluator(config.task, env, episodes, config.seed) if env else None
 
-        earlier = None
+        summary = None
         if folder and resuming:
-            earlier = self._restore(loop, folder, config)
+            summary = self._restore(loop, folder, config)
         else:
             loop.begin(config.seed)
+            if earlier:
+                fine_tuning.take_over(loop, earlier)
             if folder:
                 self.enter_context(folder.locked())
                 folder.require_unused()
@@ -88,14 +98,18 @@ class Call(contextlib.ExitStack):
 
         interrupts = self.enter_context(Interrupts())
         names = [name for stage in loop.program.metric_names for name in stage]
-        replay_bytes = trees.size_in_bytes(loop.learner.replay and loop.learner.replay.rows)
-        recorder = Recorder(config, folder, clock, names, replay_bytes, earlier)
+        names += [PREFIX + name for name in names if validator]
+        rings = (loop.learner.replay, loop.learner.data)
+        replay_bytes = trees.size_in_bytes([ring.rows for ring in rings if ring])
+        recorder = Recorder(config, folder, clock, names, replay_bytes, summary)
         self.callback(recorder.close)
-        session = Session(config, loop, recorder, evaluator, display, self.limits, callback)
+        session = Session(
+            config, loop, recorder, evaluator, validator, display, self.limits, callback
+        )
         if folder and not resuming:
             session.save("running")
         session.run(interrupts)
-        return recorder.run()
+        return recorder.run(data)
 
     def _restore(self, loop: Loop, folder: RunFolder, config: Config) -> dict[str, Any]:
         with self.clock.phase("checkpoint"):

@@ -34,7 +34,7 @@ class Collector:
     def begin(self) -> None:
         with self.clock.phase("environment"):
             self.episodes.begin()
-        self._start_from(self.program.algo.init_memory(self.program.task, len(self.episodes.first)))
+        self._start_from(self.program.init_memory())
 
     def snapshot(self) -> Arrays:
         memory = jax.tree.unflatten(jax.tree.structure(self.row_shapes.memory), self._memory)

@@ -32,7 +32,7 @@ class CompiledWorld:
 
     def init(self, seed: Array) -> World:
         envs, seen = self._reset(key_for(seed, Stream.START))
-        memory = self.program.algo.init_memory(self.program.task, self.count)
+        memory = self.program.init_memory()
         return World(
             envs, seen, memory, jnp.zeros(self.count), jnp.zeros(3), jnp.full(3, -1, "int32")
         )

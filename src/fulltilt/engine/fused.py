@@ -7,12 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.data.dataset import Dataset
 from fulltilt.engine import backend
 from fulltilt.engine.compiled_world import CompiledWorld, World
 from fulltilt.engine.loop import Loop, Report
 from fulltilt.engine.program import Learner, Program
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.replay.ring import Ring
 from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.files import Arrays
@@ -21,19 +20,21 @@ Carried = tuple[Learner, World | None]
 
 
 class FusedLoop(Loop):
-    """Learns from a compiled environment, or from a dataset that it holds as a full replay."""
+    """Learns from a compiled environment, from a dataset, or from both."""
 
     def __init__(
-        self, program: Program, device: Any, clock: Clock, source: CompiledWorld | Dataset
+        self,
+        program: Program,
+        device: Any,
+        clock: Clock,
+        data: Ring | None,
+        source: CompiledWorld | None,
     ) -> None:
-        super().__init__(program, device, clock)
+        super().__init__(program, device, clock, data)
         self.source = source
         self.world: World | None = None
-        if isinstance(source, Dataset):
-            ring = jax.eval_shape(lambda: Ring.empty(program.rows(len(source), 1)))
-            self.carried_shapes: Carried = (self.shapes._replace(replay=ring), None)
-        else:
-            self.carried_shapes = (self.shapes, jax.eval_shape(source.init, np.uint32(0)))
+        world = jax.eval_shape(source.init, np.uint32(0)) if source else None
+        self.carried_shapes: Carried = (self.shapes, world)
         self.compiled_block = backend.compile_for(
             device, self.block, self.carried_shapes, np.int32(0), donate=True
         )
@@ -44,7 +45,7 @@ class FusedLoop(Loop):
     def block(self, carried: Carried, length: Array) -> tuple[Carried, Any]:
         def iteration(_: Array, carried: Carried) -> Carried:
             (learner, world), rollout = carried, None
-            if isinstance(self.source, CompiledWorld) and world is not None:
+            if self.source and world is not None:
                 world, rollout = self.source.collect(world, learner)
             return self.program.learn(learner, rollout), world
 
@@ -58,16 +59,14 @@ class FusedLoop(Loop):
             )
             totals, from_world = jax.device_get(report)
         self.iteration += iterations
-        if isinstance(self.source, Dataset):
+        if self.source is None:
             return Report(totals, np.zeros(3))
         self.source.raise_fault(from_world[1])
         return Report(totals, from_world[0])
 
     def begin(self, seed: int) -> None:
         super().begin(seed)
-        if isinstance(self.source, Dataset):
-            self._load(self.source)
-        else:
+        if self.source:
             with self.clock.phase("compile"):
                 init = backend.compile_for(self.device, self.source.init, np.uint32(seed))
             self.world = init(np.uint32(seed))
@@ -77,8 +76,6 @@ class FusedLoop(Loop):
 
     def restore(self, arrays: Arrays) -> bool:
         super().restore(arrays)
-        if isinstance(self.source, Dataset):
-            self._load(self.source)
         world = trees.from_arrays(self.carried_shapes[1], arrays, "world")
         self.world = backend.place(world, self.device)
         return True
@@ -87,18 +84,3 @@ class FusedLoop(Loop):
         super().clear_totals()
         if self.world:
             self.world = self.world._replace(totals=self._zeros(self.world.totals))
-
-    def _load(self, data: Dataset) -> None:
-        split = data.observation_spec.split
-        rows = Rows(
-            split(data.observations),
-            data.action_spec.from_env(data.actions),
-            data.rewards,
-            data.terminations,
-            data.truncations,
-            split(data.next_observations),
-        )
-        counters: Any = (np.int32(0), np.int32(len(data)))
-        with self.clock.phase("transfer"):
-            ring = Ring(jax.tree.map(lambda column: column[:, None], rows), *counters)
-            self.learner = self.learner._replace(replay=backend.place(ring, self.device))

@@ -8,9 +8,11 @@ import numpy as np
 
 from fulltilt.engine import backend
 from fulltilt.engine.program import Learner, Program, Totals
+from fulltilt.replay.ring import Ring
 from fulltilt.runs import saved_replay, trees
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.files import Arrays
+from fulltilt.runs.policy import CRITIC
 
 
 class Report(NamedTuple):
@@ -36,9 +38,12 @@ class Loop(ABC):
 
     learner: Learner
 
-    def __init__(self, program: Program, device: Any, clock: Clock) -> None:
-        self.program, self.device, self.clock = program, device, clock
-        self.shapes: Learner = jax.eval_shape(program.init, np.uint32(0))
+    def __init__(self, program: Program, device: Any, clock: Clock, data: Ring | None) -> None:
+        """`data` is a dataset on the host, for the learner to hold on the device."""
+        self.program, self.device, self.clock, self._data = program, device, clock, data
+        self.shapes: Learner = jax.eval_shape(program.init, np.uint32(0))._replace(
+            data=jax.eval_shape(lambda ring: ring, data)
+        )
         self.iteration = 0
 
     @abstractmethod
@@ -49,19 +54,25 @@ class Loop(ABC):
         with self.clock.phase("compile"):
             init = backend.compile_for(self.device, self.program.init, np.uint32(seed))
         self.learner = init(np.uint32(seed))
+        self._load_data()
+
+    def start_from(self, state: Any) -> None:
+        """After `begin`, put another state in the place of the fresh one."""
+        self.learner = self.learner._replace(state=state)
 
     def snapshot(self) -> Arrays:
-        arrays = trees.to_arrays(self.learner._replace(replay=None), "learner")
-        if self.shapes.replay is not None and self.learner.replay is not None:
+        arrays = trees.to_arrays(self.learner._replace(replay=None, data=None), "learner")
+        if self.learner.replay is not None:
             arrays |= saved_replay.to_arrays(self.learner.replay)
         return arrays
 
     def restore(self, arrays: Arrays) -> bool:
         """Whether the episodes that were open go on, which makes the resumed run exact."""
-        learner = trees.from_arrays(self.shapes._replace(replay=None), arrays, "learner")
+        learner = trees.from_arrays(self.shapes._replace(replay=None, data=None), arrays, "learner")
         if self.shapes.replay is not None:
             learner = learner._replace(replay=saved_replay.from_arrays(self.shapes.replay, arrays))
         self.learner, self.iteration = backend.place(learner, self.device), int(learner.iteration)
+        self._load_data()
         return True
 
     def reopen_episodes(self) -> bool:
@@ -72,14 +83,20 @@ class Loop(ABC):
         self.learner = self.learner._replace(totals=self._zeros(self.shapes.totals))
 
     def policy(self) -> Arrays:
-        policy = self.program.algo.policy(self.learner.state)
-        return {name: array.copy() for name, array in trees.to_arrays(policy).items()}
+        """What a trained run needs: the policy, and the critic that gives its Q-values."""
+        algo, state = self.program.algo, self.learner.state
+        arrays = trees.to_arrays(algo.policy(state)) | trees.to_arrays(algo.critic(state), CRITIC)
+        return {name: array.copy() for name, array in arrays.items()}
 
     def is_finite(self) -> bool:
         return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))
 
     def close(self) -> None:  # noqa: B027
         """Stop anything that runs in the background."""
+
+    def _load_data(self) -> None:
+        with self.clock.phase("transfer"):
+            self.learner = self.learner._replace(data=backend.place(self._data, self.device))
 
     def _zeros(self, shapes: Any) -> Any:
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)

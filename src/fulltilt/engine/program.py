@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core.algorithm import Algorithm, FromReplay, Metrics, Task
+from fulltilt.core import history
+from fulltilt.core.algorithm import Algorithm, FromEpisodes, FromReplay, Metrics, Task
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.schedule import Schedule
 from fulltilt.nets import products
+from fulltilt.replay import sampling
 from fulltilt.replay.ring import Ring, Rows
 
 
@@ -51,6 +54,8 @@ class Learner(NamedTuple):
     totals: tuple[Totals, ...]
     iteration: Array
     seed: Array
+    # A dataset that lives on the device.
+    data: Ring | None = None
 
 
 class Seen(NamedTuple):
@@ -68,9 +73,11 @@ class Program:
     task: Task
     schedule: Schedule
     precision: str
+    # The share of each batch that comes from a dataset, where there is replay too.
+    offline_share: float = 0.0
 
     def init(self, seed: Array) -> Learner:
-        """On a dataset, the caller supplies the replay."""
+        """The caller supplies any dataset."""
         state = self.algo.init(key_for(seed, Stream.INIT), self.task)
         # Python numbers are weakly typed, which their successors in a loop would not be.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
@@ -84,6 +91,9 @@ class Program:
 
     def rows(self, *leading: int) -> Rows:
         return Rows.like(self.task.observations, self.task.actions, *leading)
+
+    def init_memory(self) -> Any:
+        return history.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
 
     def time_step(self, seen: Seen | TimeStep, tick: Any) -> TimeStep:
         """`tick` counts the steps of one environment: a scalar, or one for each row of `seen`."""
@@ -103,7 +113,7 @@ class Program:
         plan, like = self.schedule.plan, self.task.actions.empty(len(seen.first))
 
         def chosen() -> tuple[Array, Any, Any]:
-            action, next_memory, extras = self.algo.act(policy, memory, step, key, True)
+            action, next_memory, extras = history.act(self.algo, policy, memory, step, key, True)
             return action.astype(like.dtype).reshape(like.shape), next_memory, extras
 
         def random() -> tuple[Array, Any, Any]:
@@ -111,32 +121,58 @@ class Program:
             continuous = self.task.actions.kind == "continuous"
             draw = 2 * draw - 1 if continuous else draw * jnp.array([self.task.actions.counts])
             extras = jax.tree.map(jnp.zeros_like, jax.eval_shape(chosen)[2])
-            return draw.astype(like.dtype).reshape(like.shape), memory, extras
+            return draw.astype(like.dtype).reshape(like.shape), chosen()[1], extras
 
         if not plan.random_steps:
             return chosen()
         return jax.lax.cond(tick < -(-plan.random_steps // plan.num_envs), random, chosen)
 
-    def learn(self, learner: Learner, rollout: Rollout | None) -> Learner:
-        """Store the rollout, then run each stage."""
-        state, replay = learner.state, learner.replay
-        if replay is not None and rollout is not None:
-            replay = replay.add(Rows.of(rollout))
-        totals = list(learner.totals)
+    def learn(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
+        """Store the rollout, then run each stage: on its one of `batches`, if those are given."""
+        if learner.replay is not None and rollout is not None:
+            learner = learner._replace(replay=learner.replay.add(Rows.of(rollout)))
+        state, totals = learner.state, list(learner.totals)
         for index, stage in enumerate(self.schedule.plan.stages):
-            state, totals[index] = self._run_stage(
-                index, stage, (state, totals[index]), replay, rollout, learner
-            )
-        return Learner(state, replay, tuple(totals), learner.iteration + 1, learner.seed)
+            given = batches and batches[index] if isinstance(stage, FromReplay) else rollout
+            state, totals[index] = self._run_stage(index, (state, totals[index]), given, learner)
+        return learner._replace(state=state, totals=tuple(totals), iteration=learner.iteration + 1)
 
-    def _run_stage(
-        self, index: int, stage: Any, carried: Any, replay: Any, rollout: Any, learner: Learner
-    ) -> tuple[Any, Totals]:
+    def picks(self, iteration: Any, seed: Any, data: Ring) -> list[sampling.Picks]:
+        """What each stage samples in one iteration on a dataset."""
+        plan, stages = self.schedule.plan, list[Any](self.schedule.plan.stages)
+        keys = [key_for(seed, Stream.STAGES + 2 * i, iteration) for i in range(len(stages))]
+        return [
+            sampling.pick(data, stage, plan.history, stage.batch_size, key)
+            for stage, key in zip(stages, keys, strict=True)
+        ]
+
+    def batches(self, iteration: Any, seed: Any, data: Ring) -> list[Any]:
+        stages = zip(self.picks(iteration, seed, data), self.schedule.plan.stages, strict=True)
+        return [sampling.gather(data.rows, *pair) for pair in list[Any](stages)]
+
+    def update(self, stage: Any, state: Any, batch: Any, key: Array) -> tuple[Any, Metrics]:
+        """One call of a stage, on a batch whose observations are as they are stored."""
+        spec = self.task.observations
+        if isinstance(stage, FromEpisodes):
+            batch = batch._replace(observation=spec.encode(batch.observation))
+        elif isinstance(stage, FromReplay):
+            seen, next_seen = map(spec.encode_history, (batch.observation, batch.next_observation))
+            batch = batch._replace(observation=seen, next_observation=next_seen)
+        else:
+            step = batch.step._replace(observation=spec.encode(batch.step.observation))
+            batch = batch._replace(step=step, next_observation=spec.encode(batch.next_observation))
+        with products.precision(self.precision):
+            return stage.update(state, batch, key)
+
+    def _run_stage(self, index: int, carried: Any, given: Any, learner: Learner) -> Any:
+        stage = self.schedule.plan.stages[index]
+
         def update(counter: Array, carried: tuple[Any, Totals]) -> tuple[Any, Totals]:
             sample_key, key = (
                 key_for(learner.seed, Stream.STAGES + 2 * index + i, counter) for i in range(2)
             )
-            state, metrics = self._update(stage, carried[0], replay, rollout, sample_key, key)
+            batch = given or self._sample(stage, learner.replay, learner.data, sample_key)
+            state, metrics = self.update(stage, carried[0], batch, key)
             return state, carried[1].add(metrics)
 
         if self.schedule.offline or not isinstance(stage, FromReplay):
@@ -144,19 +180,17 @@ class Program:
         done, due = (self.schedule.updates_by(stage, learner.iteration + i) for i in range(2))
         return jax.lax.fori_loop(done, due, update, carried)
 
-    def _update(
-        self, stage: Any, state: Any, replay: Any, rollout: Any, sample_key: Array, key: Array
-    ) -> tuple[Any, Metrics]:
-        encode = self.task.observations.encode
-        if isinstance(stage, FromReplay):
-            batch = replay.sample(sample_key, stage.batch_size, stage.gamma, stage.n_step)
-            batch = batch._replace(observation=encode(batch.observation))
-        else:
-            step = rollout.step._replace(observation=encode(rollout.step.observation))
-            batch = rollout._replace(step=step)
-        batch = batch._replace(next_observation=encode(batch.next_observation))
-        with products.precision(self.precision):
-            return stage.update(state, batch, key)
+    def _sample(self, stage: Any, replay: Any, data: Any, key: Array) -> Any:
+        def sample(ring: Ring, size: int, key: Array) -> Any:
+            return sampling.sample(ring, stage, self.schedule.plan.history, size, key)
+
+        if replay is None or data is None:
+            return sample(replay or data, stage.batch_size, key)
+        logged = math.ceil(self.offline_share * stage.batch_size)
+        both = map(
+            sample, (data, replay), (logged, stage.batch_size - logged), jax.random.split(key)
+        )
+        return jax.tree.map(lambda *halves: jnp.concatenate(halves), *both)
 
     @functools.cached_property
     def state_shapes(self) -> Any:
@@ -170,10 +204,10 @@ class Program:
         def one_row(state: Any) -> Rollout:
             row = jax.tree.map(jnp.zeros_like, self.rows(plan.num_envs))
             seen = Seen(row.observation, row.action, row.reward, row.terminated)
-            memory = self.algo.init_memory(self.task, plan.num_envs)
+            memory = self.init_memory()
             tick, key = jnp.int32(0), jax.random.key(0)
             extras = self.act(self.algo.policy(state), memory, seen, tick, key)[2]
-            return Rollout(self.time_step(seen, tick), memory, extras, *row[1:])
+            return Rollout(self.time_step(seen, tick), memory, extras, *row[1:6])
 
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((plan.rollout_length, *x.shape), x.dtype),
@@ -183,8 +217,12 @@ class Program:
     @functools.cached_property
     def metric_names(self) -> tuple[tuple[str, ...], ...]:
         def metrics_of(stage: Any, state: Any, rollout: Rollout) -> Metrics:
-            replay, key = Ring.empty(self.rows(1, 1)), jax.random.key(0)
-            return self._update(stage, state, replay, rollout, key, key)[1]
+            key, batch = jax.random.key(0), rollout
+            if isinstance(stage, FromReplay):
+                rows = self.rows(1, 1)
+                rows = rows._replace(return_to_go=rows.reward, time=np.zeros((1, 1), np.int32))
+                batch = self._sample(stage, None, Ring.empty(rows), key)
+            return self.update(stage, state, batch, key)[1]
 
         shapes = (self.state_shapes, self.rollout_shapes)
         return tuple(

@@ -8,6 +8,7 @@ from typing import Any
 from fulltilt.core.errors import Interrupted, diverged
 from fulltilt.engine.interrupts import Interrupts
 from fulltilt.engine.loop import Loop, Report
+from fulltilt.engine.validation import PREFIX, Validator
 from fulltilt.runs.config import Config
 from fulltilt.runs.evaluation import Evaluator
 from fulltilt.runs.options import Limits
@@ -27,12 +28,13 @@ class Session:
         loop: Loop,
         recorder: Recorder,
         evaluator: Evaluator | None,
+        validator: Validator | None,
         display: Display,
         limits: Limits,
         callback: Callback | None,
     ) -> None:
         self.config, self.loop, self.recorder = config, loop, recorder
-        self.evaluator, self.display = evaluator, display
+        self.evaluator, self.validator, self.display = evaluator, validator, display
         self.limits, self.callback = limits, callback
         self.schedule, self.clock = loop.program.schedule, loop.clock
         self._block = 1
@@ -102,6 +104,12 @@ class Session:
             goal = self.limits.stop_at_return
             if goal is not None and values["eval_return"] >= goal:
                 stop = "reached the return"
+        if evaluate and self.validator:
+            values |= self._validate(self.validator)
+            options = self.config.options
+            waited = self.steps - self.recorder.summary["best_validation_steps"]
+            if options.patience and waited >= options.patience * (options.eval_every or 0):
+                stop = "stopped improving"
         row = self.recorder.log(self._counts(), values)
         self.display.record(row)
         if self.callback and self.callback(row) is True:
@@ -118,6 +126,17 @@ class Session:
         if evaluator.borrows_training_env:
             self.loop.reopen_episodes()
         return {"eval_return": result.mean, "eval_return_std": result.std}
+
+    def _validate(self, validator: Validator) -> dict[str, float]:
+        with self.clock.phase("evaluation"):
+            values = validator(self.loop.learner.state)
+            name = f"{PREFIX}{self.config.algo.validation_metric}"
+            if not math.isfinite(values[name]):
+                raise diverged(name, self.steps)
+            # Where there are real returns, they choose the best policy.
+            policy = None if self.evaluator else self.loop.policy()
+            self.recorder.keep_if_lowest(values[name], self.steps, policy)
+        return values
 
     def _counts(self) -> dict[str, int]:
         return {"steps": self.steps, "updates": self.schedule.updates_after(self.loop.iteration)}

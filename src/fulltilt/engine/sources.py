@@ -4,15 +4,16 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
+from fulltilt.data.reading import MINARI_ID
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.config import Origin
 
@@ -22,23 +23,26 @@ Source = Dataset | Environment
 def open_source(source: Any) -> Source:
     if isinstance(source, Dataset):
         return source
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
         return Dataset.load(source)
     return Environment(source)
 
 
-def _is_path(text: str) -> bool:
+def is_path(text: str) -> bool:
     if text in gym.registry:
         return False
     looks_like_file = re.search(r"^[./~]|\.[A-Za-z]\w*$", text) and ":" not in text[2:]
-    return bool(looks_like_file) or Path(text).is_file()
+    is_minari_id = re.fullmatch(MINARI_ID, text) and (
+        text.split("/")[0] not in {spec.namespace for spec in gym.registry.values()} | {"ALE"}
+    )
+    return bool(looks_like_file or is_minari_id) or (":" not in text[2:] and os.path.exists(text))  # noqa: PTH110
 
 
 def origin_of(source: Source) -> Origin:
     if isinstance(source, Environment):
         return Origin(source.name, id=source.id)
     name, path = (source.path.name, str(source.path)) if source.path else ("a dataset", None)
-    return Origin(name, path=path, checksum=source.checksum())
+    return Origin(name, path=path, checksum=source.checksum(), reading=source.reading)
 
 
 def spaces_of(source: Source) -> tuple[ObservationSpec, ActionSpec]:
@@ -71,6 +75,11 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
                 "Give it an environment, or choose an offline algorithm."
             )
         return algo
+    if algo.needs_dataset:
+        raise InputError(
+            f"{name} copies logged actions, so it learns only from a dataset. Record one with "
+            "`fulltilt collect`, or choose another algorithm."
+        )
     if source.count not in (None, plan.num_envs):
         if plan.num_envs != 1 or not hasattr(algo, "num_envs"):
             raise InputError(

@@ -29,9 +29,15 @@ from fulltilt.runs.files import Arrays
 
 class SteppedLoop(Loop):
     def __init__(
-        self, program: Program, device: Any, clock: Clock, episodes: Episodes, lag: int
+        self,
+        program: Program,
+        device: Any,
+        clock: Clock,
+        data: Ring | None,
+        episodes: Episodes,
+        lag: int,
     ) -> None:
-        super().__init__(program, device, clock)
+        super().__init__(program, device, clock, data)
         self.length = program.schedule.plan.rollout_length
         self.round = program.schedule.round_length(lag) if lag else 1
         self.collector = Collector(program, episodes, clock, self.round * self.length)
@@ -86,7 +92,12 @@ class SteppedLoop(Loop):
     def begin(self, seed: int) -> None:
         super().begin(seed)
         self.collector.begin()
-        self._policies = [list(self.policy().values())] * self._policies_held
+        self.start_from(self.learner.state)
+
+    def start_from(self, state: Any) -> None:
+        super().start_from(state)
+        policy = [np.array(leaf) for leaf in jax.tree.leaves(self.program.algo.policy(state))]
+        self._policies = [policy] * self._policies_held
 
     def snapshot(self) -> Arrays:
         return (

@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError, nearest
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.spaces import ObservationSpec
 from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
 from fulltilt.envs.simulators import EnvList, Simulators
 from fulltilt.envs.twins import twin_of
@@ -74,8 +75,10 @@ class Environment:
         else:
             self.count = None if self._make or isinstance(first, JaxEnv) else 1
             spaces = "{}_space"
-        self.observations = ObservationSpec.of(getattr(first, spaces.format("observation")))
-        self.actions = ActionSpec.of(getattr(first, spaces.format("action")))
+        self.spec = spec
+        self.spaces = [getattr(first, spaces.format(name)) for name in ("observation", "action")]
+        self.observations = ObservationSpec.of(self.spaces[0])
+        self.actions = ActionSpec.of(self.spaces[1])
 
     @property
     def has_copies(self) -> bool:

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import non_finite_environment
-from fulltilt.core.spaces import ActionSpec, ObservationSpec, Parts
+from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.envs.simulators import Outcome, Simulators
 
 # Resuming plays an open episode again from a log of its actions, which is bounded by both of these.
 LONGEST_REPLAYED = 100_000
 _LOG_BYTES = 64_000_000
 
-TRAINING, EVALUATION = 0, 1
+TRAINING, EVALUATION, COLLECTION = range(3)
 
 
 def episode_seed(seed: int, purpose: int, *place: int) -> int:

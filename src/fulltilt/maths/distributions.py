@@ -62,6 +62,14 @@ class Independent(NamedTuple):
     def entropy(self) -> Array:
         return jnp.stack([choice.entropy() for choice in self.choices]).sum(0)
 
+    @property
+    def logits(self) -> Array:
+        """Of every combination, with the last choice varying fastest."""
+        joint = self.choices[0].logits
+        for choice in self.choices[1:]:
+            joint = (joint[:, :, None] + choice.logits[:, None]).reshape(len(joint), -1)
+        return joint
+
 
 def squashed_sample(gaussian: Gaussian, noise: Array) -> tuple[Array, Array]:
     """tanh of the sample that standard normal `noise` gives, and its log density."""

@@ -28,6 +28,12 @@ def gae(
     return jax.lax.scan(earlier, start, (surprise, carried), reverse=True)[1]
 
 
+def returns_to_go(reward: Array, ended: Array, *, gamma: ArrayLike) -> Float[Array, "time ..."]:
+    """The discounted sum from each step to the last one of its episode."""
+    zero = jnp.zeros_like(reward)
+    return gae(reward, zero, zero, ended, ended, gamma=gamma, lam=1)
+
+
 def n_step_return(
     reward: Float[Array, "n ..."],
     terminated: Bool[Array, "n ..."],

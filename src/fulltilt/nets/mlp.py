@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import equinox as eqx
@@ -16,14 +16,14 @@ Activation = Literal["relu", "tanh"]
 
 
 @jax.custom_jvp
-def _relu(x: Array) -> Array:
+def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
-@_relu.defjvp
+@relu.defjvp
 def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # The slope is read from the output, which the next layer keeps anyway, not from the input.
-    y = _relu(primals[0])
+    y = relu(primals[0])
     return y, jnp.where(y > 0, tangents[0], 0)
 
 
@@ -32,7 +32,7 @@ class Layer(eqx.Module):
     bias: Array
 
 
-def _layer(key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None) -> Layer:
+def dense(key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None = None) -> Layer:
     if gain is not None:
         weight = jax.nn.initializers.orthogonal(gain)(key, (inputs, outputs))
         return Layer(weight, jnp.zeros(outputs))
@@ -41,14 +41,23 @@ def _layer(key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None) -> 
     return Layer(drawn[:-1], drawn[-1])
 
 
+def normalised(x: Array) -> Array:
+    """Layer normalisation. The dense layer that follows supplies the gain and the bias."""
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
+
+
 class MLP(eqx.Module):
     """Weights start uniform in 1/sqrt(fan-in) or, given the head's gain, orthogonal."""
 
+    # Turns observations into the features that the first layer takes, if they are not that already.
+    torso: Callable[[Array], Array] | None
     # Hidden weights are (in, out) and the head's is (out, in). With the narrow side first, the
     # gradient of a narrow layer transposes a narrow array.
     hidden: tuple[Layer, ...]
     head: Layer
     activation: Activation = eqx.field(static=True)
+    layer_norm: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -59,22 +68,33 @@ class MLP(eqx.Module):
         key: PRNGKeyArray,
         activation: Activation = "relu",
         head_gain: float | None = None,
+        layer_norm: bool = False,
+        torso: Callable[[Array], Array] | None = None,
     ) -> None:
         widths = (inputs, *hidden)
         keys = jax.random.split(key, len(widths))
         gain = None if head_gain is None else math.sqrt(2)
         self.hidden = tuple(
-            _layer(keys[i], *shape, gain) for i, shape in enumerate(itertools.pairwise(widths))
+            dense(keys[i], *shape, gain) for i, shape in enumerate(itertools.pairwise(widths))
         )
-        head = _layer(keys[-1], widths[-1], outputs, head_gain)
+        head = dense(keys[-1], widths[-1], outputs, head_gain)
         self.head = Layer(head.weight.T, head.bias)
-        self.activation = activation
+        self.activation, self.layer_norm, self.torso = activation, layer_norm, torso
 
-    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+    def __call__(
+        self, x: Float[Array, "*batch in"], action: Float[Array, "... action"] | None = None
+    ) -> Float[Array, "... out"]:
+        """Actions may have more leading axes. The torso still sees each observation only once."""
+        if self.torso is not None:
+            x = self.torso(x)
+        if action is not None:
+            x = jnp.broadcast_to(x, (*action.shape[:-1], x.shape[-1]))
+            x = jnp.concatenate([x, action], axis=-1)
         batch_shape = x.shape[:-1]
         x = x.reshape(-1, x.shape[-1])
-        activate = _relu if self.activation == "relu" else jnp.tanh
+        activate = relu if self.activation == "relu" else jnp.tanh
         for layer in self.hidden:
             x = activate(product(x, layer.weight) + layer.bias[None])
+            x = normalised(x) if self.layer_norm else x
         x = head_product(x, self.head.weight) + self.head.bias[None]
         return x.reshape(*batch_shape, x.shape[-1])

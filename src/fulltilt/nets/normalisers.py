@@ -3,28 +3,50 @@
 from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from fulltilt.core.algorithm import Task
+from fulltilt.core.experience import Transitions
 
 
 class Scaler(eqx.Module):
-    """Standardises observations by a dataset's fixed statistics. With none, it changes nothing."""
+    """Scales by a dataset's fixed statistics. With none, it changes nothing."""
 
     mean: Array
     scale: Array
+    reward_scale: Array
 
     @classmethod
-    def of(cls, task: Task) -> Self:
-        if task.statistics is None:
-            return cls(jnp.zeros(task.observations.size), jnp.ones(task.observations.size))
-        mean, std = map(jnp.asarray, task.statistics)
-        # A column that never varied says nothing, so its later values must not reach a network.
-        return cls(mean, jnp.where(std > 0, 1 / (std + 1e-3), 0.0))
+    def of(
+        cls, task: Task, history: int = 1, *, observations: bool = True, rewards: bool = True
+    ) -> Self:
+        size, known = task.observations.size, task.statistics
+        mean, scale = np.zeros(size), np.ones(size)
+        if known and observations:
+            # A column that never varied says nothing, so its later values must not reach a network.
+            mean, scale = known.mean, (known.std > 0) / np.where(known.std > 0, known.std, 1)
+        # Rewards are never shifted, which would change the best policy if episodes can end.
+        reward_size = known.reward_size if known and rewards else 1
+        return cls(
+            jnp.tile(jnp.float32(mean), history),
+            jnp.tile(jnp.float32(scale), history),
+            jnp.float32(1 / (reward_size or 1)),
+        )
 
-    def __call__(self, x: Float[Array, "batch feature"]) -> Array:
-        return (x - self.mean[None]) * self.scale[None]
+    def __call__(self, x: Float[Array, "*batch feature"]) -> Array:
+        row = (None,) * (x.ndim - 1)
+        return (x - self.mean[row]) * self.scale[row]
+
+    def batch(self, batch: Transitions) -> Transitions:
+        return batch._replace(
+            observation=self(batch.observation),
+            next_observation=self(batch.next_observation),
+            reward=self.reward_scale * batch.reward,
+            return_to_go=jax.tree.map(self.reward_scale.__mul__, batch.return_to_go),
+        )
 
 
 class RunningMoments(eqx.Module):

@@ -32,6 +32,7 @@ class Trained(eqx.Module, Generic[Net]):
         *,
         max_norm: float = 0.0,
         epsilon: float = 1e-8,
+        decay: float = 0.0,
     ) -> tuple[Self, Any]:
         """One Adam step on `loss`, which returns a scalar and anything else to hand back."""
         gradient, aux = jax.grad(loss, has_aux=True)(self.net)
@@ -41,6 +42,8 @@ class Trained(eqx.Module, Generic[Net]):
         direction, adam = optax.scale_by_adam(eps=epsilon).update(
             gradient, optax.ScaleByAdamState(self.steps, self.mean, self.square)
         )
+        if decay:
+            direction = optax.tree.add_scale(direction, decay, self.net)
         net = jax.tree.map(lambda weight, step: weight - learning_rate * step, self.net, direction)
         return type(self)(net, adam.mu, adam.nu, adam.count), aux
 

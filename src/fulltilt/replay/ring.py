@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array
 
-from fulltilt.core.experience import Rollout, Transitions
-from fulltilt.core.spaces import ActionSpec, ObservationSpec, Parts
-from fulltilt.maths.returns import n_step_return
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.experience import Rollout
+from fulltilt.core.spaces import ObservationSpec, Parts
 
 
 class Rows(NamedTuple):
@@ -21,6 +21,9 @@ class Rows(NamedTuple):
     terminated: Any
     truncated: Any
     next_observation: Parts
+    # Only a dataset has these, and only if a stage needs them.
+    return_to_go: Any = None
+    time: Any = None
 
     @classmethod
     def like(cls, observations: ObservationSpec, actions: ActionSpec, *leading: int) -> Self:
@@ -31,7 +34,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, rollout: Rollout) -> Self:
-        return cls(rollout.step.observation, *(getattr(rollout, name) for name in cls._fields[1:]))
+        return cls(rollout.step.observation, *(getattr(rollout, name) for name in cls._fields[1:6]))
 
 
 class Ring(NamedTuple):
@@ -64,25 +67,3 @@ class Ring(NamedTuple):
         """End the open episodes as a time limit would, for when they cannot be continued."""
         truncated = self.rows.truncated.at[self.head - 1].set(True)
         return self._replace(rows=self.rows._replace(truncated=truncated))
-
-    def sample(self, key: PRNGKeyArray, size: int, gamma: ArrayLike, n_step: int) -> Transitions:
-        """Uniform, with replacement. A sum that would pass the newest row is shortened."""
-        capacity, envs = self.rows.reward.shape
-        row, env = jnp.divmod(jax.random.randint(key, (size,), 0, self.filled * envs), envs)
-
-        def read(stored: Any, at: Array) -> Any:
-            columns = jnp.broadcast_to(env, at.shape)
-            return jax.tree.map(lambda x: x.at[at, columns].get(mode="promise_in_bounds"), stored)
-
-        window = (row[None] + jnp.arange(n_step)[:, None]) % capacity
-        cut = read(self.rows.truncated, window) | (window == (self.head - 1) % capacity)
-        reward, discount, last = n_step_return(
-            read(self.rows.reward, window), read(self.rows.terminated, window), cut, gamma=gamma
-        )
-        return Transitions(
-            read(self.rows.observation, row),
-            read(self.rows.action, row),
-            reward,
-            discount,
-            read(self.rows.next_observation, (row + last) % capacity),
-        )

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fulltilt import __version__, algos
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ActionSpec, ObservationSpec
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data.dataset import Dataset
 from fulltilt.runs.options import Options
 
 FORMAT = 1
@@ -24,6 +26,13 @@ class Origin:
     id: str | None = None
     path: str | None = None
     checksum: int | None = None
+    # How the file was read: the keywords of `Dataset.load`.
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def load(self, moved_to: Any = None) -> Dataset:
+        path = moved_to or self.path
+        assert path is not None
+        return Dataset.load(path, **self.reading)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,9 @@ class Config:
     # The total last asked for. `task.steps` stays at the one first planned.
     steps: int
     options: Options
+    # For a run that started from another: that run's name, and the dataset mixed into replay.
+    start: str | None = None
+    offline_data: Origin | None = None
 
     def to_json(self) -> dict[str, Any]:
         libraries = ("jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
@@ -46,6 +58,8 @@ class Config:
             "settings": _settings(self.algo),
             "source": dataclasses.asdict(self.source),
             "evaluation": dataclasses.asdict(self.evaluation) if self.evaluation else None,
+            "start": self.start,
+            "offline_data": dataclasses.asdict(self.offline_data) if self.offline_data else None,
             "loop": self.loop,
             "seed": self.seed,
             "steps": self.steps,
@@ -73,6 +87,12 @@ class Config:
                     f"The run was made with {data['algorithm']}, and fulltilt never imports code "
                     "that a folder names. Open it in Python with ft.load(path, algo=...)."
                 )
+            if data["settings"].get("encoder"):
+                raise InputError(
+                    f"The run has an encoder of its own, {data['settings']['encoder']}, and "
+                    "fulltilt never imports code that a folder names. Open it in Python with "
+                    "ft.load(path, algo=...)."
+                )
             algo = algos.named(data["algorithm"])(**data["settings"])
         task = Task(
             ObservationSpec.from_json(data["observations"]),
@@ -88,6 +108,8 @@ class Config:
             data["seed"],
             data["steps"],
             Options(**data["options"]),
+            data["start"],
+            Origin(**data["offline_data"]) if data["offline_data"] else None,
         )
 
 
@@ -95,6 +117,8 @@ def _settings(algo: Algorithm) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [plain(item) for item in value]
-        return value if isinstance(value, bool | int | float | str | None) else repr(value)
+        if isinstance(value, bool | int | float | str | None):
+            return value
+        return getattr(value, "__qualname__", None) or repr(value)
 
     return {field.name: plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}

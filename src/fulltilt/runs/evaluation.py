@@ -1,18 +1,23 @@
 """Playing whole episodes with a fixed policy."""
 
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import Parts
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
+from fulltilt.envs.simulators import Outcome, Simulators
 from fulltilt.runs.policy import Actor, Policy
 
 # Ends an episode of an environment that has no time limit of its own.
 STEP_CAP = 30_000
-_MOST_COPIES = 16
+MOST_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -32,8 +37,13 @@ def require_fit(task: Task, env: Environment) -> None:
     fits = layouts[0] == layouts[1] and task.actions.kind == taken.kind
     fits = fits and task.actions.shape == taken.shape
     if fits and taken.kind != "continuous":
-        (low, high), (env_low, env_high) = task.actions.bounds, taken.bounds
-        fits = bool((low >= env_low).all() and (high <= env_high).all())
+        pairs = zip(task.actions.values, taken.values, strict=True)
+        fits = all(np.isin(*pair).all() for pair in pairs)
+    if task.actions.has_text:
+        raise InputError(
+            f"The policy's actions are text, and {env.name} takes numbers. Log the numbers, or "
+            "play the episodes yourself with run.policy."
+        )
     if not fits:
         raise InputError(
             f"The policy has a {task.observations} and {task.actions}, but {env.name} has a {seen} "
@@ -51,7 +61,7 @@ class Evaluator:
         self.env, self._episodes, self._seed = env, episodes, seed
         self.borrows_training_env = not env.has_copies and env.in_use
         self._cap = max_steps or env.time_limit or STEP_CAP
-        self._simulators = env.simulators(min(episodes, _MOST_COPIES) if env.cheap_to_copy else 1)
+        self._simulators = env.simulators(min(episodes, MOST_COPIES) if env.cheap_to_copy else 1)
 
     def __call__(self, policy: Policy) -> Evaluation:
         starts = range(0, self._episodes, self._simulators.count)
@@ -63,25 +73,48 @@ class Evaluator:
         return Evaluation(mean, std, returns.tolist(), lengths.tolist(), int(capped.sum()))
 
     def _play(self, policy: Policy, start: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """One episode in each environment. Those that finish early play on, uncounted."""
-        simulators, env, actor = self._simulators, self.env, Actor(policy)
-        count, name = simulators.count, f"{env.name}, in evaluation,"
-        seeds = {i: host.episode_seed(self._seed, host.EVALUATION, start + i) for i in range(count)}
-        observation, reward = simulators.reset(seeds), np.zeros(count)
-        host.check(name, env.observations, observation, 0)
-        returns, lengths, playing = np.zeros(count), np.zeros(count, int), np.ones(count, bool)
-        low, high = (bound.reshape(env.actions.shape) for bound in env.actions.bounds)
-        for step in range(1, self._cap + 1):
-            action = np.clip(actor.step_parts(observation, reward), low, high)
-            outcome = simulators.step(action.astype(env.actions.dtype))
-            host.check_outcome(name, env.observations, outcome, step)
-            observation, reward = outcome.observation, outcome.reward
-            returns += reward * playing
-            lengths += playing
-            ended = outcome.terminated | outcome.truncated
-            playing &= ~ended
-            if not playing.any():
-                break
-            if ended.any():
-                simulators.reset({i: seeds[i] for i in np.flatnonzero(ended).tolist()})
-        return returns, lengths, playing
+        actor, count = Actor(policy), self._simulators.count
+
+        def choose(observation: Parts, reward: np.ndarray) -> np.ndarray:
+            return policy.task.actions.to_env(actor._next(observation, reward))
+
+        seeds = [host.episode_seed(self._seed, host.EVALUATION, start + i) for i in range(count)]
+        returns, lengths = np.zeros(count), np.zeros(count, int)
+        for step in itertools.islice(play(self.env, self._simulators, choose, seeds), self._cap):
+            returns += step.outcome.reward * step.counted
+            lengths += step.counted
+        return returns, lengths, step.counted & ~(step.outcome.terminated | step.outcome.truncated)
+
+
+class Step(NamedTuple):
+    observation: Parts
+    action: np.ndarray
+    outcome: Outcome
+    # The environments that are still in their first episode.
+    counted: np.ndarray
+
+
+def play(
+    env: Environment,
+    simulators: Simulators,
+    choose: Callable[[Parts, np.ndarray], np.ndarray],
+    seeds: list[int],
+) -> Iterator[Step]:
+    """One episode in each environment. Those that finish early play on, uncounted."""
+    name, count = f"{env.name}, outside training,", simulators.count
+    observation, reward = simulators.reset(dict(enumerate(seeds))), np.zeros(count)
+    host.check(name, env.observations, observation, 0)
+    low, high = (bound.reshape(env.actions.shape) for bound in env.actions.bounds)
+    playing = np.ones(count, bool)
+    for step in itertools.count(1):
+        action = np.clip(choose(observation, reward), low, high).astype(env.actions.dtype)
+        outcome = simulators.step(action)
+        host.check_outcome(name, env.observations, outcome, step)
+        yield Step(observation, action, outcome, playing)
+        observation, reward = outcome.observation, outcome.reward
+        ended = outcome.terminated | outcome.truncated
+        playing = playing & ~ended
+        if not playing.any():
+            return
+        if ended.any():
+            simulators.reset({i: seeds[i] for i in np.flatnonzero(ended).tolist()})

@@ -41,12 +41,30 @@ class Options:
         ),
     ] = None
     eval_every: Annotated[
-        int | None, Setting("Steps between evaluations; 0: never (default: a tenth of the run).")
+        int | None,
+        Setting(
+            "Steps between evaluations; 0: never (default: a tenth of the run, or a twentieth "
+            "with validation)."
+        ),
     ] = None
     eval_episodes: Annotated[int, Setting("Episodes in each evaluation.", low=1)] = 10
     log_every: Annotated[
         int | None, Setting("Steps between rows of metrics (default: 1% of the run).", low=1)
     ] = None
+    validation: Annotated[
+        float, Setting("Share of a dataset's episodes that is held out, to validate on.", high=0.9)
+    ] = 0.0
+    patience: Annotated[
+        int | None, Setting("Stop after this many validations with no improvement.", low=1)
+    ] = None
+    stream: Annotated[
+        bool | None,
+        Setting("Keep a dataset off the device, and send it batches (default: if it is large)."),
+    ] = None
+    offline_share: Annotated[
+        float,
+        Setting("When fine-tuning, the share of each batch from the earlier dataset.", high=0.99),
+    ] = 0.5
     checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
 
     def __post_init__(self) -> None:

@@ -14,10 +14,8 @@ from fulltilt.runs.folder import RunFolder
 
 FORMATS = ("png", "svg", "pdf")
 _RETURNS = {"episode_return": "while training", "eval_return": "in evaluation"}
-_STYLES: dict[str, dict] = {
-    "episode_return": {"linewidth": 1, "alpha": 0.45},
-    "eval_return": {"linewidth": 2, "marker": "o", "markersize": 4},
-}
+_FAINT: dict = {"linewidth": 1, "alpha": 0.45}
+_MARKED: dict = {"linewidth": 2, "marker": "o", "markersize": 4}
 
 Rows = list[dict[str, float]]
 
@@ -37,20 +35,20 @@ def plot(folders: Sequence[RunFolder], out: Path) -> None:
     for index, (folder, config, rows) in enumerate(zip(folders, configs, curves, strict=True)):
         colour = f"C{index}"
         for column in columns:
-            _draw(by_steps, rows, "steps", column, colour)
-            _draw(by_time, rows, "wall_seconds", column, colour)
+            _draw(by_steps, rows, "steps", column, colour, _style(column, columns))
+            _draw(by_time, rows, "wall_seconds", column, colour, _style(column, columns))
         with files.reading(folder.config):
             label = f"{config['algorithm']} on {config['source']['name']} ({folder.path})"
         handles.append(Line2D([], [], color=colour, linewidth=3, label=label))
     handles += [
-        Line2D([], [], color="0.3", label=_RETURNS[column], **_STYLES[column])
+        Line2D([], [], color="0.3", label=_label(column), **_style(column, columns))
         for column in columns
-        if column in _RETURNS
     ]
     offline = all(config.get("loop") == "dataset" for config in configs)
     by_steps.set(
         xlabel="updates" if offline else "steps",
-        ylabel="return" if columns[0] in _RETURNS else columns[0],
+        ylabel="return" if columns[0] in _RETURNS else columns[0].replace("_", " "),
+        yscale="log" if columns[0] == "bellman_error" else "linear",
     )
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set(xlabel="wall time (s)")
@@ -70,17 +68,29 @@ def plot(folders: Sequence[RunFolder], out: Path) -> None:
 def _columns(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:
     present = [dict.fromkeys(name for row in rows for name in row) for rows in curves]
     returns = [name for name in _RETURNS if any(name in names for names in present)]
-    columns = returns or [name for name in present[0] if "loss" in name][-1:]
+    judged = [name for name in present[0] if name in ("bellman_error", "cloning_loss")]
+    columns = returns or (judged or [name for name in present[0] if "loss" in name])[:1]
     for folder, names in zip(folders, present, strict=True):
         if not any(column in names for column in columns):
             raise InputError(
                 f"{folder.path} has no {'return' if returns else 'curve'} to draw. Let it train "
                 "for longer, or with an environment to evaluate in (--env)."
             )
-    return columns
+    held_out = f"validation_{columns[0]}"
+    return columns + [held_out] * any(held_out in names for names in present)
 
 
-def _draw(axes: Axes, rows: Rows, x: str, y: str, colour: str) -> None:
+def _label(column: str) -> str:
+    held_out = column.startswith("validation_")
+    return _RETURNS.get(column, "on held-out episodes" if held_out else "while training")
+
+
+def _style(column: str, columns: list[str]) -> dict:
+    if column.startswith(("eval_", "validation_")):
+        return _MARKED
+    return _FAINT if len(columns) > 1 else {}
+
+
+def _draw(axes: Axes, rows: Rows, x: str, y: str, colour: str, style: dict) -> None:
     points = [row for row in rows if x in row and y in row]
-    style = _STYLES.get(y, {})
     axes.plot([row[x] for row in points], [row[y] for row in points], color=colour, **style)

@@ -1,12 +1,14 @@
 """What a run keeps while it trains: in memory, and in its folder if it has one."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
 
-from fulltilt.runs import files, saved_replay
+from fulltilt.data.dataset import Dataset
+from fulltilt.runs import files
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
 from fulltilt.runs.folder import RunFolder
@@ -47,7 +49,7 @@ class Recorder:
         }
         self._policy: Policy | None = None
         self._best: files.Arrays | None = None
-        self._replay: files.Arrays = {}
+        self._checkpoint: files.Arrays = {}
         self._metrics: MetricsWriter | None = None
         self._process, self._saved_at = psutil.Process(), time.perf_counter()
         if earlier:
@@ -73,11 +75,14 @@ class Recorder:
         """Judge the policy last made. A tie goes to the one that has trained for longer."""
         assert self._policy is not None
         if self._best is None or mean_return >= self.summary["best_return"]:
-            facts = {"best_return": mean_return, "best_steps": steps}
-            self._best = self._policy.arrays
+            self._keep(self._policy.arrays, {"best_return": mean_return, "best_steps": steps})
+
+    def keep_if_lowest(self, error: float, steps: int, policy: files.Arrays | None) -> None:
+        if error < self.summary.get("best_validation", math.inf):
+            facts = {"best_validation": error, "best_validation_steps": steps}
             self.summary |= facts
-            if self.folder:
-                files.write_arrays(self.folder.best_policy, self._best, facts)
+            if policy is not None:
+                self._keep(policy, facts)
 
     def log(self, counts: dict[str, int], values: dict[str, float]) -> dict[str, float]:
         (steps_then, then), now = self._last_row, self.clock.training()
@@ -116,18 +121,23 @@ class Recorder:
             files.write_arrays(self.folder.policy, policy, counts)
             files.write_json(self.folder.summary, self.summary)
         elif status != "running":
-            kept = (item for item in snapshot().items() if item[0].startswith(saved_replay.PREFIX))
-            self._replay = dict(kept)
+            self._checkpoint = snapshot()
         self._latest, self._saved_at = policy, time.perf_counter()
 
-    def run(self) -> Run:
+    def run(self, data: Dataset | None) -> Run:
         """The run as it was last saved."""
-        policy, replay = self.policy_with(self._latest), self._replay
-        return Run(self.config, self.summary, policy, self._best, self.folder or replay)
+        policy, store = self.policy_with(self._latest), self.folder or self._checkpoint
+        return Run(self.config, self.summary, policy, self._best, store, data)
 
     def close(self) -> None:
         if self._metrics:
             self._metrics.close()
+
+    def _keep(self, policy: files.Arrays, facts: dict[str, Any]) -> None:
+        self._best = policy
+        self.summary |= facts
+        if self.folder:
+            files.write_arrays(self.folder.best_policy, policy, facts)
 
     def _note_memory(self) -> None:
         used = self._process.memory_info().rss

@@ -6,6 +6,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from fulltilt import algos
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
@@ -29,12 +32,13 @@ class Run:
         policy: Policy,
         best: files.Arrays | None,
         store: RunFolder | files.Arrays,
+        data: Dataset | None = None,
     ) -> None:
-        """`store` is where the replay is: in the folder's checkpoint, or in memory."""
+        """`store` holds the last checkpoint. `data` is the dataset that the run learned from."""
         self.algo: Algorithm = config.algo
         self.summary, self.policy = summary, policy
         self.path: Path | None = store.path if isinstance(store, RunFolder) else None
-        self._config, self._best, self._store = config, best, store
+        self._config, self._best, self._store, self._data = config, best, store, data
 
     def __repr__(self) -> str:
         name, source = type(self.algo).__name__, self._config.source.name
@@ -44,18 +48,32 @@ class Run:
         """The policy with its memory: `actor.reset()`, then `actor.step(observation, reward)`."""
         return Actor(self.policy)
 
+    def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
+        """The critics' mean estimate of the discounted return, in the reward's own units.
+
+        For discrete actions there is a value for each, unless `action` picks one. For continuous
+        ones it is the value of `action`, which defaults to the policy's.
+        """
+        return self.policy.q_values(observation, action)
+
+    def action_probabilities(self, observation: Any) -> np.ndarray:
+        """Of each discrete action. For a Q-learner they are the softmax of its scaled values."""
+        return self.policy.probabilities(observation)
+
     def best(self) -> "Run":
-        """The same run with the policy that did best in its periodic evaluations."""
+        """The same run with the policy that did best in its evaluations, or else in validation."""
         if self._best is None:
             raise InputError("This run was never evaluated, so it has only its latest policy.")
         policy = self.policy.with_arrays(self._best)
-        return Run(self._config, self.summary, policy, self._best, self._store)
+        return Run(self._config, self.summary, policy, self._best, self._store, self._data)
 
     def dataset(self) -> Dataset:
         """The replay of an off-policy run."""
+        return saved_replay.to_dataset(self._config.task, self._saved())
+
+    def _saved(self) -> files.Arrays:
         store = self._store
-        arrays = store.read_checkpoint(warnings.warn)[0] if isinstance(store, RunFolder) else store
-        return saved_replay.to_dataset(self._config.task, arrays)
+        return store.read_checkpoint(warnings.warn)[0] if isinstance(store, RunFolder) else store
 
 
 def read_config(folder: RunFolder, algo: Algorithm | None) -> Config:
@@ -75,6 +93,12 @@ def load(path: str | os.PathLike[str], *, algo: Algorithm | None = None) -> Run:
         files.read_arrays(folder.best_policy)[0] if folder.best_policy.exists() else None,
         folder,
     )
+
+
+def load_for(path: str | os.PathLike[str], algo: Algorithm) -> Run:
+    """With the settings that it recorded, unless it needs the code that only `algo` brings."""
+    own_code = getattr(algo, "encoder", None) or algos.name_of(algo) not in algos.CLASSES
+    return load(path, algo=algo if own_code else None)
 
 
 def recorded_id(origin: Origin | None) -> str | None:
@@ -99,14 +123,20 @@ def evaluate(
     seed = checked("seed", seed, int, SEED)
     if max_steps is not None:
         max_steps = checked("max_steps", max_steps, int, Setting("", low=1))
-    run = run if isinstance(run, Run) else load(run)
-    config = run._config
-    if env is None:
-        origin = config.evaluation or config.source
-        if (env := recorded_id(origin)) is None:
-            raise InputError(
-                f"The run learned from {origin.name}, which is not an environment that it can make "
-                "by itself. Name one with --env, or with env= in Python."
-            )
-    with contextlib.closing(Environment(env)) as environment:
-        return Evaluator(config.task, environment, episodes, seed, max_steps)(run.policy)
+    run = as_run(run)
+    with contextlib.closing(environment_for(run, env)) as environment:
+        return Evaluator(run._config.task, environment, episodes, seed, max_steps)(run.policy)
+
+
+def as_run(run: Run | str | os.PathLike[str]) -> Run:
+    return run if isinstance(run, Run) else load(run)
+
+
+def environment_for(run: Run, env: Any) -> Environment:
+    origin = run._config.evaluation or run._config.source
+    if env is None and (env := recorded_id(origin)) is None:
+        raise InputError(
+            f"The run learned from {origin.name}, which is not an environment that it can make "
+            "by itself. Name one with --env, or with env= in Python."
+        )
+    return Environment(env)

@@ -8,6 +8,7 @@ import numpy as np
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
+from fulltilt.data.log import Log
 from fulltilt.replay.ring import Ring, Rows
 from fulltilt.runs import trees
 from fulltilt.runs.files import Arrays
@@ -39,16 +40,17 @@ def to_dataset(task: Task, arrays: Arrays) -> Dataset:
     rows = jax.tree.map(lambda column: np.roll(column, -ring.head, 0).swapaxes(0, 1), ring.rows)
     rows.truncated[:, -1] = True
     rows = jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:]), rows)
-    return Dataset.from_specs(
-        spec,
-        task.actions,
-        spec.join(rows.observation),
-        task.actions.to_env(rows.action),
-        rows.reward,
-        rows.terminated,
-        rows.truncated,
-        spec.join(rows.next_observation),
+    log = Log(
+        observations=spec.join(rows.observation),
+        actions=task.actions.to_env(rows.action),
+        rewards=rows.reward,
+        terminations=rows.terminated,
+        truncations=rows.truncated,
+        next_observations=spec.join(rows.next_observation),
+        observation_spec=spec,
+        action_spec=task.actions,
     )
+    return Dataset._of(log)
 
 
 def _read(shapes: Rows, arrays: Arrays) -> Ring:

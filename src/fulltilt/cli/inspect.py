@@ -1,0 +1,41 @@
+"""fulltilt inspect FILE"""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+
+import fulltilt as ft
+from fulltilt.cli.parsing import Parser
+from fulltilt.cli.report import print_list
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("inspect")
+    parser.add_argument("data", metavar="FILE", help="A file, a folder or a Minari id.")
+    parser.add_flags(json="Print the result as JSON.")
+    parser.add_reading()
+    given = parser.parse(arguments)
+
+    as_json = given.pop("json", False)
+    found = ft.inspect(**given)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found)))
+        return
+
+    def spread(values: dict[str, float]) -> str:
+        return ", ".join(f"{name} {value:,.6g}" for name, value in values.items())
+
+    lines = {
+        "Format": found.format,
+        "Transitions": f"{found.transitions:,}",
+        "Episodes": f"{found.episodes:,} ({found.terminated:,} terminated, "
+        f"{found.truncated:,} truncated)",
+        "Observation": found.observation,
+        "Action": found.action + "; with probabilities" * found.has_probabilities,
+        "Return": f"mean {found.mean_return:,.6g}; {spread(found.returns)}",
+        "Length": spread(found.lengths),
+    }
+    for name, text in lines.items():
+        print(f"{name:13}{text}")
+    print_list("Guesses", found.guesses)
+    print_list("Warnings", found.warnings)

@@ -1,0 +1,61 @@
+"""fulltilt ope DIR... FILE"""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+
+import fulltilt as ft
+from fulltilt.cli.parsing import Parser, taken
+from fulltilt.cli.report import print_list
+from fulltilt.core import settings
+from fulltilt.data.reading import Reading
+from fulltilt.ope.results import Estimate, Estimating, Report
+
+_TITLES = {
+    "fqe": "Fitted Q evaluation",
+    "per_decision_is": "Per-decision sampling",
+    "self_normalised_is": "Self-normalised sampling",
+    "doubly_robust": "Doubly robust",
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("ope")
+    parser.add_argument("paths", metavar="DIR", nargs="+", help="Run folders.")
+    parser.add_argument("data", metavar="FILE", help="The log, best of episodes not trained on.")
+    parser.add_flags(best="Use each run's best policy.", json="Print the result as JSON.")
+    parser.add_settings("the estimate", settings.fields(Estimating))
+    parser.add_reading()
+    given = parser.parse(arguments)
+
+    runs = [ft.load(path) for path in given["paths"]]
+    runs = [run.best() for run in runs] if "best" in given else runs
+    reading = taken(given, Reading)
+    data = ft.Dataset.load(given["data"], **reading) if reading else given["data"]
+    reports = ft.estimate(runs, data, **taken(given, Estimating))
+    if "json" in given:
+        each = [dataclasses.asdict(report) for report in reports]
+        print(json.dumps(each[0] | ({"runs": each} if len(each) > 1 else {})))
+        return
+    first = reports[0]
+    span = f"the first {first.horizon:,} steps" if first.horizon else "whole episodes"
+    print(f"Return over {span}, discounted by {first.gamma}, with 95% intervals.")
+    print(f"The log's own: {first.logged_return:,.4g}, over {first.episodes:,} episodes.")
+    for report in reports:
+        _print(report, first.run)
+
+
+def _print(report: Report, first: str) -> None:
+    def shown(found: Estimate, sign: str = "") -> str:
+        return f"{found.value:>{sign}10,.4g}  ({found.low:{sign},.4g} to {found.high:{sign},.4g})"
+
+    print(f"\n{report.run}")
+    for name, title in _TITLES.items():
+        found, change = report.estimates.get(name), report.differences.get(name)
+        if found or report.effective_sample_size is not None:
+            text = shown(found) if found else "no support"
+            compared = f"{shown(change, '+')} on {first}" if change else ""
+            print(f"  {title:26}{text:36}{compared}".rstrip())
+    if report.effective_sample_size is not None:
+        print(f"  {'Effective sample size':26}{report.effective_sample_size:10,.1f}  episodes")
+    print_list("  Warnings", report.warnings)

@@ -1,0 +1,79 @@
+"""The action space that a log implies, with what the user said about it."""
+
+import dataclasses
+
+import numpy as np
+from gymnasium import spaces
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.errors import InputError
+from fulltilt.data import arrays
+from fulltilt.data.reading import Reading
+
+# More distinct whole numbers than this may as well be amounts as choices.
+_SURELY_DISCRETE = 100
+
+
+def by_type(actions: np.ndarray, reading: Reading, discrete: bool | None = None) -> ActionSpec:
+    """Integers are discrete and count from 0. Floats are continuous, within the logged range."""
+    if not _said_discrete(reading, actions.dtype.kind != "f" if discrete is None else discrete):
+        return _continuous(actions, reading)
+    arrays.refuse_rows("actions", actions, lambda x: x % 1 != 0, "not a discrete action")
+    low = np.minimum(actions.min(0).astype(np.int64), 0)
+    return _counted(low, actions.max(0).astype(np.int64), reading)
+
+
+def by_value(actions: np.ndarray, reading: Reading) -> ActionSpec:
+    """For a table, in which 1 and 1.0 are the same: whole numbers are discrete."""
+    whole = all((actions[rows] % 1 == 0).all() for rows in (slice(100), slice(None)))
+    if not _said_discrete(reading, whole):
+        return _continuous(actions, reading)
+    taken = [np.unique(column) for column in actions.T]
+    most = max(map(len, taken))
+    if reading.action_kind == "auto" and not reading.action_count and most > _SURELY_DISCRETE:
+        raise InputError(
+            f"the actions are whole numbers with {most:,} different values. Are they choices or "
+            "amounts? Say so with --action-kind discrete or --action-kind continuous."
+        )
+    low, high = (np.array([values[end] for values in taken]) for end in (0, -1))
+    dense = all(values[-1] - values[0] < 2 * len(values) for values in taken)
+    if whole and (dense or reading.action_count):
+        return _counted(low.astype(np.int64), high.astype(np.int64), reading)
+    return labelled([values.astype(int if whole else float).tolist() for values in taken])
+
+
+def labelled(labels: list[list]) -> ActionSpec:
+    counts = np.array([len(names) for names in labels])
+    spec = _counted(0 * counts, counts - 1, Reading())
+    fractions = any(isinstance(names[0], float) for names in labels)
+    dtype = "float64" if fractions else spec.dtype
+    return dataclasses.replace(spec, labels=tuple(map(tuple, labels)), dtype=dtype)
+
+
+def _said_discrete(reading: Reading, otherwise: bool) -> bool:
+    if reading.action_kind != "auto":
+        return reading.action_kind == "discrete"
+    return bool(reading.action_count) or (otherwise and not reading.action_bounds)
+
+
+def _counted(low: np.ndarray, high: np.ndarray, reading: Reading) -> ActionSpec:
+    if reading.action_count:
+        low, high = 0 * low, 0 * high + reading.action_count - 1
+    if low.size == 1:
+        return ActionSpec.of(spaces.Discrete((high - low + 1).item(), start=low.item()))
+    return ActionSpec.of(spaces.MultiDiscrete(high - low + 1, start=low))
+
+
+def _continuous(actions: np.ndarray, reading: Reading) -> ActionSpec:
+    rows = actions.reshape(len(actions), *actions.shape[1:] or (1,))
+    if not reading.action_bounds:
+        flat = rows.reshape(len(rows), -1).T
+        bounds = np.array([[column.min(), column.max()] for column in flat], np.float32)
+    elif len(reading.action_bounds) in (2, 2 * rows[0].size):
+        bounds = np.resize(np.array(reading.action_bounds, np.float32), (rows[0].size, 2))
+    else:
+        raise InputError(f"action_bounds takes a low and a high, or {rows[0].size} such pairs.")
+    if (bounds[:, 0] > bounds[:, 1]).any():
+        raise InputError("action_bounds has a low above its high. Give the low first.")
+    low, high = (bound.reshape(rows.shape[1:]) for bound in bounds.T)
+    return ActionSpec.of(spaces.Box(low, high, dtype=np.float32))

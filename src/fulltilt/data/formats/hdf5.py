@@ -1,0 +1,63 @@
+"""Reading HDF5 files that may be damaged, or from anyone."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.data import limits, storage
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except (OSError, KeyError, RuntimeError) as error:
+        raise InputError(
+            f"the file is damaged or cut short ({error}). Save or download it again."
+        ) from error
+
+
+def has(group: h5py.Group, path: str) -> bool:
+    name, _, rest = path.partition("/")
+    if group.get(name, getlink=True) is None:
+        return False
+    return not rest or (isinstance(inner := item(group, name), h5py.Group) and has(inner, rest))
+
+
+def item(group: h5py.Group, path: str) -> Any:
+    """A group or an array that is stored in the file itself."""
+    name, _, rest = path.partition("/")
+    link, full = group.get(name, getlink=True), f"{group.name}/{name}".lstrip("/")
+    if link is None:
+        raise InputError(f"it has no {full!r}. Save it again with every array.")
+    found = group[name] if isinstance(link, h5py.HardLink) else None
+    if found is None or (isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)):
+        raise InputError(f"{full!r} is a link. Store the array in the file itself.")
+    return item(found, rest) if rest else found
+
+
+def numbers(found: Any) -> h5py.Dataset:
+    if not isinstance(found, h5py.Dataset) or found.shape is None or found.dtype.kind not in "biuf":
+        held = getattr(found, "dtype", "a group")
+        raise InputError(f"{found.name.lstrip('/')!r} holds {held}. Store plain numbers.")
+    return found
+
+
+def array(group: h5py.Group, path: str) -> np.ndarray:
+    found = numbers(item(group, path))
+    return storage.joined([found]) if found.shape else np.asarray(found[()])
+
+
+def nested(group: h5py.Group, path: str, depth: int = 0) -> Any:
+    """An array, or for a group, a dict of what is in it."""
+    limits.require_shallow(depth)
+    found = item(group, path)
+    if isinstance(found, h5py.Group):
+        return {name: nested(found, name, depth + 1) for name in found}
+    return array(group, path)

@@ -1,0 +1,179 @@
+"""Minari's folders, in HDF5, Arrow or Parquet. Nothing that their metadata names is imported."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec, Part
+from fulltilt.data import limits, storage
+from fulltilt.data.formats import hdf5, minari_spaces
+from fulltilt.data.formats.stacking import Episode, stacked
+from fulltilt.data.log import Log
+from fulltilt.data.reading import Reading
+from fulltilt.data.tables import parquet
+
+HDF5_NAME = "main_data.hdf5"
+# The key in `infos` under which `collect` records the chance of each action.
+LOG_PROBABILITY = "action_log_prob"
+
+
+def data_folder(path: Path) -> Path | None:
+    """From a dataset's folder, or from the `data` inside it."""
+    for folder in (path / "data", path):
+        per_episode = (folder / "metadata.json").is_file() and (folder / "0").is_dir()
+        if per_episode or (folder / HDF5_NAME).is_file():
+            return folder
+    return None
+
+
+def fetch(dataset_id: str) -> Path:
+    """Where Minari keeps this dataset. It is downloaded if need be."""
+    try:
+        import minari
+        from minari.storage.datasets_root_dir import get_dataset_path
+    except ImportError as error:
+        raise InputError(
+            "there is no such file. If it is a Minari id, install that extra from fulltilt's "
+            "folder: pip install '.[minari]'"
+        ) from error
+    path = Path(get_dataset_path(dataset_id))
+    if data_folder(path) is None:
+        try:
+            minari.download_dataset(dataset_id)
+        except Exception as error:
+            raise InputError(
+                f"there is no such file, and Minari could not download it ({error}). Check the id "
+                "with `minari list remote`."
+            ) from error
+    return path
+
+
+def read_folder(folder: Path, reading: Reading) -> Log:
+    if (folder / HDF5_NAME).is_file():
+        with hdf5.opened(folder / HDF5_NAME) as file:
+            return read_hdf5(file, reading)
+    spec, actions = minari_spaces.declared(folder, {})
+    if spec is None or actions is None:
+        raise InputError("metadata.json declares no spaces. Save it again with Minari.")
+    numbered = sorted(
+        (p for p in folder.iterdir() if p.name.isdecimal()), key=lambda p: int(p.name)
+    )
+    episodes = (_arrow_episode(path, spec, actions) for path in numbered)
+    return _finished(stacked("Minari", episodes), spec, actions, reading)
+
+
+def read_hdf5(file: h5py.File, reading: Reading) -> Log:
+    spec, actions = minari_spaces.declared(Path(file.filename).parent, file.attrs)
+    names = sorted((n for n in file if re.fullmatch(r"episode_\d+", n)), key=lambda n: int(n[8:]))
+    if spec is None:
+        spec = ObservationSpec(tuple(_stored_parts(hdf5.item(file, "episode_0/observations"), ())))
+
+    def episode(name: str) -> Episode:
+        group, parts = hdf5.item(file, name), []
+        for part in spec.parts:
+            keys = (key if isinstance(key, str) else f"_index_{key}" for key in part.path)
+            found = hdf5.item(group, "/".join(["observations", *keys]))
+            encoded = part.kind == "pixels" and getattr(found, "ndim", 9) <= len(part.shape)
+            parts.append(_decoded(found, part) if encoded else hdf5.numbers(found))
+        rewards, chances = hdf5.array(group, "rewards"), None
+        if hdf5.has(group, f"infos/{LOG_PROBABILITY}"):
+            chances = hdf5.array(group, f"infos/{LOG_PROBABILITY}").reshape(-1)[1:]
+            chances = chances if len(chances) == rewards.size else None
+        terminated = bool(hdf5.array(group, "terminations").reshape(-1)[-1:].any())
+        return Episode(tuple(parts), hdf5.array(group, "actions"), rewards, terminated, chances)
+
+    return _finished(stacked("Minari", map(episode, names)), spec, actions, reading)
+
+
+def _finished(log: Log, spec: ObservationSpec, actions: ActionSpec | None, reading: Reading) -> Log:
+    log.observations, log.observation_spec = spec.join(log.observations), spec
+    if actions is None or reading.given().keys() & {"action_kind", "action_count", "action_bounds"}:
+        return log
+    if actions.kind == "continuous" and not actions.bounded:
+        log.notes.append("The action space has no bounds, so the logged range stands in.")
+        return log
+    log.action_spec = actions
+    if actions.kind == "continuous" and log.actions.shape[1:] == actions.shape:
+        clipped = np.clip(log.actions, *(bound.reshape(actions.shape) for bound in actions.bounds))
+        if np.isfinite(log.actions).all() and (count := np.count_nonzero(clipped != log.actions)):
+            log.notes.append(f"Clipped {count:,} values of actions to the declared bounds.")
+            log.actions = clipped
+    return log
+
+
+def _stored_parts(found: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
+    limits.require_shallow(len(path))
+    if not isinstance(found, h5py.Group):
+        kind: Any = "pixels" if hdf5.numbers(found).dtype == np.uint8 else "real"
+        yield Part(path, kind, found.shape[1:])
+        return
+    keys = {int(n[7:]) if re.fullmatch(r"_index_\d+", n) else n: n for n in found}
+    for key in sorted(keys):
+        yield from _stored_parts(hdf5.item(found, keys[key]), (*path, key))
+
+
+def _decoded(frames: Any, part: Part) -> np.ndarray:
+    images = storage.allocate((len(frames), *part.shape), np.uint8)
+    for row, frame in enumerate(frames):
+        try:
+            with Image.open(io.BytesIO(bytes(frame)), formats=["JPEG"]) as image:
+                if image.size != part.shape[1::-1]:
+                    raise ValueError(f"its size is {image.size}")
+                images[row] = np.asarray(image).reshape(part.shape)
+        except (OSError, ValueError, TypeError, Image.DecompressionBombError) as error:
+            raise InputError(
+                f"row {row:,} of {part.name} is not a JPEG of shape {part.shape} ({error}). "
+                "Download the dataset again."
+            ) from error
+    return images
+
+
+def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> Episode:
+    """Every column has a row for the final observation, which is padding in all the others."""
+
+    def values(column: Any, shape: tuple[int, ...]) -> np.ndarray:
+        rows = len(column)
+        while pa.types.is_nested(column.type):
+            column = column.flatten()
+        return column.to_numpy(zero_copy_only=False).reshape(rows, *shape)
+
+    try:
+        paths = sorted(folder.glob("part-*"))
+        table = pa.concat_tables([_arrow_table(path) for path in paths])
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
+        parts = []
+        for part in spec.parts:
+            column = columns["observations"]
+            for key in part.path:
+                column = column.field(str(key))
+            encoded = pa.types.is_binary(column.type)
+            parts.append(
+                _decoded(column.to_pylist(), part) if encoded else values(column, part.shape)
+            )
+        taken = values(columns["actions"], actions.shape)[:-1]
+        rewards, ends = (values(columns[name], ())[:-1] for name in ("rewards", "terminations"))
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, LookupError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"episode {folder.name} is damaged ({error}). Save or download it again."
+        ) from error
+    return Episode(tuple(parts), taken, rewards, bool(ends[-1:].any()))
+
+
+def _arrow_table(path: Path) -> pa.Table:
+    if path.suffix == ".parquet":
+        file = pq.ParquetFile(path)
+        parquet.require_within_limits(file)
+        return file.read()
+    return pa.ipc.open_file(path).read_all()

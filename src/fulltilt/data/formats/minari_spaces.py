@@ -1,0 +1,84 @@
+"""Spaces as Minari writes them: strings of JSON inside its metadata."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data import limits
+
+
+def declared(
+    folder: Path, attributes: Mapping[str, Any]
+) -> tuple[ObservationSpec | None, ActionSpec | None]:
+    """Releases before 0.5 keep the metadata in attributes of the HDF5 file."""
+    path = folder / "metadata.json"
+    try:
+        metadata = attributes
+        if path.is_file():
+            limits.require(path.stat().st_size, limits.JSON_LINE_BYTES, "bytes of metadata", "")
+            metadata = json.loads(path.read_bytes())
+        seen, taken = (metadata.get(f"{name}_space") for name in ("observation", "action"))
+        return (
+            ObservationSpec.of(_space(json.loads(seen), 0)) if seen else None,
+            ActionSpec.of(_space(json.loads(taken), 0)) if taken else None,
+        )
+    except InputError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+        RecursionError,
+    ) as e:
+        raise InputError(f"its metadata is damaged ({e!r}). Save or download it again.") from e
+
+
+def _space(data: dict[str, Any], depth: int) -> spaces.Space:
+    limits.require_shallow(depth)
+    match data["type"]:
+        case "Box":
+            dtype = np.dtype(data["dtype"]).type
+            low, high = (np.array(data[k], dtype).reshape(data["shape"]) for k in ("low", "high"))
+            return spaces.Box(low, high, dtype=dtype)
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data.get("start", 0))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], start=data.get("start"))
+        case "MultiBinary":
+            return spaces.MultiBinary(data["n"])
+        case "Dict":
+            return spaces.Dict({k: _space(v, depth + 1) for k, v in data["subspaces"].items()})
+        case "Tuple":
+            return spaces.Tuple([_space(item, depth + 1) for item in data["subspaces"]])
+    raise InputError(
+        f"it has a space of type {data['type']}, which fulltilt cannot learn from. Load it with "
+        "Minari, and give the numbers to Dataset.from_arrays."
+    )
+
+
+def described(space: spaces.Space) -> dict[str, Any]:
+    data: dict[str, Any]
+    match space:
+        case spaces.Box():
+            data = {"shape": space.shape, "low": space.low.tolist(), "high": space.high.tolist()}
+        case spaces.Discrete():
+            data = {"n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            data = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        case spaces.MultiBinary():
+            data = {"n": np.array(space.n).tolist()}
+        case spaces.Dict():
+            return {"type": "Dict", "subspaces": {k: described(v) for k, v in space.items()}}
+        case _:
+            assert isinstance(space, spaces.Tuple)
+            return {"type": "Tuple", "subspaces": [described(item) for item in space]}
+    return {"type": type(space).__name__, "dtype": str(space.dtype), **data}

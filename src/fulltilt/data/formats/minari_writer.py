@@ -1,0 +1,77 @@
+"""Writing a dataset that Minari loads: HDF5, with pictures stored without loss."""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from gymnasium import spaces
+
+from fulltilt.data.formats import minari_spaces
+from fulltilt.data.formats.minari import HDF5_NAME, LOG_PROBABILITY
+
+# The first release that knows `jpeg_encoding`. Minari refuses a version that it has not heard of.
+_MINARI_VERSION = "0.5.3"
+
+
+class Writer:
+    def __init__(
+        self, folder: Path, observation_space: spaces.Space, action_space: spaces.Space
+    ) -> None:
+        self._folder, self._spaces = folder / "data", (observation_space, action_space)
+        self._folder.mkdir(parents=True)
+        self._file = h5py.File(self._folder / HDF5_NAME, "w", track_order=True)
+        self.episodes = self.steps = 0
+
+    def add(
+        self, seed: int, observations: Any, chances: np.ndarray | None, **columns: np.ndarray
+    ) -> None:
+        """`observations` has a row more than the actions, rewards, terminations and truncations."""
+        group, steps = self._file.create_group(f"episode_{self.episodes}"), len(columns["rewards"])
+        group.attrs.update(id=self.episodes, seed=seed, total_steps=steps)
+        _store(group, "observations", observations, self._spaces[0])
+        group.update(columns)
+        if chances is not None:
+            # The first row of an info belongs to the reset.
+            group[f"infos/{LOG_PROBABILITY}"] = np.append(0.0, chances)
+        self.episodes, self.steps = self.episodes + 1, self.steps + steps
+
+    def finish(self, name: str, algorithm: str, env_spec: Any) -> None:
+        self._file.flush()
+        name = re.sub(r"[^\w-]", "_", name)
+        seen, taken = (json.dumps(minari_spaces.described(space)) for space in self._spaces)
+        metadata = {
+            "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+            "minari_version": _MINARI_VERSION,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "total_episodes": self.episodes,
+            "total_steps": self.steps,
+            "dataset_size": round((self._folder / HDF5_NAME).stat().st_size / 1e6, 1),
+            "observation_space": seen,
+            "action_space": taken,
+            "algorithm_name": algorithm,
+        }
+        # An environment that was built from code has no description in JSON.
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            metadata["env_spec"] = env_spec.to_json()
+        (self._folder / "metadata.json").write_text(json.dumps(metadata), encoding="utf-8")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _store(group: h5py.Group, name: str, values: Any, space: spaces.Space) -> None:
+    if isinstance(space, spaces.Dict):
+        for key, inner in space.items():
+            _store(group.require_group(name), key, values[key], inner)
+    elif isinstance(space, spaces.Tuple):
+        for index, inner in enumerate(space):
+            _store(group.require_group(name), f"_index_{index}", values[index], inner)
+    else:
+        is_picture = space.dtype == np.uint8 and values.ndim > 2
+        compression = "gzip" if is_picture else None
+        group.create_dataset(name, data=values.astype(space.dtype), compression=compression)

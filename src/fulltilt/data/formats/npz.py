@@ -1,0 +1,156 @@
+"""NumPy's .npz. It has no schema, so arrays are matched by name and layouts told by length."""
+
+import math
+import zipfile
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fulltilt.core.errors import InputError
+from fulltilt.data import arrays, continuity, roles, storage
+from fulltilt.data.log import Log
+from fulltilt.data.reading import Reading
+
+
+def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
+    names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    extras = {roles.plain(name): name for name in names}
+    found = roles.assign(names, reading, lambda name: "list", noun="array")
+
+    def get(*chosen: str | None) -> Any:
+        values = {name: _array(archive, name) for name in chosen if name}
+        return values if len(values) > 1 else next(iter(values.values()), None)
+
+    if len(found.action) > 1:
+        raise InputError("the action is in several arrays. Stack them into one.")
+    seen, following = get(*found.observation), get(*found.next_observation)
+    if isinstance(following, dict):
+        following = dict(zip(found.observation, following.values(), strict=True))
+    columns = {
+        "observations": seen,
+        "next_observations": following,
+        "actions": get(*found.action),
+        "rewards": get(found.reward),
+        "log_probabilities": get(found.log_probability),
+        "starts": get(extras.get("episode_starts")),
+        "episode": get(*found.episode[:1]),
+        **{name: get(getattr(found, name)) for name in ("terminated", "truncated", "done")},
+    }
+    if found.probability and (chances := get(found.probability)).size == columns["rewards"].size:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            columns["log_probabilities"] = np.log(chances)
+    cuts = None
+    if sum(n > 1 for n in columns["rewards"].shape) > 1:
+        padding = get(extras.get("mask") or extras.get("lengths") or extras.get("episode_lengths"))
+        columns, cuts = _flattened(columns, padding, reading)
+    return continuity.cut_at_jumps(_log(columns, cuts, found.notes))
+
+
+def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> Log:
+    rewards = arrays.column("rewards", columns["rewards"])
+    rows = len(rewards)
+    terminated, truncated, done, starts = (
+        None if columns[name] is None else arrays.flags(name, columns[name], rows)
+        for name in ("terminated", "truncated", "done", "starts")
+    )
+    cuts = np.zeros(rows, bool) if cuts is None else cuts
+    if starts is not None:
+        cuts = cuts | np.roll(starts, -1)
+    if columns["episode"] is not None:
+        ids = arrays.column("episode", columns["episode"], rows)
+        cuts = cuts | (ids != np.roll(ids, -1))
+        if np.count_nonzero(np.diff(ids)) >= len(np.unique(ids)):
+            raise InputError("its episodes are interleaved. Sort them, or save it as a table.")
+    terminations, ended, mixed = roles.endings(terminated, truncated, done, cuts, notes)
+    ended[-1] = True
+    log = Log(
+        format="npz",
+        rewards=rewards,
+        terminations=terminations,
+        truncations=ended,
+        mixed_endings=mixed,
+        notes=notes,
+        **{k: columns[k] for k in ("observations", "next_observations", "actions")},
+        log_probabilities=columns["log_probabilities"],
+    )
+    seen = log.observations
+    extra = len(next(iter(seen.values())) if isinstance(seen, dict) else seen) - rows
+    if log.next_observations is None and extra in (ended.sum(), 1):
+        closed = ended if extra > 1 else np.arange(rows) == rows - 1
+        source = np.repeat(np.arange(rows), 1 + closed)
+        log.finals = np.diff(source, prepend=-1) == 0
+        for name in ("actions", "rewards", "terminations", "truncations", "log_probabilities"):
+            if (values := getattr(log, name)) is not None:
+                setattr(log, name, arrays.numeric(name, values, rows)[source])
+        notes.append(f"Took the {extra:,} extra rows of observations for final ones.")
+    return log
+
+
+def _flattened(
+    columns: dict[str, Any], padding: np.ndarray | None, reading: Reading
+) -> tuple[dict[str, Any], np.ndarray]:
+    """From two leading axes to rows, and the rows that end a sequence."""
+    shape = columns["rewards"].shape[:2]
+    if reading.layout == "auto" and padding is None:
+        raise InputError(
+            f"rewards has shape {shape}. Is that (episode, step) or (step, environment)? Say so "
+            "with --layout episodes or --layout environments."
+        )
+    swap = reading.layout == "environments"
+    count, steps = shape[::-1] if swap else shape
+    real = np.ones((count, steps), bool)
+    if padding is not None:
+        if padding.shape not in (shape, (count,)):
+            raise InputError(f"the mask or lengths has shape {padding.shape}. Give {shape}.")
+        real = np.arange(steps) < padding[:, None] if padding.ndim == 1 else padding != 0
+        real = real.T if swap and padding.ndim > 1 else real
+    elif not swap:
+        # Without lengths, whatever follows an end flag is padding.
+        for name in ("terminated", "truncated", "done"):
+            if columns[name] is not None and columns[name].size == real.size:
+                flags = columns[name].reshape(shape) != 0
+                real &= np.cumsum(flags, axis=1) - flags == 0
+
+    def rows(name: str, values: Any, first: int = 0) -> Any:
+        if values is None or isinstance(values, dict):
+            return values and {key: rows(name, item, first) for key, item in values.items()}
+        values = values.swapaxes(0, 1) if swap and values.ndim > 1 else values
+        longer = name == "observations"
+        if values.shape[:2] not in ((count, steps), (count, steps + longer)):
+            raise InputError(
+                f"{name} has shape {values.shape}, but rewards has {shape}. Align them."
+            )
+        return values[:, first : first + steps][real]
+
+    flat, seen = (
+        {name: rows(name, values) for name, values in columns.items()},
+        columns["observations"],
+    )
+    part = next(iter(seen.values())) if isinstance(seen, dict) else seen
+    if part.shape[not swap] > steps:
+        flat["next_observations"] = rows("observations", seen, first=1)
+    return flat, (real & ~np.pad(real[:, 1:], ((0, 0), (0, 1))))[real]
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    """Read piece by piece, after its header has shown that it is plain and fits."""
+    with archive.open(f"{name}.npy") as file:
+        try:
+            old = npy.read_magic(file) == (1, 0)
+            header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, fortran, dtype = header(file)
+        except (ValueError, SyntaxError, TypeError) as error:
+            raise InputError(f"{name} is damaged ({error}). Save the file again.") from error
+        if dtype.kind not in "biuf" or not shape:
+            raise InputError(
+                f"{name} holds {dtype} of shape {shape}, and objects are never unpickled. Save "
+                "flat arrays of numbers, with a row for each step."
+            )
+        if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{name}.npy").file_size:
+            raise InputError(f"{name} is cut short. Save the file again.")
+        array = storage.allocate(shape[::-1] if fortran else shape, dtype.newbyteorder("="))
+        for piece in storage.pieces(array.shape):
+            target = array[piece]
+            target[...] = np.frombuffer(file.read(target.nbytes), dtype).reshape(target.shape)
+    return array.T if fortran else array

@@ -1,0 +1,166 @@
+"""What a dataset holds, and what in it may hinder learning."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fulltilt.data import continuity, episodes, roles
+from fulltilt.data.dataset import Dataset
+from fulltilt.data.statistics import moments
+
+_QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}
+_ROWS_SAMPLED = 200_000
+# So many times the width of the middle 80% of a column, beyond its median.
+_FAR = 100
+
+
+@dataclass(frozen=True)
+class Inspection:
+    format: str
+    episodes: int
+    transitions: int
+    terminated: int
+    truncated: int
+    observation: str
+    action_kind: str
+    action: str
+    has_probabilities: bool
+    mean_return: float
+    returns: dict[str, float]
+    lengths: dict[str, float]
+    guesses: list[str]
+    warnings: list[str]
+
+
+def inspect(data: Dataset | str | os.PathLike[str], **reading: Any) -> Inspection:
+    """The keywords are those of `Dataset.load`."""
+    data = data if isinstance(data, Dataset) else Dataset.load(data, **reading)
+    spec, returns, terminated = data.observation_spec, data.episode_returns, data.terminations.sum()
+    checks = (_about_observations, _about_actions, _about_endings, _about_rewards)
+    return Inspection(
+        format=data.format,
+        episodes=len(returns),
+        transitions=len(data),
+        terminated=int(terminated),
+        truncated=int(len(returns) - terminated),
+        observation=f"{spec.size} values: {roles.listed([name for name, _ in spec.columns])}"
+        if spec.columns
+        else str(spec),
+        action_kind="continuous" if data.action_spec.kind == "continuous" else "discrete",
+        action=_described_action(data),
+        has_probabilities=data.log_probabilities is not None,
+        mean_return=float(returns.mean()),
+        returns=_spread(returns),
+        lengths=_spread(episodes.lengths(data._ended)),
+        guesses=list(data.notes),
+        warnings=[warning for check in checks for warning in check(data)],
+    )
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    return {name: float(np.quantile(values, share)) for name, share in _QUANTILES.items()}
+
+
+def _described_action(data: Dataset) -> str:
+    spec = data.action_spec
+    if spec.labels:
+        return f"{spec}: {' x '.join(roles.listed(list(map(str, x))) for x in spec.labels)}"
+    return f"{spec}, from {spec.bounds[0].min():.4g} to {spec.bounds[1].max():.4g}"
+
+
+def _action_names(data: Dataset) -> list[str]:
+    spec = data.action_spec
+    numbered = ["action" + f"[{i}]" * (spec.size > 1) for i in range(spec.size)]
+    return list(spec.columns) if len(spec.columns) == spec.size else numbered
+
+
+def _about_observations(data: Dataset) -> Iterator[str]:
+    spec, start = data.observation_spec, 0
+    for part, array in zip(spec.parts, spec.split(data.observations), strict=True):
+        names, start = np.array(spec.feature_names[start : start + part.size]), start + part.size
+        if part.kind != "real":
+            continue
+        if (constant := moments(array)[1] == 0).any():
+            yield (
+                f"Constant, so the policy will ignore any later change: "
+                f"{roles.listed(names[constant].tolist())}."
+            )
+        every = -(-array.size // (20 * _ROWS_SAMPLED))
+        sample = array[::every].reshape(-1, part.size).astype(np.float64)
+        low, middle, high = np.quantile(sample, [0.1, 0.5, 0.9], axis=0)
+        far = (high > low) & (np.abs(sample - middle).max(0) > _FAR * (high - low))
+        if far.any():
+            yield (
+                f"Values far outside the rest will upset the scaling of "
+                f"{roles.listed(names[far].tolist())}. If they mean no reading, name them with "
+                "--missing, and add --skip-bad-rows."
+            )
+        copies = (sample == data.rewards[::every, None]).all(0) & ~constant
+        if copies.any() and spec.columns:
+            yield (
+                f"{roles.listed(names[copies].tolist())} equals the reward, which a policy cannot "
+                "know before it acts. Leave it out with --ignore-columns."
+            )
+
+
+def _about_actions(data: Dataset) -> Iterator[str]:
+    spec = data.action_spec
+    columns = data.actions.reshape(len(data), -1).T
+    for index, (name, column) in enumerate(zip(_action_names(data), columns, strict=True)):
+        if column.min() == column.max():
+            yield f"{name} is constant, so the log cannot show what any other action would do."
+        if spec.kind == "continuous" or spec.counts[index] > 2 * len(data) + 1000:
+            continue
+        choices = spec.values[index]
+        shown = np.array(spec.labels[index] if spec.labels else choices).astype(str)
+        counts = np.bincount(np.searchsorted(choices, column), minlength=len(choices))
+        rare = (counts > 0) & (counts < min(30, len(data) / len(choices) / 20))
+        for which, how in ((counts == 0, "never taken"), (rare, "seldom taken")):
+            if which.any():
+                values = roles.listed(shown[which].tolist())
+                yield f"Actions {how}, whose worth is a guess: {name} = {values}."
+    chances = data.log_probabilities
+    if chances is None or np.ptp(chances) > 0:
+        return
+    if not chances.any():
+        yield "Every logged probability is 1, so importance sampling can judge no other policy."
+    elif spec.kind != "continuous" and abs(chances[0] + np.log(spec.counts).sum()) > 0.05:
+        yield "Every logged probability is the same, but not uniform. It may be a placeholder."
+
+
+def _about_endings(data: Dataset) -> Iterator[str]:
+    sizes = episodes.lengths(data._ended)
+    suspect = np.count_nonzero(episodes.at_time_limit(data._ended) & data.terminations)
+    at_next_length = np.count_nonzero(sizes == sizes.max() - 1)
+    if suspect > 2 * at_next_length and suspect > 1:
+        yield (
+            f"{suspect:,} episodes terminate at the greatest length, {sizes.max():,} steps. "
+            "If that is a time limit, values will be too low near it: use --endings by-length."
+        )
+    if len(sizes) < 10:
+        yield f"With {len(sizes)} episodes, validation and estimates of the return will be rough."
+    if len(sizes) > 1 and (sizes == 1).mean() > 0.5 and data.terminations.mean() < 0.5:
+        yield "Most episodes are one truncated step, so returns and histories mean little."
+    rows = np.flatnonzero(data.truncations[:-1])[:1000]
+    if isinstance(data.observations, np.ndarray) and len(rows) > 2:
+        pairs = np.stack([rows, rows + 1], axis=1).ravel()
+        seen = data.observations[pairs]
+        if (
+            np.ptp(seen, axis=0).any()
+            and not continuity.jumps(seen, data.next_observations[pairs])[::2].any()
+        ):
+            yield (
+                "Each truncated episode leads to the next one's first observation. If there was a "
+                "reset between them, leave the next observations out with --ignore-columns."
+            )
+
+
+def _about_rewards(data: Dataset) -> Iterator[str]:
+    if np.ptp(data.rewards) == 0 and not (data.rewards[0] and data.terminations.any()):
+        yield (
+            f"Every reward is {data.rewards[0]:g} and nothing else tells good from bad, so only "
+            "cloning can learn. If episodes end in success or failure, see --endings."
+        )

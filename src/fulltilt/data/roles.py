@@ -1,0 +1,238 @@
+"""Which column is what. A name that the user gives wins, and the rest is matched to usual names."""
+
+import fnmatch
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from fulltilt.core.errors import InputError, nearest
+from fulltilt.data.reading import Reading, flag
+
+Content = Literal["number", "list", "text", "empty"]
+
+_OBSERVATION = r"(obs|observations?|states?|features?)(_.+|\d+)?|[so]_?\d+"
+# Each role's patterns, the surest first. The first that matches anything is the only one used.
+_USUAL = {
+    "log_probability": [r"(action_?|behaviou?r_?)?log_?(p|probs?|probability|probabilities)"],
+    "probability": [
+        r"(action|behaviou?r)_?prob(s|ability|abilities)?|propensity(_?score)?|pscore",
+        r"all_action_probabilities|prob(s|ability)?",
+    ],
+    "reward": [r"rewards?|rews?|r"],
+    "terminated": [r"(is_?)?(terminals?|terminateds?|terminations?)"],
+    "truncated": [r"(is_?)?(time_?outs?|truncateds?|truncations?)"],
+    "done": [r"(is_?)?dones?|is_?last"],
+    "episode": [
+        r"(episodes?|eps|ep|trajectory|traj)(_?(ids?|number|no|index|idx))?",
+        r"(run|session)(_?id)?|batch_?id",
+        r"(user|customer|patient|unit|machine|device)_?id",
+    ],
+    "order": [r"t|(time_?)?steps?|step_?(id|index|idx|number|no)|transition_?number"],
+    "time": [r"time_?stamps?|date_?time|time|ts", r"date"],
+    "agent": [r"agent_?(id|index)|env_?(id|index)"],
+    "action": [r"(actions?|act)(?!_(dist|mask|prob|log))(_.+|\d+)?|[au](_?\d+)?"],
+}
+_SEVERAL = ("observation", "next_observation", "action", "episode")
+# What would tell a policy which row it is on, or how things turned out.
+_LEAKS = (
+    r"|unnamed.*|index|idx|row|level_0|(.*_)?(id|uuid|name|date|timestamp)|(prev|next|episode)_.*"
+    r"|(.*_)?(returns?|outcomes?|rewards?|probs?|advantages?|rtg)(_.*)?|value_targets|vf_preds"
+    r"|q_values|weights|infos?(_.*)?|action_.*|mask|lengths|type"
+)
+
+
+@dataclass
+class Roles:
+    observation: list[str] = field(default_factory=list)
+    next_observation: list[str] = field(default_factory=list)
+    action: list[str] = field(default_factory=list)
+    episode: list[str] = field(default_factory=list)
+    reward: str = ""
+    order: str | None = None
+    time: str | None = None
+    agent: str | None = None
+    terminated: str | None = None
+    truncated: str | None = None
+    done: str | None = None
+    probability: str | None = None
+    log_probability: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def plain(name: str) -> str:
+    """`Next Obs[0] (m)`, `nextObs.0` and `next_obs_0` are all the same name."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unicodedata.normalize("NFKC", name))
+    name = re.sub(r"(?<=.)\s*(\([^\d)][^)]*\)|\s\[[^\d\]][^\]]*\])\s*$", "", name)
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def is_counter(name: str) -> bool:
+    return bool(re.fullmatch(_USUAL["order"][0], plain(name)))
+
+
+def familiarity(names: Sequence[str], reading: Reading) -> int:
+    """How many of these cells could be names in a header."""
+    usual = "|".join([_OBSERVATION, *(pattern for role in _USUAL.values() for pattern in role)])
+    known = {name for name in names if re.fullmatch(usual, plain(name))}
+    for role in Roles.__annotations__:
+        known.update(name for given in _given(reading, role) for name in _matches(given, names))
+    return len(known)
+
+
+def assign(
+    names: Sequence[str], reading: Reading, content: Callable[[str], Content], noun: str = "column"
+) -> Roles:
+    ignored = _named(reading.ignore_columns, names, noun)
+    named = {role: _named(_given(reading, role), names, noun) for role in Roles.__annotations__}
+    for name, count in Counter(name for group in named.values() for name in group).items():
+        if count > 1 and name not in set(named["observation"]) & set(named["order"]):
+            raise InputError(f"{name!r} is given for two roles. Give it for one.")
+    taken = {*ignored, *(name for group in named.values() for name in group)}
+    free = {name: plain(name) for name in names if name not in taken}
+    guessed = {}
+    for role, patterns in _USUAL.items():
+        matches = ([n for n, p in free.items() if re.fullmatch(x, p)] for x in patterns)
+        if not named[role] and (found := next(filter(None, matches), [])):
+            guessed[role] = _unambiguous(role, found)
+            free = {name: text for name, text in free.items() if name not in found}
+    for given, other in (
+        ("probability", "log_probability"),
+        ("order", "time"),
+        ("episode", "agent"),
+    ):
+        if named[given]:
+            guessed.pop(other, None)
+    if not named["observation"]:
+        guessed["observation"] = _observation(free, content)
+    chosen = named | guessed
+    for role in ("action", "reward", "observation"):
+        if not chosen[role]:
+            raise InputError(
+                f"which {noun} holds the {role}? Name it with {_flag(role)}. The {noun}s are "
+                f"{listed(names)}."
+            )
+    if not named["next_observation"]:
+        chosen["next_observation"] = guessed["next_observation"] = _next(
+            chosen["observation"], free
+        )
+    elif len(named["next_observation"]) != len(chosen["observation"]):
+        raise InputError(f"the next observation needs a {noun} for each of the observation's.")
+    used = {name for group in chosen.values() for name in group}
+    for name, count in Counter(names).items():
+        if count > 1 and name in used:
+            raise InputError(f"{count} {noun}s are called {name!r}. Rename all but one.")
+    said = [
+        f"{role.replace('_', ' ')}: {listed(found)}" for role, found in guessed.items() if found
+    ]
+    notes = [f"Guessed from the names: {'; '.join(reversed(said))}."] * bool(said)
+    if unused := [name for name in names if name and name not in used and name not in ignored]:
+        notes.append(f"Left out: {listed(unused)}.")
+    values: dict[str, Any] = {r: g if r in _SEVERAL else g[0] for r, g in chosen.items() if g}
+    return Roles(**values, notes=notes)
+
+
+def endings(
+    terminated: Any, truncated: Any, done: Any, cuts: np.ndarray, notes: list[str]
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """From the flags that a log has: terminations, all endings, and whether the two are mixed."""
+    present = [flags for flags in (terminated, truncated, done) if flags is not None]
+    ended = np.logical_or.reduce([cuts, *present])
+    if not present:
+        notes.append("Nothing marks terminations, so episodes count as cut short (see --endings).")
+    if terminated is not None or done is None:
+        return np.zeros_like(cuts) if terminated is None else terminated, ended, False
+    return (done, ended, True) if truncated is None else (done & ~truncated, ended, False)
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = [name if len(name) <= 40 else name[:37] + "..." for name in names]
+    if len(shown) > 12:
+        return f"{', '.join(shown[:8])} and {len(shown) - 8:,} more, up to {shown[-1]}"
+    return ", ".join(shown)
+
+
+def _flag(role: str) -> str:
+    role = {"time": "order", "agent": "episode"}.get(role, role)
+    return flag(f"{role}_column{'s' * (role in _SEVERAL)}")
+
+
+def _given(reading: Reading, role: str) -> Sequence[str]:
+    one = getattr(reading, f"{role}_column", None)
+    return [one] if one else getattr(reading, f"{role}_columns", ())
+
+
+def _matches(given: str, names: Sequence[str]) -> list[str]:
+    if given in names:
+        return [given]
+    same = [name for name in names if name and plain(name) == plain(given)]
+    if same and not re.search(r"[*?]", given):
+        return same
+    return _in_order(
+        [n for n in names if n and fnmatch.fnmatchcase(n.casefold(), given.casefold())]
+    )
+
+
+def _named(patterns: Sequence[str], names: Sequence[str], noun: str) -> list[str]:
+    for given in patterns:
+        if not _matches(given, names):
+            hint = nearest(given, names) or f" The {noun}s are {listed(names)}."
+            raise InputError(f"it has no {noun} {given!r}.{hint}")
+    return list(dict.fromkeys(name for given in patterns for name in _matches(given, names)))
+
+
+def _in_order(names: list[str]) -> list[str]:
+    """Columns that differ only in a number go by that number. Any others keep the file's order."""
+    if len({re.sub(r"\d+", "0", plain(name)) for name in names}) > 1:
+        return names
+    return sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d{1,18}", plain(name))])
+
+
+def _unambiguous(role: str, found: list[str]) -> list[str]:
+    families = {re.sub(r"(_.+|\d+)$", "_", plain(name)) for name in found}
+    distinct = len({plain(name) for name in found}) == len(found)
+    if len(found) > 1 and (role != "action" or len(families) > 1 or not distinct):
+        raise InputError(
+            f"which holds the {role.replace('_', ' ')}: {' or '.join(map(repr, found[:6]))}? Name "
+            f"it with {_flag(role)}."
+        )
+    return _in_order(found)
+
+
+def _before_next(text: str) -> str | None:
+    """The name of which this one is the next value."""
+    shorter = re.sub(r"^(next_?|new_)|_next(?=_|$)", "", text, count=1)
+    return shorter if shorter != text else None
+
+
+def _observation(free: dict[str, str], content: Callable[[str], Content]) -> list[str]:
+    texts = set(free.values())
+    current = {n: text for n, text in free.items() if _before_next(text) not in texts}
+    usual = [name for name, text in current.items() if re.fullmatch(_OBSERVATION, text)]
+    others = [n for n, text in current.items() if n not in usual and not re.fullmatch(_LEAKS, text)]
+    others = [name for name in others if content(name) in ("number", "list")]
+    rivals = {re.sub(r"^obs[a-z]*|s?(_.*|\d*)$", "", free[name]) or "obs" for name in usual}
+    lone = len(usual) == 1 and others and content(usual[0]) != "list" and free[usual[0]].isalpha()
+    if lone or len(rivals) > 1:
+        raise InputError(
+            f"which of these make up the observation: {listed(usual + others)}? Name them with "
+            f"{_flag('observation')}."
+        )
+    return _in_order(usual or others)
+
+
+def _next(observation: list[str], free: dict[str, str]) -> list[str]:
+    after = {_before_next(text): name for name, text in free.items() if name not in observation}
+    found = [after[plain(name)] for name in observation if plain(name) in after]
+    found = found or _in_order([n for t, n in after.items() if t and re.fullmatch(_OBSERVATION, t)])
+    if found and len(found) != len(observation):
+        raise InputError(
+            f"is {listed(found)} the next observation? That is {len(found)} of its "
+            f"{len(observation)} columns. Name them all with {_flag('next_observation')}, or "
+            f"leave them out with {flag('ignore_columns')}."
+        )
+    return found

@@ -1,0 +1,34 @@
+"""What scalers need to know about a dataset."""
+
+import numpy as np
+
+from fulltilt.core.algorithm import Statistics
+from fulltilt.data import episodes, storage
+from fulltilt.data.dataset import Dataset
+
+
+def moments(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the standard deviation of each value of a row."""
+    flat = array.reshape(len(array), -1)
+    # Sums are taken about the first row, which keeps a constant column's spread at exactly 0.
+    origin = flat[0].astype(np.float64)
+    total, squares = np.zeros_like(origin), np.zeros_like(origin)
+    for piece in storage.pieces(flat.shape):
+        offsets = flat[piece] - origin
+        total += offsets.sum(0)
+        squares += np.einsum("rc,rc->c", offsets, offsets)
+    variance = np.maximum(squares / len(flat) - (total / len(flat)) ** 2, 0)
+    return origin + total / len(flat), np.sqrt(variance)
+
+
+def statistics(data: Dataset) -> Statistics:
+    """Pixels and categories are already in [0, 1] once encoded, and are left so."""
+    spec = data.observation_spec
+    parts = [
+        moments(array) if part.kind == "real" else (np.zeros(part.size), np.ones(part.size))
+        for part, array in zip(spec.parts, spec.split(data.observations), strict=True)
+    ]
+    mean, std = (np.concatenate(column).astype(np.float32) for column in zip(*parts, strict=True))
+    returns = episodes.returns(data.rewards, data._ended)
+    reward_size = np.sqrt(np.mean(np.square(data.rewards, dtype=np.float64)))
+    return Statistics(mean, std, float(reward_size), float(returns.min()), float(returns.max()))

@@ -1,0 +1,94 @@
+"""Arrays that may be larger than memory. Those live in a temporary file, which the system maps."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fulltilt.core import memory
+from fulltilt.core.errors import InputError
+
+_PIECE_VALUES = 1_000_000
+# Loading holds an array up to three times: as read, as observations and as next observations.
+_SHARE_OF_MEMORY = 1 / 4
+
+
+def on_disk(array: Any) -> bool:
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and array._mmap is not None:  # type: ignore[attr-defined]
+            return True
+        array = array.base
+    return False
+
+
+def fits_in_memory(size: int) -> bool:
+    return size < _PIECE_VALUES or size <= _SHARE_OF_MEMORY * memory.available_bytes()
+
+
+def allocate(shape: Sequence[int], dtype: DTypeLike, *, disk: bool = False) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if not size or (not disk and fits_in_memory(size)):
+        return np.empty(shape, dtype)
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    if size > free / 2:
+        raise InputError(
+            f"an array of shape {tuple(shape)} needs {memory.readable(size)}, too much for "
+            f"memory and over half of the {memory.readable(free)} free in {tempfile.gettempdir()}. "
+            "Use fewer episodes, or point TMPDIR at a larger disk."
+        )
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, dtype, "w+", shape=tuple(shape))
+
+
+def pieces(shape: Sequence[int]) -> Iterator[slice]:
+    """Ranges of rows that are small enough to copy."""
+    rows = max(1, _PIECE_VALUES // max(1, math.prod(shape[1:])))
+    return (slice(start, start + rows) for start in range(0, shape[0], rows))
+
+
+def take(array: np.ndarray, rows: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
+    """A copy of these rows. What is on disk stays on disk."""
+    taken = allocate((len(rows), *array.shape[1:]), dtype or array.dtype, disk=on_disk(array))
+    for piece in pieces(taken.shape):
+        taken[piece] = array[rows[piece]]
+    return taken
+
+
+def joined(arrays: list[Any]) -> np.ndarray:
+    """One after another. The list is emptied on the way, so that the data is not held twice."""
+    shape = (sum(len(array) for array in arrays), *arrays[0].shape[1:])
+    whole, start = allocate(shape, np.result_type(*{array.dtype for array in arrays})), 0
+    arrays.reverse()
+    while arrays:
+        array = arrays.pop()
+        for piece in pieces(array.shape):
+            values = array[piece]
+            whole[start : start + len(values)] = values
+            start += len(values)
+    return whole
+
+
+class Pile:
+    """Rows that arrive in batches. Once they are many, further batches wait on disk."""
+
+    def __init__(self) -> None:
+        self._batches: list[np.ndarray] = []
+        self._bytes = 0
+
+    def add(self, batch: np.ndarray) -> None:
+        self._batches.append(batch)
+        self._bytes += batch.nbytes
+        if not fits_in_memory(self._bytes):
+            # Every mapped file holds a descriptor, so batches go there many at a time.
+            waiting = [batch for batch in self._batches if not on_disk(batch)]
+            del self._batches[-len(waiting) :]
+            spilled = allocate((sum(map(len, waiting)), *batch.shape[1:]), batch.dtype, disk=True)
+            self._batches.append(np.concatenate(waiting, out=spilled))
+            self._bytes = 0
+
+    def whole(self) -> np.ndarray:
+        return joined(self._batches)

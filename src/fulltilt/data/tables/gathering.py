@@ -1,0 +1,156 @@
+"""Reading the columns that have a role, batch by batch, into compact arrays."""
+
+import bisect
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulltilt.core.errors import InputError
+from fulltilt.data import limits, storage
+from fulltilt.data.reading import Reading
+from fulltilt.data.roles import Roles
+from fulltilt.data.tables import cells
+from fulltilt.data.tables.cells import Cells
+from fulltilt.data.tables.table import Batch, Table
+
+_SINGLE = ("reward", "terminated", "truncated", "done", "log_probability", "probability")
+
+
+class Gathered:
+    """Rows as the files hold them, less the blank ones. NaN stands for an empty cell."""
+
+    def __init__(self, roles: Roles, first: Table, reading: Reading) -> None:
+        self._reading = reading
+        groups = {
+            role: getattr(roles, role) for role in ("observation", "next_observation", "action")
+        }
+        groups |= {role: [getattr(roles, role)] for role in _SINGLE if getattr(roles, role)}
+        self.groups = {role: names for role, names in groups.items() if names}
+        # For each column of text actions, a number for each label in the order met.
+        self.labels: dict[str, dict[str, int]] = {
+            name: {} for name in roles.action if _holds_labels(first.sample[name], reading)
+        }
+        self._ids = {name: dict[str, int]() for name in (*roles.episode, roles.agent) if name}
+        self._clocks = {name: list[pa.Array]() for name in (roles.order, roles.time) if name}
+        self._numeric = [n for names in self.groups.values() for n in names if n not in self.labels]
+        reader = Cells(lambda row: "an early row", first.decimal, reading)
+        self.widths = {
+            name: reader.width(name, first.sample[name])
+            for name in self._numeric
+            if cells.content(first.sample[name]) == "list"
+        }
+        self._piles: dict[str, storage.Pile] = defaultdict(storage.Pile)
+        self._places: list[tuple[str, Callable[[int], str]]] = []
+        self._starts, self.rows = list[int](), 0
+
+    def add(self, table: Table, file: str, number: int) -> None:
+        names = list(dict.fromkeys([*self._numeric, *self.labels, *self._ids, *self._clocks]))
+        for name in names:
+            if name not in table.names:
+                raise InputError(f"it has no column {name!r}, which the first file has. Remove it.")
+        plain = [
+            name
+            for name in (*self._numeric, *self._clocks)
+            if cells.is_plain(table.sample[name], table.decimal)
+        ]
+        for batch in table.batches(names, plain):
+            batch = _without_blank_rows(batch, names)
+            if count := len(batch.columns[names[0]]):
+                self._add(batch, Cells(batch.place, table.decimal, self._reading))
+                self._piles["file"].add(np.full(count, number, np.int32))
+                self._places.append((file, batch.place))
+                self._starts.append(self.rows)
+                self.rows += count
+                limits.require(self.rows, limits.ROWS, "rows", "Use fewer episodes.")
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """By role, with axes (row, value)."""
+        return {role: self._piles[role].whole() for role in self.groups}
+
+    def ids(self) -> dict[str, np.ndarray]:
+        """For each column that identifies episodes, a number for each value in the order met."""
+        for name, known in self._ids.items():
+            for text in known:
+                if text.casefold() in ("total", "totals", "grand total", "sum"):
+                    raise InputError(f"column {name!r} has a row of {text!r}. Remove that row.")
+        return {name: self._piles[f"id {name}"].whole() for name in self._ids}
+
+    def files(self) -> np.ndarray:
+        return self._piles["file"].whole()
+
+    def clock(self, name: str) -> pa.Array:
+        chunks = self._clocks.pop(name)
+        if len({chunk.type for chunk in chunks}) > 1:
+            chunks = [chunk.cast(pa.string()) for chunk in chunks]
+        return pa.concat_arrays(chunks)
+
+    def column_of(self, role: str, value: int) -> str:
+        return [name for name in self.groups[role] for _ in range(self.widths.get(name, 1))][value]
+
+    def place(self, row: int) -> str:
+        index = bisect.bisect_right(self._starts, row) - 1
+        file, place = self._places[index]
+        return f"{file}: " * bool(file) + place(row - self._starts[index])
+
+    def _add(self, batch: Batch, reader: Cells) -> None:
+        for role, names in self.groups.items():
+            columns = []
+            for name in names:
+                column = batch.columns[name]
+                if name in self.labels:
+                    columns.append(_numbered(column, self.labels[name])[None])
+                elif name in self.widths:
+                    columns.append(reader.lists(name, column, self.widths[name]).T)
+                else:
+                    columns.append(reader.numbers(name, column)[None])
+            # An action may be a label such as an item's number, which float32 would round.
+            exact = role in ("action", "probability")
+            self._piles[role].add(np.concatenate(columns, dtype="f8" if exact else "f4").T)
+        for name, known in self._ids.items():
+            self._piles[f"id {name}"].add(_numbered(batch.columns[name], known))
+        for name, chunks in self._clocks.items():
+            column = batch.columns[name]
+            if cells.is_text(column) and cells.content(column[:200], "$^") == "number":
+                column = pa.array(reader.numbers(name, column))
+            chunks.append(column)
+
+
+def _holds_labels(sample: pa.Array, reading: Reading) -> bool:
+    if reading.action_kind == "continuous":
+        return False
+    return cells.content(sample, "true|false") == "text"
+
+
+def _numbered(column: pa.Array, known: dict[str, int]) -> np.ndarray:
+    if hasattr(column.type, "value_type"):
+        column = pa.array(map(str, column.to_pylist()))
+    encoded = column.dictionary_encode(null_encoding="encode")
+    texts = (
+        "" if x is None else unicodedata.normalize("NFC", str(x).strip())
+        for x in encoded.dictionary.to_pylist()
+    )
+    numbers = [
+        np.nan if x.casefold() in cells.NOTHING else known.setdefault(x, len(known)) for x in texts
+    ]
+    return np.array(numbers, np.float64)[encoded.indices.to_numpy()]
+
+
+def _without_blank_rows(batch: Batch, names: list[str]) -> Batch:
+    blank = None
+    for name in names:
+        column = batch.columns[name]
+        empty = column.is_null()
+        if cells.is_text(column):
+            empty = pc.or_kleene(
+                empty, pc.equal(pc.utf8_trim_whitespace(column.cast(pa.string())), "")
+            )
+        blank = empty if blank is None else pc.and_(blank, empty)
+        if not pc.any(blank).as_py():
+            return batch
+    kept, place = np.flatnonzero(~np.asarray(blank)), batch.place
+    columns = {name: batch.columns[name].take(kept) for name in names}
+    return Batch(columns, lambda row: place(int(kept[row])))

@@ -1,0 +1,35 @@
+"""Values from JSON as columns."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from fulltilt.data import limits
+
+
+def leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def columns(objects: Iterable[dict[str, Any]], names: Sequence[str]) -> dict[str, pa.Array]:
+    """With no names, every column."""
+    rows = [dict(leaves(record)) for record in objects]
+    names = names or list(dict.fromkeys(name for row in rows for name in row))
+    limits.require(len(names), limits.COLUMNS, "columns", "Put vectors in lists.")
+    return {name: column([row.get(name) for row in rows]) for name in names}
+
+
+def column(values: list[Any]) -> pa.Array:
+    """Values of mixed types become text, which is then read cell by cell."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return pa.array(
+            [None if x is None else json.dumps(x).strip('"') for x in values], pa.string()
+        )

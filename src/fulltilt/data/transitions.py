@@ -1,0 +1,88 @@
+"""From a log's rows to checked transitions. Every format passes through here."""
+
+from typing import Any
+
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data import action_specs, arrays, episodes, limits, storage
+from fulltilt.data.log import Log
+from fulltilt.data.reading import Reading
+
+
+def transitions(log: Log, reading: Reading) -> dict[str, Any]:
+    """The fields of a `Dataset`."""
+    reward = arrays.column("rewards", log.rewards).astype(np.float32)
+    rows, notes = len(reward), list(log.notes)
+    limits.require(rows, limits.ROWS, "rows", "Use fewer episodes.")
+    action = arrays.numeric("actions", log.actions, rows)
+    action_spec = log.action_spec or action_specs.by_type(action, reading)
+    action = arrays.actions_within(action, action_spec)
+    spec = log.observation_spec or ObservationSpec.of(arrays.observation_space_of(log.observations))
+    seen = arrays.observation_parts("observations", log.observations, spec, rows)
+
+    terminated = arrays.flags("terminations", log.terminations, rows)
+    ended = terminated.copy()
+    if log.truncations is not None:
+        ended |= arrays.flags("truncations", log.truncations, rows)
+    ended[-1] = True
+    finals = np.zeros(rows, bool) if log.finals is None else log.finals
+    if reading.reward_shift:
+        notes.append("Moved each reward one row up, so an episode's last row is its final state.")
+        finals = finals | (ended & ~np.roll(finals, -1))
+        reward = np.roll(reward, -1)
+
+    # From here on, arrays have an item for each step that took an action.
+    steps = np.flatnonzero(~finals)
+    if not len(steps):
+        raise InputError("every episode has one row, so no action has a result. Check the file.")
+    closed = np.roll(finals, -1)[steps] & (steps < rows - 1)
+    terminated = terminated[steps] | (closed & np.roll(terminated, -1)[steps])
+    ended, reward = ended[steps] | closed, reward[steps]
+    if reading.time_limit:
+        ended |= (episodes.times(ended) + 1) % reading.time_limit == 0
+    terminated, guesses = episodes.judged(terminated, ended, reading.endings, log.mixed_endings)
+    returns = episodes.returns(reward, ended)
+
+    if log.next_observations is None:
+        known = closed | ~ended
+        kept = known | terminated
+        if not kept.any():
+            raise InputError(
+                "every episode is one step long and truncated, so no step has a known result. "
+                "Give next_observations, or --endings terminated if each step stands alone."
+            )
+        if lost := np.count_nonzero(~kept):
+            guesses.append(
+                f"Dropped the last step of {lost:,} truncated episodes, as the log does not say "
+                "what it led to."
+            )
+        ended = ended | np.roll(~kept, -1)
+        # A terminated step needs no successor, so its own observation stands in.
+        following, next_rows = seen, (steps + known)[kept]
+    else:
+        kept, next_rows = np.ones(len(steps), bool), steps
+        following = arrays.observation_parts("next_observations", log.next_observations, spec, rows)
+
+    def observations(parts: tuple[np.ndarray, ...], rows: np.ndarray) -> Any:
+        pairs = zip(parts, spec.parts, strict=True)
+        return spec.join(tuple(storage.take(array, rows, part.dtype) for array, part in pairs))
+
+    steps, chances = steps[kept], log.log_probabilities
+    if chances is not None:
+        chances = arrays.column("log_probabilities", chances, rows)[steps].astype(np.float32)
+    return {
+        "observations": observations(seen, steps),
+        "actions": action[steps],
+        "rewards": reward[kept],
+        "terminations": terminated[kept],
+        "truncations": (ended & ~terminated)[kept],
+        "next_observations": observations(following, next_rows),
+        "episode_returns": returns,
+        "observation_spec": spec,
+        "action_spec": action_spec,
+        "log_probabilities": chances,
+        "format": log.format,
+        "notes": (*notes, *guesses),
+    }

@@ -1,0 +1,101 @@
+"""Starting a run from another one's networks, optimisers and scalers."""
+
+import dataclasses
+import os
+from typing import Any
+
+from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine import backend
+from fulltilt.engine.loop import Loop
+from fulltilt.engine.sources import Source, origin_of
+from fulltilt.runs import trees
+from fulltilt.runs.config import Config, Origin
+from fulltilt.runs.evaluation import require_fit
+from fulltilt.runs.run import Run, load_for
+
+
+def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
+    earlier = given if isinstance(given, Run) else load_for(given, algo)
+    then, now = type(earlier.algo), type(algo)
+    if not (issubclass(then, now) or issubclass(now, then)):
+        raise InputError(
+            f"The run to start from is {then.__name__}, not {now.__name__}. Use the same algorithm."
+        )
+    return earlier
+
+
+def fitted(source: Source, task: Task) -> Source:
+    """The source, in the earlier run's spaces. Its networks would mean nothing in any others."""
+    if isinstance(source, Dataset):
+        return source._aligned(task.observations, task.actions)
+    require_fit(task, source)
+    own, given = task.actions, source.actions
+    (low, high), (env_low, env_high) = own.bounds, given.bounds
+    slack = 1e-5 * (high - low)
+    beyond = (low < env_low - slack).any() or (high > env_high + slack).any()
+    if source.observations != task.observations or (own.kind == "continuous" and beyond):
+        raise InputError(
+            f"The run to start from takes a {task.observations} and acts in {own.space()}, which "
+            f"{source.name} does not. Train it on data with that environment's spaces."
+        )
+    return source
+
+
+def task_of(earlier: Run, source: Source, steps: int) -> Task:
+    task = dataclasses.replace(earlier._config.task, steps=steps)
+    if isinstance(source, Dataset) or source.actions.kind != task.actions.kind:
+        return task
+    actions = dataclasses.replace(task.actions, dtype=source.actions.dtype)
+    return dataclasses.replace(task, actions=actions)
+
+
+def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Dataset | None]:
+    """The run with its start recorded, and the dataset that shares each batch with replay."""
+    config = dataclasses.replace(config, start=str(earlier.path or earlier))
+    then = earlier._config
+    origin = then.source if then.loop == "dataset" else then.offline_data
+    online = config.loop != "dataset" and config.algo.plan().uses_replay
+    if not (online and config.options.offline_share) or (origin is None and given is None):
+        return config, None
+    if given is None and earlier._data is not None:
+        given = earlier._data
+    data = _opened(config, origin, given)
+    return dataclasses.replace(config, offline_data=origin_of(data)), data
+
+
+def same_data(config: Config, given: Any) -> Dataset | None:
+    """The mixed dataset of a run that is resumed."""
+    if config.offline_data is None:
+        return None
+    data = _opened(config, config.offline_data, given)
+    if data.checksum() != config.offline_data.checksum:
+        raise InputError(
+            f"The run mixed in {config.offline_data.name}, and this data differs from that. Give "
+            "it as it was first given, with offline_data."
+        )
+    return data
+
+
+def _opened(config: Config, origin: Origin | None, given: Any) -> Dataset:
+    if given is None and not (origin and origin.path and os.path.exists(origin.path)):  # noqa: PTH110
+        raise InputError(
+            "Fine-tuning mixes the earlier run's dataset into each batch, and that has moved or "
+            "was never in a file. Give it with --offline-data, or start with --offline-share 0."
+        )
+    if not isinstance(given, Dataset):
+        given = origin.load(given) if origin else Dataset.load(given)
+    return given._aligned(config.task.observations, config.task.actions)
+
+
+def take_over(loop: Loop, earlier: Run) -> None:
+    fresh = loop.learner.state
+    try:
+        state = trees.from_arrays(fresh, earlier._saved(), "learner.state")
+    except InputError as error:
+        raise InputError(
+            "The run to start from has networks of other shapes. Keep its settings of shape, such "
+            "as hidden, history and num_critics."
+        ) from error
+    loop.start_from(backend.place(loop.program.algo.carry_over(state, fresh), loop.device))

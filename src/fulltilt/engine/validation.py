@@ -1,0 +1,36 @@
+"""An algorithm's own metrics on episodes that it does not learn from."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fulltilt.core.algorithm import Metrics
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine import backend, logged
+from fulltilt.engine.program import Program
+
+PREFIX = "validation_"
+_BATCHES = 32
+
+
+class Validator:
+    """Runs each update on the same held-out batches every time, and keeps only its metrics."""
+
+    def __init__(self, program: Program, device: Any, data: Dataset) -> None:
+        chunks = logged.Chunks(program, logged.ring_of(data, program), _BATCHES)
+        self._program, self._batches = program, jax.device_put(chunks(0, 0), device)
+        state = jax.eval_shape(program.init, jnp.uint32(0)).state
+        self._compiled = backend.compile_for(device, self._metrics, state, chunks.shapes)
+
+    def __call__(self, state: Any) -> dict[str, float]:
+        return {PREFIX + k: float(v) for k, v in self._compiled(state, self._batches).items()}
+
+    def _metrics(self, state: Any, chunk: list[Any]) -> Metrics:
+        def of(batches: list[Any]) -> Metrics:
+            metrics: Metrics = {}
+            for stage, batch in zip(self._program.schedule.plan.stages, batches, strict=True):
+                metrics |= self._program.update(stage, state, batch, jax.random.key(0))[1]
+            return metrics
+
+        return jax.tree.map(jnp.mean, jax.lax.map(of, chunk))

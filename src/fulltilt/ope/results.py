@@ -1,0 +1,57 @@
+"""What an estimate is asked, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from fulltilt.core.settings import Setting, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimating:
+    gamma: Annotated[
+        float | None, Setting("The discount (default: the first run's, or 0.99).", high=1)
+    ] = None
+    horizon: Annotated[
+        int | None,
+        Setting("Steps that count; 0: all (default: the longest episode, if any is truncated)."),
+    ] = None
+    sample: Annotated[
+        bool, Setting("Judge the policy drawing its discrete actions, not taking its best.")
+    ] = False
+    epsilon: Annotated[
+        float, Setting("Judge the policy with this chance of a random discrete action.", high=1)
+    ] = 0.0
+    steps: Annotated[
+        int | None, Setting("Updates of each of FQE's networks (default: from the horizon).", 1)
+    ] = None
+    hidden: Annotated[tuple[int, ...], Setting("Widths of FQE's hidden layers.", low=1)] = (64, 64)
+    seed: Annotated[int, Setting("Decides every random draw.", high=2**32 - 1)] = 0
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Report:
+    run: str
+    # An estimator that the data cannot support is absent, and a warning says why.
+    estimates: dict[str, Estimate]
+    # The log's own mean return, with the same discount and horizon.
+    logged_return: float
+    gamma: float
+    horizon: int
+    episodes: int
+    # In episodes. None where there are no importance weights.
+    effective_sample_size: float | None
+    warnings: list[str] = field(default_factory=list)
+    # This run's estimates less the first run's, on the same resamples.
+    differences: dict[str, Estimate] = field(default_factory=dict)

@@ -1,0 +1,102 @@
+"""Importance sampling and its doubly robust form, with intervals from resampled episodes.
+
+See Precup et al. (2000) for the per-decision weights, and Jiang and Li (2016) for doubly robust.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from fulltilt.data import episodes
+
+RESAMPLES = 2000
+_COUNTS_AT_ONCE = 10_000_000
+# Keeps a sum of weights finite. Weights anywhere near it mean that the estimate is worthless.
+_LARGEST_LOG_WEIGHT = 300
+
+
+class Model(NamedTuple):
+    """For each row: Q of the logged action, and the policy's value before and after the step."""
+
+    q: np.ndarray
+    value: np.ndarray
+    # 0 after a termination.
+    next_value: np.ndarray
+
+
+class Draws(NamedTuple):
+    """An estimator's value on the log itself, and on each resample."""
+
+    value: float
+    resampled: np.ndarray
+
+
+class Weighted:
+    """Rows, episode after episode, with the log of the ratio of each action's two chances."""
+
+    def __init__(
+        self, log_ratios: np.ndarray, rewards: np.ndarray, ended: np.ndarray, gamma: float
+    ) -> None:
+        self._rewards, self._ended, self._gamma = rewards, ended, gamma
+        self._times, self._lengths = episodes.times(ended), episodes.lengths(ended)
+        impossible = np.isneginf(log_ratios)
+        logs = self._running_sum(np.where(impossible, 0, log_ratios))
+        logs = np.where(self._running_sum(impossible) > 0, -np.inf, logs)
+        self._weights = np.exp(np.minimum(logs, _LARGEST_LOG_WEIGHT))
+        self.last_weights = self._weights[np.cumsum(self._lengths) - 1]
+
+    @property
+    def effective_episodes(self) -> float:
+        if not self.last_weights.any():
+            return 0.0
+        shares = self.last_weights / self.last_weights.sum()
+        return float(1 / np.sum(shares**2))
+
+    def per_decision(self, seed: int) -> Draws:
+        return self._mean_of(self._weights * self._rewards, seed)
+
+    def doubly_robust(self, model: Model, seed: int) -> Draws:
+        before = np.where(self._times == 0, 1, np.roll(self._weights, 1))
+        # Where the log stops early, the model speaks for the rest of the episode.
+        rest = self._gamma * model.next_value * self._ended
+        return self._mean_of(
+            self._weights * (self._rewards - model.q + rest) + before * model.value, seed
+        )
+
+    def self_normalised(self, seed: int) -> Draws:
+        """Per decision. An episode that has ended keeps its last weight in each later divisor."""
+        count, longest = len(self._lengths), self._lengths.max()
+        owners, shape = np.repeat(np.arange(count), self._lengths), (longest + 1, count)
+        gains, weights = (
+            sparse.csr_array((values, (self._times, owners)), shape)
+            for values in (self._weights * self._rewards, self._weights)
+        )
+        finished = sparse.csr_array((self.last_weights, (self._lengths, np.arange(count))), shape)
+        discounts = self._gamma ** np.arange(longest + 1.0)
+
+        def estimates(counts: np.ndarray) -> np.ndarray:
+            with np.errstate(invalid="ignore"):
+                totals = weights @ counts + np.cumsum(finished @ counts, axis=0)
+                return discounts @ (gains @ counts / totals)
+
+        draws = [estimates(counts) for counts in _resamples(count, longest, seed)]
+        return Draws(float(estimates(np.ones((count, 1)))[0]), np.concatenate(draws))
+
+    def _mean_of(self, terms: np.ndarray, seed: int) -> Draws:
+        sums = episodes.returns(self._gamma**self._times * terms, self._ended)
+        counts = _resamples(len(sums), self._lengths.max(), seed)
+        return Draws(float(sums.mean()), np.concatenate([sums @ c for c in counts]) / len(sums))
+
+    def _running_sum(self, values: np.ndarray) -> np.ndarray:
+        total = np.cumsum(values, dtype=np.float64)
+        return total - np.repeat((total - values)[episodes.starts(self._ended)], self._lengths)
+
+
+def _resamples(count: int, longest: int, seed: int) -> Iterator[np.ndarray]:
+    """How often each episode is drawn: (episode, resample). A seed gives each policy the same."""
+    random, at_once = np.random.default_rng(seed), max(1, _COUNTS_AT_ONCE // max(count, longest))
+    for done in range(0, RESAMPLES, at_once):
+        draws = random.integers(count, size=(min(at_once, RESAMPLES - done), count))
+        yield np.stack([np.bincount(row, minlength=count) for row in draws], axis=1).astype(float)
