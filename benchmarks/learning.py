@@ -35,6 +35,11 @@ CASES = {
     "td3bc-float32": Case(
         "td3bc d3rlpy_pendulum.h5 --steps 10000 --precision float32", -200, env="Pendulum-v1"
     ),
+    **{
+        f"{name}-pendulum": Case(f"{name} d3rlpy_pendulum.h5 --steps 10000", -200, env="Pendulum-v1")
+        for name in ("iql", "awac", "rebrac", "cql")
+    },
+    "cql-cartpole": Case("cql d3rlpy_cartpole.h5 --steps 20000", 450, env="CartPole-v1"),
     "sac-halfcheetah": Case("sac HalfCheetah-v5 --steps 1000000", 8000, seeds=1),
     "ppo-halfcheetah": Case(
         "ppo HalfCheetah-v5 --steps 1000000 --preset zoo-halfcheetah", 4000, seeds=1
