@@ -1,7 +1,7 @@
 """Trains each algorithm from the command line, and scores its final policy on 100 real episodes.
 
 Runs are kept in benchmarks/.runs, and one that is already there is continued, not repeated.
-Name cases to train only those; the table is written once every run exists.
+Name cases to train only those.
 """
 
 import json
@@ -31,13 +31,11 @@ CASES = {
     "sac-pendulum": Case("sac Pendulum-v1 --steps 20000", -200),
     "td3-pendulum": Case("td3 Pendulum-v1 --steps 20000", -200),
     "ddpg-pendulum": Case("ddpg Pendulum-v1 --steps 20000", -200),
-    "td3bc-pendulum": Case("td3bc d3rlpy_pendulum.h5 --steps 10000", -200, env="Pendulum-v1"),
-    "td3bc-float32": Case(
-        "td3bc d3rlpy_pendulum.h5 --steps 10000 --precision float32", -200, env="Pendulum-v1"
-    ),
     **{
-        f"{name}-pendulum": Case(f"{name} d3rlpy_pendulum.h5 --steps 10000", -200, env="Pendulum-v1")
-        for name in ("iql", "awac", "rebrac", "cql")
+        f"{name}-pendulum": Case(
+            f"{name} d3rlpy_pendulum.h5 --steps 10000", -200, env="Pendulum-v1"
+        )
+        for name in ("td3bc", "iql", "awac", "rebrac", "cql")
     },
     "cql-cartpole": Case("cql d3rlpy_cartpole.h5 --steps 20000", 450, env="CartPole-v1"),
     "sac-halfcheetah": Case("sac HalfCheetah-v5 --steps 1000000", 8000, seeds=1),
@@ -68,17 +66,15 @@ def score(name: str, seed: int) -> float:
 
 
 def main(names: list[str]) -> None:
-    rows = []
+    header = ["`fulltilt train ...`", "Seeds 0, 1, 2", "Median", "Mark", "Machine"]
+    order = [f"`{case.command}`" for case in CASES.values()]
     for name in names or CASES:
         case = CASES[name]
         scores = [score(name, seed) for seed in range(case.seeds)]
         each = "; ".join(f"{value:,.1f}" for value in scores)
         median = f"**{statistics.median(scores):,.1f}**"
-        rows.append([f"`{case.command}`", each, median, f"{case.mark:,}"])
-        print(*rows[-1], flush=True)
-    if not names:
-        text = pages.table(["`fulltilt train ...`", "Seeds 0, 1, 2", "Median", "Mark"], rows)
-        pages.publish("benchmarks.md", "learning", f"{text}\n\nTrained on {pages.machine()}.")
+        row = [f"`{case.command}`", each, median, f"{case.mark:,}", pages.machine()]
+        pages.publish("benchmarks.md", "learning", header, [row], order)
 
 
 if __name__ == "__main__":

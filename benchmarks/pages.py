@@ -3,35 +3,51 @@
 import os
 import platform
 import re
-from collections.abc import Iterable, Sequence
-from importlib.metadata import version
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 DOCS = ROOT / "docs"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+Row = Sequence[str]
 
 
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     text = cpuinfo.read_text() if cpuinfo.exists() else ""
-    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", text, re.MULTILINE))
+    facts = dict(re.findall(r"^(model name|cpu family)\s*: (.*)$", text, re.MULTILINE))
     name = platform.processor()
     if "model name" in facts:
-        name = f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
-    bf16 = " with AVX-512 bf16" if "avx512_bf16" in text else ""
-    return f"{os.cpu_count()} cores of an {name}{bf16}, JAX {version('jax')}"
+        name = f"{facts['model name']} family {facts['cpu family']}"
+    widest = "AVX-512" if "avx512f" in text else "AVX2" if "avx2" in text else platform.machine()
+    return f"{os.cpu_count()} cores, {name}, {widest}{' bf16' * ('avx512_bf16' in text)}"
 
 
-def publish(page: str, name: str, text: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- end -->`."""
-    path = DOCS / page
-    before, found, rest = path.read_text().partition(f"<!-- {name} -->\n")
+def _around(page: str, name: str) -> tuple[str, str, str]:
+    before, found, rest = (DOCS / page).read_text().partition(f"<!-- {name} -->\n")
     if not found:
-        raise SystemExit(f"{path} has no marker for {name}.")
-    path.write_text(f"{before}{found}{text}\n{rest[rest.index('<!-- end -->') :]}")
-    print(text)
+        raise SystemExit(f"{page} has no marker for {name}.")
+    end = rest.index("<!-- end -->")
+    return before + found, rest[:end], rest[end:]
+
+
+def read(page: str, name: str) -> list[Row]:
+    return [line[2:-2].split(" | ") for line in _around(page, name)[1].splitlines()[2:]]
+
+
+def publish(
+    page: str, name: str, header: Row, rows: Sequence[Row], order: Sequence[str] = ()
+) -> None:
+    """Write the table between `<!-- name -->` and `<!-- end -->`.
+
+    `order` lists the first cells of a table that is measured in parts. Its other rows then stay.
+    """
+    print(*(" | ".join(row) for row in rows), sep="\n", flush=True)
+    if order:
+        others = set(order) - {row[0] for row in rows}
+        rows = [*rows, *(row for row in read(page, name) if row[0] in others)]
+        rows.sort(key=lambda row: order.index(row[0]))
+    before, _, after = _around(page, name)
+    text = "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
+    (DOCS / page).write_text(before + text + after)

@@ -68,10 +68,9 @@ def main() -> None:
             early, late = pool.apply(memory, (twin,))
         change = f"{large:,.0f} ({large / small - 1:+.1%})"
         rows.append([name, f"{small:,.0f}", change, f"{early:,.0f} MB", f"{late:,.0f} MB"])
-        print(*rows[-1], turns, file=sys.stderr)
     header = ["Loop", f"Steps/s, buffer of {SMALL:,}", f"Buffer of {LARGE:,}"]
-    text = pages.table([*header, "Peak memory by 20,000 steps", "By 200,000"], rows)
-    pages.publish("benchmarks.md", "scaling", f"{text}\n\nMeasured on {pages.machine()}.")
+    header += ["Peak memory by 20,000 steps", "By 200,000", "Machine"]
+    pages.publish("benchmarks.md", "scaling", header, [[*row, pages.machine()] for row in rows])
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 Each peer is installed by name in an environment of its own. Every run is a new process with an
 empty compile cache. The contestants take turns, and a rate is the median of three. The first turn
 is a run of realistic length, whose whole wall time is reported; the other two are shorter.
-Name workloads to run only those, which writes nothing.
+Name workloads to run only those.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -59,16 +60,26 @@ def passes(*widths: int, rows: int, forward: float, inputs: float, weights: floa
     return (forward + inputs + 2 * weights) * sum(layers) - weights * layers[0]
 
 
+def offline(title: str, realistic_steps: int, short_steps: int, flops: float) -> Work:
+    return Work(title, realistic_steps, short_steps, ("d3rlpy",), reduced=True, flops=flops)
+
+
+actor = functools.partial(passes, 17, 256, 256, 6, rows=256, inputs=0)
+critic = functools.partial(passes, 23, 256, 256, 1, rows=256, inputs=0)
+TD3BC_FLOPS = actor(forward=1.5, weights=0.5) + critic(forward=4.5, inputs=0.5, weights=2)
+
 WORK = {
-    "td3bc": Work(
-        "TD3+BC, 17 observations, 6 actions",
-        5_000,
-        600,
-        ("d3rlpy",),
-        reduced=True,
-        flops=passes(17, 256, 256, 6, rows=256, forward=1.5, inputs=0, weights=0.5)
-        + passes(23, 256, 256, 1, rows=256, forward=4.5, inputs=0.5, weights=2),
+    "td3bc": offline("TD3+BC", 5_000, 600, TD3BC_FLOPS),
+    "td3bc-1024": offline("TD3+BC at batch 1024", 1_000, 240, 4 * TD3BC_FLOPS),
+    "iql": offline("IQL", 2_000, 400, actor(forward=3, weights=2) + critic(forward=4, weights=2)),
+    "cql": offline(
+        "CQL, 10 sampled actions",
+        240,
+        64,
+        actor(forward=2, weights=1) + critic(forward=4 + 62, inputs=2, weights=62),
     ),
+    "discrete-cql": offline("Discrete CQL", 2_000, 600, actor(forward=6, weights=2)),
+    "bc": offline("BC", 5_000, 2_000, actor(forward=1, weights=1)),
     "sac-pendulum": Work(
         "SAC on Pendulum",
         5_000,
@@ -146,7 +157,9 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
 def measure(name: str) -> dict[str, tuple[list[float], float]]:
     """Each contestant's rates and wall time. A peer gets the thread count that suits it best."""
     work = WORK[name]
-    threads = dict.fromkeys(["fulltilt", *[FLOAT32] * work.reduced], CORES)
+    threads = dict.fromkeys(
+        ["fulltilt", *[FLOAT32] * (work.reduced and "bf16" in pages.machine())], CORES
+    )
     for peer in work.peers:
         trials = {n: run(peer, name, work.short_steps * 2 // 3, n)[0] for n in {1, CORES}}
         threads[peer] = max(trials, key=trials.__getitem__)
@@ -168,31 +181,37 @@ def peak_flops() -> float:
 
 
 def main(names: list[str]) -> None:
-    rows, bars, peak = [], [], peak_flops()
+    header = [
+        "Work",
+        "Library",
+        "Steps/s (range)",
+        "Ratio",
+        "Of peak",
+        "Whole run, cold",
+        "Machine",
+    ]
+    peak, titles = peak_flops(), [work.title for work in WORK.values()]
+    machine = f"{pages.machine()}; {peak / 1e9:.0f} GFLOP/s"
     for name in names or WORK:
-        work, results = WORK[name], measure(name)
+        work, results, rows = WORK[name], measure(name), []
         rates = {who: statistics.median(result[0]) for who, result in results.items()}
-        bars.append((work.title, rates))
         for who, (turns, seconds) in results.items():
             ratios = (f"**{rates[who] / rates[peer]:.2f}x** {peer}" for peer in work.peers)
+            digits = int(rates[who] < 100)
+            middle, low, high = (f"{x:,.{digits}f}" for x in (rates[who], min(turns), max(turns)))
             rows.append(
                 [
-                    work.title if who == "fulltilt" else "",
+                    work.title,
                     who,
-                    f"{rates[who]:,.0f} ({min(turns):,.0f} to {max(turns):,.0f})",
+                    f"{middle} ({low} to {high})",
                     "" if who in work.peers else ", ".join(ratios),
                     f"{work.flops * rates[who] / peak:.0%}",
                     f"{seconds:.0f} s for {work.realistic_steps:,}",
+                    machine if who == "fulltilt" else "",
                 ]
             )
-    header = ["Work", "Library", "Steps/s (range)", "Ratio", "Of peak", "Whole run, cold"]
-    text = pages.table(header, rows)
-    text += f"\n\nMeasured on {pages.machine()}. Its float32 peak was {peak / 1e9:.0f} GFLOP/s."
-    if names:
-        print(text)
-    else:
-        pages.publish("benchmarks.md", "speed", text)
-        draw(bars, pages.DOCS / "speed.png")
+        pages.publish("benchmarks.md", "speed", header, rows, titles)
+        draw(pages.read("benchmarks.md", "speed"), pages.DOCS / "speed.png")
 
 
 if __name__ == "__main__":

@@ -3,16 +3,20 @@
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from pages import Row
 
 
-def draw(workloads: list[tuple[str, dict[str, float]]], out: Path) -> None:
-    heights = [len(rates) for _, rates in workloads]
+def draw(table: list[Row], out: Path) -> None:
+    workloads: dict[str, dict[str, float]] = {}
+    for title, who, rate, *_ in table:
+        workloads.setdefault(title, {})[who] = float(rate.split()[0].replace(",", ""))
+    heights = [len(rates) for rates in workloads.values()]
     figure = Figure(figsize=(7.5, 0.27 * sum(heights) + 0.4 * len(heights)), layout="constrained")
-    panels = figure.subplots(len(workloads), height_ratios=heights)
+    panels = figure.subplots(len(workloads), height_ratios=heights, squeeze=False)[:, 0]
     colours = {"fulltilt": "#d9480f", "fulltilt, float32": "#f4a582"}
-    for axes, (title, rates) in zip(panels, workloads, strict=True):
+    for axes, (title, rates) in zip(panels, workloads.items(), strict=True):
         bars = axes.barh(list(rates), rates.values(), color=[colours.get(n, "0.65") for n in rates])
-        axes.bar_label(bars, fmt="{:,.0f}", padding=4)
+        axes.bar_label(bars, fmt="{:,g}", padding=4)
         axes.set_title(f"{title}: steps a second", loc="left", fontsize=10, fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values())))
         axes.invert_yaxis()

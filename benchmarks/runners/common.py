@@ -42,12 +42,13 @@ class Stopwatch:
         return (last_step - first_step) / (end - start)
 
 
-def synthetic_log(rows: int = 100_000) -> dict[str, np.ndarray]:
+def synthetic_log(discrete: bool = False, rows: int = 100_000) -> dict[str, np.ndarray]:
     """Random transitions of HalfCheetah's size. The cost of an update does not depend on values."""
     rng = np.random.default_rng(0)
+    actions = rng.uniform(-1, 1, size=(rows, 6)).astype(np.float32)
     return {
         "observations": rng.normal(size=(rows, 17)).astype(np.float32),
-        "actions": rng.uniform(-1, 1, size=(rows, 6)).astype(np.float32),
+        "actions": actions.argmax(1) if discrete else actions,
         "rewards": rng.normal(size=rows).astype(np.float32),
         "terminations": np.zeros(rows, bool),
         "truncations": np.arange(1, rows + 1) % 1000 == 0,

@@ -7,8 +7,14 @@ from common import Stopwatch, arguments, report, synthetic_log
 import fulltilt as ft
 
 args = arguments()
+log = ft.Dataset.from_arrays(**synthetic_log(discrete=args.work == "discrete-cql"))
 WORK = {
-    "td3bc": lambda: (ft.TD3BC(), ft.Dataset.from_arrays(**synthetic_log())),
+    "td3bc": lambda: (ft.TD3BC(), log),
+    "td3bc-1024": lambda: (ft.TD3BC(batch_size=1024), log),
+    "iql": lambda: (ft.IQL(), log),
+    "cql": lambda: (ft.CQL(action_samples=10), log),
+    "discrete-cql": lambda: (ft.CQL(), log),
+    "bc": lambda: (ft.BC(), log),
     "sac-pendulum": lambda: (ft.SAC(learning_starts=100), "Pendulum-v1"),
     "ppo-cartpole": lambda: (ft.PPO(), "CartPole-v1"),
     "ppo-halfcheetah": lambda: (ft.PPO(), "HalfCheetah-v5"),

@@ -34,4 +34,5 @@ key = jax.random.PRNGKey(0)
 train = jax.jit(algo.train).lower(key).compile()
 start = time.perf_counter()
 jax.block_until_ready(train(key))
-report(args.steps / (time.perf_counter() - start))
+# The steps that fill the buffer have no update, and take next to no time.
+report((args.steps - getattr(algo, "fill_buffer", 0)) / (time.perf_counter() - start))

@@ -1,5 +1,7 @@
 """Single updates, against values worked by hand."""
 
+from types import SimpleNamespace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -114,7 +116,12 @@ def test_exploration_noise_is_drawn_and_clipped_for_each_dimension():
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_td3bc_weighs_q_by_its_own_size(scale):
     q, action = scale * jnp.array([1.0, 1, -3, 3]), jnp.full((4, 2), 0.5)
-    loss, gradient = jax.value_and_grad(ft.TD3BC().actor_loss)(q, action, batch_of([0.0, 1.5]))
+
+    def actor_loss(q):
+        critics = SimpleNamespace(first=lambda observation, action: q)
+        return ft.TD3BC().actor_loss(critics, action, batch_of([0.0, 1.5]))
+
+    loss, gradient = jax.value_and_grad(actor_loss)(q)
     assert loss == pytest.approx(-2.5 / 2 * 0.5 + (0.25 + 1) / 2)
     assert gradient * scale == pytest.approx([-2.5 / 2 / 4] * 4)
 

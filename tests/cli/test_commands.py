@@ -38,7 +38,7 @@ def test_train_resume_eval_and_plot(capsys):
     assert (algo.hidden, algo.double, algo.buffer_size) == ((16, 16), False, 1000)
 
     assert fulltilt(f"resume {folder} --steps 400") == 0
-    assert "400 steps and 190 updates" in capsys.readouterr().out
+    assert "400 steps and 95 updates" in capsys.readouterr().out
     assert fulltilt(f"eval {folder} --episodes 3 --json") == 0
     assert json.loads(capsys.readouterr().out)["returns"] == ft.evaluate(folder, episodes=3).returns
     assert fulltilt(f"eval {folder} --best --episodes 2") == 0

@@ -108,7 +108,7 @@ def test_a_discrete_observation_out_of_range_is_refused():
 def test_a_loss_that_blows_up_stops_the_run_and_keeps_the_last_checkpoint():
     data = ft.Dataset.from_arrays(**LOG, rewards=[1, 1, 1, 1e30])
     with pytest.raises(ft.InputError, match=r"diverged: critic_loss .* Lower learning_rate"):
-        train(ft.TD3BC(**SMALL), data, 100, out="run", checkpoint_seconds=0)
+        train(ft.TD3BC(**SMALL, scale_rewards=False), data, 100, out="run", checkpoint_seconds=0)
     assert np.isfinite(ft.load("run").policy(np.ones(4))).all()
 
 

@@ -5,7 +5,7 @@ import pytest
 from toys import box
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Task
+from fulltilt.core.algorithm import Statistics, Task
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.nets import products
 from fulltilt.nets.mlp import MLP
@@ -87,6 +87,6 @@ def test_running_moments_equal_those_of_all_rows():
 
 
 def test_a_constant_column_is_sent_to_zero():
-    statistics = (np.float32([1, 7]), np.float32([1.999, 0]))
+    statistics = Statistics(np.float32([1, 7]), np.float32([2, 0]), 1, 0, 0)
     task = Task(ObservationSpec.of(box(2)), ActionSpec.of(box(1)), 1, statistics)
     np.testing.assert_allclose(Scaler.of(task)(jnp.array([[5.0, 99]])), [[2, 0]], rtol=1e-6)

@@ -8,13 +8,16 @@ from hypothesis import strategies as st
 from toys import box
 
 from fulltilt.core.actions import ActionSpec
+from fulltilt.core.algorithm import FromReplay
 from fulltilt.core.spaces import ObservationSpec
+from fulltilt.replay import sampling
 from fulltilt.replay.ring import Ring, Rows
 
 CAPACITY, ENVS, N_STEP, GAMMA = 8, 2, 3, 0.5
 SHAPES = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), CAPACITY, ENVS)
 add = jax.jit(Ring.add)
-sample = jax.jit(lambda ring: ring.sample(jax.random.key(0), 1600, GAMMA, N_STEP))
+STAGE = FromReplay(None, 1600, GAMMA, n_step=N_STEP)
+sample = jax.jit(lambda ring: sampling.sample(ring, STAGE, 1, 1600, jax.random.key(0)))
 
 
 def filled(endings, chunk):
@@ -43,7 +46,7 @@ def reference(endings):
 
 
 def drawn(ring):
-    return np.column_stack(jax.tree.leaves(sample(ring)))
+    return np.column_stack([leaf.reshape(1600, -1) for leaf in jax.tree.leaves(sample(ring))])
 
 
 # 1 is terminated, 2 is truncated and 3 is both.
