@@ -1,0 +1,74 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from toys import box, small, train
+
+import fulltilt as ft
+
+
+class Chain(gym.Env):
+    """Action 1 moves up a chain of three states and 0 goes back to the first. Each pays its place."""
+
+    observation_space, action_space = box(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.time = 0, 0
+        return np.float32([1000]), {}
+
+    def step(self, action):
+        self.place, self.time = min(self.place + 1, 2) * action, self.time + 1
+        return np.float32([1000 + self.place]), 10.0 * self.place, False, self.time == 4, {}
+
+
+def chain_value(up, gamma):
+    moves = np.array([[1 - up, up, 0], [1 - up, 0, up], [1 - up, 0, up]])
+    return sum(gamma**t * np.linalg.matrix_power(moves, t + 1)[0] @ [0, 10, 20] for t in range(4))
+
+
+def always(action):
+    data = ft.Dataset.from_arrays(
+        observations=np.full((2, 1), 1000),
+        actions=[action] * 2,
+        rewards=[0, 0],
+        terminations=[1, 1],
+        action_space=Chain.action_space,
+    )
+    return train(small("bc", learning_rate=0.1), data, 30)
+
+
+def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies():
+    data = ft.collect("random", Chain(), steps=6000, out="log")
+    down, up = ft.estimate([always(0), always(1)], data, gamma=0.9, epsilon=0.4)
+    truths = chain_value(0.2, 0.9), chain_value(0.8, 0.9)
+    assert up.logged_return == pytest.approx(chain_value(0.5, 0.9), rel=0.06)
+    for report, truth in zip((down, up), truths, strict=True):
+        assert (len(report.estimates), report.warnings) == (4, [])
+        for name, found in report.estimates.items():
+            assert found.value == pytest.approx(truth, rel=0.15 if "is" in name else 0.02), name
+    assert all(change.low > 20 for change in up.differences.values())
+
+
+@pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 1)])
+def test_fqe_looks_past_a_time_limit_and_not_past_a_termination(terminates, value):
+    ones = np.ones((200, 1))
+    data = ft.Dataset.from_arrays(
+        observations=ones,
+        next_observations=ones,
+        actions=np.linspace(-1, 1, 200)[:, None],
+        rewards=ones,
+        terminations=ones * terminates,
+        truncations=np.arange(200) % 5 == 4,
+    )
+    report = ft.estimate(train(small("bc"), data, 1), data, gamma=0.9, horizon=0, hidden=(16,))
+    assert list(report.estimates) == ["fqe"]
+    assert report.estimates["fqe"].value == pytest.approx(value, rel=0.02)
+    assert "learned from this data" in report.warnings[-1]
+
+
+def test_a_log_that_never_does_what_the_policy_does_cannot_support_an_answer():
+    data = ft.collect(always(0), Chain(), steps=200, out="log")
+    report = ft.estimate(always(1), data, steps=50)
+    assert report.effective_sample_size == 0
+    assert "per_decision_is" not in report.estimates
+    assert report.warnings[0].startswith("The data cannot support an answer: 100%")

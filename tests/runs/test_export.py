@@ -1,0 +1,85 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from toys import Bandit, box, small, train
+
+import fulltilt as ft
+
+UNEVEN = spaces.Box(np.float32([0, -10]), np.float32([5, 30]))
+THREE, GRID = spaces.Discrete(3, start=-1), spaces.MultiDiscrete([[2, 3], [4, 2]])
+FAR = box(3, 990, 1010)
+NESTED = spaces.Dict(
+    image=spaces.Box(0, 255, (10, 10, 3), np.uint8),
+    rest=spaces.Tuple([spaces.MultiBinary(2), THREE]),
+)
+
+
+def exported(run):
+    ft.export(run, "policy.onnx")
+    return onnxruntime.InferenceSession("policy.onnx")
+
+
+@pytest.mark.parametrize(
+    ("algo", "seen", "taken"),
+    [
+        *[(small(name), box(3), UNEVEN) for name in ("sac", "td3", "ddpg")],
+        *[
+            (small(name), FAR, UNEVEN)
+            for name in ("bc", "td3bc", "iql", "cql", "calql", "awac", "rebrac")
+        ],
+        *[(small(name), box(3), THREE) for name in ("dqn", "ppo", "cql")],
+        *[(small(name), box(3), GRID) for name in ("ppo", "bc", "bcq")],
+        (small("ppo", normalise_observations=True), FAR, UNEVEN),
+        (small("bc"), NESTED, UNEVEN),
+        (small("bc", history=2), FAR, UNEVEN),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_onnxruntime_gives_the_librarys_actions(algo, seen, taken):
+    source, history = Bandit(taken, lambda *_: 1.0, seen), algo.plan().history
+    if seen in (FAR, NESTED) or algo.needs_dataset:
+        source = (
+            source if algo.plan().on_policy else ft.collect("random", source, steps=20, out="log")
+        )
+    run = train(algo, source, 16)
+    session = exported(run)
+    for size in (1, 7):
+        batches = batch_space(batch_space(seen, history) if history > 1 else seen, size)
+        batches.seed(size)
+        batch = batches.sample()
+        inputs = {"observation": batch}
+        if seen is NESTED:
+            inputs = {
+                "observation.image": batch["image"],
+                "observation.rest.0": batch["rest"][0].astype(np.uint8),
+                "observation.rest.1": batch["rest"][1],
+            }
+        (actions,) = session.run(["action"], inputs)
+        assert all(map(taken.contains, actions))
+        np.testing.assert_allclose(actions, run.policy(batch), atol=1e-3)
+
+
+@pytest.mark.parametrize("labels", [("shut", "open"), (0, 250)])
+def test_a_policy_takes_and_returns_what_the_table_held(labels):
+    rows = [f"{level},{7 - level},{labels[level > 4]},1,1" for level in range(10)]
+    Path("log.csv").write_text("\n".join(["Level,flow,action,reward,terminated", *rows]))
+    train(small("bc", learning_rate=0.03), "log.csv", 100, out="run")
+    run = ft.load("run")
+    assert run.policy({"flow": [7, -2], "level": [0, 9], "other": 0}).tolist() == list(labels)
+    session = exported(run)
+    assert session.run(None, {"observation": np.float32([[0, 7], [9, -2]])})[0].tolist() == list(
+        labels
+    )
+    facts = session.get_modelmeta().custom_metadata_map
+    assert json.loads(facts["observation_columns"]) == ["Level", "flow"]
+
+
+def test_a_policy_with_memory_is_refused():
+    data = ft.collect("random", "CartPole-v1", steps=30, out="log")
+    with pytest.raises(ft.InputError, match="Only a feed-forward policy"):
+        ft.export(train(small("dt"), data, 1), "policy.onnx")
