@@ -1,6 +1,11 @@
 import runpy
 from pathlib import Path
 
+import onnxruntime
+import pytest
+
+import fulltilt as ft
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -13,3 +18,17 @@ def test_learning_from_a_log():
     result = runpy.run_path(f"{EXAMPLES}/learn_from_a_log.py")
     assert result["cold"] > 2.5
     assert result["warm"] < 1
+
+
+def test_a_transformer_as_encoder_learns_loads_and_exports():
+    result = runpy.run_path(f"{EXAMPLES}/transformer_encoder.py")
+    assert result["recalled"] == 1
+    histories, algo = result["histories"].astype("float32"), result["algo"]
+    ft.export(result["run"], "policy.onnx")
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": histories})
+    assert (actions == (histories[:, 0, 0] > 0)).all()
+
+    saved = ft.train(algo, result["data"], steps=1, out="run")
+    with pytest.raises(ft.InputError, match="encoder of its own"):
+        ft.load("run")
+    assert (ft.load("run", algo=algo).q_values(histories) == saved.q_values(histories)).all()

@@ -8,7 +8,7 @@ import fulltilt as ft
 
 
 class Chain(gym.Env):
-    """Action 1 moves up a chain of three states and 0 goes back to the first. Each pays its place."""
+    """Action 1 moves up a chain of three states, and 0 goes back to the first."""
 
     observation_space, action_space = box(1), spaces.Discrete(2)
 
