@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test bench bench-scaling bench-learning
+.PHONY: demo install test bench
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -21,11 +21,9 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-bench-scaling: install
-	$(BIN)/python benchmarks/scaling.py
-
-bench-learning: install
-	$(BIN)/python benchmarks/learning.py
+# scaling, loading, learning, medium or estimates
+bench-%: install
+	$(BIN)/python benchmarks/$*.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,21 +1,14 @@
 """Trains each algorithm from the command line, and scores its final policy on 100 real episodes.
 
-Runs are kept in benchmarks/.runs, and one that is already there is continued, not repeated.
 Name cases to train only those.
 """
 
-import json
-import os
 import statistics
-import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pages
-
-RUNS = pages.ROOT / "benchmarks" / ".runs"
-DATA = Path(os.environ.get("FULLTILT_DATA", "."))
+from training import score, trained
 
 
 class Case(NamedTuple):
@@ -45,32 +38,13 @@ CASES = {
 }
 
 
-def fulltilt(*arguments: object) -> str:
-    command = [sys.executable, "-m", "fulltilt", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def score(name: str, seed: int) -> float:
-    case, folder = CASES[name], RUNS / f"{name}-{seed}"
-    result = folder / "score.json"
-    if not result.exists():
-        if folder.exists():
-            fulltilt("resume", folder)
-        else:
-            words = [DATA / word if word.endswith(".h5") else word for word in case.command.split()]
-            fulltilt("train", *words, "--seed", seed, "--out", folder)
-        env = ["--env", case.env] if case.env else []
-        # The seed is none of the runs', so these episodes were not seen in periodic evaluation.
-        result.write_text(fulltilt("eval", folder, *env, "--episodes=100", "--seed=1000", "--json"))
-    return json.loads(result.read_text())["mean"]
-
-
 def main(names: list[str]) -> None:
     header = ["`fulltilt train ...`", "Seeds 0, 1, 2", "Median", "Mark", "Machine"]
     order = [f"`{case.command}`" for case in CASES.values()]
     for name in names or CASES:
         case = CASES[name]
-        scores = [score(name, seed) for seed in range(case.seeds)]
+        runs = (trained(f"{name}-{s}", case.command, "--seed", s) for s in range(case.seeds))
+        scores = [score(run, case.env) for run in runs]
         each = "; ".join(f"{value:,.1f}" for value in scores)
         median = f"**{statistics.median(scores):,.1f}**"
         row = [f"`{case.command}`", each, median, f"{case.mark:,}", pages.machine()]

@@ -25,7 +25,9 @@ def write(path: Path, rows: int) -> None:
     with path.open("wb") as file:
         for start in range(0, rows, MILLION):
             episode, step = np.divmod(start + index, 500)
-            table = pa.table({"episode": episode, "step": step, **values, "terminated": step == 499})
+            table = pa.table(
+                {"episode": episode, "step": step, **values, "terminated": step == 499}
+            )
             csv.write_csv(table, file, csv.WriteOptions(include_header=not start))
 
 

@@ -27,7 +27,9 @@ for seed, name in enumerate(["last_year.csv", "this_year.csv"]):
     rng = np.random.default_rng(seed)
     with Path(name).open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["night", "step", "inside", "outside", "profit", "heater", "propensity", "terminated"])
+        writer.writerow(
+            ["night", "step", "inside", "outside", "profit", "heater", "propensity", "terminated"]
+        )
         for number in range(5000):
             writer.writerows(night(number, rng))
     print(f"Wrote {name}")

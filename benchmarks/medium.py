@@ -1,0 +1,42 @@
+"""Every offline algorithm on the play of a half-trained agent, and three of them fine-tuned.
+
+Name algorithms to train only those.
+"""
+
+import sys
+
+import pages
+from training import RUNS, fulltilt, score, trained
+
+import fulltilt as ft
+
+ENV, EPISODES = "HalfCheetah-v5", 20
+FLAGS = {
+    **dict.fromkeys(["bc", "td3bc", "rebrac", "iql", "awac"], "--steps 20000"),
+    **dict.fromkeys(["cql", "calql"], "--steps 10000"),
+    "dt": "--steps 10000 --context 5 --width 64",
+}
+FINE_TUNING = {"iql": 20_000, "awac": 20_000, "calql": 10_000}
+HEADER = ["Algorithm", "Flags", "Return", "Fine-tuned", "Machine"]
+ORDER = ["The data", *(f"`{name}`" for name in FLAGS)]
+
+
+def main(names: list[str]) -> None:
+    data = RUNS / "medium-v0"
+    if not data.exists():
+        agent = trained("medium-agent", f"sac {ENV} --steps 100000")
+        fulltilt("collect", agent, "--sample", "--steps=200000", "--out", data)
+    own = ["The data", "", f"{ft.inspect(data).mean_return:,.0f}", "", pages.machine()]
+    for name in names or FLAGS:
+        offline, tuned = trained(f"medium-{name}", name, data, *FLAGS[name].split()), ""
+        if steps := FINE_TUNING.get(name):
+            command = f"{name} {ENV} --steps {steps} --eval-every 0"
+            online = trained(f"medium-{name}-tuned", command, "--start-from", offline)
+            tuned = f"{score(online, ENV, EPISODES):,.0f} after {steps:,} steps"
+        found = f"{score(offline, ENV, EPISODES):,.0f}"
+        row = [f"`{name}`", f"`{FLAGS[name]}`", found, tuned, pages.machine()]
+        pages.publish("benchmarks.md", "medium", HEADER, [own, row], ORDER)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
