@@ -5,38 +5,38 @@ The networks are small, so that replay is as large a share of the work as it get
 
 import multiprocessing
 import statistics
-import sys
 import tempfile
-from pathlib import Path
+import time
 
 import pages
 import psutil
 
 import fulltilt as ft
-
-sys.path.append(str(Path(__file__).parent / "runners"))
-from common import Stopwatch
+from fulltilt.core.algorithm import Task
+from fulltilt.engine import assembly, sources
+from fulltilt.engine.loop import Loop
+from fulltilt.runs.clock import Clock
+from fulltilt.runs.options import Options
 
 SMALL, LARGE = 5_000, 500_000
 LOOPS = {"fused": True, "stepped": False}
 
 
-def rate(twin: bool, size: int) -> float:
-    """With the buffer full: the run fills it with random actions before it is timed."""
-    updates = 20_000 if twin else 12_000
+def with_full_buffer(twin: bool, size: int) -> Loop:
     algo = ft.DDPG(hidden=(64, 64), batch_size=64, buffer_size=size, learning_starts=size)
-    watch = Stopwatch(updates)
-    ft.train(
-        algo,
-        "Pendulum-v1",
-        steps=size + updates,
-        twin=twin,
-        eval_every=0,
-        log_every=2_000,
-        callback=lambda row: watch.tick(row["updates"]),
-        quiet=True,
-    )
-    return watch.rate()
+    source = sources.open_source("Pendulum-v1")
+    task = Task(*sources.spaces_of(source), 2 * size)
+    config = assembly.configure(algo, source, None, task, 0, Options(twin=twin))
+    loop = assembly.build(config, source, Clock())
+    loop.begin(0)
+    loop.advance(size)
+    return loop
+
+
+def rate(loop: Loop) -> float:
+    start = time.perf_counter()
+    loop.advance(2_000)
+    return 2_000 / (time.perf_counter() - start)
 
 
 def memory(twin: bool) -> tuple[float, float]:
@@ -61,7 +61,9 @@ def memory(twin: bool) -> tuple[float, float]:
 def main() -> None:
     rows = []
     for name, twin in LOOPS.items():
-        turns = [[rate(twin, size) for size in (SMALL, LARGE)] for _ in range(3)]
+        # Many short turns, so that a change in the machine's speed reaches both alike.
+        loops = [with_full_buffer(twin, size) for size in (SMALL, LARGE)]
+        turns = [list(map(rate, loops)) for _ in range(25)]
         small, large = map(statistics.median, zip(*turns, strict=True))
         # A process of its own, so that the runs above leave it nothing to reuse.
         with multiprocessing.get_context("spawn").Pool(1) as pool:

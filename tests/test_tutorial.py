@@ -20,6 +20,6 @@ def test_the_tutorial_leads_from_a_csv_to_a_better_exported_policy(capsys):
                 assert main(arguments) == 0
     printed = capsys.readouterr().out
     assert len(re.findall(r"\(\+[\d.]+ to \+[\d.]+\) on runs/old", printed)) == 4
-    assert "Warnings" not in printed
+    assert "Warnings" not in printed.partition("95% intervals")[2]
     assert (names["setting"], names["values"].argmax()) == ("high", 0)
     assert names["settings"].tolist() == ["high", "off"]

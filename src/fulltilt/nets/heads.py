@@ -51,7 +51,7 @@ class ActionValues(eqx.Module):
         output = self.mlp(observation)
         if not self.duelling:
             return output
-        value, advantage = output[..., :1], output[..., 1:]
+        value, advantage = jnp.split(output, [1], axis=-1)
         return value + advantage - advantage.mean(-1, keepdims=True)
 
 

@@ -39,7 +39,8 @@ class CsvTable:
         if any(map(_has_number, body[1:])) and _filled(body[0]) and not _has_number(body[0]):
             self.notes.append(f"Skipped row {header + 2}, which has no numbers, as units.")
             self._skipped, body = header + 2, body[1:]
-        self.sample = self._as_text([row for row in body if len(row) >= self._width], names)
+        whole = [row for row in body if len(row) >= self._width and row != self._header]
+        self.sample = self._as_text(whole, names)
         self.decimal = cells.decimal_mark(self.sample.values(), reading, self._separator)
 
     def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Batch]:
