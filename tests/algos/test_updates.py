@@ -50,9 +50,11 @@ def test_sac_subtracts_the_log_probability_in_its_target():
     assert after.log_temperature.net > state.log_temperature.net
 
 
-@pytest.mark.parametrize(("double", "loss"), [(False, 6 - 0.5), (True, 2 - 0.5)])
-def test_double_dqn_values_the_online_choice(double, loss):
-    algo = ft.DQN(hidden=(4,), double=double, duelling=False, target_period=2)
+@pytest.mark.parametrize(("double", "huber", "loss"), [(False, 0, 6**2 / 2), (True, 1, 2 - 0.5)])
+def test_double_dqn_values_the_online_choice(double, huber, loss):
+    algo = ft.DQN(
+        hidden=(4,), double=double, duelling=False, target_period=2, huber_threshold=huber
+    )
     state = start(algo, spaces.Discrete(2))
     nets = (giving(state.target.mlp, 0, 1), giving(state.target.mlp, 10, 2))
     state = eqx.tree_at(lambda s: (s.online.net.mlp, s.target.mlp), state, nets)

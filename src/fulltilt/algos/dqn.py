@@ -46,6 +46,9 @@ class DQN(OffPolicy):
     updates_per_step: settings.UpdatesPerStep = 0.25
     anneal_learning_rate: settings.AnnealLearningRate = True
     max_grad_norm: settings.MaxGradNorm = 10.0
+    huber_threshold: Annotated[
+        float, Setting("Errors beyond this count linearly in the loss (0: all are squared).")
+    ] = 0.0
     double: Annotated[bool, Setting("Let the online network choose the target's action.")] = True
     duelling: Annotated[bool, Setting("Split Q into a value and advantages.")] = True
     target_period: Annotated[int, Setting("Updates between copies to the target.", low=1)] = 128
@@ -92,7 +95,9 @@ class DQN(OffPolicy):
 
         def loss(net: ActionValues) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)
-            error = optax.huber_loss(q, target).mean()
+            error = optax.l2_loss(q, target).mean()
+            if self.huber_threshold:
+                error = optax.huber_loss(q, target, delta=self.huber_threshold).mean()
             relative = relative_error(q[None], target)
             return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
 

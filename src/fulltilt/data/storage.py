@@ -53,9 +53,20 @@ def pieces(shape: Sequence[int]) -> Iterator[slice]:
 def take(array: np.ndarray, rows: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
     """A copy of these rows. What is on disk stays on disk."""
     taken = allocate((len(rows), *array.shape[1:]), dtype or array.dtype, disk=on_disk(array))
+    if taken.dtype == array.dtype and array.flags.c_contiguous:
+        # In any other mode, NumPy goes through a copy of the whole result.
+        return np.take(array, rows, axis=0, out=taken, mode="clip")
     for piece in pieces(taken.shape):
         taken[piece] = array[rows[piece]]
     return taken
+
+
+def keep(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """These rows, which rise, moved to the front of an array that nobody else holds."""
+    if len(rows) < len(array):
+        for piece in pieces((len(rows), *array.shape[1:])):
+            array[: len(rows)][piece] = array.take(rows[piece], axis=0)
+    return array[: len(rows)]
 
 
 def joined(arrays: list[Any]) -> np.ndarray:

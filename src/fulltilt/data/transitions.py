@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ObservationSpec
+from fulltilt.core.spaces import ObservationSpec, Part, Parts
 from fulltilt.data import action_specs, arrays, episodes, limits, storage
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
@@ -65,20 +65,27 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
         kept, next_rows = np.ones(len(steps), bool), steps
         following = arrays.observation_parts("next_observations", log.next_observations, spec, rows)
 
-    def observations(parts: tuple[np.ndarray, ...], rows: np.ndarray) -> Any:
-        pairs = zip(parts, spec.parts, strict=True)
-        return spec.join(tuple(storage.take(array, rows, part.dtype) for array, part in pairs))
+    def observations(parts: Parts, rows: np.ndarray, *, in_place: bool) -> Any:
+        def chosen(array: np.ndarray, part: Part) -> np.ndarray:
+            if in_place and array.dtype == part.dtype and array.flags.c_contiguous:
+                return storage.keep(array, rows)
+            return storage.take(array, rows, part.dtype)
 
+        return spec.join(tuple(map(chosen, parts, spec.parts)))
+
+    # A reader's arrays are ours to change, and a caller's are not.
+    ours = log.format != "arrays"
+    next_observations = observations(following, next_rows, in_place=ours and following is not seen)
     steps, chances = steps[kept], log.log_probabilities
     if chances is not None:
         chances = arrays.column("log_probabilities", chances, rows)[steps].astype(np.float32)
     return {
-        "observations": observations(seen, steps),
+        "observations": observations(seen, steps, in_place=ours),
         "actions": action[steps],
         "rewards": reward[kept],
         "terminations": terminated[kept],
         "truncations": (ended & ~terminated)[kept],
-        "next_observations": observations(following, next_rows),
+        "next_observations": next_observations,
         "episode_returns": returns,
         "observation_spec": spec,
         "action_spec": action_spec,

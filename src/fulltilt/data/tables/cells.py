@@ -42,8 +42,9 @@ def content(sample: pa.Array, words: str = f"{_TRUE}|{_FALSE}") -> Content:
             pa.types.is_boolean,
         )
         return "number" if any(test(kind) for test in numeric) else "text"
-    texts = [text.strip() for text in sample.drop_null().to_pylist()]
-    texts = [text for text in texts if text.casefold() not in NOTHING][:200]
+    trimmed = pc.utf8_trim_whitespace(sample.cast(pa.string()).drop_null())
+    texts = trimmed.filter(pc.invert(pc.is_in(pc.utf8_lower(trimmed), pa.array(NOTHING))))
+    texts = texts[:200].to_pylist()
     number = rf"(?!{_DATE_OR_TIME})({_MEANT_AS_NUMBER}|{words})$"
     if not texts:
         return "empty"
@@ -92,6 +93,11 @@ class Cells:
         self._sentinels = [float(x) for x in reading.missing if re.match(_NUMBER, x)]
 
     def numbers(self, name: str, column: pa.Array) -> np.ndarray:
+        if column.type == pa.float64() and not column.null_count and not self._sentinels:
+            values = column.to_numpy()
+            # The quickest proof that every value is finite in float32.
+            if np.einsum("i,i->", values, values) < _LARGEST:
+                return values
         if hasattr(column.type, "value_type") or (
             is_text(column) and content(column[:9]) == "list"
         ):

@@ -3,7 +3,8 @@
 import bisect
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -57,7 +58,7 @@ class Gathered:
             for name in (*self._numeric, *self._clocks)
             if cells.is_plain(table.sample[name], table.decimal)
         ]
-        for batch in table.batches(names, plain):
+        for batch in _read_ahead(table.batches(names, plain)):
             batch = _without_blank_rows(batch, names)
             if count := len(batch.columns[names[0]]):
                 self._add(batch, Cells(batch.place, table.decimal, self._reading))
@@ -69,6 +70,7 @@ class Gathered:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """By role, with axes (row, value)."""
+        pa.default_memory_pool().release_unused()
         return {role: self._piles[role].whole() for role in self.groups}
 
     def ids(self) -> dict[str, np.ndarray]:
@@ -109,7 +111,7 @@ class Gathered:
                     columns.append(reader.numbers(name, column)[None])
             # An action may be a label such as an item's number, which float32 would round.
             exact = role in ("action", "probability")
-            self._piles[role].add(np.concatenate(columns, dtype="f8" if exact else "f4").T)
+            self._piles[role].add(np.concatenate(columns, dtype="f8" if exact else "f4").T.copy())
         for name, known in self._ids.items():
             self._piles[f"id {name}"].add(_numbered(batch.columns[name], known))
         for name, chunks in self._clocks.items():
@@ -117,6 +119,15 @@ class Gathered:
             if cells.is_text(column) and cells.content(column[:200], "$^") == "number":
                 column = pa.array(reader.numbers(name, column))
             chunks.append(column)
+
+
+def _read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Arrow parses the next batch while this one is checked."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, batches, None)
+        while batch := coming.result():
+            coming = thread.submit(next, batches, None)
+            yield batch
 
 
 def _holds_labels(sample: pa.Array, reading: Reading) -> bool:
@@ -129,10 +140,10 @@ def _numbered(column: pa.Array, known: dict[str, int]) -> np.ndarray:
     if hasattr(column.type, "value_type"):
         column = pa.array(map(str, column.to_pylist()))
     encoded = column.dictionary_encode(null_encoding="encode")
-    texts = (
-        "" if x is None else unicodedata.normalize("NFC", str(x).strip())
-        for x in encoded.dictionary.to_pylist()
+    spaced = (
+        "" if x is None else str(x).replace("\0", " ") for x in encoded.dictionary.to_pylist()
     )
+    texts = (unicodedata.normalize("NFC", " ".join(text.split())) for text in spaced)
     numbers = [
         np.nan if x.casefold() in cells.NOTHING else known.setdefault(x, len(known)) for x in texts
     ]

@@ -1,6 +1,7 @@
 """A table's actions: their space, their labels, and the chance that each had."""
 
 import dataclasses
+import unicodedata
 
 import numpy as np
 
@@ -53,7 +54,8 @@ def _with_text(actions: np.ndarray, gathered: Gathered) -> ActionSpec:
         met = list(gathered.labels[name])
         spellings: dict[str, str] = {}
         for label in (met[int(number)] for number in taken):
-            if (other := spellings.setdefault(label.casefold(), label)) != label:
+            key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            if (other := spellings.setdefault(key, label)) != label:
                 row = int(np.argmax(column == met.index(label)))
                 raise InputError(
                     f"{gathered.place(row)}, column {name!r} holds {label!r}, and another row "

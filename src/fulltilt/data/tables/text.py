@@ -34,14 +34,19 @@ class Text:
     def slabs(self, longest_row: int, quote: bytes | None) -> Iterator[memoryview]:
         """A line break between two of `quote` is inside a cell."""
         decoder = codecs.getincrementaldecoder(self._encoding)("replace")
-        rest, total = b"", 0
+        rest, total = bytearray(), 0
         with self._open() as file:
-            while block := file.read(max(_SLAB_BYTES, len(rest))):
-                total += len(block)
+            while True:
+                # Read straight to the place behind what was left over, which saves a copy.
+                slab = bytearray(len(rest) + max(_SLAB_BYTES, len(rest)))
+                slab[: len(rest)] = rest
+                if not (size := file.readinto(memoryview(slab)[len(rest) :])):
+                    break
+                del slab[len(rest) + size :]
+                total += size
                 limits.require(total, self._most_bytes, "bytes once unpacked", "Unpack it first.")
-                slab = rest + (
-                    block if self._encoding == "utf-8" else decoder.decode(block).encode()
-                )
+                if self._encoding != "utf-8":
+                    slab[len(rest) :] = decoder.decode(slab[len(rest) :]).encode()
                 end = _last_row_end(slab, quote)
                 rest = slab[end:]
                 limits.require(len(rest), longest_row, "bytes in one row", "Write shorter rows.")
@@ -51,7 +56,7 @@ class Text:
             yield memoryview(rest)
 
 
-def _last_row_end(slab: bytes, quote: bytes | None) -> int:
+def _last_row_end(slab: bytearray, quote: bytes | None) -> int:
     newline = b"\n" if b"\n" in slab else b"\r"
     last = end = slab.rfind(newline) + 1
     if quote and quote in slab:
