@@ -13,7 +13,7 @@ import fulltilt as ft
 ENV, EPISODES = "HalfCheetah-v5", 20
 FLAGS = {
     **dict.fromkeys(["bc", "td3bc", "rebrac", "iql", "awac"], "--steps 20000"),
-    **dict.fromkeys(["cql", "calql"], "--steps 10000"),
+    **dict.fromkeys(["cql", "calql"], "--steps 10000 --action-samples 2"),
     "dt": "--steps 10000 --context 5 --width 64",
 }
 FINE_TUNING = {"iql": 20_000, "awac": 20_000, "calql": 10_000}
