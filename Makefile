@@ -33,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,minari,mujoco,onnx]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,atari,minari,mujoco,onnx,render]'
 	@touch $@ .venv/.package

@@ -36,6 +36,7 @@ FLOAT32 = "fulltilt, float32"
 # The environment and the runner of each peer.
 RUNNERS = {
     "d3rlpy": ("d3rlpy", "run_d3rlpy.py"),
+    "bare PyTorch": ("d3rlpy", "run_bare_pytorch.py"),
     "Rejax": ("rejax", "run_rejax.py"),
     "SBX": ("sb3", "run_baselines.py"),
     "Stable-Baselines3": ("sb3", "run_baselines.py"),
@@ -64,6 +65,11 @@ def offline(title: str, realistic_steps: int, short_steps: int, flops: float) ->
     return Work(title, realistic_steps, short_steps, ("d3rlpy",), reduced=True, flops=flops)
 
 
+def rainbow_flops(first: float, rest: float, steps_per_update: int) -> float:
+    """From the multiply-adds of one image in the first layer and in the rest."""
+    return 2 * (first + rest + 32 * (4 * first + 5 * rest) / steps_per_update)
+
+
 actor = functools.partial(passes, 17, 256, 256, 6, rows=256, inputs=0)
 critic = functools.partial(passes, 23, 256, 256, 1, rows=256, inputs=0)
 TD3BC_FLOPS = actor(forward=1.5, weights=0.5) + critic(forward=4.5, inputs=0.5, weights=2)
@@ -80,6 +86,20 @@ WORK = {
     ),
     "discrete-cql": offline("Discrete CQL", 2_000, 600, actor(forward=6, weights=2)),
     "bc": offline("BC", 5_000, 2_000, actor(forward=1, weights=1)),
+    "rainbow-data-efficient": Work(
+        "Rainbow, data-efficient",
+        3_200,
+        1_200,
+        ("bare PyTorch",),
+        flops=rainbow_flops(0.72e6, 1.23e6, 1),
+    ),
+    "rainbow-canonical": Work(
+        "Rainbow, canonical",
+        3_200,
+        1_200,
+        ("bare PyTorch",),
+        flops=rainbow_flops(3.28e6, 11.25e6, 4),
+    ),
     "sac-pendulum": Work(
         "SAC on Pendulum",
         5_000,

@@ -15,6 +15,13 @@ WORK = {
     "cql": lambda: (ft.CQL(action_samples=10), log),
     "discrete-cql": lambda: (ft.CQL(), log),
     "bc": lambda: (ft.BC(), log),
+    **{
+        f"rainbow-{name}": lambda name=name: (
+            ft.Rainbow.preset(name, learning_starts=100),
+            "ALE/Qbert-v5",
+        )
+        for name in ("canonical", "data-efficient")
+    },
     "sac-pendulum": lambda: (ft.SAC(learning_starts=100), "Pendulum-v1"),
     "ppo-cartpole": lambda: (ft.PPO(), "CartPole-v1"),
     "ppo-halfcheetah": lambda: (ft.PPO(), "HalfCheetah-v5"),

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fulltilt.algos.dt import DT as DT
     from fulltilt.algos.iql import IQL as IQL
     from fulltilt.algos.ppo import PPO as PPO
+    from fulltilt.algos.rainbow import Rainbow as Rainbow
     from fulltilt.algos.rebrac import ReBRAC as ReBRAC
     from fulltilt.algos.sac import SAC as SAC
     from fulltilt.algos.td3 import TD3 as TD3
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fulltilt.runs.run import Run as Run
     from fulltilt.runs.run import evaluate as evaluate
     from fulltilt.runs.run import load as load
+    from fulltilt.runs.watching import watch as watch
 
 __version__ = "0.1.0"
 
@@ -45,6 +47,7 @@ _HOMES = {
     "DT": "algos.dt",
     "IQL": "algos.iql",
     "PPO": "algos.ppo",
+    "Rainbow": "algos.rainbow",
     "ReBRAC": "algos.rebrac",
     "SAC": "algos.sac",
     "TD3": "algos.td3",
@@ -61,6 +64,7 @@ _HOMES = {
     "Run": "runs.run",
     "evaluate": "runs.run",
     "load": "runs.run",
+    "watch": "runs.watching",
 }
 __all__ = list(_HOMES)
 

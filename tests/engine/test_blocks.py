@@ -19,7 +19,7 @@ LOG = ft.Dataset.from_arrays(
 
 def loop_of(name, **options):
     online = dict.fromkeys(["sac", "td3", "ddpg", "ppo", "calql"], "Pendulum-v1")
-    online |= dict.fromkeys(["dqn", "bcq"], "CartPole-v1")
+    online |= dict.fromkeys(["dqn", "rainbow", "bcq"], "CartPole-v1")
     return make_loop(small(name), online.get(name, LOG), **options)
 
 
@@ -42,7 +42,7 @@ def dispatches(events):
 def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin):
     loop = loop_of(name, twin=twin)
     stepped = isinstance(loop, SteppedLoop)
-    shapes = (loop.shapes, loop.rollout_shapes) if stepped else (loop.carried_shapes,)
+    shapes = (loop.shapes, loop.input_shapes) if stepped else (loop.carried_shapes,)
     exported = jax.export.export(jax.jit(loop.block), platforms=["cuda"])(*shapes, np.int32(1))
     assert "stablehlo.while" in exported.mlir_module()
     assert not re.search("callback|infeed|outfeed|stablehlo.(send|recv)", exported.mlir_module())

@@ -14,6 +14,7 @@ _ALGORITHMS = {
     "td3": ("TD3", "Twin delayed DDPG. Continuous actions."),
     "ddpg": ("DDPG", "Deep deterministic policy gradient. Continuous actions."),
     "dqn": ("DQN", "Deep Q-learning. Discrete actions."),
+    "rainbow": ("Rainbow", "DQN with six improvements, for Atari too. Discrete actions."),
     "ppo": ("PPO", "Proximal policy optimisation. Any actions."),
     "bc": ("BC", "Behaviour cloning, for datasets. Any actions."),
     "td3bc": ("TD3BC", "TD3 with behaviour cloning, for datasets. Continuous actions."),

@@ -1,7 +1,8 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +23,14 @@ from fulltilt.nets.optimiser import Trained, copy_if
 
 
 class State(NamedTuple):
-    online: Trained[ActionValues]
-    target: ActionValues
+    online: Trained[Any]
+    target: Any
     planned_steps: Array
     scaler: Scaler
 
 
 class Policy(NamedTuple):
-    q: ActionValues
+    q: Any
     planned_steps: Array
 
 
@@ -38,6 +39,22 @@ class DQN(OffPolicy):
     """Deep Q-learning: off-policy, for discrete actions."""
 
     action_kinds = ("discrete",)
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        # The network, optimiser and schedule that Rainbow's canonical preset has.
+        "atari": {
+            "hidden": (512,),
+            "batch_size": 32,
+            "learning_rate": 6.25e-5,
+            "anneal_learning_rate": False,
+            "adam_epsilon": 1.5e-4,
+            "huber_threshold": 1.0,
+            "n_step": 1,
+            "learning_starts": 20_000,
+            "target_period": 2_000,
+            "final_epsilon": 0.01,
+            "exploration_share": 0.02,
+        }
+    }
 
     hidden: settings.Hidden = (64, 64)
     batch_size: settings.BatchSize = 128
@@ -46,6 +63,7 @@ class DQN(OffPolicy):
     updates_per_step: settings.UpdatesPerStep = 0.25
     anneal_learning_rate: settings.AnnealLearningRate = True
     max_grad_norm: settings.MaxGradNorm = 10.0
+    adam_epsilon: Annotated[float, Setting("Added to Adam's divisor.", low=1e-12)] = 1e-8
     huber_threshold: Annotated[
         float, Setting("Errors beyond this count linearly in the loss (0: all are squared).")
     ] = 0.0
@@ -82,9 +100,6 @@ class DQN(OffPolicy):
     def logits(self, policy: Scaled, observation: Array) -> Array:
         return policy.net.q(policy.scaler(observation))
 
-    def critic(self, state: State) -> Scaled:
-        return self.policy(state)
-
     def q_values(self, critic: Scaled, observation: Array, action: Array) -> Array:
         return self.logits(critic, observation) / critic.scaler.reward_scale
 
@@ -95,16 +110,23 @@ class DQN(OffPolicy):
 
         def loss(net: ActionValues) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)
-            error = optax.l2_loss(q, target).mean()
-            if self.huber_threshold:
-                error = optax.huber_loss(q, target, delta=self.huber_threshold).mean()
-            relative = relative_error(q[None], target)
+            error, relative = self.errors(q, target).mean(), relative_error(q[None], target)
             return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
 
+        return self.descend(state, loss)
+
+    def errors(self, q: Array, target: Array) -> Array:
+        if self.huber_threshold:
+            return optax.huber_loss(q, target, delta=self.huber_threshold)
+        return optax.l2_loss(q, target)
+
+    def descend(self, state: State, loss: Callable[[Any], Any]) -> tuple[State, Metrics]:
         # The rate stops short of zero, so that a run which is extended still learns.
         planned_updates = self.updates_per_step * state.planned_steps
         final_share = 0.02 if self.anneal_learning_rate else 1.0
         rate = self.learning_rate * linear(1.0, final_share, state.online.steps, planned_updates)
-        online, metrics = state.online.descend(loss, rate, max_norm=self.max_grad_norm)
+        online, metrics = state.online.descend(
+            loss, rate, max_norm=self.max_grad_norm, epsilon=self.adam_epsilon
+        )
         target_net = copy_if(online.steps % self.target_period == 0, state.target, online.net)
         return state._replace(online=online, target=target_net), metrics

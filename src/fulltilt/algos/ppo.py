@@ -1,5 +1,6 @@
 """Proximal policy optimisation with a clipped ratio (Schulman et al., 2017, arXiv:1707.06347)."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -21,11 +22,14 @@ from fulltilt.nets.heads import StochasticPolicy
 from fulltilt.nets.mlp import MLP, Activation
 from fulltilt.nets.normalisers import RunningMoments
 from fulltilt.nets.optimiser import Trained
+from fulltilt.nets.torsos import Builder
 
 
 class Nets(NamedTuple):
     actor: StochasticPolicy
     critic: MLP
+    # The convolutions that both share, if there are images.
+    torso: Any = None
 
 
 class State(NamedTuple):
@@ -39,6 +43,7 @@ class State(NamedTuple):
 class Policy(NamedTuple):
     actor: StochasticPolicy
     observation_moments: RunningMoments
+    torso: Any = None
 
 
 class Samples(NamedTuple):
@@ -71,7 +76,20 @@ class PPO(Algorithm):
             "max_grad_norm": 0.8,
             "normalise_observations": True,
             "normalise_rewards": True,
-        }
+        },
+        # The paper's settings for Atari, with a constant clip.
+        "atari": {
+            "hidden": (512,),
+            "activation": "relu",
+            "learning_rate": 2.5e-4,
+            "anneal_learning_rate": True,
+            "num_envs": 8,
+            "rollout_length": 128,
+            "minibatch_size": 256,
+            "epochs": 3,
+            "clip": 0.1,
+            "entropy_weight": 0.01,
+        },
     }
 
     hidden: settings.Hidden = (64, 64)
@@ -111,9 +129,11 @@ class PPO(Algorithm):
         return Plan((stage,), num_envs=self.num_envs, rollout_length=self.rollout_length)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
+        torso, size = Builder(task, self.hidden).features(key)
+
         def mlp(key: PRNGKeyArray, outputs: int, gain: float) -> MLP:
             return MLP(
-                task.observations.size,
+                size,
                 self.hidden,
                 outputs,
                 key=key,
@@ -125,7 +145,7 @@ class PPO(Algorithm):
         actor_mlp = mlp(actor_key, StochasticPolicy.outputs(task.actions), 0.01)
         actor = StochasticPolicy(actor_mlp, task.actions, self.initial_log_std)
         return State(
-            Trained.of(Nets(actor, mlp(critic_key, 1, 1.0))),
+            Trained.of(Nets(actor, mlp(critic_key, 1, 1.0), torso)),
             RunningMoments.of(task.observations.size),
             RunningMoments.of(1),
             jnp.zeros(self.num_envs),
@@ -133,18 +153,18 @@ class PPO(Algorithm):
         )
 
     def policy(self, state: State) -> Policy:
-        return Policy(state.nets.net.actor, state.observation_moments)
+        return Policy(state.nets.net.actor, state.observation_moments, state.nets.net.torso)
 
     def act(
         self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, Any, Any]:
-        distribution = policy.actor(self._features(policy.observation_moments, step.observation))
+        distribution = self._distribution(policy, step.observation)
         # The sample is stored and scored unclipped; only the environment's copy is clipped.
         action = distribution.sample(key) if explore else distribution.mode()
         return action, memory, distribution
 
     def logits(self, policy: Policy, observation: Array) -> Array:
-        distribution = policy.actor(self._features(policy.observation_moments, observation))
+        distribution = self._distribution(policy, observation)
         assert not isinstance(distribution, Gaussian)
         return distribution.logits
 
@@ -178,14 +198,15 @@ class PPO(Algorithm):
         return state, jax.tree.map(jnp.mean, metrics)
 
     def loss(self, nets: Nets, samples: Samples) -> tuple[Array, Metrics]:
-        distribution = nets.actor(samples.observation)
+        features = _through(nets.torso, samples.observation)
+        distribution = nets.actor(features)
         log_ratio = distribution.log_prob(samples.action) - samples.log_prob
         ratio = jnp.exp(log_ratio)
         advantage = samples.advantage - samples.advantage.mean()
         advantage /= samples.advantage.std(ddof=1) + 1e-8
         clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
         actor_loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
-        critic_loss = jnp.mean((nets.critic(samples.observation)[:, 0] - samples.value_target) ** 2)
+        critic_loss = jnp.mean((nets.critic(features)[:, 0] - samples.value_target) ** 2)
         entropy = distribution.entropy().mean()
         total = actor_loss + self.value_weight * critic_loss
         if self.entropy_weight:
@@ -196,6 +217,10 @@ class PPO(Algorithm):
             "entropy": entropy,
             "kl": jnp.mean(ratio - 1 - log_ratio),
         }
+
+    def _distribution(self, policy: Policy, observation: Array) -> Any:
+        scaled = self._features(policy.observation_moments, observation)
+        return policy.actor(_through(policy.torso, scaled))
 
     def _features(self, moments: RunningMoments, observation: Array) -> Array:
         return moments.standardise(observation) if self.normalise_observations else observation
@@ -216,7 +241,7 @@ class PPO(Algorithm):
             for raw in (rollout.step.observation, rollout.next_observation)
         )
         value, next_value = (
-            state.nets.net.critic(features).reshape(rollout.reward.shape)
+            _values(state.nets.net, features).reshape(rollout.reward.shape)
             for features in (observation, next_observation)
         )
         advantage = gae(
@@ -231,6 +256,18 @@ class PPO(Algorithm):
         log_prob = rollout.extras.log_prob(rollout.action)
         columns = (rollout.action, log_prob, advantage, advantage + value)
         return Samples(observation, *map(_rows, columns))
+
+
+def _through(torso: Any, observation: Array) -> Array:
+    return observation if torso is None else torso(observation)
+
+
+def _values(nets: Nets, observations: Array) -> Array:
+    if nets.torso is None:
+        return nets.critic(observations)
+    # The patches of a whole rollout's images would take gigabytes.
+    pieces = observations.reshape(-1, math.gcd(len(observations), 64), observations.shape[1])
+    return jax.lax.map(lambda piece: nets.critic(nets.torso(piece)), pieces)
 
 
 def _rows(array: Array) -> Array:

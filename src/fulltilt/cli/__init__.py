@@ -12,6 +12,7 @@ COMMANDS = {
     "resume": "Continue a run from its latest checkpoint.",
     "eval": "Score a run's policy in the real environment.",
     "plot": "Draw learning curves.",
+    "watch": "Film a run's policy as a GIF.",
     "inspect": "Show how a dataset is read, and what in it may hinder learning.",
     "ope": "Estimate policies' returns from a dataset, with no environment.",
     "collect": "Record a dataset in Minari's format.",

@@ -35,5 +35,9 @@ def main(arguments: Sequence[str]) -> None:
         f"Mean return {result.mean:,.1f} over {len(result.returns)} episodes (standard deviation "
         f"{result.std:,.1f}, from {min(result.returns):,.1f} to {max(result.returns):,.1f})."
     )
+    if result.normalised is not None:
+        print(f"Human-normalised score {result.normalised:.3f} (random play is 0, a human 1).")
+    if result.mean_q is not None:
+        print(f"Mean Q {result.mean_q:,.4g} on states from random play.")
     if result.capped:
         print(f"The step cap cut {result.capped} of them short. --max-steps raises it.")

@@ -15,6 +15,8 @@ from fulltilt.core.settings import validate
 from fulltilt.core.spaces import ObservationSpec
 
 Metrics = dict[str, Array]
+# Under this name a prioritised stage returns, among its metrics, a new priority for each row.
+PRIORITY = "priority"
 
 
 class Statistics(NamedTuple):
@@ -51,6 +53,8 @@ class FromReplay:
     # Whether the batch has these fields.
     next_action: bool = False
     return_to_go: bool = False
+    # Replay is then sampled by priority. A dataset, and replay that is mixed with one, never is.
+    prioritised: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,7 +150,7 @@ class Algorithm(ABC):
         return earlier
 
     def critic(self, state: Any) -> Any:
-        """The part of the state that `q_values` needs. It is saved beside the policy."""
+        """The part of the state that `q_values` needs, if that is not the policy."""
         return None
 
     def q_values(self, critic: Any, observation: Array, action: Array) -> Array:

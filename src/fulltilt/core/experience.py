@@ -48,6 +48,8 @@ class Transitions(NamedTuple):
     has_next_action: Any = None
     # Discounted, to the end of the logged episode. It is -inf in rows that are not a dataset's.
     return_to_go: Any = None
+    # In proportion to the chance that the row had. It is None where sampling is uniform.
+    priority: Any = None
 
 
 class Excerpts(NamedTuple):

@@ -17,6 +17,7 @@ from fulltilt.core.errors import InputError
 Parts = tuple[Any, ...]
 
 _STORED_AS = {"real": "float32", "pixels": "uint8", "binary": "uint8", "discrete": "int32"}
+_SMALLEST_SIDE = 8
 
 
 def flat_tuple(values: Any) -> tuple[Any, ...]:
@@ -48,6 +49,11 @@ class Part:
     @property
     def size(self) -> int:
         return sum(self.sizes) if self.kind == "discrete" else math.prod(self.shape)
+
+    @property
+    def is_image(self) -> bool:
+        is_picture = self.kind == "pixels" and len(self.shape) in (2, 3)
+        return is_picture and sorted(self.shape)[-2] >= _SMALLEST_SIDE
 
     def flatten(self, array: Any) -> Any:
         return array.reshape(*array.shape[: array.ndim - len(self.shape)], math.prod(self.shape))

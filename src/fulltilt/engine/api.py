@@ -45,6 +45,11 @@ def train(
     stream: bool | None = Options.stream,
     offline_share: float = Options.offline_share,
     checkpoint_seconds: float = Options.checkpoint_seconds,
+    compress: bool | None = Options.compress,
+    sticky_actions: float = Options.sticky_actions,
+    noops: int = Options.noops,
+    life_loss: bool = Options.life_loss,
+    clip_rewards: bool = Options.clip_rewards,
 ) -> Run:
     """Train `algo` on an environment or a dataset.
 
@@ -74,6 +79,11 @@ def train(
         stream=stream,
         offline_share=offline_share,
         checkpoint_seconds=checkpoint_seconds,
+        compress=compress,
+        sticky_actions=sticky_actions,
+        noops=noops,
+        life_loss=life_loss,
+        clip_rewards=clip_rewards,
     )
     folder = None if out is None else RunFolder(out)
     if folder:
@@ -81,7 +91,7 @@ def train(
     with Call(
         folder, quiet, Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
     ) as call:
-        opened, evaluation = call.open(source, env)
+        opened, evaluation = call.open(source, env, options.atari)
         algo = sources.fit(algo, opened, call.display.note)
         if start_from is None:
             if offline_data is not None:
@@ -137,7 +147,7 @@ def resume(
         elsewhere = config.evaluation not in (None, config.source)
         if env is None and config.options.eval_every and elsewhere:
             env = _recorded("env", recorded_id(config.evaluation), config)
-        opened, evaluation = call.open(source, env)
+        opened, evaluation = call.open(source, env, config.options.atari)
         if config.start:
             opened = fine_tuning.fitted(opened, config.task)
         config = _with_same_source(config, opened, call.display)

@@ -9,7 +9,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
-from fulltilt.engine import backend, logged, sources
+from fulltilt.engine import backend, compressed, logged, sources
 from fulltilt.engine.compiled_world import CompiledWorld
 from fulltilt.engine.fused import FusedLoop
 from fulltilt.engine.loop import Loop
@@ -20,6 +20,7 @@ from fulltilt.engine.stepped import SteppedLoop
 from fulltilt.engine.streamed import StreamedLoop
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import Episodes
+from fulltilt.replay.images import Images
 from fulltilt.replay.ring import Ring
 from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
@@ -66,8 +67,13 @@ def configure(
         "threads": threads,
         "eval_every": -(-steps // 20) if options.validation else -(-steps // 10) * bool(env),
         "stream": isinstance(source, Dataset) and _is_large(source, device),
+        "compress": loop == "stepped" and compressed.suits(schedule.plan, task.observations),
         "log_every": -(-steps // 100),
     }
+    if options.compress and not automatic["compress"]:
+        raise InputError(
+            "compress is for a replay of images from a Gymnasium environment. Leave it out here."
+        )
     settled = {k: v for k, v in automatic.items() if getattr(options, k) in (None, "auto")}
     options = dataclasses.replace(options, lag=lag if loop == "stepped" else 0, **settled)
     return Config(
@@ -91,7 +97,8 @@ def build(config: Config, source: Source, clock: Clock, mixed: Dataset | None = 
     if config.start:
         plan = dataclasses.replace(plan, random_steps=0)
     schedule = Schedule(plan, isinstance(source, Dataset))
-    program = Program(config.algo, task, schedule, options.precision, options.offline_share)
+    share, compress = options.offline_share if mixed else 0, bool(options.compress and not mixed)
+    program = Program(config.algo, task, schedule, options.precision, share, compress)
     device = backend.find_device(options.device, options.threads or 1)
     with clock.phase("replay"):
         ring = None if data is None else logged.ring_of(data, program)
@@ -109,7 +116,8 @@ def build(config: Config, source: Source, clock: Clock, mixed: Dataset | None = 
         simulators = source.simulators(plan.num_envs)
     episodes = Episodes(source.name, simulators, task.observations, task.actions, config.seed)
     with clock.phase("compile"):
-        return SteppedLoop(program, device, clock, ring, episodes, options.lag or 0)
+        kind = compressed.CompressedLoop if compress else SteppedLoop
+        return kind(program, device, clock, ring, episodes, options.lag or 0)
 
 
 def describe(config: Config, source: Source, device: Any) -> str:
@@ -123,6 +131,8 @@ def describe(config: Config, source: Source, device: Any) -> str:
         how = f"stepped loop, acting at most {options.lag} updates behind (--lag 0: in order)"
     else:
         how = "stepped loop, in strict order"
+    if options.compress and not config.offline_data:
+        how += ", with compressed frames"
     if config.offline_data:
         how += f", with {options.offline_share:.0%} of each batch from {config.offline_data.name}"
     precision = ", large products in bfloat16" if options.precision == "bfloat16" else ""
@@ -170,6 +180,9 @@ def _require_memory(program: Program, data: Ring | None, available: int) -> None
     if not offline:
         rollout = row * plan.num_envs * plan.rollout_length
         memory.require(rollout, available, "A rollout", "Lower num_envs or rollout_length.")
+        if program.compress:
+            images, available = Images(program.task.observations, 1), memory.available_bytes()
+            row = trees.size_in_bytes(images.referring(program.rows())) + images.planned_step_bytes
         if plan.uses_replay:
             what = f"A replay of {plan.buffer_size:,} transitions"
             remedy = f"Lower buffer_size to {available // row // 2:,} or less."

@@ -11,11 +11,11 @@ from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Callback, Session
 from fulltilt.engine.sources import Source
 from fulltilt.engine.validation import PREFIX, Validator
+from fulltilt.envs import atari
 from fulltilt.envs.environment import Environment
-from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
-from fulltilt.runs.evaluation import Evaluator, require_fit
+from fulltilt.runs.evaluation import Evaluator, gives_mean_q, require_fit
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Limits
 from fulltilt.runs.progress import Display
@@ -33,9 +33,9 @@ class Call(contextlib.ExitStack):
         self.clock, self.display = Clock(), Display(quiet=quiet)
         self.callback(self.display.close)
 
-    def open(self, source: Any, env: Any) -> tuple[Source, Environment | None]:
+    def open(self, source: Any, env: Any, rules: atari.Rules) -> tuple[Source, Environment | None]:
         """The source, and the environment to evaluate in if that is another one."""
-        opened = sources.open_source(source)
+        opened = sources.open_source(source, rules)
         if isinstance(opened, Dataset):
             for note in opened.notes:
                 self.display.note(note)
@@ -45,7 +45,7 @@ class Call(contextlib.ExitStack):
                 return opened, opened
         if env is None:
             return opened, None
-        return opened, self.enter_context(contextlib.closing(Environment(env)))
+        return opened, self.enter_context(contextlib.closing(Environment(env, rules)))
 
     def train(
         self,
@@ -99,9 +99,9 @@ class Call(contextlib.ExitStack):
         interrupts = self.enter_context(Interrupts())
         names = [name for stage in loop.program.metric_names for name in stage]
         names += [PREFIX + name for name in names if validator]
-        rings = (loop.learner.replay, loop.learner.data)
-        replay_bytes = trees.size_in_bytes([ring.rows for ring in rings if ring])
-        recorder = Recorder(config, folder, clock, names, replay_bytes, summary)
+        names += ["eval_normalised"] * bool(env and env.game)
+        names += ["eval_q"] * bool(env and gives_mean_q(config.algo, config.task, env))
+        recorder = Recorder(config, folder, clock, names, loop.replay_bytes, summary)
         self.callback(recorder.close)
         session = Session(
             config, loop, recorder, evaluator, validator, display, self.limits, callback

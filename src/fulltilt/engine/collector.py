@@ -70,7 +70,7 @@ class Collector:
         if (square := np.vdot(action, action)) != square:
             raise diverged("the policy's action", episodes.ticks * len(action))
         acted = time.perf_counter()
-        observation, reward, terminated, truncated, _ = episodes.step(action)
+        observation, reward, terminated, truncated, _, _ = episodes.step(action)
         seconds["inference"] += acted - started
         seconds["environment"] += time.perf_counter() - acted
         return [*inputs, *extras, action, reward, terminated, truncated, *observation]

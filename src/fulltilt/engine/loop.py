@@ -88,6 +88,11 @@ class Loop(ABC):
         arrays = trees.to_arrays(algo.policy(state)) | trees.to_arrays(algo.critic(state), CRITIC)
         return {name: array.copy() for name, array in arrays.items()}
 
+    def replay_bytes(self) -> int:
+        return trees.size_in_bytes(
+            [ring.rows for ring in (self.shapes.replay, self.shapes.data) if ring]
+        )
+
     def is_finite(self) -> bool:
         return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import history
-from fulltilt.core.algorithm import Algorithm, FromEpisodes, FromReplay, Metrics, Task
+from fulltilt.core.algorithm import PRIORITY, Algorithm, FromEpisodes, FromReplay, Metrics, Task
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.schedule import Schedule
@@ -75,6 +75,8 @@ class Program:
     precision: str
     # The share of each batch that comes from a dataset, where there is replay too.
     offline_share: float = 0.0
+    # Whether replay is compressed on the host, and so is not the learner's.
+    compress: bool = False
 
     def init(self, seed: Array) -> Learner:
         """The caller supplies any dataset."""
@@ -82,8 +84,8 @@ class Program:
         # Python numbers are weakly typed, which their successors in a loop would not be.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         plan, replay = self.schedule.plan, None
-        if plan.uses_replay and not self.schedule.offline:
-            replay = Ring.empty(self.rows(plan.buffer_size // plan.num_envs, plan.num_envs))
+        if plan.uses_replay and not (self.schedule.offline or self.compress):
+            replay = self.empty_replay(self.rows(plan.buffer_size // plan.num_envs, plan.num_envs))
         totals = tuple(
             Totals(dict.fromkeys(names, jnp.zeros(())), jnp.int32(0)) for names in self.metric_names
         )
@@ -91,6 +93,10 @@ class Program:
 
     def rows(self, *leading: int) -> Rows:
         return Rows.like(self.task.observations, self.task.actions, *leading)
+
+    def empty_replay(self, shapes: Rows) -> Ring:
+        asked = any(getattr(stage, "prioritised", False) for stage in self.schedule.plan.stages)
+        return Ring.empty(shapes, prioritised=asked and not self.offline_share)
 
     def init_memory(self) -> Any:
         return history.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
@@ -131,11 +137,10 @@ class Program:
         """Store the rollout, then run each stage: on its one of `batches`, if those are given."""
         if learner.replay is not None and rollout is not None:
             learner = learner._replace(replay=learner.replay.add(Rows.of(rollout)))
-        state, totals = learner.state, list(learner.totals)
         for index, stage in enumerate(self.schedule.plan.stages):
             given = batches and batches[index] if isinstance(stage, FromReplay) else rollout
-            state, totals[index] = self._run_stage(index, (state, totals[index]), given, learner)
-        return learner._replace(state=state, totals=tuple(totals), iteration=learner.iteration + 1)
+            learner = self._run_stage(index, learner, given)
+        return learner._replace(iteration=learner.iteration + 1)
 
     def picks(self, iteration: Any, seed: Any, data: Ring) -> list[sampling.Picks]:
         """What each stage samples in one iteration on a dataset."""
@@ -150,9 +155,27 @@ class Program:
         stages = zip(self.picks(iteration, seed, data), self.schedule.plan.stages, strict=True)
         return [sampling.gather(data.rows, *pair) for pair in list[Any](stages)]
 
-    def update(self, stage: Any, state: Any, batch: Any, key: Array) -> tuple[Any, Metrics]:
-        """One call of a stage, on a batch whose observations are as they are stored."""
-        spec = self.task.observations
+    def sample(self, index: int, replay: Any, data: Any, seed: Any, counter: Any) -> Any:
+        """A stage's batch from replay, a dataset or both, and the slots that it came from."""
+        stage: Any = self.schedule.plan.stages[index]
+        key = key_for(seed, Stream.STAGES + 2 * index, counter)
+
+        def draw(ring: Ring, size: int, key: Array) -> tuple[Any, Array]:
+            picks = sampling.pick(ring, stage, self.schedule.plan.history, size, key)
+            slots = picks.shown[:, -1] * ring.rows.reward.shape[1] + picks.env[:, 0]
+            return sampling.gather(ring.rows, picks, stage), slots
+
+        if replay is None or data is None:
+            return draw(replay or data, stage.batch_size, key)
+        logged = math.ceil(self.offline_share * stage.batch_size)
+        both = map(draw, (data, replay), (logged, stage.batch_size - logged), jax.random.split(key))
+        return jax.tree.map(lambda *halves: jnp.concatenate(halves), *both)
+
+    def step(
+        self, index: int, state: Any, batch: Any, seed: Any, counter: Any
+    ) -> tuple[Any, Metrics, Array | None]:
+        """One call of a stage, on observations as they are stored. Last come any new priorities."""
+        spec, stage = self.task.observations, self.schedule.plan.stages[index]
         if isinstance(stage, FromEpisodes):
             batch = batch._replace(observation=spec.encode(batch.observation))
         elif isinstance(stage, FromReplay):
@@ -162,35 +185,35 @@ class Program:
             step = batch.step._replace(observation=spec.encode(batch.step.observation))
             batch = batch._replace(step=step, next_observation=spec.encode(batch.next_observation))
         with products.precision(self.precision):
-            return stage.update(state, batch, key)
+            key = key_for(seed, Stream.STAGES + 2 * index + 1, counter)
+            state, metrics = stage.update(state, batch, key)
+        return state, {k: v for k, v in metrics.items() if k != PRIORITY}, metrics.get(PRIORITY)
 
-    def _run_stage(self, index: int, carried: Any, given: Any, learner: Learner) -> Any:
-        stage = self.schedule.plan.stages[index]
+    def _run_stage(self, index: int, learner: Learner, given: Any) -> Learner:
+        stage, replay, seed = self.schedule.plan.stages[index], learner.replay, learner.seed
 
-        def update(counter: Array, carried: tuple[Any, Totals]) -> tuple[Any, Totals]:
-            sample_key, key = (
-                key_for(learner.seed, Stream.STAGES + 2 * index + i, counter) for i in range(2)
+        def update(counter: Array, carried: Any) -> Any:
+            state, totals, priorities = carried
+            ring = replay and replay._replace(priorities=priorities)
+            batch, slots = (
+                (given, None) if given else self.sample(index, ring, learner.data, seed, counter)
             )
-            batch = given or self._sample(stage, learner.replay, learner.data, sample_key)
-            state, metrics = self.update(stage, carried[0], batch, key)
-            return state, carried[1].add(metrics)
+            state, metrics, new = self.step(index, state, batch, seed, counter)
+            if priorities and new is not None:
+                priorities = priorities.set(slots, new)
+            return state, totals.add(metrics), priorities
 
+        carried = (learner.state, learner.totals[index], replay and replay.priorities)
         if self.schedule.offline or not isinstance(stage, FromReplay):
-            return update(learner.iteration, carried)
-        done, due = (self.schedule.updates_by(stage, learner.iteration + i) for i in range(2))
-        return jax.lax.fori_loop(done, due, update, carried)
-
-    def _sample(self, stage: Any, replay: Any, data: Any, key: Array) -> Any:
-        def sample(ring: Ring, size: int, key: Array) -> Any:
-            return sampling.sample(ring, stage, self.schedule.plan.history, size, key)
-
-        if replay is None or data is None:
-            return sample(replay or data, stage.batch_size, key)
-        logged = math.ceil(self.offline_share * stage.batch_size)
-        both = map(
-            sample, (data, replay), (logged, stage.batch_size - logged), jax.random.split(key)
+            state, totals, priorities = update(learner.iteration, carried)
+        else:
+            done, due = (self.schedule.updates_by(stage, learner.iteration + i) for i in range(2))
+            state, totals, priorities = jax.lax.fori_loop(done, due, update, carried)
+        return learner._replace(
+            state=state,
+            totals=(*learner.totals[:index], totals, *learner.totals[index + 1 :]),
+            replay=replay and replay._replace(priorities=priorities),
         )
-        return jax.tree.map(lambda *halves: jnp.concatenate(halves), *both)
 
     @functools.cached_property
     def state_shapes(self) -> Any:
@@ -216,16 +239,15 @@ class Program:
 
     @functools.cached_property
     def metric_names(self) -> tuple[tuple[str, ...], ...]:
-        def metrics_of(stage: Any, state: Any, rollout: Rollout) -> Metrics:
-            key, batch = jax.random.key(0), rollout
-            if isinstance(stage, FromReplay):
+        def metrics_of(index: int, state: Any, batch: Any) -> Metrics:
+            if isinstance(stages[index], FromReplay):
                 rows = self.rows(1, 1)
                 rows = rows._replace(return_to_go=rows.reward, time=np.zeros((1, 1), np.int32))
-                batch = self._sample(stage, None, Ring.empty(rows), key)
-            return self.update(stage, state, batch, key)[1]
+                batch = self.sample(index, None, Ring.empty(rows), np.uint32(0), 0)[0]
+            return self.step(index, state, batch, np.uint32(0), 0)[1]
 
-        shapes = (self.state_shapes, self.rollout_shapes)
+        stages, shapes = self.schedule.plan.stages, (self.state_shapes, self.rollout_shapes)
         return tuple(
-            tuple(jax.eval_shape(functools.partial(metrics_of, stage), *shapes))
-            for stage in self.schedule.plan.stages
+            tuple(jax.eval_shape(functools.partial(metrics_of, index), *shapes))
+            for index in range(len(stages))
         )

@@ -125,7 +125,9 @@ class Session:
             self.display.note(f"The step cap cut {result.capped} evaluation episodes short.")
         if evaluator.borrows_training_env:
             self.loop.reopen_episodes()
-        return {"eval_return": result.mean, "eval_return_std": result.std}
+        values = {"eval_normalised": result.normalised, "eval_q": result.mean_q}
+        values = {"eval_return": result.mean, "eval_return_std": result.std} | values
+        return {name: value for name, value in values.items() if value is not None}
 
     def _validate(self, validator: Validator) -> dict[str, float]:
         with self.clock.phase("evaluation"):

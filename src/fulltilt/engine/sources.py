@@ -14,26 +14,27 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.reading import MINARI_ID
+from fulltilt.envs import atari
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.config import Origin
 
 Source = Dataset | Environment
 
 
-def open_source(source: Any) -> Source:
+def open_source(source: Any, rules: atari.Rules | None = None) -> Source:
     if isinstance(source, Dataset):
         return source
     if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
         return Dataset.load(source)
-    return Environment(source)
+    return Environment(source, rules)
 
 
 def is_path(text: str) -> bool:
-    if text in gym.registry:
+    if text in gym.registry or atari.names_a_game(text):
         return False
     looks_like_file = re.search(r"^[./~]|\.[A-Za-z]\w*$", text) and ":" not in text[2:]
     is_minari_id = re.fullmatch(MINARI_ID, text) and (
-        text.split("/")[0] not in {spec.namespace for spec in gym.registry.values()} | {"ALE"}
+        text.split("/")[0] not in {spec.namespace for spec in gym.registry.values()}
     )
     return bool(looks_like_file or is_minari_id) or (":" not in text[2:] and os.path.exists(text))  # noqa: PTH110
 
@@ -80,6 +81,9 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
             f"{name} copies logged actions, so it learns only from a dataset. Record one with "
             "`fulltilt collect`, or choose another algorithm."
         )
+    if source.game and algo.presets and algo == type(algo)():
+        presets = ", ".join(name for name in algo.presets if not name.startswith("zoo"))
+        note(f"{name}'s defaults suit small tasks. For Atari, use --preset ({presets}).")
     if source.count not in (None, plan.num_envs):
         if plan.num_envs != 1 or not hasattr(algo, "num_envs"):
             raise InputError(

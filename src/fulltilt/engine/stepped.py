@@ -39,16 +39,13 @@ class SteppedLoop(Loop):
     ) -> None:
         super().__init__(program, device, clock, data)
         self.length = program.schedule.plan.rollout_length
-        self.round = program.schedule.round_length(lag) if lag else 1
+        self.round = self._round_length(lag) if lag else 1
         self.collector = Collector(program, episodes, clock, self.round * self.length)
-        self.rollout_shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self.round * self.length, *x.shape), x.dtype),
-            self.collector.row_shapes,
-        )
-        self.compiled_block = backend.compile_for(
-            device, self.block, self.shapes, self.rollout_shapes, np.int32(0), donate=True
-        )
         self._thread = ThreadPoolExecutor(1, "fulltilt-learner") if lag else None
+        self.input_shapes = self._set_up()
+        self.compiled_block = backend.compile_for(
+            device, self.block, self.shapes, self.input_shapes, np.int32(0), donate=True
+        )
         # The policy of this round and, with lag, of the next.
         self._policies: list[list[np.ndarray]] = []
 
@@ -63,28 +60,24 @@ class SteppedLoop(Loop):
             return self.program.learn(learner, rollout._replace(step=step))
 
         learner = jax.lax.fori_loop(0, count, iteration, learner)
-        # A real copy: the learner's own buffers are given away at its next call.
-        return learner, [
-            jnp.copy(x) for x in jax.tree.leaves(self.program.algo.policy(learner.state))
-        ]
+        return learner, self._policy_copy(learner)
 
     def advance(self, iterations: int) -> Report:
         end, pending = self.iteration + iterations, deque[Future]()
         while self.iteration < end:
             count = min(end - self.iteration, self.round - self.iteration % self.round)
             rollouts = self.collector.collect(self._policies[0], count * self.length)
+            work = self._prepare(rollouts, count)
             self.iteration += count
             finishes_round = self.iteration % self.round == 0
             if finishes_round:
                 del self._policies[0]
             with self.clock.phase("learner"):
                 if self._thread is None:
-                    self._learn(rollouts, count, finishes_round)
+                    self._take(work, count, finishes_round)
                 else:
                     # Queued before the wait, so that the learner goes straight on to it.
-                    pending.append(
-                        self._thread.submit(self._learn, rollouts, count, finishes_round)
-                    )
+                    pending.append(self._thread.submit(self._take, work, count, finishes_round))
                 while len(pending) > (self.iteration < end):
                     pending.popleft().result()
         return Report(jax.device_get(self.learner.totals), self.collector.episodes.totals.copy())
@@ -129,15 +122,39 @@ class SteppedLoop(Loop):
     def _policies_held(self) -> int:
         return 2 if self._thread else 1
 
-    def _learn(self, rollouts: Rollout, count: int, finishes_round: bool) -> None:
-        self.learner, policy = self.compiled_block(self.learner, rollouts, np.int32(count))
-        jax.block_until_ready(policy)
+    def _round_length(self, lag: int) -> int:
+        return self.program.schedule.round_length(lag)
+
+    def _set_up(self) -> Any:
+        """The shapes of what `block` is given."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self.round * self.length, *x.shape), x.dtype),
+            self.collector.row_shapes,
+        )
+
+    def _prepare(self, rollouts: Rollout, count: int) -> Any:
+        """On the host's thread: the work that `_learn` is given."""
+        return rollouts
+
+    def _learn(self, work: Any, count: int) -> list[Array]:
+        self.learner, policy = self.compiled_block(self.learner, work, np.int32(count))
+        return policy
+
+    def _take(self, work: Any, count: int, finishes_round: bool) -> None:
+        policy = jax.block_until_ready(self._learn(work, count))
         if finishes_round:
             self._policies.append([np.asarray(leaf) for leaf in policy])
 
+    def _policy_copy(self, learner: Learner) -> list[Array]:
+        """A real copy: the learner's own buffers are given away at its next call."""
+        return [jnp.copy(x) for x in jax.tree.leaves(self.program.algo.policy(learner.state))]
+
     def _reopen(self, arrays: Arrays) -> bool:
-        continued = self.collector.restore(arrays)
-        if not continued and self.learner.replay is not None:
+        if not (continued := self.collector.restore(arrays)):
+            self._cut_episodes()
+        return continued
+
+    def _cut_episodes(self) -> None:
+        if self.learner.replay is not None:
             cut = backend.compile_for(self.device, Ring.cut, self.learner.replay, donate=True)
             self.learner = self.learner._replace(replay=cut(self.learner.replay))
-        return continued

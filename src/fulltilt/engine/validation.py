@@ -29,8 +29,8 @@ class Validator:
     def _metrics(self, state: Any, chunk: list[Any]) -> Metrics:
         def of(batches: list[Any]) -> Metrics:
             metrics: Metrics = {}
-            for stage, batch in zip(self._program.schedule.plan.stages, batches, strict=True):
-                metrics |= self._program.update(stage, state, batch, jax.random.key(0))[1]
+            for index, batch in enumerate(batches):
+                metrics |= self._program.step(index, state, batch, jnp.uint32(0), 0)[1]
             return metrics
 
         return jax.tree.map(jnp.mean, jax.lax.map(of, chunk))

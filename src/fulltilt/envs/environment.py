@@ -10,18 +10,19 @@ from gymnasium.vector import VectorEnv
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.core.spaces import ObservationSpec
+from fulltilt.envs import atari
 from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
 from fulltilt.envs.simulators import EnvList, Simulators
 from fulltilt.envs.twins import twin_of
 from fulltilt.envs.vector import Vector, autoreset_mode
 
-_KINDS = (gym.Env, VectorEnv, JaxEnv)
+_KINDS = (gym.Env, VectorEnv, JaxEnv, atari.Game)
 
 
-def make(env_id: str) -> gym.Env:
+def make(env_id: str, **arguments: Any) -> gym.Env:
     try:
         # Its checks only warn, and the ones that matter here are made on every step.
-        return gym.make(env_id, disable_env_checker=True)
+        return gym.make(env_id, disable_env_checker=True, **arguments)
     except gym.error.DependencyNotInstalled as error:
         remedy = str(error)
         if "mujoco" in remedy.lower():
@@ -46,9 +47,11 @@ class Environment:
     It closes the environments that it made, and never one that it was handed.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, rules: atari.Rules | None = None) -> None:
         self._make: Callable[[], Any] | None = None
-        if isinstance(source, str):
+        if isinstance(source, str) and atari.names_a_game(source):
+            self._make = functools.partial(atari.Game, source, rules or atari.Rules())
+        elif isinstance(source, str):
             self._make = functools.partial(make, source)
         elif callable(source) and not isinstance(source, _KINDS):
             self._make = source
@@ -61,6 +64,7 @@ class Environment:
                 f"A {type(first).__name__} is not an environment. Give an id such as "
                 "'CartPole-v1', a Gymnasium environment, a JaxEnv, or a function that makes one."
             )
+        self.game = first if isinstance(first, atari.Game) else None
         self.id = source if isinstance(source, str) else None
         spec = getattr(first, "spec", None)
         self.name: str = self.id or (
@@ -93,9 +97,11 @@ class Environment:
     def compiled(self, twin: bool) -> JaxEnv | None:
         if isinstance(self._first, JaxEnv):
             return self._first
-        return twin_of(self._first) if twin and self.id else None
+        return twin_of(self._first) if twin and self.id and not self.game else None
 
     def simulators(self, count: int) -> Simulators:
+        if self.game:
+            return atari.Emulators(self.game, count)
         if isinstance(self._first, JaxEnv):
             return JaxSimulators(self._first, count)
         if isinstance(self._first, VectorEnv):

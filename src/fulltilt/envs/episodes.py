@@ -85,6 +85,8 @@ class Episodes:
             lengths = self.ticks - self._opened[ended]
             self.totals += (len(lengths), self._returns[ended].sum(), lengths.sum())
             self._restart(ended)
+        if outcome.told:
+            return outcome._replace(reward=outcome.told[0], terminated=outcome.told[1])
         return outcome
 
     def snapshot(self) -> dict[str, np.ndarray]:

@@ -19,6 +19,8 @@ class Outcome(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     any_ended: bool
+    # The reward and the termination that a learner is told, where those differ.
+    told: tuple[np.ndarray, np.ndarray] | None = None
 
 
 class Simulators(Protocol):

@@ -3,47 +3,73 @@
 XLA's own convolution is several times slower on a CPU once it is inside a compiled loop.
 """
 
+from typing import Literal
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.mlp import Layer, dense, relu
-from fulltilt.nets.products import product
+from fulltilt.nets.products import head_product
 
-# Channels, kernel and stride.
-_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-_SMALL_LAYERS = ((16, 4, 2), (32, 3, 1))
-SMALLEST_SIDE, _SMALLEST_FOR_FULL = 8, 36
+Torso = Literal["canonical", "data-efficient"]
+
+# Channels, kernel and stride. Each kernel is a whole number of strides.
+_LAYERS = {
+    "canonical": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+    "data-efficient": ((32, 5, 5), (64, 5, 5)),
+}
+_SMALL_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
 
 
 def patches(
     images: Float[Array, "batch height width channel"], kernel: int, stride: int
 ) -> Float[Array, "batch rows columns kernel*kernel*channel"]:
-    """Each patch's values in the order (row, column, channel), with no padding."""
-    for axis in (2, 1):
-        span = (images.shape[axis] - kernel) // stride * stride + 1
-        shifted = [jax.lax.slice_in_dim(images, i, i + span, stride, axis) for i in range(kernel)]
-        images = jnp.concatenate(shifted, axis=-1)
-    return images
+    """Cuts the image into tiles of one stride, and joins each patch's. There is no padding."""
+    batch, height, width, channels = images.shape
+    tiles = images.reshape(batch, height // stride, stride, width // stride, stride * channels)
+    tiles = tiles.swapaxes(2, 3).reshape(batch, height // stride, width // stride, -1)
+    across = kernel // stride
+    rows, columns = (size - across + 1 for size in tiles.shape[1:3])
+    corners = [(i, j) for i in range(across) for j in range(across)]
+    return jnp.concatenate([_crop(tiles, i, j, rows, columns) for i, j in corners], axis=-1)
+
+
+def _crop(images: Array, top: int, left: int, height: int, width: int) -> Array:
+    rows = jax.lax.slice_in_dim(images, top, top + height, axis=1)
+    return jax.lax.slice_in_dim(rows, left, left + width, axis=2)
 
 
 class Convolutions(eqx.Module):
+    # Weights are (out, in), so that their gradients transpose the narrow side.
     layers: tuple[Layer, ...]
     steps: tuple[tuple[int, int], ...] = eqx.field(static=True)
 
-    def __init__(self, height: int, width: int, channels: int, key: PRNGKeyArray) -> None:
-        plan = _LAYERS if min(height, width) >= _SMALLEST_FOR_FULL else _SMALL_LAYERS
+    def __init__(
+        self, height: int, width: int, channels: int, torso: Torso, key: PRNGKeyArray
+    ) -> None:
+        plan = _LAYERS[torso] if min(height, width) >= _SMALLEST_FOR_FULL else _SMALL_LAYERS
         inputs = [channels, *(outputs for outputs, _, _ in plan)]
-        self.layers = tuple(
+        layers = (
             dense(jax.random.fold_in(key, i), kernel**2 * inputs[i], outputs)
             for i, (outputs, kernel, _) in enumerate(plan)
         )
+        self.layers = tuple(Layer(layer.weight.T, layer.bias) for layer in layers)
         self.steps = tuple((kernel, stride) for _, kernel, stride in plan)
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
+        x = _crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
         for layer, step in zip(self.layers, self.steps, strict=True):
             x = patches(x, *step)
-            rows = product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
+            rows = head_product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
             x = relu(rows).reshape(*x.shape[:-1], len(layer.bias))
         return x.reshape(x.shape[0], -1)
+
+    def _reach(self, size: int) -> int:
+        """How much of a side the last layer's outputs depend on."""
+        for kernel, stride in self.steps:
+            size = (size - kernel) // stride + 1
+        for kernel, stride in reversed(self.steps):
+            size = (size - 1) * stride + kernel
+        return size

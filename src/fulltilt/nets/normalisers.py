@@ -15,8 +15,9 @@ from fulltilt.core.experience import Transitions
 class Scaler(eqx.Module):
     """Scales by a dataset's fixed statistics. With none, it changes nothing."""
 
-    mean: Array
-    scale: Array
+    # None for pixels, which need no scaling and are too many to pass over for nothing.
+    mean: Array | None
+    scale: Array | None
     reward_scale: Array
 
     @classmethod
@@ -30,13 +31,15 @@ class Scaler(eqx.Module):
             mean, scale = known.mean, (known.std > 0) / np.where(known.std > 0, known.std, 1)
         # Rewards are never shifted, which would change the best policy if episodes can end.
         reward_size = known.reward_size if known and rewards else 1
-        return cls(
-            jnp.tile(jnp.float32(mean), history),
-            jnp.tile(jnp.float32(scale), history),
-            jnp.float32(1 / (reward_size or 1)),
-        )
+        reward_scale = jnp.float32(1 / (reward_size or 1))
+        if all(part.is_image for part in task.observations.parts):
+            return cls(None, None, reward_scale)
+        tiled = [jnp.tile(jnp.float32(x), history) for x in (mean, scale)]
+        return cls(tiled[0], tiled[1], reward_scale)
 
     def __call__(self, x: Float[Array, "*batch feature"]) -> Array:
+        if self.mean is None or self.scale is None:
+            return x
         row = (None,) * (x.ndim - 1)
         return (x - self.mean[row]) * self.scale[row]
 

@@ -13,19 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
-from fulltilt.nets.convolution import SMALLEST_SIDE, Convolutions
+from fulltilt.nets.convolution import Convolutions, Torso
 from fulltilt.nets.mlp import MLP
 
 # From the shape of one input and a key, to a module that maps such an input to features.
 Encoder = Callable[[tuple[int, ...], PRNGKeyArray], Any]
-
-
-def _is_image(part: Part) -> bool:
-    return (
-        part.kind == "pixels"
-        and len(part.shape) in (2, 3)
-        and (sorted(part.shape)[-2] >= SMALLEST_SIDE)
-    )
 
 
 def _channels_last(frames: Float[Array, "batch step *image"]) -> Array:
@@ -43,13 +35,15 @@ class Pictures(eqx.Module):
     encoders: tuple[Convolutions | None, ...]
     spec: ObservationSpec = eqx.field(static=True)
 
-    def __init__(self, spec: ObservationSpec, history: int, key: PRNGKeyArray) -> None:
+    def __init__(
+        self, spec: ObservationSpec, history: int, torso: Torso, key: PRNGKeyArray
+    ) -> None:
         def encoder(part: Part, key: PRNGKeyArray) -> Convolutions | None:
-            if not _is_image(part):
+            if not part.is_image:
                 return None
             frames = jax.ShapeDtypeStruct((1, history, *part.shape), jnp.float32)
             _, height, width, channels = jax.eval_shape(_channels_last, frames).shape
-            return Convolutions(height, width, channels, key)
+            return Convolutions(height, width, channels, torso, key)
 
         self.encoders = tuple(map(encoder, spec.parts, jax.random.split(key, len(spec.parts))))
         self.spec = spec
@@ -111,21 +105,28 @@ class Builder:
     hidden: tuple[int, ...]
     history: int = 1
     encoder: Encoder | None = None
+    torso: Torso = "canonical"
 
     def mlp(
         self, outputs: int, key: PRNGKeyArray, *, extra: int = 0, layer_norm: bool = False
     ) -> MLP:
         """`extra` inputs, such as an action, join the features after the torso."""
+        torso, size = self.features(key)
+        return MLP(size + extra, self.hidden, outputs, key=key, layer_norm=layer_norm, torso=torso)
+
+    def features(self, key: PRNGKeyArray) -> tuple[Any, int]:
+        """The torso, if there is one, and the number of features that the dense layers get."""
         torso, size = self._torso(jax.random.fold_in(key, 2**31)), self.history
         size *= self.task.observations.size
         if torso is not None:
             size = jax.eval_shape(type(torso).__call__, torso, jnp.zeros((1, size))).shape[-1]
-        return MLP(size + extra, self.hidden, outputs, key=key, layer_norm=layer_norm, torso=torso)
+        return torso, size
 
     def _torso(self, key: PRNGKeyArray) -> Any:
         spec = self.task.observations
         if self.encoder is None:
-            return Pictures(spec, self.history, key) if any(map(_is_image, spec.parts)) else None
+            has_image = any(part.is_image for part in spec.parts)
+            return Pictures(spec, self.history, self.torso, key) if has_image else None
         part = spec.parts[0]
         whole = len(spec.parts) == 1 and part.kind != "discrete" and part.shape
         steps = (self.history,) * (self.history > 1)

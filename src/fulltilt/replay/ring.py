@@ -10,6 +10,7 @@ from jaxtyping import Array
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.replay.priorities import Priorities
 
 
 class Rows(NamedTuple):
@@ -42,10 +43,13 @@ class Ring(NamedTuple):
     # The next row to be written, and the number of rows that hold data.
     head: Array
     filled: Array
+    # Of each slot, numbered along the rows.
+    priorities: Priorities | None = None
 
     @classmethod
-    def empty(cls, shapes: Rows) -> Self:
-        return cls(jax.tree.map(jnp.zeros_like, shapes), jnp.int32(0), jnp.int32(0))
+    def empty(cls, shapes: Rows, *, prioritised: bool = False) -> Self:
+        priorities = Priorities.empty(shapes.reward.size) if prioritised else None
+        return cls(jax.tree.map(jnp.zeros_like, shapes), jnp.int32(0), jnp.int32(0), priorities)
 
     def add(self, new: Rows) -> Self:
         """Append at most a ring's length of rows, over the oldest ones."""
@@ -57,10 +61,15 @@ class Ring(NamedTuple):
                 return jax.lax.dynamic_update_slice_in_dim(stored, rows, self.head, 0)
             return stored.at[slots].set(rows, unique_indices=True, mode="promise_in_bounds")
 
+        priorities, envs = self.priorities, self.rows.reward.shape[1]
+        if priorities:
+            written = jnp.ravel(slots[:, None] * envs + jnp.arange(envs)[None])
+            priorities = priorities.set(written, jnp.full(len(written), priorities.largest))
         return type(self)(
             jax.tree.map(write, self.rows, new),
             (self.head + length) % capacity,
             jnp.minimum(self.filled + length, capacity),
+            priorities,
         )
 
     def cut(self) -> Self:

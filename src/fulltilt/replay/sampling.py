@@ -1,4 +1,4 @@
-"""Drawing a stage's batch from a ring: uniformly, with replacement.
+"""Drawing a stage's batch from a ring: uniformly or by priority, with replacement.
 
 `pick` decides everything and reads only rewards and flags. `gather` then reads the large columns,
 with NumPy or JAX alike, so that data on the host gives the very same batches.
@@ -28,6 +28,7 @@ class Picks(NamedTuple):
     after: Any = None
     reward: Any = None
     discount: Any = None
+    priority: Any = None
 
 
 def _read(columns: Any, rows: Any, env: Any) -> Any:
@@ -48,7 +49,12 @@ def _unbroken(stops: Bool[Array, "batch step"]) -> Int[Array, "batch step+1"]:
 def pick(ring: Ring, stage: FromReplay, history: int, size: int, key: PRNGKeyArray) -> Picks:
     """Nothing reaches across an episode's end, or across the place where the ring is written."""
     capacity, envs = ring.rows.reward.shape
-    row, env = jnp.divmod(jax.random.randint(key, (size, 1), 0, ring.filled * envs), envs)
+    slots, priority = jax.random.randint(key, (size,), 0, ring.filled * envs), None
+    if stage.prioritised and ring.priorities:
+        # One draw from each of `size` equal parts of the total.
+        slots = ring.priorities.find((jnp.arange(size) + jax.random.uniform(key, (size,))) / size)
+        priority = ring.priorities.of(slots)
+    row, env = jnp.divmod(slots[:, None], envs)
 
     def cut(rows: Array) -> Array:
         return _read(ring.rows.truncated, rows, env) | (rows == (ring.head - 1) % capacity)
@@ -73,7 +79,9 @@ def pick(ring: Ring, stage: FromReplay, history: int, size: int, key: PRNGKeyArr
     last = (row + last[:, None]) % capacity
     goes_on = ~ends(last)
     after = (last + goes_on) % capacity
-    return Picks(env, history_at(row), goes_on[:, 0], history_at(last), after, total, discount)
+    return Picks(
+        env, history_at(row), goes_on[:, 0], history_at(last), after, total, discount, priority
+    )
 
 
 def gather(rows: Rows, picks: Picks, stage: FromReplay) -> Any:
@@ -93,6 +101,7 @@ def gather(rows: Rows, picks: Picks, stage: FromReplay) -> Any:
     row, env = shown[..., -1], env[..., 0]
     action = _read(rows.action, row, env)
     batch = Transitions(observation, action, picks.reward, picks.discount, next_observation)
+    batch = batch._replace(priority=picks.priority)
     if stage.next_action:
         next_action = _read(rows.action, picks.after[..., 0], env)
         batch = batch._replace(next_action=next_action, has_next_action=picks.real)

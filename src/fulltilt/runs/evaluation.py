@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fulltilt.core.algorithm import Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
+from fulltilt.envs import atari
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.simulators import Outcome, Simulators
@@ -18,6 +19,7 @@ from fulltilt.runs.policy import Actor, Policy
 # Ends an episode of an environment that has no time limit of its own.
 STEP_CAP = 30_000
 MOST_COPIES = 16
+_HELD_OUT_STATES, _STATES_AT_ONCE = 500, 50
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     capped: int
+    # For an Atari game: the mean, with random play at 0 and a human tester at 1.
+    normalised: float | None = None
+    # For a learner of discrete actions' values: the mean of the best one, on states of random play.
+    mean_q: float | None = None
 
 
 def require_fit(task: Task, env: Environment) -> None:
@@ -51,6 +57,12 @@ def require_fit(task: Task, env: Environment) -> None:
         )
 
 
+def gives_mean_q(algo: Algorithm, task: Task, env: Environment) -> bool:
+    """A function may start a slow simulator, so that is not played at random for this."""
+    learns_q = type(algo).q_values is not Algorithm.q_values and task.actions.kind != "continuous"
+    return learns_q and env.cheap_to_copy and algo.plan().history == 1
+
+
 class Evaluator:
     """Each episode has its own seed, so results do not depend on how many are played at once."""
 
@@ -62,6 +74,7 @@ class Evaluator:
         self.borrows_training_env = not env.has_copies and env.in_use
         self._cap = max_steps or env.time_limit or STEP_CAP
         self._simulators = env.simulators(min(episodes, MOST_COPIES) if env.cheap_to_copy else 1)
+        self._held_out: list[Parts] = []
 
     def __call__(self, policy: Policy) -> Evaluation:
         starts = range(0, self._episodes, self._simulators.count)
@@ -70,15 +83,47 @@ class Evaluator:
             for column in zip(*(self._play(policy, start) for start in starts), strict=True)
         )
         mean, std = float(returns.mean()), float(returns.std())
-        return Evaluation(mean, std, returns.tolist(), lengths.tolist(), int(capped.sum()))
+        normalised = self.env.game.normalised(mean) if self.env.game else None
+        mean_q = self._mean_q(policy) if gives_mean_q(policy.algo, policy.task, self.env) else None
+        counts = (returns.tolist(), lengths.tolist(), int(capped.sum()))
+        return Evaluation(mean, std, *counts, normalised, mean_q)
+
+    def _mean_q(self, policy: Policy) -> float:
+        self._held_out = self._held_out or self._random_states()
+        action = policy.task.actions.empty(_STATES_AT_ONCE)
+        return float(np.mean([policy.values(states, action).max(1) for states in self._held_out]))
+
+    def _random_states(self) -> list[Parts]:
+        """From one environment, so that they are not all from the start of an episode."""
+        spec, simulator, states = self.env.actions, self.env.simulators(1), list[Parts]()
+        random = np.random.default_rng(self._seed)
+
+        def choose(*_: object) -> np.ndarray:
+            return spec.to_env(spec.from_choice(random.integers(spec.choices, size=1)))
+
+        while len(states) < _HELD_OUT_STATES:
+            steps = play(self.env, simulator, choose, [int(random.integers(2**31))])
+            states += (
+                s.observation for s in itertools.islice(steps, _HELD_OUT_STATES - len(states))
+            )
+        parts = (
+            np.split(np.stack(x), _HELD_OUT_STATES // _STATES_AT_ONCE)
+            for x in zip(*states, strict=True)
+        )
+        return list(zip(*parts, strict=True))
 
     def _play(self, policy: Policy, start: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        actor, count = Actor(policy), self._simulators.count
+        actor, count, spec = Actor(policy), self._simulators.count, policy.task.actions
+        seeds = [host.episode_seed(self._seed, host.EVALUATION, start + i) for i in range(count)]
+        randoms = [np.random.default_rng(seed) for seed in seeds if self.env.game]
 
         def choose(observation: Parts, reward: np.ndarray) -> np.ndarray:
-            return policy.task.actions.to_env(actor._next(observation, reward))
+            action = actor._next(observation, reward).copy()
+            for i, random in enumerate(randoms):
+                if random.random() < atari.EVALUATION_EPSILON:
+                    action[i] = random.integers(spec.choices)
+            return spec.to_env(action)
 
-        seeds = [host.episode_seed(self._seed, host.EVALUATION, start + i) for i in range(count)]
         returns, lengths = np.zeros(count), np.zeros(count, int)
         for step in itertools.islice(play(self.env, self._simulators, choose, seeds), self._cap):
             returns += step.outcome.reward * step.counted

@@ -85,6 +85,12 @@ def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
         return arrays, json.loads(metadata["facts"])
 
 
+def read_facts(path: Path) -> dict[str, Any]:
+    """Without reading the arrays."""
+    with reading(path), safetensors.safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["facts"])
+
+
 def _checksum(arrays: Arrays, text: str) -> str:
     checksum = zlib.crc32(text.encode())
     for name in sorted(arrays):

@@ -9,6 +9,7 @@ from typing import Any
 import filelock
 
 from fulltilt.core.errors import InputError
+from fulltilt.replay.frames import SEALED
 from fulltilt.runs import files
 
 # The second one is there for when the newest turns out to be damaged.
@@ -62,13 +63,23 @@ class RunFolder:
             lock.release()
 
     def write_checkpoint(self, steps: int, arrays: files.Arrays, facts: dict[str, Any]) -> None:
+        """Each sealed array has a file of its own, which is written once and shared."""
         path = self.checkpoints / f"step-{steps:012d}.safetensors"
+        sealed = [name for name in arrays if name.startswith(SEALED)]
         with files.writing(path):
             self.checkpoints.mkdir(exist_ok=True)
-            files.write_arrays(path, arrays, facts)
+            for name in sealed:
+                if not self._sealed(name).exists():
+                    files.write_arrays(self._sealed(name), {name: arrays[name]}, {})
+            rest = {name: array for name, array in arrays.items() if not name.startswith(SEALED)}
+            files.write_arrays(path, rest, facts | {"sealed": sealed})
             # Any later checkpoint is one that was found damaged and passed over.
             kept = [other for other in self._checkpoints() if other <= path][:CHECKPOINTS_KEPT]
-            for other in {*self._checkpoints(), *self.checkpoints.glob(".*")} - {*kept}:
+            for other in kept[1:]:
+                with contextlib.suppress(InputError):
+                    sealed += files.read_facts(other).get("sealed", [])
+            ours = (self.checkpoints.glob(x) for x in (".*", f"{SEALED}*", "step-*.safetensors"))
+            for other in set().union(*ours) - {*kept, *map(self._sealed, sealed)}:
                 other.unlink()
 
     def read_checkpoint(self, note: Callable[[str], None]) -> tuple[files.Arrays, dict[str, Any]]:
@@ -78,10 +89,19 @@ class RunFolder:
             raise InputError(f"{self.checkpoints} holds no checkpoint. Start the run anew.")
         for path in paths[:-1]:
             try:
-                return files.read_arrays(path)
+                return self._read(path)
             except InputError:
                 note(f"{path} is damaged, so the checkpoint before it is used.")
-        return files.read_arrays(paths[-1])
+        return self._read(paths[-1])
+
+    def _read(self, path: Path) -> tuple[files.Arrays, dict[str, Any]]:
+        arrays, facts = files.read_arrays(path)
+        for name in facts.pop("sealed", []):
+            arrays |= files.read_arrays(self._sealed(name))[0]
+        return arrays, facts
+
+    def _sealed(self, name: str) -> Path:
+        return self.checkpoints / f"{Path(name).name}.safetensors"
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-*.safetensors"), reverse=True)

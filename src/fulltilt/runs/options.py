@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fulltilt.core.settings import Setting, validate
+from fulltilt.envs.atari import Rules
 
 Device = Literal["auto", "cpu", "gpu"]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -66,6 +67,25 @@ class Options:
         Setting("When fine-tuning, the share of each batch from the earlier dataset.", high=0.99),
     ] = 0.5
     checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
+    compress: Annotated[
+        bool | None, Setting("Keep replay's images compressed on the host (default: where it can).")
+    ] = None
+    sticky_actions: Annotated[
+        float, Setting("Atari: chance that a frame repeats the last action.", high=1)
+    ] = Rules.sticky_actions
+    noops: Annotated[
+        int, Setting("Atari: a game starts with fewer idle frames than this, at random.", high=1000)
+    ] = Rules.noops
+    life_loss: Annotated[
+        bool, Setting("Atari: tell the learner that a lost life is a termination.")
+    ] = Rules.life_loss
+    clip_rewards: Annotated[bool, Setting("Atari: clip the learner's rewards to -1 and 1.")] = (
+        Rules.clip_rewards
+    )
+
+    @property
+    def atari(self) -> Rules:
+        return Rules(self.sticky_actions, self.noops, self.life_loss, self.clip_rewards)
 
     def __post_init__(self) -> None:
         validate(self)

@@ -58,11 +58,15 @@ class Policy:
         taken = (
             self.actions(window) if action is None else inputs.actions(spec, action, len(window[0]))
         )
-        q = np.asarray(self._compiled["_values"](self._critic, window, taken))
+        q = self.values(window, taken)
         if spec.kind != "continuous":
             picked = q[np.arange(len(q)), spec.to_choice(taken)]
             q = q.reshape(-1, *spec.counts) if action is None else picked
         return q[0] if single else q
+
+    def values(self, window: Parts, action: np.ndarray) -> np.ndarray:
+        """Of a continuous action, or of every discrete choice."""
+        return np.asarray(self._compiled["_values"](self._critic or self.weights, window, action))
 
     def actions(self, window: Parts) -> np.ndarray:
         """In the algorithm's units."""
@@ -109,7 +113,7 @@ class Policy:
 
     def _values(self, weights: list[Array], window: Parts, action: Array) -> Array:
         features = self.task.observations.encode_history(window)
-        return self.algo.q_values(self._tree(1, weights), features, action)
+        return self.algo.q_values(self._tree(1 if self._critic else 0, weights), features, action)
 
     def _step(self, features: Array, last_action: Array, reward: Array, first: Array) -> TimeStep:
         count = first.shape[0]

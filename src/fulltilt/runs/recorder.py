@@ -35,7 +35,7 @@ class Recorder:
         folder: RunFolder | None,
         clock: Clock,
         metric_names: Sequence[str],
-        replay_bytes: int,
+        replay_bytes: Callable[[], int],
         earlier: dict[str, Any] | None,
     ) -> None:
         """`earlier` is the summary in the checkpoint that a resumed run starts from."""
@@ -43,10 +43,10 @@ class Recorder:
         self.summary: dict[str, Any] = earlier or {
             "steps": 0,
             "peak_memory_bytes": 0,
-            "replay_bytes": replay_bytes,
             "best_return": None,
             "best_steps": None,
         }
+        self._replay_bytes = replay_bytes
         self._policy: Policy | None = None
         self._best: files.Arrays | None = None
         self._checkpoint: files.Arrays = {}
@@ -115,6 +115,7 @@ class Recorder:
             "steps_per_second": counts["steps"] / training,
             "updates_per_second": counts["updates"] / training,
             "phase_seconds": phases,
+            "replay_bytes": self._replay_bytes(),
         }
         if self.folder:
             self.folder.write_checkpoint(counts["steps"], snapshot(), self.summary)

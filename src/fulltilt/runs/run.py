@@ -132,11 +132,16 @@ def as_run(run: Run | str | os.PathLike[str]) -> Run:
     return run if isinstance(run, Run) else load(run)
 
 
-def environment_for(run: Run, env: Any) -> Environment:
+def id_for(run: Run, env: Any) -> Any:
+    """`env`, or else the id of the environment that the run was evaluated or trained in."""
     origin = run._config.evaluation or run._config.source
     if env is None and (env := recorded_id(origin)) is None:
         raise InputError(
             f"The run learned from {origin.name}, which is not an environment that it can make "
             "by itself. Name one with --env, or with env= in Python."
         )
-    return Environment(env)
+    return env
+
+
+def environment_for(run: Run, env: Any) -> Environment:
+    return Environment(id_for(run, env), run._config.options.atari)

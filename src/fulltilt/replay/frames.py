@@ -1,0 +1,173 @@
+"""Images on the host: each frame stored once, and compressed without loss.
+
+Each environment has a stream of frames, and an image is a reference to where it ends there.
+Consecutive stacks overlap in the stream. That is found by comparing them, so nothing is assumed
+about how an environment stacks or pads. Frames are compressed in short chunks, and chunks are
+sealed in segments, which never change and so are saved only once.
+"""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import zstandard
+
+from fulltilt.core.spaces import Part
+
+# Longer chunks are smaller, and slower to sample from.
+_CHUNK_FRAMES = 8
+_SEGMENT_CHUNKS, _FEWEST_SEGMENT_CHUNKS = 1024, 32
+# A reference is the environment, and the count of its frames up to the image's last. After this
+# many, the count starts again from 1.
+_WRAP = 2**32 - 1
+REFERENCE = np.zeros(2, np.uint32)
+# In a checkpoint, arrays whose names begin with this never change.
+SEALED = "sealed."
+
+
+def stack_depth(part: Part) -> int:
+    return part.shape[0] if len(part.shape) == 3 and part.shape[0] < part.shape[2] else 1
+
+
+class _Segment(NamedTuple):
+    """Its bytes are the offsets of its chunks, as uint32, and then the chunks."""
+
+    data: np.ndarray
+    offsets: np.ndarray
+    checksum: int
+
+    @classmethod
+    def of(cls, data: np.ndarray) -> "_Segment":
+        offsets = data[: data[:4].view("<u4")[0]].view("<u4")
+        return cls(data, offsets, zlib.crc32(data.data))
+
+    @classmethod
+    def joining(cls, chunks: list[bytes]) -> "_Segment":
+        offsets = np.cumsum([4 * len(chunks) + 4, *map(len, chunks)]).astype("<u4")
+        return cls.of(np.frombuffer(b"".join([offsets.tobytes(), *chunks]), np.uint8))
+
+    def chunk(self, index: int) -> memoryview:
+        return self.data.data[self.offsets[index] : self.offsets[index + 1]]
+
+
+class _Stream:
+    def __init__(self, frame_bytes: int) -> None:
+        self.count = 0
+        self.segments: dict[int, _Segment] = {}
+        # What is not yet sealed, and what is not yet compressed.
+        self.chunks: list[bytes] = []
+        self.frames = np.zeros((_CHUNK_FRAMES, frame_bytes), np.uint8)
+        self.latest = b""
+
+
+class Frames:
+    """One image of the observation, in every environment."""
+
+    def __init__(self, part: Part, envs: int) -> None:
+        self._depth = stack_depth(part)
+        self._frame_bytes = math.prod(part.shape) // self._depth
+        self._streams = [_Stream(self._frame_bytes) for _ in range(envs)]
+        self._segment_chunks = max(_FEWEST_SEGMENT_CHUNKS, _SEGMENT_CHUNKS // envs)
+        self._packer, self._unpacker = zstandard.ZstdCompressor(3), zstandard.ZstdDecompressor()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            sum(segment.data.nbytes for segment in stream.segments.values())
+            + sum(map(len, stream.chunks))
+            + stream.frames.nbytes
+            for stream in self._streams
+        )
+
+    def add(self, images: np.ndarray) -> np.ndarray:
+        """References to the next image of each environment."""
+        size = self._frame_bytes
+        for stream, image in zip(self._streams, images, strict=True):
+            raw = image.tobytes()
+            if raw != stream.latest:
+                moved_on = raw[:-size] == stream.latest[size:]
+                for frame in image.reshape(self._depth, size)[-1 if moved_on else 0 :]:
+                    self._append(stream, frame)
+                stream.latest = raw
+        return np.array(
+            [(i, (s.count - 1) % _WRAP + 1) for i, s in enumerate(self._streams)], np.uint32
+        )
+
+    def read(self, references: np.ndarray, out: np.ndarray) -> None:
+        """Fills a contiguous array with the images. A count of 0 refers to none, and is skipped."""
+        references, depth = references.reshape(-1, 2), self._depth
+        stacks = out.reshape(len(references), depth, self._frame_bytes)
+        # In order, a chunk that several images need is decoded once.
+        order, decoded = np.lexsort(references.T[::-1]), (-1, -1)
+        order = order[references[order, 1] > 0]
+        for index, (env, end) in zip(order.tolist(), references[order].tolist(), strict=True):
+            stream, done = self._streams[env], 0
+            start = self._unwrapped(stream, end) - depth
+            while done < depth:
+                number, first = divmod(start + done, _CHUNK_FRAMES)
+                if (env, number) != decoded:
+                    decoded, chunk = (env, number), self._chunk(stream, number)
+                count = min(depth - done, _CHUNK_FRAMES - first)
+                stacks[index, done : done + count] = chunk[first : first + count]
+                done += count
+
+    def drop_before(self, references: np.ndarray) -> None:
+        """Frees the segments that neither these images nor any later ones need."""
+        for env, end in references.tolist():
+            stream = self._streams[env]
+            first = (self._unwrapped(stream, end) - self._depth) // _CHUNK_FRAMES
+            number = first // self._segment_chunks - 1
+            while stream.segments.pop(number, None):
+                number -= 1
+
+    def to_arrays(self, prefix: str) -> dict[str, np.ndarray]:
+        arrays = {}
+        for env, stream in enumerate(self._streams):
+            name = f"{prefix}.{env}"
+            for number, segment in stream.segments.items():
+                arrays[f"{SEALED}{name}.{number}.{segment.checksum:08x}"] = segment.data
+            arrays |= {
+                f"{name}.count": np.array(stream.count),
+                f"{name}.chunks": _Segment.joining(stream.chunks).data,
+                f"{name}.frames": stream.frames.copy(),
+                f"{name}.latest": np.frombuffer(stream.latest, np.uint8),
+            }
+        return arrays
+
+    def restore(self, arrays: Mapping[str, np.ndarray], prefix: str) -> None:
+        for env, stream in enumerate(self._streams):
+            name = f"{prefix}.{env}"
+            sealed = (key for key in arrays if key.startswith(f"{SEALED}{name}."))
+            stream.segments = {int(key.split(".")[-2]): _Segment.of(arrays[key]) for key in sealed}
+            unsealed = _Segment.of(arrays[f"{name}.chunks"])
+            stream.chunks = [bytes(unsealed.chunk(i)) for i in range(len(unsealed.offsets) - 1)]
+            stream.count, stream.frames = (
+                int(arrays[f"{name}.count"]),
+                arrays[f"{name}.frames"].copy(),
+            )
+            stream.latest = arrays[f"{name}.latest"].tobytes()
+
+    def _append(self, stream: _Stream, frame: np.ndarray) -> None:
+        stream.frames[stream.count % _CHUNK_FRAMES] = frame
+        stream.count += 1
+        if stream.count % _CHUNK_FRAMES == 0:
+            # The copy frees the room that the compressor set aside for the worst case.
+            stream.chunks.append(bytes(memoryview(self._packer.compress(stream.frames.data))))
+        if len(stream.chunks) == self._segment_chunks:
+            number = stream.count // _CHUNK_FRAMES // self._segment_chunks - 1
+            stream.segments[number], stream.chunks = _Segment.joining(stream.chunks), []
+
+    def _chunk(self, stream: _Stream, number: int) -> np.ndarray:
+        open_number = stream.count // _CHUNK_FRAMES
+        if number == open_number:
+            return stream.frames
+        segment, index = divmod(number, self._segment_chunks)
+        is_sealed = segment < open_number // self._segment_chunks
+        packed = stream.segments[segment].chunk(index) if is_sealed else stream.chunks[index]
+        return np.frombuffer(self._unpacker.decompress(packed), np.uint8).reshape(_CHUNK_FRAMES, -1)
+
+    @staticmethod
+    def _unwrapped(stream: _Stream, end: int) -> int:
+        return stream.count - (stream.count - end) % _WRAP

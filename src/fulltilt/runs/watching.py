@@ -1,0 +1,142 @@
+"""A film of a policy's play, made with no display."""
+
+import contextlib
+import ctypes.util
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.settings import Setting, validate
+from fulltilt.envs import atari, environment
+from fulltilt.envs import episodes as host
+from fulltilt.envs.environment import Environment
+from fulltilt.runs import files
+from fulltilt.runs.evaluation import Step, play, require_fit
+from fulltilt.runs.options import SEED
+from fulltilt.runs.run import Run, as_run, id_for
+
+FORMATS = ("gif", "webp")
+_LONGEST_SIDE, _ATARI_STEPS_PER_SECOND = 480, 15
+# Viewers slow a GIF down if its frames are shorter than this many milliseconds.
+_SHORTEST_FRAME = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watching:
+    seed: Annotated[int, SEED] = 0
+    max_steps: Annotated[int, Setting("Stop filming after this many steps.", 1, 5_000)] = 1_000
+
+    def __post_init__(self) -> None:
+        validate(self)
+
+
+def watch(
+    run: Run | str | os.PathLike[str],
+    env: Any = None,
+    *,
+    out: str | os.PathLike[str],
+    **settings: Any,
+) -> float:
+    """Film one episode as a GIF or an animated WebP, and return what it earned in the film.
+
+    An environment of your own must have `render_mode="rgb_array"`.
+    """
+    how, out, run = Watching(**settings), Path(out).expanduser(), as_run(run)
+    kind = out.suffix.lower().lstrip(".")
+    if kind not in FORMATS:
+        raise InputError(f"Cannot write {out}. End its name with .{' or .'.join(FORMATS)}.")
+    seed, actor, earned = host.episode_seed(how.seed, host.EVALUATION, 0), run.actor(), 0.0
+    with _filmed(run, id_for(run, env), seed) as (source, camera, rate):
+        require_fit(run.policy.task, source)
+        to_env, pictures = run.policy.task.actions.to_env, []
+        every = max(1, round(_SHORTEST_FRAME * rate / 1000))
+        steps = play(source, source.simulators(1), lambda *seen: to_env(actor._next(*seen)), [seed])
+        for number, step in enumerate(itertools.islice(steps, how.max_steps)):
+            earned, picture = earned + float(step.outcome.reward[0]), camera(step)
+            if number % every == 0:
+                pictures.append(_small(picture))
+    with files.writing(out):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(out) as temporary:
+        duration = max(_SHORTEST_FRAME, round(100 * every / rate) * 10)
+        pictures[0].save(
+            temporary, kind, save_all=True, append_images=pictures[1:], duration=duration, loop=0
+        )
+    return earned
+
+
+@contextlib.contextmanager
+def _filmed(
+    run: Run, env: Any, seed: int
+) -> Iterator[tuple[Environment, Callable[[Step], Any], float]]:
+    """The environment, what gives the picture after a step, and the steps in a second."""
+    if isinstance(env, str) and atari.names_a_game(env):
+        source = Environment(env, run._config.options.atari)
+        assert source.game
+        # The vector environment has no renderer, so a second one plays the same game in colour.
+        screen = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
+        double = atari.Emulators(source.game, 1, **screen)
+        double.reset({0: seed})
+        yield (
+            source,
+            lambda step: double.step(step.action).observation[0][0, 0],
+            _ATARI_STEPS_PER_SECOND,
+        )
+        return
+    with contextlib.ExitStack() as stack:
+        if not isinstance(env, gym.Env):
+            _draw_offscreen()
+            env = environment.make(env, render_mode="rgb_array") if isinstance(env, str) else env
+            env = env() if callable(env) else env
+            if isinstance(env, gym.Env):
+                stack.callback(env.close)
+        if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
+            raise InputError(
+                "The environment draws no pictures. Give a single Gymnasium environment with "
+                "render_mode='rgb_array'."
+            )
+        yield Environment(env), lambda step: _rendered(env), env.metadata.get("render_fps") or 30
+
+
+def _draw_offscreen() -> None:
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        if "MUJOCO_GL" not in os.environ:
+            for name, library in (("osmesa", "OSMesa"), ("egl", "EGL")):
+                if ctypes.util.find_library(library):
+                    os.environ["MUJOCO_GL"] = name
+                    return
+            os.environ["MUJOCO_GL"] = "disable"
+
+
+def _rendered(env: gym.Env) -> Any:
+    try:
+        return env.render()
+    except gym.error.DependencyNotInstalled as error:
+        raise InputError(
+            "Drawing needs pygame. Install it from fulltilt's folder: pip install '.[render]'"
+        ) from error
+    except Exception as error:
+        if not hasattr(env.unwrapped, "mujoco_renderer"):
+            raise
+        raise InputError(
+            "MuJoCo found no OpenGL to draw with. Install OSMesa (on Debian: apt install "
+            "libosmesa6), or set MUJOCO_GL=egl where there is a GPU."
+        ) from error
+
+
+def _small(picture: np.ndarray) -> Image.Image:
+    """A byte a pixel, since every frame is held until the film is written."""
+    image = Image.fromarray(np.asarray(picture, np.uint8)).convert("RGB")
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    return image.quantize(method=Image.Quantize.FASTOCTREE)

@@ -1,0 +1,90 @@
+"""The replay of images on the host."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from toys import assert_same_arrays, checkpoint, make_loop, small, train
+
+import fulltilt as ft
+from fulltilt.engine.host_replay import Feedback, _reprioritised
+from fulltilt.replay import frames
+from fulltilt.replay.priorities import Priorities
+from fulltilt.replay.ring import Ring
+
+
+class Film(gym.Env):
+    """Stacks of four frames, each labelled by its episode and step. Episodes last 1 to 9 steps."""
+
+    observation_space = spaces.Dict(
+        stack=spaces.Box(0, 255, (4, 8, 8), np.uint8), step=spaces.Discrete(10)
+    )
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.length, self.label = self.np_random.integers(1, 10), self.np_random.integers(1, 256)
+        self.time, self.stack = -1, np.zeros((4, 8, 8), np.uint8)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.time += 1
+        self.stack = np.roll(self.stack, -1, axis=0)
+        self.stack[-1], self.stack[-1, 0] = self.label, 20 * self.time + action
+        over, seen = self.time == self.length, {"stack": self.stack, "step": self.time}
+        return seen, float(action), over and self.label % 2, over, {}
+
+
+@pytest.fixture(autouse=True)
+def small_segments(monkeypatch):
+    monkeypatch.setattr(frames, "_SEGMENT_CHUNKS", 2)
+    monkeypatch.setattr(frames, "_FEWEST_SEGMENT_CHUNKS", 2)
+
+
+def test_compressed_and_raw_replay_give_the_same_batches():
+    algo = small("rainbow", num_envs=2, updates_per_step=0.5, buffer_size=46, history=2)
+    raw, packed = (train(algo, Film, 300, lag=0, compress=x) for x in (False, True))
+    for name, weights in raw.policy.arrays.items():
+        np.testing.assert_allclose(packed.policy.arrays[name], weights, atol=1e-5)
+    assert packed.dataset().checksum() == raw.dataset().checksum()
+
+
+def test_a_resumed_run_equals_an_unbroken_one_and_saves_old_frames_once():
+    algo = small("rainbow", num_envs=2, updates_per_step=1, buffer_size=100)
+    train(algo, Film, 400, lag=10, out="whole")
+    written = {}
+
+    def note_files(row):
+        for path in Path("cut/checkpoints").glob("sealed*"):
+            assert written.setdefault(path.name, path.stat().st_mtime_ns) == path.stat().st_mtime_ns
+        return row["steps"] == 182
+
+    train(
+        algo, Film, 400, lag=10, out="cut", log_every=14, checkpoint_seconds=0, callback=note_files
+    )
+    ft.resume("cut", source=Film, quiet=True, callback=note_files)
+    assert_same_arrays(checkpoint("whole"), checkpoint("cut"))
+    assert 4 < len(list(Path("cut/checkpoints").glob("sealed*"))) < len(written) / 2
+
+
+def test_only_bytes_cross_to_the_learner_in_rounds_of_bounded_size():
+    loop = make_loop(small("rainbow", batch_size=512, updates_per_step=1), Film, lag=10_000)
+    assert loop.input_shapes.observation[0].dtype == np.uint8
+    assert 2 * loop.input_shapes.observation[0].size < 32e6
+    loop.advance(25)
+    assert loop.is_finite()
+
+
+def test_a_slot_that_was_written_again_keeps_its_priority():
+    ring = Ring(None, 0, 0, Priorities.empty(2).set(np.arange(2), np.ones(2)))
+    feedback = Feedback(np.array([[0, 1]]), np.uint32([[9, 10]]), np.float32([[5, 5]]))
+    assert _reprioritised(ring, feedback, 10).priorities.of(np.arange(2)).tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo"])
+def test_other_algorithms_take_images_through_convolutions(name):
+    run = train(small(name), Film, 48)
+    assert any("torso" in array for array in run.policy.arrays)
+    assert len(ft.evaluate(run, Film, episodes=2).returns) == 2
