@@ -68,23 +68,24 @@ def test_the_projection_keeps_the_mass_and_the_mean():
 
 def test_a_noisy_layer_and_its_gradients_are_those_of_noisy_weights():
     layer, x = noisy.Noisy(KEY, 5, 3, 0.5), jax.random.normal(KEY, (4, 5))
-    before, after = noisy.draw(KEY, 1, 5, 3)
+    (noise,) = noisy.draw(KEY, 1, [layer])
 
-    def plain(layer, x, key):
+    def plain(layer, x, noise):
+        before, after = noise[:, :5], noise[:, 5:]
         weight = layer.mean.weight + layer.spread.weight * (before.T @ after)
         return x @ weight + layer.mean.bias[None] + layer.spread.bias[None] * after
 
     ours, theirs = (
         jax.tree.leaves(
-            jax.jit(jax.value_and_grad(lambda p, f=f: jnp.sum(f(*p, KEY) ** 2)))((layer, x))
+            jax.jit(jax.value_and_grad(lambda p, f=f: jnp.sum(f(*p, noise) ** 2)))((layer, x))
         )
         for f in (noisy.Noisy.__call__, plain)
     )
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
         assert np.all(found != 0)
-    np.testing.assert_allclose(layer(x, None), noisy.Noisy(KEY, 5, 3, 0)(x, KEY))
-    assert len(np.unique(layer(jnp.ones((4, 5)), KEY, shared=False), axis=0)) == 4
+    np.testing.assert_allclose(layer(x, None), noisy.Noisy(KEY, 5, 3, 0)(x, noise))
+    assert len(np.unique(layer(jnp.ones((4, 5)), *noisy.draw(KEY, 4, [layer])), axis=0)) == 4
 
 
 def giving(net, advantage):

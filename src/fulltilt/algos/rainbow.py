@@ -26,7 +26,7 @@ from fulltilt.maths.schedules import linear
 from fulltilt.maths.values import relative_error
 from fulltilt.nets.convolution import Torso
 from fulltilt.nets.mlp import relu
-from fulltilt.nets.noisy import Noisy
+from fulltilt.nets.noisy import Noisy, draw
 from fulltilt.nets.optimiser import Trained
 from fulltilt.nets.torsos import Builder
 
@@ -51,19 +51,20 @@ class Returns(eqx.Module):
     streams: tuple[tuple[Noisy, ...], ...]
     support: tuple[float, float, int] | None = eqx.field(static=True)
 
-    def __call__(self, observation: Array, key: Any = None, *, shared: bool = True) -> Array:
-        outputs = self.outputs(observation, key, shared=shared)
-        return self.values(outputs)
+    def __call__(self, observation: Array, key: Any = None, draws: int = 1) -> Array:
+        return self.values(self.outputs(observation, key, draws))
 
     def outputs(
-        self, observation: Array, key: PRNGKeyArray | None, *, shared: bool = True
+        self, observation: Array, key: PRNGKeyArray | None, draws: int = 1
     ) -> Float[Array, "batch action atom"]:
+        """With no key there is no noise. The rows share one draw of it, or have one each."""
         features, ends = self.torso(observation) if self.torso else observation, []
-        for number, stream in enumerate(self.streams):
+        layers = [layer for stream in self.streams for layer in stream]
+        noise = iter([] if key is None else draw(key, draws, layers))
+        for stream in self.streams:
             x = features
             for depth, layer in enumerate(stream):
-                own = None if key is None else jax.random.fold_in(key, 2 * depth + number)
-                x = layer(relu(x) if depth else x, own, shared=shared)
+                x = layer(relu(x) if depth else x, next(noise, None))
             ends.append(x.reshape(x.shape[0], -1, self.support[2] if self.support else 1))
         advantage, *value = ends
         return value[0] + advantage - advantage.mean(1, keepdims=True) if value else advantage
@@ -122,8 +123,7 @@ class Rainbow(DQN):
             raise InputError(f"value_range is {self.value_range}. Give a low and then a high.")
         plan = super().plan()
         stage = dataclasses.replace(plan.stages[0], prioritised=self.prioritised)  # type: ignore[arg-type]
-        random_steps = 0 if self.noisy else plan.random_steps
-        return dataclasses.replace(plan, stages=(stage,), random_steps=random_steps)
+        return dataclasses.replace(plan, stages=(stage,))
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         build = Builder(task, self.hidden, self.history, self.encoder, self.torso)
@@ -143,7 +143,7 @@ class Rainbow(DQN):
 
     def choose(self, net: Policy, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
         if explore and self.noisy:
-            return jnp.argmax(net.q(step.observation, key, shared=False), axis=-1)
+            return jnp.argmax(net.q(step.observation, key, len(step.first)), axis=-1)
         return super().choose(net, step, key, explore)
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:

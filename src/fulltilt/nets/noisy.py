@@ -3,7 +3,9 @@
 The noise is applied to the activations, so the noisy weights are never built.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -26,22 +28,21 @@ class Noisy(eqx.Module):
         spread = Layer(jnp.full((inputs, outputs), weight), jnp.full(outputs, bias))
         self.spread = spread if noise else None
 
-    def __call__(
-        self, x: Float[Array, "rows in"], key: PRNGKeyArray | None, *, shared: bool = True
-    ) -> Float[Array, "rows out"]:
-        """With no key there is no noise. One draw is `shared` by the rows, or each has its own."""
-        if key is None or self.spread is None:
+    def __call__(self, x: Float[Array, "rows in"], noise: Array | None) -> Float[Array, "rows out"]:
+        """The noise has one row that all share, or a row for each."""
+        if noise is None or self.spread is None:
             return product(x, self.mean.weight) + self.mean.bias[None]
-        before, after = draw(key, 1 if shared else x.shape[0], *self.mean.weight.shape)
-        noisy = (_shared_product if shared else _product)(
-            x, self.mean.weight, self.spread.weight, before, after
-        )
+        before, after = jnp.split(noise, [x.shape[1]], axis=1)
+        multiply = _shared_product if len(noise) == 1 else _product
+        noisy = multiply(x, self.mean.weight, self.spread.weight, before, after)
         return noisy + self.mean.bias[None] + self.spread.bias[None] * after
 
 
-def draw(key: PRNGKeyArray, rows: int, inputs: int, outputs: int) -> list[Array]:
-    normal = jax.random.normal(key, (rows, inputs + outputs))
-    return jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), [inputs], axis=1)
+def draw(key: PRNGKeyArray, rows: int, layers: Sequence[Noisy]) -> list[Array]:
+    """The noise of each layer: a value for each of its inputs, and then of its outputs."""
+    ends = list(itertools.accumulate(sum(layer.mean.weight.shape) for layer in layers))
+    normal = jax.random.normal(key, (rows, ends[-1]))
+    return jnp.split(jnp.sign(normal) * jnp.sqrt(jnp.abs(normal)), ends[:-1], axis=1)
 
 
 def _product(x: Array, mean: Array, spread: Array, before: Array, after: Array) -> Array:
