@@ -72,8 +72,8 @@ def test_a_noisy_layer_and_its_gradients_are_those_of_noisy_weights():
 
     def plain(layer, x, noise):
         before, after = noise[:, :5], noise[:, 5:]
-        weight = layer.mean.weight + layer.spread.weight * (before.T @ after)
-        return x @ weight + layer.mean.bias[None] + layer.spread.bias[None] * after
+        weight = layer.mean.weight + layer.spread.weight * (after.T @ before)
+        return x @ weight.T + layer.mean.bias[None] + layer.spread.bias[None] * after
 
     ours, theirs = (
         jax.tree.leaves(
