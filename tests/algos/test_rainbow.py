@@ -16,6 +16,7 @@ from fulltilt.core.spaces import ObservationSpec
 from fulltilt.maths.projection import project
 from fulltilt.nets import noisy
 from fulltilt.nets.convolution import Convolutions
+from fulltilt.nets.mlp import Layer
 
 ATARI = Task(
     ObservationSpec.of(spaces.Box(0, 255, (4, 84, 84), np.uint8)),
@@ -66,26 +67,23 @@ def test_the_projection_keeps_the_mass_and_the_mean():
     assert moved[2] @ np.linspace(-10, 10, 51) == pytest.approx(0.3 + 0.9 * (0.25 * -2 + 0.75 * 4))
 
 
-def test_a_noisy_layer_and_its_gradients_are_those_of_noisy_weights():
-    layer, x = noisy.Noisy(KEY, 5, 3, 0.5), jax.random.normal(KEY, (4, 5))
-    (noise,) = noisy.draw(KEY, 1, [layer])
-
-    def plain(layer, x, noise):
-        before, after = noise[:, :5], noise[:, 5:]
-        weight = layer.mean.weight + layer.spread.weight * (after.T @ before)
-        return x @ weight.T + layer.mean.bias[None] + layer.spread.bias[None] * after
-
-    ours, theirs = (
-        jax.tree.leaves(
-            jax.jit(jax.value_and_grad(lambda p, f=f: jnp.sum(f(*p, noise) ** 2)))((layer, x))
-        )
-        for f in (noisy.Noisy.__call__, plain)
+def test_the_two_forms_of_a_noisy_layer_by_hand():
+    layer = noisy.Noisy(
+        Layer(jnp.array([[1.0, 2]]), jnp.ones(1)), Layer(jnp.array([[3.0, 4]]), jnp.full(1, 5.0))
     )
-    for found, expected in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
-        assert np.all(found != 0)
-    np.testing.assert_allclose(layer(x, None), noisy.Noisy(KEY, 5, 3, 0)(x, noise))
-    assert len(np.unique(layer(jnp.ones((4, 5)), *noisy.draw(KEY, 4, [layer])), axis=0)) == 4
+    x, noise = jnp.array([[1.0, 10]]), (jnp.array([[1, -0.5]]), jnp.array([[2.0]]))
+    assert layer(x) == 22
+    assert layer(x, noise) == layer.fixed(noise)(x) == 22 + 2 * (3 - 20 + 5)
+    slopes = jax.grad(lambda layer: layer.fixed(noise)(x).sum())(layer)
+    assert slopes.spread.weight.tolist() == [[2, -10]]
+
+
+def test_noise_is_the_signed_root_of_a_normal_and_only_for_exploring():
+    net = start(ft.Rainbow(**TINY), spaces.Discrete(2)).target
+    _, after = noisy.draw(KEY, 5000, net.streams[0])[0]
+    assert (after.mean(), jnp.mean(after**4)) == pytest.approx((0, 1), abs=0.04)
+    seen = jnp.ones((3, 1))
+    assert [len(np.unique(net(seen, key).round(4), axis=0)) for key in (None, KEY)] == [1, 3]
 
 
 def giving(net, advantage):

@@ -51,16 +51,21 @@ class Returns(eqx.Module):
     streams: tuple[tuple[Noisy, ...], ...]
     support: tuple[float, float, int] | None = eqx.field(static=True)
 
-    def __call__(self, observation: Array, key: Any = None, draws: int = 1) -> Array:
-        return self.values(self.outputs(observation, key, draws))
+    def __call__(self, observation: Array, key: PRNGKeyArray | None = None) -> Array:
+        return self.values(self.outputs(observation, key))
+
+    def fixed(self, key: PRNGKeyArray) -> "Returns":
+        """The plain network that one draw of the noise makes."""
+        noise = iter(draw(key, 1, sum(self.streams, ())))
+        streams = tuple(tuple(layer.fixed(next(noise)) for layer in s) for s in self.streams)
+        return Returns(self.torso, streams, self.support)
 
     def outputs(
-        self, observation: Array, key: PRNGKeyArray | None, draws: int = 1
+        self, observation: Array, key: PRNGKeyArray | None = None
     ) -> Float[Array, "batch action atom"]:
-        """With no key there is no noise. The rows share one draw of it, or have one each."""
+        """With a key, each row has noise of its own."""
         features, ends = self.torso(observation) if self.torso else observation, []
-        layers = [layer for stream in self.streams for layer in stream]
-        noise = iter([] if key is None else draw(key, draws, layers))
+        noise = iter([] if key is None else draw(key, len(features), sum(self.streams, ())))
         for stream in self.streams:
             x = features
             for depth, layer in enumerate(stream):
@@ -133,7 +138,7 @@ class Rainbow(DQN):
             widths = (size, *self.hidden, outputs * atoms)
             keys = jax.random.split(jax.random.fold_in(key, number), len(widths) - 1)
             noise = self.noise * self.noisy
-            return tuple(Noisy(k, widths[i], widths[i + 1], noise) for i, k in enumerate(keys))
+            return tuple(Noisy.of(k, widths[i], widths[i + 1], noise) for i, k in enumerate(keys))
 
         outputs = [task.actions.counts[0]] + [1] * self.duelling
         low, high = self.value_range
@@ -143,20 +148,20 @@ class Rainbow(DQN):
 
     def choose(self, net: Policy, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
         if explore and self.noisy:
-            return jnp.argmax(net.q(step.observation, key, len(step.first)), axis=-1)
+            return jnp.argmax(net.q(step.observation, key), axis=-1)
         return super().choose(net, step, key, explore)
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         online_key, target_key = jax.random.split(key)
-        following = state.target.outputs(batch.next_observation, target_key)
-        next_q = state.target.values(following)
-        chooser = state.online.net(batch.next_observation, online_key) if self.double else next_q
-        best = jnp.argmax(chooser, axis=-1)
-        target = batch.reward + batch.discount * pick(next_q, best)
-        weights = self.weights(state, batch)
+        following = state.target.fixed(target_key).outputs(batch.next_observation)
+        next_q, weights = state.target.values(following), self.weights(state, batch)
 
         def loss(net: Returns) -> tuple[Array, Metrics]:
-            taken = _of_action(net.outputs(batch.observation, online_key), batch.action)
+            net = net.fixed(online_key)
+            chooser = jax.lax.stop_gradient(net)(batch.next_observation) if self.double else next_q
+            best = jnp.argmax(chooser, axis=-1)
+            target = batch.reward + batch.discount * pick(next_q, best)
+            taken = _of_action(net.outputs(batch.observation), batch.action)
             q = net.values(taken)
             losses, surprise = self.errors(q, target), jnp.abs(q - target)
             if net.support:

@@ -1,12 +1,8 @@
-"""Layers with factorised noise on their weights (Fortunato et al., 2018, arXiv:1706.10295).
-
-The noise is applied to the activations, so the noisy weights are never built.
-"""
+"""Layers with factorised noise on their weights (Fortunato et al., 2018, arXiv:1706.10295)."""
 
 import itertools
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -16,6 +12,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.nets.mlp import Layer, dense
 from fulltilt.nets.products import head_product
 
+# A value for each of a layer's inputs, and one for each of its outputs.
+Noise = tuple[Float[Array, "rows in"], Float[Array, "rows out"]]
+
 
 class Noisy(eqx.Module):
     # Weights are (out, in). With few rows, XLA multiplies twice as fast that way.
@@ -23,44 +22,34 @@ class Noisy(eqx.Module):
     # None for a plain layer.
     spread: Layer | None
 
-    def __init__(self, key: PRNGKeyArray, inputs: int, outputs: int, noise: float) -> None:
-        mean = dense(key, inputs, outputs)
-        self.mean = Layer(mean.weight.T, mean.bias)
-        weight, bias = noise / math.sqrt(inputs), noise / math.sqrt(outputs)
+    @classmethod
+    def of(cls, key: PRNGKeyArray, inputs: int, outputs: int, size: float) -> Self:
+        mean, weight, bias = dense(key, inputs, outputs), size / inputs**0.5, size / outputs**0.5
         spread = Layer(jnp.full((outputs, inputs), weight), jnp.full(outputs, bias))
-        self.spread = spread if noise else None
+        return cls(Layer(mean.weight.T, mean.bias), spread if size else None)
 
-    def __call__(self, x: Float[Array, "rows in"], noise: Array | None) -> Float[Array, "rows out"]:
-        """The noise has one row that all share, or a row for each."""
+    def __call__(self, x: Float[Array, "rows in"], noise: Noise | None = None) -> Array:
+        """Each row has noise of its own, which is applied to the activations."""
+        y = head_product(x, self.mean.weight) + self.mean.bias[None]
         if noise is None or self.spread is None:
-            return head_product(x, self.mean.weight) + self.mean.bias[None]
-        before, after = jnp.split(noise, [x.shape[1]], axis=1)
-        multiply = _shared_product if len(noise) == 1 else _product
-        noisy = multiply(x, self.mean.weight, self.spread.weight, before, after)
-        return noisy + self.mean.bias[None] + self.spread.bias[None] * after
+            return y
+        return (
+            y + (head_product(x * noise[0], self.spread.weight) + self.spread.bias[None]) * noise[1]
+        )
+
+    def fixed(self, noise: Noise) -> Self:
+        """The plain layer that one row of noise makes. It halves every later product."""
+        if self.spread is None:
+            return self
+        before, after = noise
+        weight = self.mean.weight + self.spread.weight * (after.T * before)
+        return type(self)(Layer(weight, self.mean.bias + self.spread.bias * after[0]), None)
 
 
-def draw(key: PRNGKeyArray, rows: int, layers: Sequence[Noisy]) -> list[Array]:
-    """The noise of each layer: a value for each of its inputs, and then of its outputs."""
-    ends = list(itertools.accumulate(sum(layer.mean.weight.shape) for layer in layers))
+def draw(key: PRNGKeyArray, rows: int, layers: Sequence[Noisy]) -> list[Noise]:
+    ends = list(itertools.accumulate(n for layer in layers for n in layer.mean.weight.shape[::-1]))
     normal = jax.random.normal(key, (rows, ends[-1]))
     # The signed root. XLA keeps the result of a division, but would work a product out again, and
     # the normal draw with it, for each value that the noise multiplies.
-    noise = normal / jnp.maximum(jnp.sqrt(jnp.abs(normal)), 1e-9)
-    return jnp.split(noise, ends[:-1], axis=1)
-
-
-def _product(x: Array, mean: Array, spread: Array, before: Array, after: Array) -> Array:
-    return head_product(x, mean) + head_product(x * before, spread) * after
-
-
-def _backward(saved: tuple[Array, ...], cotangent: Array) -> tuple[Any, ...]:
-    """With one draw, the spread's gradient is the mean's times the noise, and needs no product."""
-    x, mean, spread, before, after = saved
-    (of_x,) = jax.vjp(lambda x: _product(x, mean, spread, before, after), x)[1](cotangent)
-    (of_mean,) = jax.vjp(lambda mean: head_product(x, mean), mean)[1](cotangent)
-    return of_x, of_mean, of_mean * before * after.T, None, None
-
-
-_shared_product = jax.custom_vjp(_product)
-_shared_product.defvjp(lambda *operands: (_product(*operands), operands), _backward)
+    parts = jnp.split(normal / jnp.maximum(jnp.sqrt(jnp.abs(normal)), 1e-9), ends[:-1], axis=1)
+    return list(zip(parts[::2], parts[1::2], strict=True))
