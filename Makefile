@@ -21,7 +21,7 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium or estimates
+# scaling, loading, learning, medium, estimates or atari
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

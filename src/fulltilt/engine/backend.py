@@ -24,6 +24,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     # An order that reuses buffers keeps a small network's work in the cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+_HASTY_OPTIONS = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
 
 @functools.cache
@@ -96,17 +97,20 @@ def available_bytes(device: Any) -> int:
     return memory.available_bytes()
 
 
-def compile_for(device: Any, function: Callable, *examples: Any, donate: bool = False) -> Any:
+def compile_for(
+    device: Any, function: Callable, *examples: Any, donate: bool = False, once: bool = False
+) -> Any:
     """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
 
-    With `donate`, the first argument's buffers are written in place.
+    With `donate`, the first argument's buffers are written in place. What will run only `once` is
+    not worth optimising.
     """
     sharding = SingleDeviceSharding(device)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     jitted = jax.jit(
         function, in_shardings=sharding, out_shardings=sharding, donate_argnums=(0,) * donate
     )
-    options = _CPU_OPTIONS if device.platform == "cpu" else {}
+    options = (_HASTY_OPTIONS if once else _CPU_OPTIONS) if device.platform == "cpu" else {}
     lowered = jitted.lower(*shapes)
     try:
         compiled = lowered.compile(options)

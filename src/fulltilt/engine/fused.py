@@ -68,7 +68,9 @@ class FusedLoop(Loop):
         super().begin(seed)
         if self.source:
             with self.clock.phase("compile"):
-                init = backend.compile_for(self.device, self.source.init, np.uint32(seed))
+                init = backend.compile_for(
+                    self.device, self.source.init, np.uint32(seed), once=True
+                )
             self.world = init(np.uint32(seed))
 
     def snapshot(self) -> Arrays:

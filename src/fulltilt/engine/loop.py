@@ -52,7 +52,7 @@ class Loop(ABC):
 
     def begin(self, seed: int) -> None:
         with self.clock.phase("compile"):
-            init = backend.compile_for(self.device, self.program.init, np.uint32(seed))
+            init = backend.compile_for(self.device, self.program.init, np.uint32(seed), once=True)
         self.learner = init(np.uint32(seed))
         self._load_data()
 
