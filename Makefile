@@ -21,7 +21,7 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium or estimates
+# scaling, loading, learning, medium, estimates or atari
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 
@@ -33,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,minari,mujoco,onnx]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,atari,minari,mujoco,onnx,render]'
 	@touch $@ .venv/.package

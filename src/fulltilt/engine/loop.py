@@ -52,7 +52,7 @@ class Loop(ABC):
 
     def begin(self, seed: int) -> None:
         with self.clock.phase("compile"):
-            init = backend.compile_for(self.device, self.program.init, np.uint32(seed))
+            init = backend.compile_for(self.device, self.program.init, np.uint32(seed), once=True)
         self.learner = init(np.uint32(seed))
         self._load_data()
 
@@ -87,6 +87,11 @@ class Loop(ABC):
         algo, state = self.program.algo, self.learner.state
         arrays = trees.to_arrays(algo.policy(state)) | trees.to_arrays(algo.critic(state), CRITIC)
         return {name: array.copy() for name, array in arrays.items()}
+
+    def replay_bytes(self) -> int:
+        return trees.size_in_bytes(
+            [ring.rows for ring in (self.shapes.replay, self.shapes.data) if ring]
+        )
 
     def is_finite(self) -> bool:
         return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))
