@@ -5,6 +5,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from fulltilt.engine import backend
+
 # [batch] against [batch, 1] broadcasts in silence, the classic way for a critic not to learn.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -20,6 +22,15 @@ def private_compile_cache(tmp_path_factory):
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+
+
+@pytest.fixture(autouse=True)
+def compile_in_haste(request, monkeypatch):
+    """Most tests take a few steps, and would spend their time in the optimiser of XLA."""
+    hasty = not request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", hasty)
+    if hasty:
+        monkeypatch.setattr(backend, "_CPU_OPTIONS", backend._HASTY_OPTIONS)
 
 
 @pytest.fixture

@@ -27,9 +27,11 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if heading:
-            assert f"# {heading.replace('-', ' ')}" in path.read_text().lower()
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w-]", "", x.replace(" ", "-")) for x in titles]
 
 
+@pytest.mark.optimised
 def test_the_python_in_the_manual_runs():
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/running.md").read_text(), re.DOTALL)
     names = {}

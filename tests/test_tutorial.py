@@ -2,7 +2,11 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 from fulltilt.cli import main
+
+pytestmark = pytest.mark.optimised
 
 ROOT = Path(__file__).parent.parent
 

@@ -9,6 +9,8 @@ from toys import Bandit, Constant, box, make_loop, train
 
 import fulltilt as ft
 
+pytestmark = pytest.mark.optimised
+
 QUICK = {"hidden": (32,), "batch_size": 32, "learning_starts": 200, "learning_rate": 3e-3}
 QUICK_PPO = {"hidden": (32,), "rollout_length": 128, "minibatch_size": 32, "learning_rate": 3e-3}
 STEADY = {**QUICK, "gamma": 0.9, "buffer_size": 1000}

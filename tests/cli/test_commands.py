@@ -106,6 +106,7 @@ def test_help_does_not_load_jax(line):
 @pytest.mark.parametrize(
     ("number", "flag"), [(signal.SIGINT, "--twin"), (signal.SIGTERM, "--no-twin")]
 )
+@pytest.mark.optimised
 def test_a_signal_saves_and_another_process_goes_on_exactly(number, flag):
     line = f"train td3 Pendulum-v1 {SMALL} {flag} --eval-every 0 --log-every 500 --quiet"
     two_devices = {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}
@@ -131,6 +132,7 @@ def test_a_signal_saves_and_another_process_goes_on_exactly(number, flag):
     assert_same_arrays(*replays)
 
 
+@pytest.mark.optimised
 def test_a_second_start_finds_its_programs_compiled(tmp_path):
     def entries_after(seed):
         line = f"train ddpg Pendulum-v1 {SMALL} --steps 30 --eval-every 0 --seed {seed}"

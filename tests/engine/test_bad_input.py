@@ -38,7 +38,7 @@ ATARI = Bandit(spaces.Discrete(4), None, spaces.Box(0, 255, (4, 84, 84), np.uint
             ft.DQN(buffer_size=10**9),
             ATARI,
             {},
-            r"needs 56\.5 TB .* is available\. Lower buffer_size",
+            r"needs 732\.0 GB .* is available\. Lower buffer_size",
         ),
         (ft.SAC(hidden=(10**6, 10**6)), "Pendulum-v1", {}, "TB of memory.*Lower hidden"),
         (ft.DQN(batch_size=10**9), "CartPole-v1", {}, "TB of memory.*Lower batch_size"),
@@ -107,7 +107,7 @@ def test_a_discrete_observation_out_of_range_is_refused():
 
 def test_a_loss_that_blows_up_stops_the_run_and_keeps_the_last_checkpoint():
     data = ft.Dataset.from_arrays(**LOG, rewards=[1, 1, 1, 1e30])
-    with pytest.raises(ft.InputError, match=r"diverged: critic_loss .* Lower learning_rate"):
+    with pytest.raises(ft.InputError, match=r"diverged: bellman_error .* Lower learning_rate"):
         train(ft.TD3BC(**SMALL, scale_rewards=False), data, 100, out="run", checkpoint_seconds=0)
     assert np.isfinite(ft.load("run").policy(np.ones(4))).all()
 

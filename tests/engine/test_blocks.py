@@ -49,6 +49,7 @@ def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin):
 
 
 @pytest.mark.parametrize("name", ["sac", "ppo", "td3bc"])
+@pytest.mark.optimised
 def test_a_fused_block_is_one_dispatch_and_only_its_metrics_come_back(name, tmp_path, monkeypatch):
     loop, fetched, device_get = loop_of(name), [], jax.device_get
     loop.advance(50)
@@ -68,6 +69,7 @@ def test_the_stepped_loop_dispatches_for_each_round_and_not_for_each_step(tmp_pa
 
 @pytest.mark.parametrize("twin", [True, False], ids=["fused", "stepped"])
 @pytest.mark.parametrize("rollout_length", [1, 5])
+@pytest.mark.optimised
 def test_replay_is_written_in_place(twin, rollout_length):
     algo = ft.TD3(**{**SMALL, "buffer_size": 400_003}, rollout_length=rollout_length, n_step=2)
     loop = make_loop(algo, "Pendulum-v1", twin=twin)

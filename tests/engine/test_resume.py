@@ -22,6 +22,8 @@ import fulltilt as ft
 from fulltilt.runs import metrics
 from fulltilt.runs.folder import RunFolder
 
+pytestmark = pytest.mark.optimised
+
 
 def random_log(seed=0):
     rng = np.random.default_rng(seed)

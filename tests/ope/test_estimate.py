@@ -6,6 +6,8 @@ from toys import box, small, train
 
 import fulltilt as ft
 
+pytestmark = pytest.mark.optimised
+
 
 class Chain(gym.Env):
     """Action 1 moves up a chain of three states, and 0 goes back to the first."""
