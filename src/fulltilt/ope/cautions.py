@@ -80,4 +80,7 @@ def _about_fqe(report: Report, data: Dataset) -> Iterator[str]:
     sampled = report.estimates.get("self_normalised_is")
     trusted = (report.effective_sample_size or 0) >= _FEWEST_EPISODES
     if fitted and sampled and trusted and (fitted.low > sampled.high or fitted.high < sampled.low):
-        yield "FQE and importance sampling disagree beyond their intervals. Try more --steps."
+        yield (
+            "FQE and importance sampling disagree beyond their intervals. Try more --steps, and "
+            "check that the observation holds all that decides rewards and endings."
+        )
