@@ -1,4 +1,4 @@
-"""Every offline algorithm on the play of a half-trained agent, and three of them fine-tuned.
+"""Every offline algorithm on the play of a half-trained agent, and two of them fine-tuned.
 
 Name algorithms to train only those.
 """
@@ -16,7 +16,7 @@ FLAGS = {
     **dict.fromkeys(["cql", "calql"], "--steps 10000 --action-samples 2"),
     "dt": "--steps 10000 --context 5 --width 64",
 }
-FINE_TUNING = {"iql": 20_000, "awac": 20_000, "calql": 10_000}
+FINE_TUNING = {"iql": 20_000, "awac": 20_000}
 HEADER = ["Algorithm", "Flags", "Return", "Fine-tuned", "Machine"]
 ORDER = ["The data", *(f"`{name}`" for name in FLAGS)]
 
