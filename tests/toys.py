@@ -12,7 +12,7 @@ import fulltilt as ft
 from fulltilt import algos
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan, Task
-from fulltilt.engine import assembly, sources
+from fulltilt.engine import assembly, configuration, sources
 from fulltilt.runs import files
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.folder import RunFolder
@@ -41,7 +41,7 @@ def train(algo, source, steps, **options):
 def make_loop(algo, source, **options):
     source = sources.open_source(source)
     task = Task(*sources.spaces_of(source), 1000)
-    config = assembly.configure(algo, source, None, task, 0, Options(**options))
+    config = configuration.configure(algo, source, None, task, 0, Options(**options), print)
     loop = assembly.build(config, source, Clock())
     loop.begin(0)
     return loop

@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from fulltilt.algos.dt import DT as DT
     from fulltilt.algos.iql import IQL as IQL
     from fulltilt.algos.ppo import PPO as PPO
+    from fulltilt.algos.r2d2 import R2D2 as R2D2
     from fulltilt.algos.rainbow import Rainbow as Rainbow
     from fulltilt.algos.rebrac import ReBRAC as ReBRAC
     from fulltilt.algos.sac import SAC as SAC
     from fulltilt.algos.td3 import TD3 as TD3
     from fulltilt.algos.td3bc import TD3BC as TD3BC
+    from fulltilt.algos.vmpo import VMPO as VMPO
+    from fulltilt.algos.vtrace import VTrace as VTrace
     from fulltilt.core.errors import InputError as InputError
     from fulltilt.data.dataset import Dataset as Dataset
     from fulltilt.data.inspection import inspect as inspect
@@ -47,11 +50,14 @@ _HOMES = {
     "DT": "algos.dt",
     "IQL": "algos.iql",
     "PPO": "algos.ppo",
+    "R2D2": "algos.r2d2",
     "Rainbow": "algos.rainbow",
     "ReBRAC": "algos.rebrac",
     "SAC": "algos.sac",
     "TD3": "algos.td3",
     "TD3BC": "algos.td3bc",
+    "VMPO": "algos.vmpo",
+    "VTrace": "algos.vtrace",
     "InputError": "core.errors",
     "Dataset": "data.dataset",
     "inspect": "data.inspection",

@@ -8,7 +8,7 @@ from toys import Bandit, box
 import fulltilt as ft
 from fulltilt.core.algorithm import Task
 from fulltilt.engine import to_numpy
-from fulltilt.engine.collector import Collector
+from fulltilt.engine.lockstep import LockstepCollector
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.envs.environment import Environment
@@ -34,7 +34,7 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     task = Task(env.observations, env.actions, 100)
     program = Program(algo, task, Schedule(algo.plan(), False), "float32")
     episodes = Episodes("it", env.simulators(3), env.observations, env.actions, 7)
-    acting = Collector(program, episodes, Clock(), 4).acting
+    acting = LockstepCollector(program, episodes, Clock(), 4, 1).acting
     assert acting.split is not None
     policy = jax.device_get(jax.tree.leaves(algo.policy(algo.init(jax.random.key(0), task))))
     compiled = jax.jit(acting.act)
@@ -50,6 +50,8 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     "function",
     [
         *(getattr(jnp, name) for name in ("exp", "log", "log1p", "sqrt", "square", "negative")),
+        jax.nn.sigmoid,
+        lambda x: 0.4**x,
         lambda x: jnp.abs(x - 1),
         lambda x: jnp.stack([x < 1, x <= 1, x > 1, x >= 1, x == 1, x != 1], axis=1),
         lambda x: jax.nn.log_softmax(x),

@@ -31,17 +31,17 @@ def read(store, references, shape):
 )
 def test_the_last_images_read_back_whatever_came_between(shape, moves):
     rng, part = np.random.default_rng(0), Part((), "pixels", shape)
-    store, images, kept = Frames(part, 2), np.zeros((2, *shape), np.uint8), []
+    store, images, kept = Frames(part, 2, 8), np.zeros((2, *shape), np.uint8), []
     for move in moves:
         fresh = rng.integers(256, size=images.shape, dtype=np.uint8)
         if move == "save":
-            arrays, store = store.to_arrays("x"), Frames(part, 2)
+            arrays, store = store.to_arrays("x"), Frames(part, 2, 8)
             store.restore(arrays, "x")
         elif move == "shift":
             images = np.concatenate([images[:, 1:], fresh[:, :1]], axis=1)
         elif move == "reset":
             images = np.stack([images[0], fresh[1]])
-        kept = [*kept[-7:], (store.add(images), images)]
+        kept = [*kept[-7:], (np.array([store.add(*pair) for pair in enumerate(images)]), images)]
         references, expected = zip(*kept, strict=True)
         store.drop_before(references[0])
         assert (read(store, references, shape) == expected).all()
@@ -49,10 +49,10 @@ def test_the_last_images_read_back_whatever_came_between(shape, moves):
 
 def test_a_frame_is_stored_once_and_old_ones_are_freed():
     film = np.random.default_rng(0).integers(256, size=(1000, 1, 8, 8), dtype=np.uint8)
-    store, references = Frames(STACK, 1), []
+    store, references = Frames(STACK, 1, 8), []
     for t in range(996):
         for _ in range(2):
-            references.append(store.add(film[t : t + 4].swapaxes(0, 1)))
+            references.append(np.array([store.add(0, film[t : t + 4, 0])]))
         if t > 50:
             store.drop_before(references[-100])
     assert store.to_arrays("x")["x.0.count"] == 999

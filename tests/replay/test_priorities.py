@@ -63,7 +63,7 @@ def test_sampling_returns_when_the_newest_step_holds_nearly_all_priority(size):
     def draw():
         ring = Ring.empty(shapes, prioritised=True).add(steps(0, 199))
         ring = ring._replace(priorities=ring.priorities._replace(largest=1e6)).add(steps(199, 200))
-        return sampling.sample(ring, stage, 1, size, jax.random.key(0))
+        return sampling.sample(ring, stage, 1, size, jax.random.key(0))[0]
 
     batch = draw()
     assert batch.action.max() == np.median(batch.action) == 199

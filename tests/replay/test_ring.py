@@ -17,7 +17,7 @@ CAPACITY, ENVS, N_STEP, GAMMA = 8, 2, 3, 0.5
 SHAPES = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), CAPACITY, ENVS)
 add = jax.jit(Ring.add)
 STAGE = FromReplay(None, 1600, GAMMA, n_step=N_STEP)
-sample = jax.jit(lambda ring: sampling.sample(ring, STAGE, 1, 1600, jax.random.key(0)))
+sample = jax.jit(lambda ring: sampling.sample(ring, STAGE, 1, 1600, jax.random.key(0))[0])
 
 
 def filled(endings, chunk):

@@ -15,7 +15,10 @@ from fulltilt.replay.ring import Ring, Rows
 CAPACITY, DRAWS = 8, 200
 SHAPES = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), CAPACITY, 1)
 ENDINGS = st.lists(st.sampled_from([False, False, True]), min_size=1, max_size=20)
-add, sample = jax.jit(Ring.add), jax.jit(sampling.sample, static_argnums=(1, 2, 3))
+add, sample = (
+    jax.jit(Ring.add),
+    jax.jit(lambda *given: sampling.sample(*given)[0], static_argnums=(1, 2, 3)),
+)
 
 
 def drawn(endings, stage, history):

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -14,7 +13,7 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Metrics
 from fulltilt.core.experience import Transitions
 from fulltilt.core.settings import Setting
-from fulltilt.maths.distributions import pick
+from fulltilt.maths.distributions import epsilon_greedy, pick
 from fulltilt.maths.values import relative_error
 from fulltilt.nets.heads import Critics
 from fulltilt.nets.mlp import MLP
@@ -39,10 +38,8 @@ class Chooser(eqx.Module):
         return jnp.where(allowed, q, -jnp.inf)
 
     def act(self, observation: Array, key: PRNGKeyArray, epsilon: float) -> Array:
-        choice = jnp.argmax(self(observation), axis=-1)
-        if epsilon:
-            chance, other = jax.random.uniform(key, (2, *choice.shape))
-            choice = jnp.where(chance < epsilon, (other * self.actions.choices).astype(int), choice)
+        q = self(observation)
+        choice = epsilon_greedy(q, epsilon, key) if epsilon else jnp.argmax(q, axis=-1)
         return self.actions.from_choice(choice)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -14,8 +13,8 @@ from fulltilt.core import settings
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import TimeStep, Transitions
 from fulltilt.core.settings import Setting
-from fulltilt.maths.distributions import pick
-from fulltilt.maths.schedules import linear
+from fulltilt.maths.distributions import epsilon_greedy, pick
+from fulltilt.maths.schedules import annealed, linear
 from fulltilt.maths.values import relative_error
 from fulltilt.nets.heads import ActionValues
 from fulltilt.nets.normalisers import Scaler
@@ -63,13 +62,13 @@ class DQN(OffPolicy):
     updates_per_step: settings.UpdatesPerStep = 0.25
     anneal_learning_rate: settings.AnnealLearningRate = True
     max_grad_norm: settings.MaxGradNorm = 10.0
-    adam_epsilon: Annotated[float, Setting("Added to Adam's divisor.", low=1e-12)] = 1e-8
+    adam_epsilon: settings.AdamEpsilon = 1e-8
     huber_threshold: Annotated[
         float, Setting("Errors beyond this count linearly in the loss (0: all are squared).")
     ] = 0.0
     double: Annotated[bool, Setting("Let the online network choose the target's action.")] = True
     duelling: Annotated[bool, Setting("Split Q into a value and advantages.")] = True
-    target_period: Annotated[int, Setting("Updates between copies to the target.", low=1)] = 128
+    target_period: settings.TargetPeriod = 128
     final_epsilon: Annotated[float, Setting("Chance of a random action in the end.", high=1)] = 0.1
     exploration_share: Annotated[
         float, Setting("Share of the planned steps over which that chance falls from 1.", high=1)
@@ -89,13 +88,10 @@ class DQN(OffPolicy):
 
     def choose(self, net: Policy, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
         q = net.q(step.observation)
-        action = jnp.argmax(q, axis=-1)
-        if explore:
-            length = self.exploration_share * net.planned_steps
-            epsilon = linear(1.0, self.final_epsilon, step.elapsed, length)
-            chance, choice = jax.random.uniform(key, (2, *action.shape))
-            action = jnp.where(chance < epsilon, (choice * q.shape[-1]).astype(int), action)
-        return action
+        if not explore:
+            return jnp.argmax(q, axis=-1)
+        length = self.exploration_share * net.planned_steps
+        return epsilon_greedy(q, linear(1.0, self.final_epsilon, step.elapsed, length), key)
 
     def logits(self, policy: Scaled, observation: Array) -> Array:
         return policy.net.q(policy.scaler(observation))
@@ -121,10 +117,8 @@ class DQN(OffPolicy):
         return optax.l2_loss(q, target)
 
     def descend(self, state: State, loss: Callable[[Any], Any]) -> tuple[State, Metrics]:
-        # The rate stops short of zero, so that a run which is extended still learns.
-        planned_updates = self.updates_per_step * state.planned_steps
-        final_share = 0.02 if self.anneal_learning_rate else 1.0
-        rate = self.learning_rate * linear(1.0, final_share, state.online.steps, planned_updates)
+        planned = self.updates_per_step * state.planned_steps
+        rate = self.learning_rate * annealed(self.anneal_learning_rate, state.online.steps, planned)
         online, metrics = state.online.descend(
             loss, rate, max_norm=self.max_grad_norm, epsilon=self.adam_epsilon
         )

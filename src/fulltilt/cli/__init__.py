@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from fulltilt import __version__
-from fulltilt.core.errors import InputError, Interrupted, nearest
+from fulltilt.core.errors import InputError, Interrupted, WorkerError, nearest
 
 COMMANDS = {
     "train": "Train an algorithm in an environment or on a dataset.",
@@ -21,7 +21,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 2 bad input, 130 interrupted."""
+    """The exit status: 0 done, 1 a worker failed, 2 bad input, 130 interrupted."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -38,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print("fulltilt:", *str(error).split(), file=sys.stderr)
         return 2
+    except WorkerError as error:
+        print(f"fulltilt: {error}", file=sys.stderr)
+        return 1
     except Interrupted as interruption:
         print(f"{interruption} `fulltilt resume` continues it.", file=sys.stderr)
         return 130

@@ -18,6 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--source", help="The source again, if it has moved or was module:Id.")
     parser.add_argument("--env", metavar="ID", help="Where to evaluate, if that was module:Id.")
     parser.add_flags(quiet="Show no progress.")
+    parser.add_argument("--cluster", metavar="ADDRESS", help="The Ray cluster, if the run had one.")
     device = [
         f._replace(default="the run's") for f in settings.fields(Options) if f.name == "device"
     ]

@@ -64,6 +64,11 @@ class ActionSpec:
         return len(self.low)
 
     @property
+    def width(self) -> int:
+        """The length of an action as features, or of the logits that choose it."""
+        return self.size if self.kind == "continuous" else sum(self.counts)
+
+    @property
     def bounded(self) -> bool:
         return None not in self.low + self.high
 

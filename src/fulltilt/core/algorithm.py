@@ -64,6 +64,17 @@ class FromEpisodes(FromReplay):
     length: int = 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class FromSequences(FromReplay):
+    """A stage that learns from `Sequences`: whole rollouts of single environments, by priority."""
+
+    # The plan's `rollout_length`.
+    length: int
+    burn_in: int
+    # For each environment of a new rollout. Of its fields, `step` and the observations are None.
+    first_priority: Callable[[Rollout], Array]
+
+
 @dataclass(frozen=True)
 class FromRollout:
     """A stage that is called once with each fresh rollout."""
@@ -88,6 +99,15 @@ class Plan:
     random_steps: int = 0
     # Each observation is shown after those before it, so many in all, in one row of features.
     history: int = 1
+    # An algorithm that tolerates a lagging policy learns from this many unrolls at a time. They are
+    # rollouts of any environments, which may step at their own pace. It has no `random_steps`.
+    unrolls: int = 0
+    # Whether Atari's rewards and lives are to be left as they are, whatever the run's options.
+    raw_games: bool = False
+
+    @property
+    def sequences(self) -> FromSequences | None:
+        return next((stage for stage in self.stages if isinstance(stage, FromSequences)), None)
 
     @property
     def on_policy(self) -> bool:

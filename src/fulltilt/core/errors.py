@@ -8,15 +8,20 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class WorkerError(RuntimeError):
+    """A worker failed more often than it may be restarted."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM stopped a run at a point from which it can go on."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def nearest(name: str, known: Iterable[str], shown: str = "{}") -> str:
     """A sentence that offers the known names closest to a mistyped one, if any is close."""
     spelling = {candidate.lower(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.lower(), spelling, n=2)
-    return f" Did you mean {' or '.join(spelling[m] for m in matches)}?" if matches else ""
+    offered = " or ".join(shown.format(spelling[match]) for match in matches)
+    return f" Did you mean {offered}?" if matches else ""
 
 
 def non_finite_environment(name: str, index: int, step: int, field: str) -> InputError:

@@ -32,6 +32,26 @@ class Rollout(NamedTuple):
     # What each step led to, before any reset.
     next_observation: Any
 
+    def next_step(self) -> TimeStep:
+        """What would be known after each step if its episode went on."""
+        return self.step._replace(
+            observation=self.next_observation,
+            last_action=self.action,
+            last_reward=self.reward,
+            first=self.step.first & False,
+        )
+
+
+class Sequences(NamedTuple):
+    """Replayed unrolls, with leading axes (time, batch), each after the steps that led up to it."""
+
+    # As it entered the first step of `burn_in` while acting.
+    memory: Any
+    burn_in: TimeStep
+    # Without `memory` and `extras`.
+    rollout: Rollout
+    priority: Float[Array, " batch"]
+
 
 class Transitions(NamedTuple):
     """A sampled batch. The target of a row is `reward + discount * value(next_observation)`."""

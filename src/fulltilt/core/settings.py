@@ -109,3 +109,7 @@ ScaleObservations = Annotated[
 RolloutLength = Annotated[
     int, Setting("Steps in each environment between rounds of updates.", low=1)
 ]
+Memory = Annotated[Literal["none", "lstm"], Setting("What the policy remembers an episode with.")]
+MemorySize = Annotated[int, Setting("Width of that memory.", low=1)]
+AdamEpsilon = Annotated[float, Setting("Added to Adam's divisor.", low=1e-12)]
+TargetPeriod = Annotated[int, Setting("Updates between copies to the target.", low=1)]

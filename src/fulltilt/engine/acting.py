@@ -8,33 +8,48 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from fulltilt.core.errors import diverged
 from fulltilt.core.experience import Rollout
 from fulltilt.engine import backend, to_numpy
-from fulltilt.engine.program import Program, Seen, Stream, key_for
+from fulltilt.engine.program import Program, Stream, key_for
 
 # Above this many multiplications a step, XLA's fixed cost no longer matters.
 _MOST_WORK_FOR_NUMPY = 4_000_000
 _MOST_STEPS_AHEAD = 512
 
 
+def is_light(program: Program, rows: int) -> bool:
+    weights = jax.tree.leaves(program.algo.policy(program.state_shapes))
+    return sum(weight.size for weight in weights) * rows <= _MOST_WORK_FOR_NUMPY
+
+
+def require_finite(action: np.ndarray, step: int) -> None:
+    # Only NaN differs from itself, and this is the quickest way to ask.
+    if (square := np.vdot(action, action)) != square:
+        raise diverged("the policy's action", step)
+
+
 class Acting:
     """Trees are flat lists here, because every microsecond is paid on each step."""
 
-    def __init__(self, program: Program, row: Rollout, seed: int, steps_per_policy: int) -> None:
+    def __init__(
+        self, program: Program, row: Rollout, seed: int, steps_per_policy: int, device: Any = None
+    ) -> None:
+        """The row's step is a `Seen` or a whole `TimeStep`. With no `device`, it uses the CPU."""
         self.program = program
         self._seed = np.array(seed, np.uint32)
         policy = program.algo.policy(program.state_shapes)
         weights, self._weights_structure = jax.tree.flatten((self._seed, policy))
         inputs, self._inputs_structure = jax.tree.flatten((row.step, row.memory))
-        # On the learner's device, acting would queue behind learning.
-        device = backend.cpu(threads=1, name="acting")
         self._span = min(steps_per_policy, _MOST_STEPS_AHEAD)
         self._policy: list[np.ndarray] | None = None
         self._first_ahead = -1
         self.split: to_numpy.Split | None = None
-        if sum(weight.size for weight in weights) * len(row.reward) <= _MOST_WORK_FOR_NUMPY:
+        if device is None and is_light(program, len(row.reward)):
             with contextlib.suppress(to_numpy.UntranslatableError):
                 self.split = to_numpy.Split(self.act, weights, inputs)
+        # On the learner's own CPU device, acting would queue behind learning.
+        device = device or backend.cpu(threads=1, name="acting")
         if self.split:
             counters = np.zeros(self._span, np.uint32)
             self._compiled = backend.compile_for(device, self.split.ahead, weights, counters)
@@ -46,7 +61,7 @@ class Acting:
         seed, policy = jax.tree.unflatten(self._weights_structure, weights)
         seen, memory = jax.tree.unflatten(self._inputs_structure, inputs)
         key = key_for(seed, Stream.ACT, tick)
-        action, next_memory, extras = self.program.act(policy, memory, Seen(*seen), tick, key)
+        action, next_memory, extras = self.program.act(policy, memory, seen, tick, key)
         return [action, *jax.tree.leaves((next_memory, extras))]
 
     def __call__(self, policy: list[np.ndarray], tick: int, inputs: Sequence[Any]) -> list[Any]:

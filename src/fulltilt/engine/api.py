@@ -7,10 +7,11 @@ from typing import Any
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import checked
-from fulltilt.engine import assembly, fine_tuning, sources
+from fulltilt.engine import configuration, fine_tuning, sources
 from fulltilt.engine.call import Call
 from fulltilt.engine.session import Callback
 from fulltilt.engine.sources import Source
+from fulltilt.envs.workers.cluster import LOCAL
 from fulltilt.runs.config import Config
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import DEFAULT_STEPS, SEED, STEPS, Device, Limits, Options, Precision
@@ -35,6 +36,12 @@ def train(
     device: Device = Options.device,
     precision: Precision = Options.precision,
     threads: int | None = Options.threads,
+    devices: int | None = Options.devices,
+    inference_device: bool | None = Options.inference_device,
+    workers: int | None = Options.workers,
+    cluster: str | None = Options.cluster,
+    worker_timeout: float = Options.worker_timeout,
+    worker_restarts: int = Options.worker_restarts,
     twin: bool = Options.twin,
     lag: int | None = Options.lag,
     eval_every: int | None = Options.eval_every,
@@ -69,6 +76,12 @@ def train(
         device=device,
         precision=precision,
         threads=threads,
+        devices=devices,
+        inference_device=inference_device,
+        workers=workers,
+        cluster=cluster,
+        worker_timeout=worker_timeout,
+        worker_restarts=worker_restarts,
         twin=twin,
         lag=lag,
         eval_every=eval_every,
@@ -85,6 +98,8 @@ def train(
         life_loss=life_loss,
         clip_rewards=clip_rewards,
     )
+    if isinstance(algo, Algorithm) and algo.plan().raw_games:
+        options = dataclasses.replace(options, life_loss=False, clip_rewards=False)
     folder = None if out is None else RunFolder(out)
     if folder:
         folder.require_unused()
@@ -97,12 +112,12 @@ def train(
             if offline_data is not None:
                 raise InputError("offline_data is for fine-tuning. Give start_from too.")
             task = Task(*sources.spaces_of(opened), steps)
-            config = assembly.configure(algo, opened, evaluation, task, seed, options)
+            config = call.configure(algo, opened, evaluation, task, seed, options)
             return call.train(config, opened, evaluation, callback, resuming=False)
         earlier = fine_tuning.earlier_run(start_from, algo)
         task = fine_tuning.task_of(earlier, opened, steps)
         opened = fine_tuning.fitted(opened, task)
-        config = assembly.configure(algo, opened, evaluation, task, seed, options)
+        config = call.configure(algo, opened, evaluation, task, seed, options)
         config, mixed = fine_tuning.configured(config, earlier, offline_data)
         return call.train(
             config, opened, evaluation, callback, resuming=False, earlier=earlier, mixed=mixed
@@ -122,11 +137,13 @@ def resume(
     stop_at_return: float | None = None,
     max_seconds: float | None = None,
     device: Device | None = None,
+    cluster: str | None = None,
 ) -> Run:
     """Continue a run from its latest checkpoint, to `steps` in all (default: as last asked).
 
     A folder cannot name code, so give `source`, `env` and `algo` again if they were functions,
     objects, `module:Id` or a class of your own, and `offline_data` if it was not from a file.
+    For the same reason, give the address of a `cluster` again.
     """
     folder = RunFolder(path)
     with Call(
@@ -140,6 +157,7 @@ def resume(
         if device is not None:
             options = dataclasses.replace(config.options, device=device)
             config = dataclasses.replace(config, options=options)
+        config = _with_cluster(config, cluster)
         if source is None:
             source = _recorded("source", config.source.path or recorded_id(config.source), config)
         if config.source.path and isinstance(source, str | os.PathLike):
@@ -152,6 +170,7 @@ def resume(
             opened = fine_tuning.fitted(opened, config.task)
         config = _with_same_source(config, opened, call.display)
         mixed = fine_tuning.same_data(config, offline_data)
+        call.join(config.options.cluster)
         return call.train(config, opened, evaluation, callback, resuming=True, mixed=mixed)
 
 
@@ -165,13 +184,27 @@ def _recorded(argument: str, value: str | None, config: Config) -> str:
     return value
 
 
+def _with_cluster(config: Config, given: str | None) -> Config:
+    """A cluster can run code in this process, so only the user may name one."""
+    recorded = config.options.cluster
+    if given and not config.options.workers:
+        raise InputError("A cluster is where workers run, and this run has none. Leave it out.")
+    if given is None and recorded not in (None, LOCAL):
+        raise InputError(
+            f"The run's workers were on the cluster at {recorded}. Give that or another with "
+            "--cluster, or with cluster= in Python."
+        )
+    options = dataclasses.replace(config.options, cluster=given or recorded)
+    return dataclasses.replace(config, options=options)
+
+
 def _with_same_source(config: Config, source: Source, display: Display) -> Config:
     origin = sources.origin_of(source)
     spaces = (config.task.observations, config.task.actions)
     same = (
         (config.start or sources.spaces_of(source) == spaces)
         and origin.checksum == config.source.checksum
-        and assembly.loop_name(source, config.options.twin) == config.loop
+        and configuration.loop_name(source, config.algo.plan(), config.options) == config.loop
     )
     if not same:
         raise InputError(

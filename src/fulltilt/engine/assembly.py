@@ -1,94 +1,45 @@
-"""From a source and options to a compiled loop."""
+"""From a settled configuration to a compiled loop."""
 
 import dataclasses
 from typing import Any
 
+import jax
+
 from fulltilt.core import memory
-from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.core.errors import InputError
-from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
-from fulltilt.engine import backend, compressed, logged, sources
+from fulltilt.engine import acting, backend, logged, placement
+from fulltilt.engine.collector import Collector
 from fulltilt.engine.compiled_world import CompiledWorld
+from fulltilt.engine.compressed import CompressedLoop
+from fulltilt.engine.configuration import schedule_of
 from fulltilt.engine.fused import FusedLoop
+from fulltilt.engine.inference import InferenceServer
+from fulltilt.engine.lockstep import LockstepCollector
 from fulltilt.engine.loop import Loop
+from fulltilt.engine.placement import Placement
 from fulltilt.engine.program import Program
-from fulltilt.engine.schedule import Schedule
 from fulltilt.engine.sources import Source
 from fulltilt.engine.stepped import SteppedLoop
 from fulltilt.engine.streamed import StreamedLoop
-from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import Episodes
+from fulltilt.envs.workers.free_running import FreeRunning
+from fulltilt.envs.workers.lockstep import Lockstep
+from fulltilt.envs.workers.pool import Pool
 from fulltilt.replay.images import Images
 from fulltilt.replay.ring import Ring
 from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
-from fulltilt.runs.options import Options
-
-# Rows in a batch times bytes of state. Two layers of 100 at batch 64 come to a third of this.
-_SMALL_WORK = 80_000_000
 
 
-def loop_name(source: Source, twin: bool) -> str:
-    if isinstance(source, Dataset):
-        return "dataset"
-    return "stepped" if source.compiled(twin) is None else "compiled"
-
-
-def configure(
-    algo: Algorithm,
+def build(
+    config: Config,
     source: Source,
-    env: Environment | None,
-    task: Task,
-    seed: int,
-    options: Options,
-) -> Config:
-    """Settle every option that was left open, so that a resumed run keeps the same ones."""
-    loop, steps = loop_name(source, options.twin), task.steps
-    schedule = Schedule(algo.plan(), loop == "dataset")
-    small = _is_small(Program(algo, task, schedule, "float32"))
-    threads = options.threads or (1 if small else backend.cores())
-    device = backend.find_device(options.device, threads)
-    if (
-        env is None
-        and isinstance(source, Environment)
-        and (source.has_copies or options.eval_every)
-    ):
-        env = source
-    _require_something_to_judge(algo, source, env, options)
-    lag = schedule.default_lag() if options.lag is None else options.lag
-    # An on-policy ratio compares what the learner computes with what the actor did, so the two
-    # keep one precision.
-    reduced = backend.has_fast_bfloat16(device) and not small and not schedule.plan.on_policy
-    automatic: dict[str, Any] = {
-        "precision": "bfloat16" if reduced else "float32",
-        "threads": threads,
-        "eval_every": -(-steps // 20) if options.validation else -(-steps // 10) * bool(env),
-        "stream": isinstance(source, Dataset) and _is_large(source, device),
-        "compress": loop == "stepped" and compressed.suits(schedule.plan, task.observations),
-        "log_every": -(-steps // 100),
-    }
-    if options.compress and not automatic["compress"]:
-        raise InputError(
-            "compress is for a replay of images from a Gymnasium environment. Leave it out here."
-        )
-    settled = {k: v for k, v in automatic.items() if getattr(options, k) in (None, "auto")}
-    options = dataclasses.replace(options, lag=lag if loop == "stepped" else 0, **settled)
-    return Config(
-        algo,
-        task,
-        sources.origin_of(source),
-        sources.origin_of(env) if env else None,
-        loop,
-        seed,
-        steps,
-        options,
-    )
-
-
-def build(config: Config, source: Source, clock: Clock, mixed: Dataset | None = None) -> Loop:
+    clock: Clock,
+    mixed: Dataset | None = None,
+    pool: Pool | None = None,
+) -> Loop:
     """`mixed` is the dataset that shares each batch with an environment's replay."""
     options, task, plan = config.options, config.task, config.algo.plan()
     data = source if isinstance(source, Dataset) else mixed
@@ -96,80 +47,76 @@ def build(config: Config, source: Source, clock: Clock, mixed: Dataset | None = 
         task = dataclasses.replace(task, statistics=statistics(data))
     if config.start:
         plan = dataclasses.replace(plan, random_steps=0)
-    schedule = Schedule(plan, isinstance(source, Dataset))
+    schedule, placed = schedule_of(plan, config.loop), placement.place(options)
     share, compress = options.offline_share if mixed else 0, bool(options.compress and not mixed)
-    program = Program(config.algo, task, schedule, options.precision, share, compress)
-    device = backend.find_device(options.device, options.threads or 1)
+    program = Program(config.algo, task, schedule, options.precision, share, compress, placed.mesh)
+    device, available = placed.home, backend.available_bytes(placed.learners[0])
     with clock.phase("replay"):
         ring = None if data is None else logged.ring_of(data, program)
     with clock.phase("compile"):
         if ring and options.stream and schedule.offline:
-            _require_memory(program, None, backend.available_bytes(device))
+            _require_memory(program, None, available)
             return StreamedLoop(program, device, clock, ring, config.seed)
-        _require_memory(program, ring, backend.available_bytes(device))
+        _require_memory(program, ring, available)
         if isinstance(source, Dataset):
             return FusedLoop(program, device, clock, ring, None)
         if (compiled := source.compiled(options.twin)) is not None:
             world = CompiledWorld(source.name, compiled, program)
             return FusedLoop(program, device, clock, ring, world)
     with clock.phase("environment"):
-        simulators = source.simulators(plan.num_envs)
-    episodes = Episodes(source.name, simulators, task.observations, task.actions, config.seed)
+        simulators = Lockstep(pool) if pool else source.simulators(plan.num_envs)
+
+    def collector(round_length: int, in_flight: int) -> Collector:
+        spaces = (task.observations, task.actions)
+        if pool and schedule.actors:
+            actors = FreeRunning(source.name, pool, *spaces, config.seed)
+            return InferenceServer(program, actors, clock, _serving(program, placed))
+        episodes = Episodes(source.name, simulators, *spaces, config.seed)
+        return LockstepCollector(program, episodes, clock, round_length, in_flight)
+
     with clock.phase("compile"):
-        kind = compressed.CompressedLoop if compress else SteppedLoop
-        return kind(program, device, clock, ring, episodes, options.lag or 0)
+        kind = CompressedLoop if compress else SteppedLoop
+        return kind(program, device, clock, ring, collector, options.lag or 0)
 
 
-def describe(config: Config, source: Source, device: Any) -> str:
+def describe(config: Config, source: Source) -> str:
     """What the engine chose, in a sentence."""
-    options = config.options
+    options, placed = config.options, placement.place(config.options)
     if isinstance(source, Dataset):
         how = f"{'streamed' if options.stream else 'fused'} loop over {len(source):,} transitions"
     elif config.loop == "compiled":
         how = "fused loop on its compiled twin (--no-twin: off)" if source.id else "fused loop"
+    elif config.loop == "actors":
+        how = "actors loop (--lag N: in lockstep)"
     elif options.lag:
-        how = f"stepped loop, acting at most {options.lag} updates behind (--lag 0: in order)"
+        lag = _counted(options.lag, "update")
+        how = f"stepped loop, acting at most {lag} behind (--lag 0: in order)"
     else:
         how = "stepped loop, in strict order"
-    if options.compress and not config.offline_data:
+    if options.workers:
+        how += f", with {_counted(options.workers, 'worker')}{' on Ray' * bool(options.cluster)}"
+    if options.compress:
         how += ", with compressed frames"
     if config.offline_data:
         how += f", with {options.offline_share:.0%} of each batch from {config.offline_data.name}"
-    precision = ", large products in bfloat16" if options.precision == "bfloat16" else ""
-    name = type(config.algo).__name__
-    place = device.device_kind
-    if device.platform == "cpu":
-        place = f"{options.threads} CPU thread{'' if options.threads == 1 else 's'}"
-    return f"{name} on {config.source.name}: {how}; {place}{precision}."
+    place = placed.learners[0].device_kind
+    if placed.mesh:
+        place = f"each batch shared by {len(placed.learners)} devices ({place})"
+    elif placed.learners[0].platform == "cpu":
+        place = _counted(options.threads or 1, "CPU thread")
+    place += ", and a device for inference" * bool(placed.inference)
+    place += ", large products in bfloat16" * (options.precision == "bfloat16")
+    return f"{type(config.algo).__name__} on {config.source.name}: {how}; {place}."
 
 
-def _is_small(program: Program) -> bool:
-    """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
-    schedule = program.schedule
-    rows = max(stage.batch_size or schedule.steps_per_iteration for stage in schedule.plan.stages)
-    return rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _is_large(data: Dataset, device: Any) -> bool:
-    parts = data.observation_spec.split(data.observations)
-    size = 2 * sum(part.nbytes for part in parts) + data.actions.nbytes
-    return any(map(storage.on_disk, parts)) or size > backend.available_bytes(device) / 3
-
-
-def _require_something_to_judge(
-    algo: Algorithm, source: Source, env: Environment | None, options: Options
-) -> None:
-    if options.validation and not (isinstance(source, Dataset) and algo.validation_metric):
-        raise InputError("validation holds out episodes of a dataset. Leave it out here.")
-    if options.validation and options.eval_every == 0:
-        raise InputError("validation is done every eval_every steps. Make that more than 0.")
-    if options.patience and not options.validation:
-        raise InputError("patience counts validations. Set validation too, such as to 0.1.")
-    if options.eval_every and env is None and not options.validation:
-        raise InputError(
-            "A dataset has no episodes to evaluate in. Name an environment with --env, or hold "
-            "episodes out with --validation."
-        )
+def _serving(program: Program, placed: Placement) -> Any:
+    """A heavy policy is quicker on the learner's accelerator than on the CPU."""
+    device, light = placed.learners[0], acting.is_light(program, program.schedule.plan.num_envs)
+    return placed.inference or (None if light or device.platform == "cpu" else device)
 
 
 def _require_memory(program: Program, data: Ring | None, available: int) -> None:
@@ -180,12 +127,13 @@ def _require_memory(program: Program, data: Ring | None, available: int) -> None
     if not offline:
         rollout = row * plan.num_envs * plan.rollout_length
         memory.require(rollout, available, "A rollout", "Lower num_envs or rollout_length.")
+    if not offline and plan.uses_replay:
+        rows, frames = program.replay_rows(), 0
         if program.compress:
-            images, available = Images(program.task.observations, 1), memory.available_bytes()
-            row = trees.size_in_bytes(images.referring(program.rows())) + images.planned_step_bytes
-        if plan.uses_replay:
-            what = f"A replay of {plan.buffer_size:,} transitions"
-            remedy = f"Lower buffer_size to {available // row // 2:,} or less."
-            memory.require(row * plan.buffer_size, available, what, remedy)
+            images, available = Images(program.task.observations, plan), memory.available_bytes()
+            rows, frames = images.referring(rows), images.planned_step_bytes * plan.buffer_size
+        size = trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
+        remedy = f"Lower buffer_size to {plan.buffer_size * available // size // 2:,} or less."
+        memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
     state = trees.size_in_bytes(program.state_shapes)
     memory.require(state, available, "The networks' state", "Lower hidden.")

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding, SingleDeviceSharding
 from jaxlib import xla_client
 
 from fulltilt.core import memory
@@ -76,10 +76,13 @@ def cores() -> int:
 
 
 def find_device(name: str, threads: int) -> Any:
-    if name == "cpu" or (name == "auto" and jax.default_backend() == "cpu"):
-        return cpu(threads, "learning")
+    device = find_devices(name)[0]
+    return cpu(threads, "learning") if device.platform == "cpu" else device
+
+
+def find_devices(name: str) -> list[Any]:
     try:
-        return jax.devices(None if name == "auto" else name)[0]
+        return jax.devices(None if name == "auto" else name)
     except RuntimeError as error:
         raise InputError(
             "JAX sees no GPU. Use --device cpu, or install its CUDA build from fulltilt's folder: "
@@ -105,10 +108,11 @@ def compile_for(
 ) -> Any:
     """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
 
-    With `donate`, the first argument's buffers are written in place. What will run only `once` is
-    not worth optimising.
+    `device` may be a sharding over several. With `donate`, the first argument's buffers are written
+    in place. What will run only `once` is not worth optimising.
     """
-    sharding = SingleDeviceSharding(device)
+    sharding = device if isinstance(device, Sharding) else SingleDeviceSharding(device)
+    device = next(iter(sharding.device_set))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     jitted = jax.jit(
         function, in_shardings=sharding, out_shardings=sharding, donate_argnums=(0,) * donate

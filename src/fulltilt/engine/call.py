@@ -1,11 +1,13 @@
 """Setting a run up, in an order that finds mistakes before anything is written."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import assembly, backend, fine_tuning, sources
+from fulltilt.engine import assembly, backend, configuration, fine_tuning, sources, staffing
 from fulltilt.engine.interrupts import Interrupts
 from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Callback, Session
@@ -13,11 +15,12 @@ from fulltilt.engine.sources import Source
 from fulltilt.engine.validation import PREFIX, Validator
 from fulltilt.envs import atari
 from fulltilt.envs.environment import Environment
+from fulltilt.envs.workers import cluster
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
 from fulltilt.runs.evaluation import Evaluator, gives_mean_q, require_fit
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import Limits
+from fulltilt.runs.options import Limits, Options
 from fulltilt.runs.progress import Display
 from fulltilt.runs.recorder import Recorder
 from fulltilt.runs.run import Run
@@ -47,6 +50,26 @@ class Call(contextlib.ExitStack):
             return opened, None
         return opened, self.enter_context(contextlib.closing(Environment(env, rules)))
 
+    def join(self, address: str | None) -> int:
+        """The cores that workers can have."""
+        with self.clock.phase("environment"):
+            return self.enter_context(cluster.connected(address)) if address else backend.cores()
+
+    def configure(
+        self,
+        algo: Algorithm,
+        source: Source,
+        env: Environment | None,
+        task: Task,
+        seed: int,
+        options: Options,
+    ) -> Config:
+        cores, note = self.join(options.cluster), self.display.note
+        with self.clock.phase("environment"):
+            workers = staffing.count(source, algo.plan(), task.steps, options, cores, note)
+        options = dataclasses.replace(options, workers=workers)
+        return configuration.configure(algo, source, env, task, seed, options, note)
+
     def train(
         self,
         config: Config,
@@ -72,8 +95,14 @@ class Call(contextlib.ExitStack):
         data, held_out = source if isinstance(source, Dataset) else mixed, None
         if isinstance(source, Dataset) and options.validation:
             source, held_out = source.split(options.validation, seed=config.seed)
-        loop = self.enter_context(contextlib.closing(assembly.build(config, source, clock, mixed)))
-        display.note(assembly.describe(config, source, loop.device))
+        pool = None
+        if options.workers and isinstance(source, Environment):
+            with clock.phase("environment"):
+                pool = staffing.start(source, config.algo.plan().num_envs, options, display.warn)
+            self.callback(pool.close)
+        loop = assembly.build(config, source, clock, mixed, pool)
+        self.callback(loop.close)
+        display.note(assembly.describe(config, source))
         with clock.phase("compile"):
             validator = Validator(loop.program, loop.device, held_out) if held_out else None
         with clock.phase("evaluation"):
@@ -97,7 +126,7 @@ class Call(contextlib.ExitStack):
             )
 
         interrupts = self.enter_context(Interrupts())
-        names = [name for stage in loop.program.metric_names for name in stage]
+        names = loop.metric_names
         names += [PREFIX + name for name in names if validator]
         names += ["eval_normalised"] * bool(env and env.game)
         names += ["eval_q"] * bool(env and gives_mean_q(config.algo, config.task, env))
@@ -121,9 +150,10 @@ class Call(contextlib.ExitStack):
                 "Give a larger number."
             )
         if not loop.restore(arrays):
+            why = "could not be played again from their seeds and actions"
             self.display.note(
-                "The open episodes could not be played again from their seeds and actions, so new "
-                "ones begin, and the run will differ from one that was never stopped."
+                f"The open episodes {'of actors are not saved' if schedule.actors else why}, so "
+                "new ones begin, and the run will differ from one that was never stopped."
             )
         if loop.iteration == schedule.iterations_for(config.steps):
             self.display.note(

@@ -19,7 +19,6 @@ from fulltilt.core.spaces import ObservationSpec
 from fulltilt.engine.host_replay import HostReplay
 from fulltilt.engine.program import Learner
 from fulltilt.engine.stepped import SteppedLoop
-from fulltilt.replay.ring import Rows
 from fulltilt.runs import trees
 from fulltilt.runs.files import Arrays
 
@@ -35,12 +34,11 @@ def suits(plan: Plan, observations: ObservationSpec) -> bool:
 class CompressedLoop(SteppedLoop):
     def _round_length(self, lag: int) -> int:
         schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages
-        step = trees.size_in_bytes(self.program.rows()) * schedule.plan.history
-        iteration = schedule.rate(stage) * (stage.batch_size or 1) * step
+        iteration = schedule.rate(stage) * trees.size_in_bytes(self.program.batch_shapes(0))
         return max(1, min(super()._round_length(lag), math.floor(_ROUND_BYTES / iteration)))
 
     def _set_up(self) -> Any:
-        self.replay = HostReplay(self.program, self.round, self._policies_held)
+        self.replay = HostReplay(self.program, self.round, self._in_flight)
         return self.replay.batch_shapes
 
     def block(self, learner: Learner, batches: Any, count: Array) -> tuple[Learner, Any]:
@@ -54,7 +52,11 @@ class CompressedLoop(SteppedLoop):
             priorities = priorities if new is None else priorities.at[counter - done].set(new)
             return state, totals.add(metrics), priorities
 
-        start = (learner.state, learner.totals[0], jnp.zeros(batches.reward.shape))
+        start = (
+            learner.state,
+            learner.totals[0],
+            jnp.zeros((len(batches.reward), stage.batch_size)),
+        )
         state, totals, priorities = jax.lax.fori_loop(done, due, update, start)
         learner = learner._replace(
             state=state, totals=(totals,), iteration=learner.iteration + count
@@ -69,7 +71,7 @@ class CompressedLoop(SteppedLoop):
         return super().snapshot() | self.replay.snapshot()
 
     def restore(self, arrays: Arrays) -> bool:
-        self.replay.restore(arrays, self.collector.episodes.seed)
+        self.replay.restore(arrays, self.collector.seed)
         return super().restore(arrays)
 
     def replay_bytes(self) -> int:
@@ -77,7 +79,9 @@ class CompressedLoop(SteppedLoop):
 
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
         with self.clock.phase("replay"):
-            batches, priorities = self.replay.feed(Rows.of(rollouts), self.iteration, count)
+            batches, priorities = self.replay.feed(
+                self.program.to_store(rollouts), self.iteration, count
+            )
         with self.clock.phase("transfer"):
             return jax.device_put(batches, self.device), priorities
 

@@ -59,10 +59,15 @@ def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Datase
     online = config.loop != "dataset" and config.algo.plan().uses_replay
     if not (online and config.options.offline_share) or (origin is None and given is None):
         return config, None
+    if config.algo.plan().sequences:
+        raise InputError(
+            "A replay of unrolls cannot be mixed with a dataset. Leave offline_data out."
+        )
     if given is None and earlier._data is not None:
         given = earlier._data
     data = _opened(config, origin, given)
-    return dataclasses.replace(config, offline_data=origin_of(data)), data
+    options = dataclasses.replace(config.options, compress=False)
+    return dataclasses.replace(config, offline_data=origin_of(data), options=options), data
 
 
 def same_data(config: Config, given: Any) -> Dataset | None:

@@ -13,7 +13,6 @@ from fulltilt.core.algorithm import FromReplay
 from fulltilt.engine import backend
 from fulltilt.engine.program import Program
 from fulltilt.replay.images import Images
-from fulltilt.replay.ring import Ring, Rows
 from fulltilt.runs import saved_replay, trees
 from fulltilt.runs.files import Arrays
 
@@ -23,7 +22,7 @@ _STEPS_BETWEEN_CHECKS, _SPARE_BYTES = 1000, 300_000_000
 
 
 class Feedback(NamedTuple):
-    """For each row of each update: its slot, the last tick that holds it, and its new priority."""
+    """For each row of each update: its slot, how long that holds it, and its new priority."""
 
     slots: Any
     expiry: Any
@@ -36,13 +35,14 @@ class HostReplay:
         (stage,) = plan.stages
         assert isinstance(stage, FromReplay)
         self._stage = stage
-        self._images = Images(program.task.observations, plan.num_envs)
+        self._images = Images(program.task.observations, plan)
         self._device = device = backend.cpu(1, "sampling")
         self._ring_shapes = jax.eval_shape(self._empty)
         self._most = math.ceil(program.schedule.rate(self._stage) * round_length)
-        rows = self._images.referring(
-            program.rows(round_length * plan.rollout_length, plan.num_envs)
+        rollouts = program.rollout_shapes(
+            round_length * plan.rollout_length, program.schedule.width
         )
+        rows = self._images.referring(program.to_store(rollouts))
         count = np.int32(0)
         self._draw = backend.compile_for(
             device,
@@ -63,10 +63,11 @@ class HostReplay:
         if self._stage.prioritised:
             one = Feedback(*(x[0] for x in self._feedback))
             self._reprioritise = backend.compile_for(
-                device, _reprioritised, self._ring_shapes, one, np.uint32(0), donate=True
+                device, self._reprioritised, self._ring_shapes, one, np.uint32(0), donate=True
             )
-        raw = jax.eval_shape(lambda: program.empty_replay(program.rows(1, 1)))
-        self.batch_shapes = jax.eval_shape(self._no_batches, raw)[0]
+        self.batch_shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self._most, *x.shape), x.dtype), program.batch_shapes(0)
+        )
         # The learner reads one set of decoded images while the other is filled.
         self._rooms: list[dict[int, np.ndarray]] = [{}, {}]
 
@@ -75,9 +76,10 @@ class HostReplay:
         return self._images.nbytes + trees.size_in_bytes(self._ring_shapes)
 
     def begin(self, seed: int) -> None:
-        self._seed, self._ring = np.uint32(seed), backend.compile_for(self._device, self._empty)()
+        empty = backend.compile_for(self._device, self._empty, once=True)
+        self._seed, self._ring = np.uint32(seed), empty()
 
-    def feed(self, rows: Rows, first: int, count: int) -> tuple[Any, np.ndarray]:
+    def feed(self, rows: Any, first: int, count: int) -> tuple[Any, np.ndarray]:
         """Stores `count` iterations. Gives their batches, and where to put their priorities."""
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
         number, within = divmod(first, self._round)
@@ -103,9 +105,10 @@ class HostReplay:
         return batches, feedback.priorities[part]
 
     def cut(self) -> None:
-        self._ring = backend.compile_for(self._device, Ring.cut, self._ring, donate=True)(
-            self._ring
-        )
+        ring = self._ring
+        self._ring = backend.compile_for(
+            self._device, type(ring).cut, ring, donate=True, once=True
+        )(ring)
 
     def snapshot(self) -> Arrays:
         feedback = trees.to_arrays(self._feedback, "feedback")
@@ -119,40 +122,44 @@ class HostReplay:
         )
         self._images.restore(arrays)
 
-    def _empty(self) -> Ring:
-        program, plan = self._program, self._program.schedule.plan
-        shapes = program.rows(plan.buffer_size // plan.num_envs, plan.num_envs)
-        return program.empty_replay(self._images.referring(shapes))
+    def _empty(self) -> Any:
+        return self._program.empty_replay(self._images.referring(self._program.replay_rows()))
 
-    def _no_batches(self, ring: Ring) -> tuple[Any, Array, Array]:
+    def _no_batches(self, ring: Any) -> tuple[Any, Array, Array]:
         batch, slots = jax.eval_shape(lambda: self._program.sample(0, ring, None, np.uint32(0), 0))
         one = (batch, slots, jax.ShapeDtypeStruct(slots.shape, np.uint32))
         return jax.tree.map(lambda x: jnp.zeros((self._most, *x.shape), x.dtype), one)
 
-    def _add_and_draw(self, ring: Ring, rows: Rows, seed: Array, first: Array, count: Array) -> Any:
+    def _add_and_draw(self, ring: Any, rows: Any, seed: Array, first: Array, count: Array) -> Any:
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
-        capacity, envs = ring.rows.reward.shape
 
         def iteration(index: Array, carried: Any) -> Any:
             new = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, index * length, length), rows
             )
-            ring, ticks = carried[0].add(new), jnp.uint32((first + index + 1) * length)
+            ring, ticks = carried[0].add(new, self._stage), jnp.uint32((first + index + 1) * length)
             base, done, due = (
                 schedule.updates_by(self._stage, first + n) for n in (0, index, index + 1)
             )
 
             def draw(counter: Array, drawn: Any) -> Any:
                 batch, slots = self._program.sample(0, ring, None, seed, counter)
-                expiry = ticks + jnp.uint32((slots // envs - ring.head) % capacity)
-                one = (batch, slots, expiry)
+                one = (batch, slots, ring.expiry(slots, ticks, self._stage))
                 return jax.tree.map(lambda x, y: x.at[counter - base].set(y), drawn, one)
 
             return ring, jax.lax.fori_loop(done, due, draw, carried[1])
 
         ring, drawn = jax.lax.fori_loop(0, count, iteration, (ring, self._no_batches(ring)))
-        oldest = (ring.head - ring.filled) % capacity
-        return ring, drawn, tuple(part[oldest] for part in ring.rows.observation)
+        return ring, drawn, ring.oldest(self._stage)
+
+    def _reprioritised(self, ring: Any, feedback: Feedback, ticks: Array) -> Any:
+        """A slot that was written again after it was drawn keeps the priority of its new step."""
+
+        def apply(priorities: Any, update: Feedback) -> tuple[Any, None]:
+            same = ring.holds(update.slots, update.expiry, ticks, self._stage)
+            return priorities.set(update.slots, jnp.where(same, update.priorities, jnp.nan)), None
+
+        return ring._replace(priorities=jax.lax.scan(apply, ring.priorities, feedback)[0])
 
     def _room(self, part: int, shape: tuple[int, ...]) -> np.ndarray:
         rooms = self._rooms[0]
@@ -172,13 +179,3 @@ class HostReplay:
         if filling and before // _STEPS_BETWEEN_CHECKS != after // _STEPS_BETWEEN_CHECKS:
             remedy = f"Its images compress badly, so lower buffer_size to {after // 2:,} or less."
             memory.require(_SPARE_BYTES, memory.available_bytes(), "More replay", remedy)
-
-
-def _reprioritised(ring: Ring, feedback: Feedback, ticks: Array) -> Ring:
-    """A slot that was written again after it was drawn keeps the priority of its new step."""
-
-    def apply(priorities: Any, update: Feedback) -> tuple[Any, None]:
-        values = jnp.where(ticks <= update.expiry, update.priorities, jnp.nan)
-        return priorities.set(update.slots, values), None
-
-    return ring._replace(priorities=jax.lax.scan(apply, ring.priorities, feedback)[0])

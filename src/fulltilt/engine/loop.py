@@ -1,6 +1,7 @@
 """What every loop offers to the code that drives it, and the learner that each one holds."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,8 @@ class Report(NamedTuple):
     stages: tuple[Totals, ...]
     # The number of finished episodes, the sum of their returns and of their lengths.
     episodes: np.ndarray
+    # Means of the loop's own.
+    others: Mapping[str, float] = {}
 
     def means(self) -> dict[str, float]:
         means = {}
@@ -30,7 +33,7 @@ class Report(NamedTuple):
         for sums, calls in self.stages:
             if calls:
                 means |= {name: float(total) / int(calls) for name, total in sums.items()}
-        return means
+        return {**means, **self.others}
 
 
 class Loop(ABC):
@@ -45,6 +48,10 @@ class Loop(ABC):
             data=jax.eval_shape(lambda ring: ring, data)
         )
         self.iteration = 0
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [name for stage in self.program.metric_names for name in stage]
 
     @abstractmethod
     def advance(self, iterations: int) -> Report:
@@ -89,9 +96,8 @@ class Loop(ABC):
         return {name: array.copy() for name, array in arrays.items()}
 
     def replay_bytes(self) -> int:
-        return trees.size_in_bytes(
-            [ring.rows for ring in (self.shapes.replay, self.shapes.data) if ring]
-        )
+        rings = [ring for ring in (self.shapes.replay, self.shapes.data) if ring]
+        return trees.size_in_bytes([(ring.rows, getattr(ring, "memories", ())) for ring in rings])
 
     def is_finite(self) -> bool:
         return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))

@@ -9,16 +9,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core import history
-from fulltilt.core.algorithm import PRIORITY, Algorithm, FromEpisodes, FromReplay, Metrics, Task
+from fulltilt.core import history, sharding
+from fulltilt.core.algorithm import (
+    PRIORITY,
+    Algorithm,
+    FromEpisodes,
+    FromReplay,
+    FromRollout,
+    FromSequences,
+    Metrics,
+    Task,
+)
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.schedule import Schedule
 from fulltilt.nets import products
-from fulltilt.replay import sampling
+from fulltilt.replay import sampling, sequences
 from fulltilt.replay.ring import Ring, Rows
+from fulltilt.replay.sequences import SequenceRing, Unrolls
 
 
 class Stream(enum.IntEnum):
@@ -50,7 +61,8 @@ class Totals(NamedTuple):
 
 class Learner(NamedTuple):
     state: Any
-    replay: Ring | None
+    # A `Ring` or a `SequenceRing`, if replay is on the device.
+    replay: Any
     totals: tuple[Totals, ...]
     iteration: Array
     seed: Array
@@ -77,6 +89,8 @@ class Program:
     offline_share: float = 0.0
     # Whether replay is compressed on the host, and so is not the learner's.
     compress: bool = False
+    # The devices that share each batch, if there are several.
+    mesh: Mesh | None = None
 
     def init(self, seed: Array) -> Learner:
         """The caller supplies any dataset."""
@@ -85,7 +99,7 @@ class Program:
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         plan, replay = self.schedule.plan, None
         if plan.uses_replay and not (self.schedule.offline or self.compress):
-            replay = self.empty_replay(self.rows(plan.buffer_size // plan.num_envs, plan.num_envs))
+            replay = self.empty_replay(self.replay_rows())
         totals = tuple(
             Totals(dict.fromkeys(names, jnp.zeros(())), jnp.int32(0)) for names in self.metric_names
         )
@@ -94,27 +108,40 @@ class Program:
     def rows(self, *leading: int) -> Rows:
         return Rows.like(self.task.observations, self.task.actions, *leading)
 
-    def empty_replay(self, shapes: Rows) -> Ring:
+    def replay_rows(self) -> Any:
+        """The shapes of all the rows that replay holds."""
+        plan = self.schedule.plan
+        if not plan.sequences:
+            return self.rows(plan.buffer_size // plan.num_envs, plan.num_envs)
+        return Unrolls.of(self.rollout_shapes(sequences.column_length(plan), plan.num_envs)).steps()
+
+    def to_store(self, rollout: Rollout) -> Any:
+        """What replay is given of a rollout."""
+        return (Unrolls if self.schedule.plan.sequences else Rows).of(rollout)
+
+    def empty_replay(self, shapes: Any) -> Any:
+        if stage := self.schedule.plan.sequences:
+            return SequenceRing.empty(shapes, self.init_memory(), stage)
         asked = any(getattr(stage, "prioritised", False) for stage in self.schedule.plan.stages)
         return Ring.empty(shapes, prioritised=asked and not self.offline_share)
 
     def init_memory(self) -> Any:
         return history.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
 
-    def time_step(self, seen: Seen | TimeStep, tick: Any) -> TimeStep:
-        """`tick` counts the steps of one environment: a scalar, or one for each row of `seen`."""
+    def time_step(self, seen: Seen, tick: Any) -> TimeStep:
+        """For every environment. `tick` counts the steps of one."""
         envs, shape = self.schedule.plan.num_envs, seen.first.shape
-        elapsed = jnp.asarray(tick, jnp.float32)[..., None] * envs
+        elapsed = jnp.asarray(tick, jnp.float32) * envs
         index, elapsed = (jnp.broadcast_to(x, shape) for x in (jnp.arange(envs), elapsed))
         return TimeStep(
             seen.observation, seen.last_action, seen.last_reward, seen.first, index, elapsed
         )
 
     def act(
-        self, policy: Any, memory: Any, seen: Seen, tick: Array, key: PRNGKeyArray
+        self, policy: Any, memory: Any, seen: Seen | TimeStep, tick: Array, key: PRNGKeyArray
     ) -> tuple[Array, Any, Any]:
         """Explore: at random while warming up, then as the algorithm does."""
-        step = self.time_step(seen, tick)
+        step = seen if isinstance(seen, TimeStep) else self.time_step(seen, tick)
         step = step._replace(observation=self.task.observations.encode(step.observation))
         plan, like = self.schedule.plan, self.task.actions.empty(len(seen.first))
 
@@ -136,7 +163,8 @@ class Program:
     def learn(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
         """Store the rollout, then run each stage: on its one of `batches`, if those are given."""
         if learner.replay is not None and rollout is not None:
-            learner = learner._replace(replay=learner.replay.add(Rows.of(rollout)))
+            replay = learner.replay.add(self.to_store(rollout), self.schedule.plan.sequences)
+            learner = learner._replace(replay=replay)
         for index, stage in enumerate(self.schedule.plan.stages):
             given = batches and batches[index] if isinstance(stage, FromReplay) else rollout
             learner = self._run_stage(index, learner, given)
@@ -161,10 +189,10 @@ class Program:
         key = key_for(seed, Stream.STAGES + 2 * index, counter)
 
         def draw(ring: Ring, size: int, key: Array) -> tuple[Any, Array]:
-            picks = sampling.pick(ring, stage, self.schedule.plan.history, size, key)
-            slots = picks.shown[:, -1] * ring.rows.reward.shape[1] + picks.env[:, 0]
-            return sampling.gather(ring.rows, picks, stage), slots
+            return sampling.sample(ring, stage, self.schedule.plan.history, size, key)
 
+        if isinstance(replay, SequenceRing):
+            return replay.sample(stage, key)
         if replay is None or data is None:
             return draw(replay or data, stage.batch_size, key)
         logged = math.ceil(self.offline_share * stage.batch_size)
@@ -175,19 +203,26 @@ class Program:
         self, index: int, state: Any, batch: Any, seed: Any, counter: Any
     ) -> tuple[Any, Metrics, Array | None]:
         """One call of a stage, on observations as they are stored. Last come any new priorities."""
-        spec, stage = self.task.observations, self.schedule.plan.stages[index]
-        if isinstance(stage, FromEpisodes):
-            batch = batch._replace(observation=spec.encode(batch.observation))
-        elif isinstance(stage, FromReplay):
-            seen, next_seen = map(spec.encode_history, (batch.observation, batch.next_observation))
-            batch = batch._replace(observation=seen, next_observation=next_seen)
-        else:
-            step = batch.step._replace(observation=spec.encode(batch.step.observation))
-            batch = batch._replace(step=step, next_observation=spec.encode(batch.next_observation))
-        with products.precision(self.precision):
+        stage = self.schedule.plan.stages[index]
+        with sharding.over(self.mesh), products.precision(self.precision):
             key = key_for(seed, Stream.STAGES + 2 * index + 1, counter)
-            state, metrics = stage.update(state, batch, key)
+            state, metrics = stage.update(state, self._encoded(stage, batch), key)
         return state, {k: v for k, v in metrics.items() if k != PRIORITY}, metrics.get(PRIORITY)
+
+    def _encoded(self, stage: FromReplay | FromRollout, batch: Any) -> Any:
+        spec = self.task.observations
+        if isinstance(stage, FromSequences):
+            seen, led_to = sharding.spread((batch.observation, batch.next_observation), axis=1)
+            batch = batch._replace(observation=seen, next_observation=led_to)
+            return batch.sequences(spec, stage.burn_in)
+        batch = sharding.spread(batch, axis=isinstance(stage, FromRollout))
+        if isinstance(stage, FromEpisodes):
+            return batch._replace(observation=spec.encode(batch.observation))
+        if isinstance(stage, FromReplay):
+            seen, next_seen = map(spec.encode_history, (batch.observation, batch.next_observation))
+            return batch._replace(observation=seen, next_observation=next_seen)
+        step = batch.step._replace(observation=spec.encode(batch.step.observation))
+        return batch._replace(step=step, next_observation=spec.encode(batch.next_observation))
 
     def _run_stage(self, index: int, learner: Learner, given: Any) -> Learner:
         stage, replay, seed = self.schedule.plan.stages[index], learner.replay, learner.seed
@@ -219,35 +254,44 @@ class Program:
     def state_shapes(self) -> Any:
         return jax.eval_shape(lambda: self.algo.init(jax.random.key(0), self.task))
 
-    @functools.cached_property
-    def rollout_shapes(self) -> Rollout:
-        """One iteration's rollout, with observations as they are stored."""
-        plan = self.schedule.plan
+    def row_shapes(self, count: int) -> Rollout:
+        """One step of `count` environments, with observations as they are stored."""
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), self._row
+        )
 
+    def rollout_shapes(self, length: int, count: int) -> Rollout:
+        row = self.row_shapes(count)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((length, *x.shape), x.dtype), row)
+
+    def batch_shapes(self, index: int) -> Any:
+        """Of what a stage is given, with observations as they are stored."""
+        schedule, stage = self.schedule, self.schedule.plan.stages[index]
+        if isinstance(stage, FromRollout):
+            return self.rollout_shapes(schedule.plan.rollout_length, schedule.width)
+        rows = self.replay_rows() if isinstance(stage, FromSequences) else self.rows(1, 1)
+        if isinstance(stage, FromEpisodes) or (stage.return_to_go and not self.compress):
+            rows = rows._replace(return_to_go=rows.reward, time=np.zeros((1, 1), np.int32))
+        return jax.eval_shape(
+            lambda: self.sample(index, self.empty_replay(rows), None, np.uint32(0), 0)[0]
+        )
+
+    @functools.cached_property
+    def metric_names(self) -> tuple[tuple[str, ...], ...]:
+        def names(index: int) -> tuple[str, ...]:
+            step = functools.partial(self.step, index, seed=np.uint32(0), counter=0)
+            return tuple(jax.eval_shape(step, self.state_shapes, self.batch_shapes(index))[1])
+
+        return tuple(map(names, range(len(self.schedule.plan.stages))))
+
+    @functools.cached_property
+    def _row(self) -> Rollout:
         def one_row(state: Any) -> Rollout:
-            row = jax.tree.map(jnp.zeros_like, self.rows(plan.num_envs))
+            row = jax.tree.map(jnp.zeros_like, self.rows(self.schedule.plan.num_envs))
             seen = Seen(row.observation, row.action, row.reward, row.terminated)
             memory = self.init_memory()
             tick, key = jnp.int32(0), jax.random.key(0)
             extras = self.act(self.algo.policy(state), memory, seen, tick, key)[2]
             return Rollout(self.time_step(seen, tick), memory, extras, *row[1:6])
 
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((plan.rollout_length, *x.shape), x.dtype),
-            jax.eval_shape(one_row, self.state_shapes),
-        )
-
-    @functools.cached_property
-    def metric_names(self) -> tuple[tuple[str, ...], ...]:
-        def metrics_of(index: int, state: Any, batch: Any) -> Metrics:
-            if isinstance(stages[index], FromReplay):
-                rows = self.rows(1, 1)
-                rows = rows._replace(return_to_go=rows.reward, time=np.zeros((1, 1), np.int32))
-                batch = self.sample(index, None, Ring.empty(rows), np.uint32(0), 0)[0]
-            return self.step(index, state, batch, np.uint32(0), 0)[1]
-
-        stages, shapes = self.schedule.plan.stages, (self.state_shapes, self.rollout_shapes)
-        return tuple(
-            tuple(jax.eval_shape(functools.partial(metrics_of, index), *shapes))
-            for index in range(len(stages))
-        )
+        return jax.eval_shape(one_row, self.state_shapes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from fulltilt.core.algorithm import FromReplay, FromRollout, Plan
+from fulltilt.core.algorithm import FromReplay, FromRollout, FromSequences, Plan
 from fulltilt.core.errors import InputError
 
 DEFAULT_LAG = 64
@@ -16,10 +16,30 @@ class Schedule:
     plan: Plan
     # On a dataset an iteration is one update of each stage, and counts as one step.
     offline: bool
+    # With actors, an iteration is the next `plan.unrolls` unrolls that any environments finish.
+    actors: bool = False
+
+    @property
+    def width(self) -> int:
+        """The unrolls in an iteration."""
+        return self.plan.unrolls if self.actors else self.plan.num_envs
+
+    @property
+    def smallest_batch(self) -> int:
+        """In the pieces that devices can share: rows, or unrolls."""
+        plan = self.plan
+        if plan.on_policy and plan.unrolls:
+            return plan.unrolls
+        return min(stage.batch_size or plan.num_envs for stage in plan.stages)
+
+    def rows(self, stage: FromReplay | FromRollout) -> int:
+        """The steps in one update."""
+        span = stage.burn_in + stage.length if isinstance(stage, FromSequences) else 1
+        return (stage.batch_size or self.steps_per_iteration) * span
 
     @property
     def steps_per_iteration(self) -> int:
-        return 1 if self.offline else self.plan.num_envs * self.plan.rollout_length
+        return 1 if self.offline else self.width * self.plan.rollout_length
 
     @property
     def first_replay_iteration(self) -> int:
@@ -56,6 +76,8 @@ class Schedule:
         return math.ceil(self._fastest)
 
     def default_lag(self) -> int:
+        if self.plan.unrolls:
+            return self.least_lag
         return 0 if self.plan.on_policy else max(DEFAULT_LAG, self.least_lag)
 
     def round_length(self, lag: int) -> int:

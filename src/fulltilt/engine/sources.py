@@ -75,6 +75,11 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
                 f"{name} learns from its own fresh rollouts, so it cannot learn from a dataset. "
                 "Give it an environment, or choose an offline algorithm."
             )
+        if plan.sequences:
+            raise InputError(
+                f"{name} learns from the memory that it had while acting, which a dataset lacks. "
+                "Give it an environment, or choose an offline algorithm."
+            )
         return algo
     if algo.needs_dataset:
         raise InputError(
@@ -85,12 +90,12 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
         presets = ", ".join(name for name in algo.presets if not name.startswith("zoo"))
         note(f"{name}'s defaults suit small tasks. For Atari, use --preset ({presets}).")
     if source.count not in (None, plan.num_envs):
-        if plan.num_envs != 1 or not hasattr(algo, "num_envs"):
+        if plan.num_envs != getattr(type(algo), "num_envs", None):
             raise InputError(
                 f"num_envs is {plan.num_envs}, but the environment given holds {source.count}. "
                 "Leave num_envs out, or give an id or a function that makes one environment."
             )
-        note(f"num_envs is {source.count}, which is what the vector environment holds.")
+        note(f"num_envs is {source.count}, which is what the environment given holds.")
         changes: dict[str, Any] = {"num_envs": source.count}
         algo = dataclasses.replace(algo, **changes)
         plan = algo.plan()

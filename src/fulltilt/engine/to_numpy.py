@@ -23,7 +23,7 @@ _UFUNCS = {
     **{name: name for name in ("add", "exp", "log", "log1p", "tanh", "sqrt", "square", "abs")},
     **{"sub": "subtract", "mul": "multiply", "neg": "negative", "max": "maximum", "min": "minimum"},
     **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
-    **{"eq": "equal", "ne": "not_equal"},
+    **{"pow": "power", "eq": "equal", "ne": "not_equal"},
 }
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
@@ -146,6 +146,8 @@ def _expression(equation: Any, x: str, *rest: str) -> str:
             return f"np.{_UFUNCS[name]}({', '.join([x, *rest])})"
         case "div" if after.dtype.kind == "f":
             return f"{x} / {rest[0]}"
+        case "logistic":
+            return f"1 / (1 + np.exp(-{x}))"
         case "stop_gradient" | "copy":
             return x
         case "select_n" if len(rest) == 2:

@@ -20,8 +20,9 @@ class Validator:
     def __init__(self, program: Program, device: Any, data: Dataset) -> None:
         chunks = logged.Chunks(program, logged.ring_of(data, program), _BATCHES)
         self._program, self._batches = program, jax.device_put(chunks(0, 0), device)
-        state = jax.eval_shape(program.init, jnp.uint32(0)).state
-        self._compiled = backend.compile_for(device, self._metrics, state, chunks.shapes)
+        self._compiled = backend.compile_for(
+            device, self._metrics, program.state_shapes, chunks.shapes
+        )
 
     def __call__(self, state: Any) -> dict[str, float]:
         return {PREFIX + k: float(v) for k, v in self._compiled(state, self._batches).items()}

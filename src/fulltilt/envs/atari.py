@@ -43,15 +43,14 @@ class Game:
         known = {f"ALE/{rom.title().replace('_', '')}-v5": rom for rom in roms.get_all_rom_ids()}
         if (rom := known.get(env_id.removeprefix("ale_py:"))) is None:
             title = re.sub(r".*/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
-            hint = nearest(title, (name[4:-3] for name in known)).replace("mean ", "mean ALE/")
-            hint = hint.replace(" or ", "-v5 or ALE/").replace("?", "-v5?")
+            hint = nearest(title, (name[4:-3] for name in known), shown="ALE/{}-v5")
             raise InputError(f"There is no game {env_id!r}.{hint} Ids are like ALE/MsPacman-v5.")
         self.rom, self.rules = rom, rules
         probe = self.vector(1)
         self.observation_space = probe.single_observation_space
         self.action_space = probe.single_action_space
 
-    def vector(self, count: int, **picture: Any) -> Any:
+    def vector(self, count: int, **details: Any) -> Any:
         from ale_py.vector_env import AtariVectorEnv
 
         try:
@@ -64,7 +63,7 @@ class Game:
                 noop_max=self.rules.noops,
                 use_fire_reset=False,
                 reward_clipping=False,
-                **picture,
+                **details,
             )
         except RuntimeError as error:
             raise InputError(
@@ -85,8 +84,8 @@ class Emulators:
     takes_seeds = True
     resetting: np.ndarray | None = None
 
-    def __init__(self, game: Game, count: int, **picture: Any) -> None:
-        self.count, self._rules, self._env = count, game.rules, game.vector(count, **picture)
+    def __init__(self, game: Game, count: int, **details: Any) -> None:
+        self.count, self._rules, self._env = count, game.rules, game.vector(count, **details)
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:
         mask = np.isin(np.arange(self.count), list(seeds))

@@ -8,37 +8,16 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.envs import atari
+from fulltilt.envs import atari, registry
 from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
 from fulltilt.envs.simulators import EnvList, Simulators
 from fulltilt.envs.twins import twin_of
 from fulltilt.envs.vector import Vector, autoreset_mode
+from fulltilt.envs.workers.worker import Recipe
 
 _KINDS = (gym.Env, VectorEnv, JaxEnv, atari.Game)
-
-
-def make(env_id: str, **arguments: Any) -> gym.Env:
-    try:
-        # Its checks only warn, and the ones that matter here are made on every step.
-        return gym.make(env_id, disable_env_checker=True, **arguments)
-    except gym.error.DependencyNotInstalled as error:
-        remedy = str(error)
-        if "mujoco" in remedy.lower():
-            remedy = "Install MuJoCo from fulltilt's folder: pip install '.[mujoco]'"
-        raise InputError(f"{env_id} needs a package that is not installed. {remedy}") from error
-    except ImportError as error:
-        raise InputError(
-            f"Cannot make {env_id}: {error}. Install it, or add its folder to PYTHONPATH."
-        ) from error
-    except gym.error.DeprecatedEnv as error:
-        raise InputError(str(error)) from error
-    except gym.error.Error as error:
-        raise InputError(
-            f"There is no environment {env_id!r}.{nearest(env_id.split(':')[-1], gym.registry)} "
-            "For one that a package registers, write module:Id."
-        ) from error
 
 
 class Environment:
@@ -52,7 +31,7 @@ class Environment:
         if isinstance(source, str) and atari.names_a_game(source):
             self._make = functools.partial(atari.Game, source, rules or atari.Rules())
         elif isinstance(source, str):
-            self._make = functools.partial(make, source)
+            self._make = functools.partial(registry.make, source)
         elif callable(source) and not isinstance(source, _KINDS):
             self._make = source
         self._made: list[Any] = []
@@ -107,6 +86,15 @@ class Environment:
         if isinstance(self._first, VectorEnv):
             return Vector(self._take(), self.observations)
         return EnvList([self._take() for _ in range(self.count or count)], self.observations)
+
+    def recipe(self) -> Recipe | None:
+        """How a worker makes copies, if it can."""
+        if self.game:
+            return Recipe(self.game, self.observations, self.actions)
+        if self._make is None or not isinstance(self._first, gym.Env):
+            return None
+        make = registry.portable(self.spec) if self.id and self.spec else self._make
+        return Recipe(make, self.observations, self.actions)
 
     def close(self) -> None:
         for env in self._made:

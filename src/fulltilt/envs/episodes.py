@@ -8,13 +8,15 @@ import numpy as np
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.envs.simulators import Outcome, Simulators
+from fulltilt.envs.simulators import Outcome, Simulators, where_rows
 
 # Resuming plays an open episode again from a log of its actions, which is bounded by both of these.
 LONGEST_REPLAYED = 100_000
 _LOG_BYTES = 64_000_000
 
 TRAINING, EVALUATION, COLLECTION = range(3)
+Numbers = np.ndarray | range
+_IN_ORDER = range(2**31)
 
 
 def episode_seed(seed: int, purpose: int, *place: int) -> int:
@@ -22,7 +24,10 @@ def episode_seed(seed: int, purpose: int, *place: int) -> int:
     return int(np.random.SeedSequence([seed, purpose, *place]).generate_state(1)[0] >> 1)
 
 
-def check(name: str, spec: ObservationSpec, observation: Parts, step: int) -> None:
+def check(
+    name: str, spec: ObservationSpec, observation: Parts, step: int, envs: Numbers = _IN_ORDER
+) -> None:
+    """`envs` has the number of each row's environment."""
     for part, array in zip(spec.parts, observation, strict=True):
         # A sum of squares is the quickest test. It can overflow, so a failure is looked into.
         if part.kind == "discrete" or (
@@ -30,13 +35,15 @@ def check(name: str, spec: ObservationSpec, observation: Parts, step: int) -> No
         ):
             bad = np.nonzero(~part.valid(array))[0]
             if len(bad):
-                raise non_finite_environment(name, int(bad[0]), step, part.name)
+                raise non_finite_environment(name, int(envs[bad[0]]), step, part.name)
 
 
-def check_outcome(name: str, spec: ObservationSpec, outcome: Outcome, step: int) -> None:
-    check(name, spec, outcome.observation, step)
+def check_outcome(
+    name: str, spec: ObservationSpec, outcome: Outcome, step: int, envs: Numbers = _IN_ORDER
+) -> None:
+    check(name, spec, outcome.observation, step, envs)
     if not math.isfinite(sum(outcome.reward.tolist())):
-        index = int(np.argmin(np.isfinite(outcome.reward)))
+        index = int(envs[np.argmin(np.isfinite(outcome.reward))])
         raise non_finite_environment(name, index, step, "reward")
 
 
@@ -134,12 +141,14 @@ class Episodes:
         if not mask.any():
             return observation
         fresh = self.simulators.reset(self._seeds(np.flatnonzero(mask).tolist()))
-        return tuple(_where(mask, new, old) for new, old in zip(fresh, observation, strict=True))
+        return tuple(
+            where_rows(mask, new, old) for new, old in zip(fresh, observation, strict=True)
+        )
 
     def _open(self, mask: np.ndarray) -> None:
         self.first = self.first | mask
-        self.last_action = _where(mask, 0, self.last_action)
-        self.last_reward = _where(mask, 0, self.last_reward)
+        self.last_action = where_rows(mask, 0, self.last_action)
+        self.last_reward = where_rows(mask, 0, self.last_reward)
         self._returns[mask], self._opened[mask] = 0, self.ticks
 
     def _seeds(self, envs: Iterable[int]) -> dict[int, int]:
@@ -147,7 +156,3 @@ class Episodes:
 
 
 _SAVED = ("last_action", "last_reward", "first", "totals", "_numbers", "_opened", "_returns")
-
-
-def _where(mask: np.ndarray, new: np.ndarray | int, old: np.ndarray) -> np.ndarray:
-    return np.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new, old)

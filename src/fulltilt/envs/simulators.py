@@ -50,6 +50,10 @@ def receive(spec: ObservationSpec, observation: Any, into: Parts, rows: Any) -> 
         ) from error
 
 
+def where_rows(mask: np.ndarray, new: np.ndarray | int, old: np.ndarray) -> np.ndarray:
+    return np.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new, old)
+
+
 class EnvList:
     """Single environments, stepped in turn."""
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -26,6 +26,13 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Array:
         return jnp.sum(self.log_std + 0.5 + _LOG_ROOT_TWO_PI, axis=-1)
 
+    def kl(self, other: "Gaussian") -> Array:
+        gap, log_ratio = (
+            (self.mean - other.mean) / jnp.exp(other.log_std),
+            self.log_std - other.log_std,
+        )
+        return jnp.sum(0.5 * (gap**2 + jnp.expm1(2 * log_ratio)) - log_ratio, axis=-1)
+
 
 class Categorical(NamedTuple):
     logits: Float[Array, "batch choice"]
@@ -42,6 +49,10 @@ class Categorical(NamedTuple):
     def entropy(self) -> Array:
         log_p = jax.nn.log_softmax(self.logits)
         return -jnp.sum(jnp.exp(log_p) * log_p, axis=-1)
+
+    def kl(self, other: "Categorical") -> Array:
+        log_p, log_q = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
+        return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
 
 
 class Independent(NamedTuple):
@@ -62,6 +73,9 @@ class Independent(NamedTuple):
     def entropy(self) -> Array:
         return jnp.stack([choice.entropy() for choice in self.choices]).sum(0)
 
+    def kl(self, other: "Independent") -> Array:
+        return jnp.stack([p.kl(q) for p, q in zip(self.choices, other.choices, strict=True)]).sum(0)
+
     @property
     def logits(self) -> Array:
         """Of every combination, with the last choice varying fastest."""
@@ -77,6 +91,11 @@ def squashed_sample(gaussian: Gaussian, noise: Array) -> tuple[Array, Array]:
     # This form of log(1 - tanh(u) ** 2) stays exact where tanh saturates.
     log_slope = 2 * (math.log(2) - unsquashed - jax.nn.softplus(-2 * unsquashed))
     return jnp.tanh(unsquashed), _normal_log_prob(noise, gaussian.log_std) - log_slope.sum(-1)
+
+
+def epsilon_greedy(q: Float[Array, "batch choice"], epsilon: ArrayLike, key: PRNGKeyArray) -> Array:
+    chance, choice = jax.random.uniform(key, (2, len(q)))
+    return jnp.where(chance < epsilon, (choice * q.shape[-1]).astype(int), jnp.argmax(q, axis=-1))
 
 
 def pick(values: Float[Array, "*batch choice"], index: Array) -> Float[Array, "*batch"]:

@@ -18,14 +18,52 @@ def gae(
     """Generalised advantage estimates (Schulman et al., 2016)."""
     # Either ending stops the trace, but only a termination drops the value of what follows.
     surprise = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
-    carried = jnp.where(terminated | truncated, 0.0, gamma * lam)
+    return _summed_back(surprise, jnp.where(terminated | truncated, 0.0, gamma * lam))
 
-    def earlier(advantage: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = row[0] + row[1] * advantage
-        return advantage, advantage
 
-    start = jnp.zeros(reward.shape[1:])
-    return jax.lax.scan(earlier, start, (surprise, carried), reverse=True)[1]
+def vtrace(
+    reward: Float[Array, "time ..."],
+    value: Float[Array, "time ..."],
+    next_value: Float[Array, "time ..."],
+    terminated: Bool[Array, "time ..."],
+    truncated: Bool[Array, "time ..."],
+    ratio: Float[Array, "time ..."],
+    *,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+    limit: ArrayLike = 1.0,
+) -> tuple[Array, Array]:
+    """Value targets, and advantages that are weighted for the policy (Espeholt et al., 2018)."""
+    surprise = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
+    discount, weight = jnp.where(terminated | truncated, 0.0, gamma), jnp.minimum(ratio, limit)
+    correction = _summed_back(weight * surprise, discount * lam * jnp.minimum(ratio, 1))
+    later = jnp.concatenate([correction[1:], jnp.zeros_like(correction[:1])])
+    return value + correction, weight * (surprise + discount * later)
+
+
+def n_step_targets(
+    reward: Float[Array, "time ..."],
+    next_value: Float[Array, "time ..."],
+    terminated: Bool[Array, "time ..."],
+    truncated: Bool[Array, "time ..."],
+    *,
+    gamma: ArrayLike,
+    n: int,
+) -> Float[Array, "time ..."]:
+    """For each row. Returns get shorter towards the end of an episode, and of the rows."""
+    stops = (terminated | truncated).at[-1].set(True)
+    targets = single = reward + gamma * jnp.where(terminated, 0.0, next_value)
+    for _ in range(min(n, len(reward)) - 1):
+        targets = jnp.where(stops, single, reward + gamma * jnp.roll(targets, -1, 0))
+    return targets
+
+
+def _summed_back(terms: Array, carried: Array) -> Array:
+    def earlier(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = row[0] + row[1] * total
+        return total, total
+
+    return jax.lax.scan(earlier, jnp.zeros(terms.shape[1:]), (terms, carried), reverse=True)[1]
 
 
 def returns_to_go(reward: Array, ended: Array, *, gamma: ArrayLike) -> Float[Array, "time ..."]:

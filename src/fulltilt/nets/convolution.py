@@ -3,8 +3,6 @@
 XLA's own convolution is several times slower on a CPU once it is inside a compiled loop.
 """
 
-from typing import Literal
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,8 +10,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.mlp import Layer, dense, relu
 from fulltilt.nets.products import head_product
-
-Torso = Literal["canonical", "data-efficient"]
 
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
@@ -41,29 +37,37 @@ def _crop(images: Array, top: int, left: int, height: int, width: int) -> Array:
     return jax.lax.slice_in_dim(rows, left, left + width, axis=2)
 
 
+def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> Layer:
+    """Weights are (out, in), so that their gradients transpose the narrow side."""
+    layer = dense(key, kernel**2 * inputs, outputs)
+    return Layer(layer.weight.T, layer.bias)
+
+
+def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
+    x = patches(images, kernel, stride)
+    rows = head_product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
+    return rows.reshape(*x.shape[:-1], len(layer.bias))
+
+
 class Convolutions(eqx.Module):
-    # Weights are (out, in), so that their gradients transpose the narrow side.
     layers: tuple[Layer, ...]
     steps: tuple[tuple[int, int], ...] = eqx.field(static=True)
 
     def __init__(
-        self, height: int, width: int, channels: int, torso: Torso, key: PRNGKeyArray
+        self, height: int, width: int, channels: int, torso: str, key: PRNGKeyArray
     ) -> None:
         plan = _LAYERS[torso] if min(height, width) >= _SMALLEST_FOR_FULL else _SMALL_LAYERS
         inputs = [channels, *(outputs for outputs, _, _ in plan)]
-        layers = (
-            dense(jax.random.fold_in(key, i), kernel**2 * inputs[i], outputs)
+        self.layers = tuple(
+            kernel_layer(jax.random.fold_in(key, i), kernel, inputs[i], outputs)
             for i, (outputs, kernel, _) in enumerate(plan)
         )
-        self.layers = tuple(Layer(layer.weight.T, layer.bias) for layer in layers)
         self.steps = tuple((kernel, stride) for _, kernel, stride in plan)
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
         x = _crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
         for layer, step in zip(self.layers, self.steps, strict=True):
-            x = patches(x, *step)
-            rows = head_product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
-            x = relu(rows).reshape(*x.shape[:-1], len(layer.bias))
+            x = relu(convolve(layer, x, *step))
         return x.reshape(x.shape[0], -1)
 
     def _reach(self, size: int) -> int:

@@ -93,11 +93,6 @@ class StochasticPolicy(eqx.Module):
         continuous = actions.kind == "continuous"
         self.log_std = jnp.full(actions.size, log_std, jnp.float32) if continuous else None
 
-    @staticmethod
-    def outputs(actions: ActionSpec) -> int:
-        """The width that the MLP's head must have."""
-        return actions.size if actions.kind == "continuous" else sum(actions.counts)
-
     def __call__(self, observation: Array) -> Gaussian | Categorical | Independent:
         output = self.mlp(observation)
         if self.log_std is not None:

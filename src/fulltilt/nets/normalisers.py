@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Transitions
+from fulltilt.nets.mlp import MLP, Layer
 
 
 class Scaler(eqx.Module):
@@ -74,3 +75,27 @@ class RunningMoments(eqx.Module):
 
     def standardise(self, rows: Float[Array, "rows feature"]) -> Array:
         return self.scale(rows - self.mean[None])
+
+
+class PopArt(eqx.Module):
+    """The moving mean and spread of value targets (van Hasselt et al., 2016, arXiv:1602.07714)."""
+
+    mean: Array
+    spread: Array
+
+    @classmethod
+    def of(cls) -> Self:
+        return cls(jnp.zeros(()), jnp.ones(()))
+
+    def restore(self, standardised: Array) -> Array:
+        return self.mean + self.spread * standardised
+
+    def follow(self, targets: Array, rate: float, critic: MLP) -> tuple[Self, MLP]:
+        """The critic's head changes with the scale, so that its restored values do not."""
+        shift = targets.mean() - self.mean
+        variance = (1 - rate) * (self.spread**2 + rate * shift**2) + rate * targets.var()
+        # Without a floor, the noise in the values of a task that is solved would grow to full size.
+        new = type(self)(self.mean + rate * shift, jnp.clip(jnp.sqrt(variance), 1e-2, 1e6))
+        weight = critic.head.weight * self.spread / new.spread
+        bias = (self.restore(critic.head.bias) - new.mean) / new.spread
+        return new, eqx.tree_at(lambda mlp: mlp.head, critic, Layer(weight, bias))

@@ -25,6 +25,9 @@ class Trained(eqx.Module, Generic[Net]):
         zeros = jax.tree.map(jnp.zeros_like, net)
         return cls(net, zeros, zeros, jnp.zeros((), jnp.int32))
 
+    def holding(self, net: Net) -> Self:
+        return type(self)(net, self.mean, self.square, self.steps)
+
     def descend(
         self,
         loss: Callable[[Net], tuple[Array, Any]],

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -13,8 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
-from fulltilt.nets.convolution import Convolutions, Torso
+from fulltilt.nets.convolution import Convolutions
 from fulltilt.nets.mlp import MLP
+from fulltilt.nets.resnet import ResNet
+
+Torso = Literal["canonical", "data-efficient", "resnet"]
 
 # From the shape of one input and a key, to a module that maps such an input to features.
 Encoder = Callable[[tuple[int, ...], PRNGKeyArray], Any]
@@ -32,17 +35,19 @@ def _channels_last(frames: Float[Array, "batch step *image"]) -> Array:
 class Pictures(eqx.Module):
     """Convolves each image of an observation, and passes its other parts on."""
 
-    encoders: tuple[Convolutions | None, ...]
+    encoders: tuple[Convolutions | ResNet | None, ...]
     spec: ObservationSpec = eqx.field(static=True)
 
     def __init__(
         self, spec: ObservationSpec, history: int, torso: Torso, key: PRNGKeyArray
     ) -> None:
-        def encoder(part: Part, key: PRNGKeyArray) -> Convolutions | None:
+        def encoder(part: Part, key: PRNGKeyArray) -> Convolutions | ResNet | None:
             if not part.is_image:
                 return None
             frames = jax.ShapeDtypeStruct((1, history, *part.shape), jnp.float32)
             _, height, width, channels = jax.eval_shape(_channels_last, frames).shape
+            if torso == "resnet":
+                return ResNet(channels, key)
             return Convolutions(height, width, channels, torso, key)
 
         self.encoders = tuple(map(encoder, spec.parts, jax.random.split(key, len(spec.parts))))

@@ -16,8 +16,6 @@ import zstandard
 
 from fulltilt.core.spaces import Part
 
-# Longer chunks are smaller, and slower to sample from.
-_CHUNK_FRAMES = 8
 _SEGMENT_CHUNKS, _FEWEST_SEGMENT_CHUNKS = 1024, 32
 # A reference is the environment, and the count of its frames up to the image's last. After this
 # many, the count starts again from 1.
@@ -53,22 +51,22 @@ class _Segment(NamedTuple):
 
 
 class _Stream:
-    def __init__(self, frame_bytes: int) -> None:
+    def __init__(self, chunk_frames: int, frame_bytes: int) -> None:
         self.count = 0
         self.segments: dict[int, _Segment] = {}
         # What is not yet sealed, and what is not yet compressed.
         self.chunks: list[bytes] = []
-        self.frames = np.zeros((_CHUNK_FRAMES, frame_bytes), np.uint8)
+        self.frames = np.zeros((chunk_frames, frame_bytes), np.uint8)
         self.latest = b""
 
 
 class Frames:
     """One image of the observation, in every environment."""
 
-    def __init__(self, part: Part, envs: int) -> None:
-        self._depth = stack_depth(part)
+    def __init__(self, part: Part, envs: int, chunk_frames: int) -> None:
+        self._depth, self._chunk_frames = stack_depth(part), chunk_frames
         self._frame_bytes = math.prod(part.shape) // self._depth
-        self._streams = [_Stream(self._frame_bytes) for _ in range(envs)]
+        self._streams = [_Stream(chunk_frames, self._frame_bytes) for _ in range(envs)]
         self._segment_chunks = max(_FEWEST_SEGMENT_CHUNKS, _SEGMENT_CHUNKS // envs)
         self._packer, self._unpacker = zstandard.ZstdCompressor(3), zstandard.ZstdDecompressor()
 
@@ -81,19 +79,15 @@ class Frames:
             for stream in self._streams
         )
 
-    def add(self, images: np.ndarray) -> np.ndarray:
-        """References to the next image of each environment."""
-        size = self._frame_bytes
-        for stream, image in zip(self._streams, images, strict=True):
-            raw = image.tobytes()
-            if raw != stream.latest:
-                moved_on = raw[:-size] == stream.latest[size:]
-                for frame in image.reshape(self._depth, size)[-1 if moved_on else 0 :]:
-                    self._append(stream, frame)
-                stream.latest = raw
-        return np.array(
-            [(i, (s.count - 1) % _WRAP + 1) for i, s in enumerate(self._streams)], np.uint32
-        )
+    def add(self, env: int, image: np.ndarray) -> tuple[int, int]:
+        """A reference to an environment's next image."""
+        stream, size, raw = self._streams[env], self._frame_bytes, image.tobytes()
+        if raw != stream.latest:
+            moved_on = raw[:-size] == stream.latest[size:]
+            for frame in image.reshape(self._depth, size)[-1 if moved_on else 0 :]:
+                self._append(stream, frame)
+            stream.latest = raw
+        return env, (stream.count - 1) % _WRAP + 1
 
     def read(self, references: np.ndarray, out: np.ndarray) -> None:
         """Fills a contiguous array with the images. A count of 0 refers to none, and is skipped."""
@@ -106,10 +100,10 @@ class Frames:
             stream, done = self._streams[env], 0
             start = self._unwrapped(stream, end) - depth
             while done < depth:
-                number, first = divmod(start + done, _CHUNK_FRAMES)
+                number, first = divmod(start + done, self._chunk_frames)
                 if (env, number) != decoded:
                     decoded, chunk = (env, number), self._chunk(stream, number)
-                count = min(depth - done, _CHUNK_FRAMES - first)
+                count = min(depth - done, self._chunk_frames - first)
                 stacks[index, done : done + count] = chunk[first : first + count]
                 done += count
 
@@ -117,7 +111,7 @@ class Frames:
         """Frees the segments that neither these images nor any later ones need."""
         for env, end in references.tolist():
             stream = self._streams[env]
-            first = (self._unwrapped(stream, end) - self._depth) // _CHUNK_FRAMES
+            first = (self._unwrapped(stream, end) - self._depth) // self._chunk_frames
             number = first // self._segment_chunks - 1
             while stream.segments.pop(number, None):
                 number -= 1
@@ -150,23 +144,25 @@ class Frames:
             stream.latest = arrays[f"{name}.latest"].tobytes()
 
     def _append(self, stream: _Stream, frame: np.ndarray) -> None:
-        stream.frames[stream.count % _CHUNK_FRAMES] = frame
+        stream.frames[stream.count % self._chunk_frames] = frame
         stream.count += 1
-        if stream.count % _CHUNK_FRAMES == 0:
+        if stream.count % self._chunk_frames == 0:
             # The copy frees the room that the compressor set aside for the worst case.
             stream.chunks.append(bytes(memoryview(self._packer.compress(stream.frames.data))))
         if len(stream.chunks) == self._segment_chunks:
-            number = stream.count // _CHUNK_FRAMES // self._segment_chunks - 1
+            number = stream.count // self._chunk_frames // self._segment_chunks - 1
             stream.segments[number], stream.chunks = _Segment.joining(stream.chunks), []
 
     def _chunk(self, stream: _Stream, number: int) -> np.ndarray:
-        open_number = stream.count // _CHUNK_FRAMES
+        open_number = stream.count // self._chunk_frames
         if number == open_number:
             return stream.frames
         segment, index = divmod(number, self._segment_chunks)
         is_sealed = segment < open_number // self._segment_chunks
         packed = stream.segments[segment].chunk(index) if is_sealed else stream.chunks[index]
-        return np.frombuffer(self._unpacker.decompress(packed), np.uint8).reshape(_CHUNK_FRAMES, -1)
+        return np.frombuffer(self._unpacker.decompress(packed), np.uint8).reshape(
+            self._chunk_frames, -1
+        )
 
     @staticmethod
     def _unwrapped(stream: _Stream, end: int) -> int:

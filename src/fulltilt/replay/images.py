@@ -1,5 +1,6 @@
 """Observations whose images are swapped for references to compressed frames, and back."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,19 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from fulltilt.core.algorithm import Plan
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.replay.frames import REFERENCE, Frames, stack_depth
-from fulltilt.replay.ring import Rows
 
 PREFIX = "frames"
-# Frames are planned to take this share of their raw size. Atari's take less.
-_PLANNED_SHARE = 0.1
+# The frames in a chunk, and the share of their raw size that they are planned to take. Atari's take
+# less. Longer chunks are smaller, and slower to read a single step from.
+_FOR_TRANSITIONS, _FOR_SEQUENCES = (8, 0.1), (40, 0.05)
 
 
 class Images:
-    def __init__(self, spec: ObservationSpec, envs: int) -> None:
+    def __init__(self, spec: ObservationSpec, plan: Plan) -> None:
+        chunk, self._planned_share = _FOR_SEQUENCES if plan.sequences else _FOR_TRANSITIONS
         self._parts = spec.parts
-        self._frames = {i: Frames(part, envs) for i, part in enumerate(spec.parts) if part.is_image}
+        self._frames = {
+            i: Frames(part, plan.num_envs, chunk)
+            for i, part in enumerate(spec.parts)
+            if part.is_image
+        }
 
     @property
     def nbytes(self) -> int:
@@ -28,21 +35,23 @@ class Images:
     @property
     def planned_step_bytes(self) -> int:
         parts = (self._parts[i] for i in self._frames)
-        return math.ceil(sum(_PLANNED_SHARE * part.size / stack_depth(part) for part in parts))
+        return math.ceil(sum(self._planned_share * part.size / stack_depth(part) for part in parts))
 
-    def referring(self, shapes: Rows) -> Rows:
+    def referring(self, shapes: Any) -> Any:
         """The shapes of rows that hold references."""
         like = jax.ShapeDtypeStruct((*shapes.reward.shape, *REFERENCE.shape), REFERENCE.dtype)
         parts = tuple(like if i in self._frames else x for i, x in enumerate(shapes.observation))
         return shapes._replace(observation=parts, next_observation=parts)
 
-    def store(self, rows: Rows, count: int) -> Rows:
-        """The rows with references. Those past `count` are padding."""
+    def store(self, rows: Any, count: int) -> Any:
+        """Rows or unrolls, with references. Those past `count` are padding."""
         seen, next_seen = list(rows.observation), list(rows.next_observation)
+        envs = rows.env[0].tolist() if hasattr(rows, "env") else range(rows.reward.shape[1])
         for i, frames in self._frames.items():
             references = np.zeros((2, *rows.reward.shape, *REFERENCE.shape), REFERENCE.dtype)
-            for t in range(count):
-                references[:, t] = frames.add(seen[i][t]), frames.add(next_seen[i][t])
+            for (column, env), t in itertools.product(enumerate(envs), range(count)):
+                for side, images in enumerate((seen[i], next_seen[i])):
+                    references[side, t, column] = frames.add(env, images[t, column])
             seen[i], next_seen[i] = references
         return rows._replace(observation=tuple(seen), next_observation=tuple(next_seen))
 
@@ -50,10 +59,12 @@ class Images:
         """Rows or transitions with their images, in the arrays that `room(part, shape)` gives."""
         seen, next_seen = list(rows.observation), list(rows.next_observation)
         for i, frames in self._frames.items():
-            references = np.stack([seen[i], next_seen[i]])
-            both = room(i, (*references.shape[:-1], *self._parts[i].shape))
+            shape, sides = self._parts[i].shape, (seen[i], next_seen[i])
+            references = np.concatenate([x.reshape(-1, *REFERENCE.shape) for x in sides])
+            both = room(i, (len(references), *shape))
             frames.read(references, both)
-            seen[i], next_seen[i] = both
+            halves = zip(np.split(both, [seen[i].size // REFERENCE.size]), sides, strict=True)
+            seen[i], next_seen[i] = (half.reshape(*x.shape[:-1], *shape) for half, x in halves)
         return rows._replace(observation=tuple(seen), next_observation=tuple(next_seen))
 
     def drop_before(self, oldest: Parts) -> None:

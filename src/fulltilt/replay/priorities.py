@@ -6,8 +6,9 @@ build up, and a descent never enters a child with no mass, so no draw is ever tr
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 _WIDTH = 16
 # No slot may drop out for good, and no sum may overflow.
@@ -41,6 +42,10 @@ class Priorities(NamedTuple):
             values = level[slots].sum(1)
             levels.append(level)
         return type(self)(tuple(levels), largest)
+
+    def draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " size"]:
+        """One slot from each of `size` equal parts of the total."""
+        return self.find((jnp.arange(size) + jax.random.uniform(key, (size,))) / size)
 
     def find(self, shares: Float[Array, " n"]) -> Int[Array, " n"]:
         """The slots at these shares, from 0 to 1, of the way through the total."""

@@ -39,6 +39,8 @@ class Rows(NamedTuple):
 
 
 class Ring(NamedTuple):
+    """It has the methods of `SequenceRing`, and no need of the stage that they are given."""
+
     rows: Rows
     # The next row to be written, and the number of rows that hold data.
     head: Array
@@ -51,7 +53,7 @@ class Ring(NamedTuple):
         priorities = Priorities.empty(shapes.reward.size) if prioritised else None
         return cls(jax.tree.map(jnp.zeros_like, shapes), jnp.int32(0), jnp.int32(0), priorities)
 
-    def add(self, new: Rows) -> Self:
+    def add(self, new: Rows, stage: object = None) -> Self:
         """Append at most a ring's length of rows, over the oldest ones."""
         capacity, length = len(self.rows.reward), len(new.reward)
         slots = (self.head + jnp.arange(length)) % capacity
@@ -71,6 +73,18 @@ class Ring(NamedTuple):
             jnp.minimum(self.filled + length, capacity),
             priorities,
         )
+
+    def expiry(self, slots: Array, ticks: Array, stage: object) -> Array:
+        """The last tick at which each slot holds what it does now."""
+        capacity, envs = self.rows.reward.shape
+        return ticks + jnp.uint32((slots // envs - self.head) % capacity)
+
+    def holds(self, slots: Array, expiry: Array, ticks: Array, stage: object) -> Array:
+        return ticks <= expiry
+
+    def oldest(self, stage: object) -> Parts:
+        row = (self.head - self.filled) % len(self.rows.reward)
+        return tuple(part[row] for part in self.rows.observation)
 
     def cut(self) -> Self:
         """End the open episodes as a time limit would, for when they cannot be continued."""

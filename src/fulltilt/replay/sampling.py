@@ -51,8 +51,7 @@ def pick(ring: Ring, stage: FromReplay, history: int, size: int, key: PRNGKeyArr
     capacity, envs = ring.rows.reward.shape
     slots, priority = jax.random.randint(key, (size,), 0, ring.filled * envs), None
     if stage.prioritised and ring.priorities:
-        # One draw from each of `size` equal parts of the total.
-        slots = ring.priorities.find((jnp.arange(size) + jax.random.uniform(key, (size,))) / size)
+        slots = ring.priorities.draw(size, key)
         priority = ring.priorities.of(slots)
     row, env = jnp.divmod(slots[:, None], envs)
 
@@ -112,5 +111,10 @@ def gather(rows: Rows, picks: Picks, stage: FromReplay) -> Any:
     return batch
 
 
-def sample(ring: Ring, stage: FromReplay, history: int, size: int, key: PRNGKeyArray) -> Any:
-    return gather(ring.rows, pick(ring, stage, history, size, key), stage)
+def sample(
+    ring: Ring, stage: FromReplay, history: int, size: int, key: PRNGKeyArray
+) -> tuple[Any, Array]:
+    """A batch, and the slots that it came from."""
+    picks = pick(ring, stage, history, size, key)
+    slots = picks.shown[:, -1] * ring.rows.reward.shape[1] + picks.env[:, 0]
+    return gather(ring.rows, picks, stage), slots

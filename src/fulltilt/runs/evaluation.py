@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from fulltilt.core import history
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
@@ -60,7 +62,8 @@ def require_fit(task: Task, env: Environment) -> None:
 def gives_mean_q(algo: Algorithm, task: Task, env: Environment) -> bool:
     """A function may start a slow simulator, so that is not played at random for this."""
     learns_q = type(algo).q_values is not Algorithm.q_values and task.actions.kind != "continuous"
-    return learns_q and env.cheap_to_copy and algo.plan().history == 1
+    has_memory = jax.tree.leaves(history.init_memory(algo, task, 1))
+    return learns_q and env.cheap_to_copy and not has_memory
 
 
 class Evaluator:

@@ -33,12 +33,32 @@ class Options:
             "CPU threads for learning (default: 1 for small networks, else one a core).", 1, 1024
         ),
     ] = None
+    devices: Annotated[
+        int | None,
+        Setting("Devices that share each batch (default: all, unless the update is small).", low=1),
+    ] = None
+    inference_device: Annotated[
+        bool | None,
+        Setting("Serve workers from a device of its own (default: if large, and there are two)."),
+    ] = None
+    workers: Annotated[
+        int | None,
+        Setting("Processes that step the environments; 0: this one (default: from a timing)."),
+    ] = None
+    cluster: Annotated[
+        str | None, Setting("Run the workers on Ray: the head's HOST:PORT, auto, or local.")
+    ] = None
+    worker_timeout: Annotated[
+        float, Setting("Seconds without an answer after which a worker counts as hung.", low=0.1)
+    ] = 60.0
+    worker_restarts: Annotated[int, Setting("Times that each worker may be restarted.")] = 3
     twin: Annotated[bool, Setting("Train on the compiled twin of an id that has one.")] = True
     lag: Annotated[
         int | None,
         Setting(
             "Most updates by which acting may trail learning in a Gymnasium environment; 0 gives "
-            "the strict order (default: 64 off-policy, 0 on-policy)."
+            "the strict order (default: 64 off-policy, 0 on-policy; for V-trace, V-MPO and R2D2, "
+            "workers then keep their own pace)."
         ),
     ] = None
     eval_every: Annotated[

@@ -20,9 +20,14 @@ class Display:
         self._returns: dict[str, float] = {}
 
     def note(self, text: str) -> None:
+        if not self._quiet:
+            self.warn(text)
+
+    def warn(self, text: str) -> None:
+        """Even a quiet run says this."""
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False)
-        elif not self._quiet:
+        else:
             print(text, file=sys.stderr, flush=True)
 
     def start(self, steps: int, total: int, unit: str) -> None:

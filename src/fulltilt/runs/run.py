@@ -69,7 +69,7 @@ class Run:
 
     def dataset(self) -> Dataset:
         """The replay of an off-policy run."""
-        return saved_replay.to_dataset(self._config.task, self._saved())
+        return saved_replay.to_dataset(self._config.task, self.algo.plan(), self._saved())
 
     def _saved(self) -> files.Arrays:
         store = self._store

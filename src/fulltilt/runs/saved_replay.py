@@ -5,26 +5,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from fulltilt.core.algorithm import Task
+from fulltilt.core.algorithm import Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.log import Log
 from fulltilt.replay import images
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.replay.ring import Rows
 from fulltilt.runs import trees
 from fulltilt.runs.files import Arrays
 
 PREFIX = "replay"
 
 
-def to_arrays(ring: Ring) -> Arrays:
+def to_arrays(ring: Any) -> Arrays:
     rows = jax.tree.map(lambda column: np.asarray(column)[: int(ring.filled)], ring.rows)
     return trees.to_arrays(ring._replace(rows=rows), PREFIX)
 
 
-def from_arrays(shapes: Ring, arrays: Arrays) -> Ring:
-    ring = _read(shapes.rows, arrays, shapes.priorities)
+def from_arrays(shapes: Any, arrays: Arrays) -> Any:
+    ring = trees.from_arrays(shapes._replace(rows=_filled(shapes.rows, arrays)), arrays, PREFIX)
     spare = len(shapes.rows.reward) - int(ring.filled)
 
     def pad(column: np.ndarray) -> np.ndarray:
@@ -33,18 +33,28 @@ def from_arrays(shapes: Ring, arrays: Arrays) -> Ring:
     return ring._replace(rows=jax.tree.map(pad, ring.rows))
 
 
-def to_dataset(task: Task, arrays: Arrays) -> Dataset:
+def to_dataset(task: Task, plan: Plan, arrays: Arrays) -> Dataset:
     """Oldest first, one environment after another."""
     if not arrays.get(f"{PREFIX}.filled", 0):
         raise InputError("This run has no replay. Only off-policy runs in an environment keep one.")
-    spec = task.observations
-    shapes = Rows.like(spec, task.actions, *arrays[f"{PREFIX}.rows.reward"].shape)
+    spec, (filled, envs) = task.observations, arrays[f"{PREFIX}.rows.reward"].shape
+    shapes = Rows.like(spec, task.actions, filled, envs)
     compressed = any(name.startswith(images.PREFIX) for name in arrays)
-    stored = images.Images(spec, shapes.reward.shape[1])
-    ring = _read(stored.referring(shapes) if compressed else shapes, arrays)
-    rows = jax.tree.map(lambda column: np.roll(column, -ring.head, 0).swapaxes(0, 1), ring.rows)
-    rows.truncated[:, -1] = True
-    rows = jax.tree.map(lambda column: column.reshape(-1, *column.shape[2:]), rows)
+    stored = images.Images(spec, plan)
+    rows = trees.from_arrays(
+        stored.referring(shapes) if compressed else shapes, arrays, f"{PREFIX}.rows"
+    )
+    if plan.sequences:
+        ends = arrays[f"{PREFIX}.counts"].astype(int) * plan.rollout_length
+    else:
+        ends = np.full(envs, filled + arrays[f"{PREFIX}.head"])
+    columns = [np.arange(max(end - filled, 0), end) % filled for end in ends]
+    row, env = np.concatenate(columns), np.repeat(np.arange(envs), list(map(len, columns)))
+    rows = jax.tree.map(lambda column: column[row, env], rows)
+    rows.truncated[np.diff(env, append=envs) > 0] = True
+    if plan.sequences:
+        # An episode that a failed worker or a resume left open shows only by the next one's start.
+        rows.truncated[:-1] |= arrays[f"{PREFIX}.rows.first"][row, env][1:] & ~rows.terminated[:-1]
     if compressed:
         stored.restore(arrays)
         rows = stored.decoded(rows, lambda _, shape: storage.allocate(shape, np.uint8))
@@ -61,8 +71,6 @@ def to_dataset(task: Task, arrays: Arrays) -> Dataset:
     return Dataset._of(log)
 
 
-def _read(shapes: Rows, arrays: Arrays, priorities: Any = None) -> Ring:
+def _filled(shapes: Any, arrays: Arrays) -> Any:
     filled = int(arrays.get(f"{PREFIX}.filled", 0))
-    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((filled, *x.shape[1:]), x.dtype), shapes)
-    counter: Any = jax.ShapeDtypeStruct((), np.int32)
-    return trees.from_arrays(Ring(rows, counter, counter, priorities), arrays, PREFIX)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((filled, *x.shape[1:]), x.dtype), shapes)

@@ -94,6 +94,8 @@ class Graph:
         primitive, params = equation.primitive, equation.params
         if primitive.name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
             return self._run(params.get("jaxpr") or params["call_jaxpr"], operands)
+        if primitive.name in ("checkpoint", "remat2"):
+            return self._run(core.ClosedJaxpr(params["jaxpr"], ()), operands)
         sizes = (size for variable in equation.outvars for size in variable.aval.shape)
         if not any(isinstance(x, str) for x in operands) and not any(map(_varies, sizes)):
             results = primitive.bind(*operands, **params)
@@ -148,6 +150,9 @@ class Graph:
                 places = np.arange(count, dtype=after.dtype)
                 places = places.reshape(-1, *[1] * (after.ndim - params["dimension"] - 1))
                 return node("Expand", places, self._shape(after.shape))
+            case "pad" if not any(between for *_, between in params["padding_config"]):
+                edges = np.array(params["padding_config"])[:, :2].T.ravel().tolist()
+                return node("Pad", x, edges, operands[1])
             case "transpose":
                 return node("Transpose", x, perm=params["permutation"])
             case "concatenate":

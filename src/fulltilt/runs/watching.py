@@ -16,7 +16,7 @@ from PIL import Image
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, validate
-from fulltilt.envs import atari, environment
+from fulltilt.envs import atari, registry
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
 from fulltilt.runs import files
@@ -95,7 +95,7 @@ def _filmed(
     with contextlib.ExitStack() as stack:
         if not isinstance(env, gym.Env):
             _draw_offscreen()
-            env = environment.make(env, render_mode="rgb_array") if isinstance(env, str) else env
+            env = registry.make(env, render_mode="rgb_array") if isinstance(env, str) else env
             env = env() if callable(env) else env
             if isinstance(env, gym.Env):
                 stack.callback(env.close)

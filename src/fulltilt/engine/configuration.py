@@ -1,0 +1,114 @@
+"""Settling every option that was left open, so that a resumed run keeps the same ones."""
+
+import dataclasses
+from typing import Any
+
+from fulltilt.core.algorithm import Algorithm, Plan, Task
+from fulltilt.core.errors import InputError
+from fulltilt.data import storage
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine import backend, compressed, placement, plans, sources
+from fulltilt.engine.program import Program
+from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.sources import Source
+from fulltilt.engine.staffing import Note
+from fulltilt.envs.environment import Environment
+from fulltilt.runs import trees
+from fulltilt.runs.config import Config
+from fulltilt.runs.options import Options
+
+# Rows in a batch times bytes of state. Two layers of 100 at batch 64 come to a third of this.
+_SMALL_WORK = 80_000_000
+
+
+def loop_name(source: Source, plan: Plan, options: Options) -> str:
+    if isinstance(source, Dataset):
+        return "dataset"
+    if options.workers and plan.unrolls and options.lag is None:
+        return "actors"
+    return "stepped" if source.compiled(options.twin) is None else "compiled"
+
+
+def schedule_of(plan: Plan, loop: str) -> Schedule:
+    if loop == "actors":
+        return Schedule(plan, offline=False, actors=True)
+    return Schedule(plans.in_lockstep(plan), offline=loop == "dataset")
+
+
+def configure(
+    algo: Algorithm,
+    source: Source,
+    env: Environment | None,
+    task: Task,
+    seed: int,
+    options: Options,
+    note: Note,
+) -> Config:
+    """The number of workers is settled already."""
+    # Workers step the real environment.
+    options = dataclasses.replace(options, twin=options.twin and not options.workers)
+    loop, steps = loop_name(source, algo.plan(), options), task.steps
+    schedule = schedule_of(algo.plan(), loop)
+    small = _is_small(Program(algo, task, schedule, "float32"))
+    threads = options.threads or (1 if small else backend.cores())
+    device = backend.find_device(options.device, threads)
+    if (
+        env is None
+        and isinstance(source, Environment)
+        and (source.has_copies or options.eval_every)
+    ):
+        env = source
+    _require_something_to_judge(algo, source, env, options)
+    lag = schedule.default_lag() if options.lag is None else options.lag
+    # An on-policy ratio compares what the learner computes with what the actor did, so the two
+    # keep one precision.
+    reduced = backend.has_fast_bfloat16(device) and not small and not schedule.plan.on_policy
+    on_host = loop in ("stepped", "actors")
+    automatic, idle = placement.choose(options, schedule, small=small)
+    automatic |= {
+        "precision": "bfloat16" if reduced else "float32",
+        "threads": threads,
+        "eval_every": -(-steps // 20) if options.validation else -(-steps // 10) * bool(env),
+        "stream": isinstance(source, Dataset) and _is_large(source, device),
+        "compress": on_host and compressed.suits(schedule.plan, task.observations),
+        "log_every": -(-steps // 100),
+    }
+    if options.compress and not automatic["compress"]:
+        raise InputError(
+            "compress is for a replay of images from a Gymnasium environment. Leave it out here."
+        )
+    if idle:
+        note(idle)
+    settled = {k: v for k, v in automatic.items() if getattr(options, k) in (None, "auto")}
+    settled["lag"] = {"stepped": lag, "actors": None}.get(loop, 0)
+    evaluation = sources.origin_of(env) if env else None
+    options = dataclasses.replace(options, **settled)
+    return Config(algo, task, sources.origin_of(source), evaluation, loop, seed, steps, options)
+
+
+def _is_small(program: Program) -> bool:
+    """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
+    rows = max(map(program.schedule.rows, program.schedule.plan.stages))
+    return rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
+
+
+def _is_large(data: Dataset, device: Any) -> bool:
+    parts = data.observation_spec.split(data.observations)
+    size = 2 * sum(part.nbytes for part in parts) + data.actions.nbytes
+    return any(map(storage.on_disk, parts)) or size > backend.available_bytes(device) / 3
+
+
+def _require_something_to_judge(
+    algo: Algorithm, source: Source, env: Environment | None, options: Options
+) -> None:
+    if options.validation and not (isinstance(source, Dataset) and algo.validation_metric):
+        raise InputError("validation holds out episodes of a dataset. Leave it out here.")
+    if options.validation and options.eval_every == 0:
+        raise InputError("validation is done every eval_every steps. Make that more than 0.")
+    if options.patience and not options.validation:
+        raise InputError("patience counts validations. Set validation too, such as to 0.1.")
+    if options.eval_every and env is None and not options.validation:
+        raise InputError(
+            "A dataset has no episodes to evaluate in. Name an environment with --env, or hold "
+            "episodes out with --validation."
+        )

@@ -1,0 +1,41 @@
+"""Making a Gymnasium environment from its id."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from fulltilt.core.errors import InputError, nearest
+
+
+def make(env_id: str, **arguments: Any) -> gym.Env:
+    try:
+        # Its checks only warn, and the ones that matter here are made on every step.
+        return gym.make(env_id, disable_env_checker=True, **arguments)
+    except gym.error.DependencyNotInstalled as error:
+        remedy = str(error)
+        if "mujoco" in remedy.lower():
+            remedy = "Install MuJoCo from fulltilt's folder: pip install '.[mujoco]'"
+        raise InputError(f"{env_id} needs a package that is not installed. {remedy}") from error
+    except ImportError as error:
+        raise InputError(
+            f"Cannot make {env_id}: {error}. Install it, or add its folder to PYTHONPATH."
+        ) from error
+    except gym.error.DeprecatedEnv as error:
+        raise InputError(str(error)) from error
+    except gym.error.Error as error:
+        raise InputError(
+            f"There is no environment {env_id!r}.{nearest(env_id.split(':')[-1], gym.registry)} "
+            "For one that a package registers, write module:Id."
+        ) from error
+
+
+def portable(spec: EnvSpec) -> Callable[[], gym.Env]:
+    """Makes the environment in a process where its id was never registered."""
+    if isinstance(spec.entry_point, str):
+        creator: Any = load_env_creator(spec.entry_point)
+        spec = dataclasses.replace(spec, entry_point=creator)
+    return functools.partial(gym.make, spec, disable_env_checker=True)

@@ -1,0 +1,141 @@
+"""Workers as Ray's actors. Ray places them, carries their messages and starts them again."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.envs.workers.pool import Pool, Terms
+from fulltilt.envs.workers.processes import ENVIRONMENT
+from fulltilt.envs.workers.worker import RESET, Failure, Recipe, Worker
+
+LOCAL = "local"
+# Enough to keep workers off a node with no CPUs, and so little that a lost host's fit on the rest.
+_CPU_SHARE = 0.01
+_SECONDS_FOR_STACK = 2.0
+# Ray reads these when it is imported. Without the last, it swaps 127.0.0.1 for an outside address.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}
+_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[int]:
+    """Gives the number of the cluster's CPUs. A connection that the user made stays open."""
+    os.environ.update(_PRIVATE | (_LOOPBACK if address == LOCAL else {}))
+    try:
+        import ray
+    except ImportError as error:
+        raise InputError(
+            "A cluster needs Ray. Install it from fulltilt's folder: pip install '.[ray]'"
+        ) from error
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            own = {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
+            try:
+                ray.init(
+                    address,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    **(own if address == LOCAL else dict[str, Any]()),
+                )
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"Cannot join a Ray cluster at {address!r} ({error}). Give the HOST:PORT that "
+                    "`ray start --head` printed, on a machine of that cluster, or use local."
+                ) from error
+        yield int(ray.cluster_resources().get("CPU", 0))
+
+
+class _Remote:
+    """Its board is its own, and travels with each message."""
+
+    def __init__(self, recipe: Recipe, count: int) -> None:
+        self._worker = Worker(recipe, recipe.board(count))
+
+    def execute(self, command: bytes, action: np.ndarray, seed: np.ndarray) -> Any:
+        self._thread, board = threading.get_ident(), self._worker.board
+        board.action[:], board.seed[:] = action, seed
+        if failure := self._worker.execute(command):
+            return failure
+        began = command == RESET or (board.terminated | board.truncated).any()
+        return board.arrays[2 : None if began else -len(board.fresh)]
+
+    def stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames()[self._thread]))
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+class Cluster(Pool):
+    def __init__(self, recipe: Recipe, terms: Terms) -> None:
+        import ray
+
+        super().__init__(terms)
+        self._ray: Any = ray
+        self.board = recipe.board(terms.envs)
+        self._rows = [self.board.rows(group) for group in self.groups]
+        # The pool counts restarts, of every kind, so Ray need not.
+        kind = self._ray.remote(
+            num_cpus=_CPU_SHARE,
+            max_restarts=-1,
+            scheduling_strategy="SPREAD",
+            concurrency_groups={"watch": 1},
+            runtime_env={"env_vars": ENVIRONMENT},
+        )(_Remote)
+        self._actors = [kind.remote(recipe, len(rows.seed)) for rows in self._rows]
+        self._calls: dict[Any, int] = {}
+
+    def close(self) -> None:
+        closing = [actor.close.remote() for actor in self._actors]
+        self._ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_FOR_STACK)
+        for actor in self._actors:
+            self._ray.kill(actor)
+
+    def _send(self, worker: int, command: bytes) -> None:
+        method, rows = self._actors[worker].execute, self._rows[worker]
+        if worker in self._new:
+            # Its first command waits for as long as Ray takes to bring it back.
+            method = method.options(max_task_retries=-1)
+        self._calls[method.remote(command, rows.action, rows.seed)] = worker
+
+    def _poll(self, seconds: float) -> dict[int, Failure | None]:
+        calls = list(self._calls)
+        self._ray.wait(calls, timeout=seconds)
+        ready = self._ray.wait(calls, num_returns=len(calls), timeout=0)[0]
+        workers = [self._calls.pop(call) for call in ready]
+        return {
+            worker: self._reply(worker, call) for worker, call in zip(workers, ready, strict=True)
+        }
+
+    def _reply(self, worker: int, call: Any) -> Failure | None:
+        try:
+            reply = self._ray.get(call)
+        except self._ray.exceptions.RayError as error:
+            return Failure("was lost", str(error))
+        if isinstance(reply, Failure):
+            return reply
+        for stored, array in zip(self._rows[worker].arrays[2:], reply, strict=False):
+            stored[:] = array
+        return None
+
+    def _stack(self, worker: int) -> str:
+        asked = self._actors[worker].stack.options(concurrency_group="watch").remote()
+        try:
+            return self._ray.get(asked, timeout=_SECONDS_FOR_STACK)
+        except self._ray.exceptions.RayError:
+            return "Its host may be gone, or no node with a CPU is left."
+
+    def _restart(self, worker: int) -> None:
+        """Ray restarts one that died, and one that raised is sound. One that hangs is ended."""
+        if worker in self._calls.values():
+            self._calls = {call: other for call, other in self._calls.items() if other != worker}
+            self._ray.kill(self._actors[worker], no_restart=False)

@@ -1,0 +1,58 @@
+"""How many workers an environment is worth."""
+
+import contextlib
+import math
+import statistics
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from fulltilt.envs.simulators import EnvList
+from fulltilt.envs.workers.worker import Recipe
+
+_MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
+# Rough costs in seconds: of waking workers, of each one's messages, and of starting them.
+_WAKING, _MESSAGES, _STARTING = 100e-6, 30e-6, 1.0
+# Workers must promise to cut the time of stepping to this share.
+_WORTHWHILE = 0.7
+
+
+class StepTime(NamedTuple):
+    wall: float
+    # The part of it that keeps a core busy.
+    busy: float
+
+
+def time_steps(recipe: Recipe) -> StepTime:
+    """On a copy that is then closed, so that the run's own environments are untouched."""
+    simulator, space = recipe.simulators(1), recipe.actions.space()
+    with contextlib.ExitStack() as stack:
+        if isinstance(simulator, EnvList):
+            stack.callback(simulator.envs[0].close)
+        space.seed(0)
+        walls, busy, ended = list[float](), 0.0, True
+        while len(walls) < _FEWEST_STEPS or (
+            len(walls) < _MOST_STEPS and sum(walls) < _PROBE_SECONDS
+        ):
+            if ended:
+                simulator.reset({0: 0})
+            action = np.asarray(space.sample(), recipe.actions.dtype)[None]
+            started, used = time.perf_counter(), time.thread_time()
+            ended = simulator.step(action).any_ended
+            busy += time.thread_time() - used
+            walls.append(time.perf_counter() - started)
+    wall = statistics.median(walls)
+    return StepTime(wall, min(wall, busy / len(walls)))
+
+
+def best_count(step: StepTime, envs: int, cores: int, steps: int, *, least: int = 0) -> int:
+    """The number that steps every environment soonest. 0 steps them in this process."""
+
+    def seconds(workers: int) -> float:
+        if not workers:
+            return _WORTHWHILE * envs * step.wall
+        stepping = max(math.ceil(envs / workers) * step.wall, envs * step.busy / cores)
+        return stepping + _WAKING + _MESSAGES * workers + _STARTING * envs / steps
+
+    return min(range(least, envs + 1), key=seconds)
