@@ -33,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,atari,minari,mujoco,onnx,ray,render]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,atari,minari,mujoco,onnx,ray,render]'
 	@touch $@ .venv/.package

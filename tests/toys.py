@@ -30,6 +30,9 @@ def small(name, **changes):
     """Any algorithm, at a size that compiles and runs quickly."""
     tiny_transformer = {"context": 3, "width": 8, "layers": 1}
     wanted = SMALL_PPO if name == "ppo" else SMALL | tiny_transformer
+    if name in ("vtrace", "vmpo", "r2d2"):
+        wanted = SMALL | {"num_envs": 4, "batch_size": 4, "rollout_length": 4, "memory_size": 4}
+        wanted |= {"burn_in": 2, "updates_per_step": 0.125}
     known = {field.name for field in settings.fields(algos.named(name))}
     return algos.named(name)(**{k: v for k, v in wanted.items() if k in known} | changes)
 
@@ -38,11 +41,11 @@ def train(algo, source, steps, **options):
     return ft.train(algo, source, steps=steps, **{"quiet": True, "eval_every": 0, **options})
 
 
-def make_loop(algo, source, **options):
+def make_loop(algo, source, pool=None, **options):
     source = sources.open_source(source)
     task = Task(*sources.spaces_of(source), 1000)
     config = configuration.configure(algo, source, None, task, 0, Options(**options), print)
-    loop = assembly.build(config, source, Clock())
+    loop = assembly.build(config, source, Clock(), pool=pool)
     loop.begin(0)
     return loop
 

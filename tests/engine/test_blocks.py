@@ -18,8 +18,8 @@ LOG = ft.Dataset.from_arrays(
 
 
 def loop_of(name, **options):
-    online = dict.fromkeys(["sac", "td3", "ddpg", "ppo", "calql"], "Pendulum-v1")
-    online |= dict.fromkeys(["dqn", "rainbow", "bcq"], "CartPole-v1")
+    online = dict.fromkeys(["sac", "td3", "ddpg", "ppo", "calql", "vmpo"], "Pendulum-v1")
+    online |= dict.fromkeys(["dqn", "rainbow", "bcq", "vtrace", "r2d2"], "CartPole-v1")
     return make_loop(small(name), online.get(name, LOG), **options)
 
 

@@ -9,10 +9,8 @@ from gymnasium import spaces
 from toys import assert_same_arrays, checkpoint, make_loop, small, train
 
 import fulltilt as ft
-from fulltilt.engine.host_replay import Feedback, _reprioritised
-from fulltilt.replay import frames
-from fulltilt.replay.priorities import Priorities
-from fulltilt.replay.ring import Ring
+from fulltilt.replay import frames, images
+from fulltilt.replay.ring import Ring, Rows
 
 
 class Film(gym.Env):
@@ -41,10 +39,18 @@ class Film(gym.Env):
 def small_segments(monkeypatch):
     monkeypatch.setattr(frames, "_SEGMENT_CHUNKS", 2)
     monkeypatch.setattr(frames, "_FEWEST_SEGMENT_CHUNKS", 2)
+    monkeypatch.setattr(images, "_FOR_SEQUENCES", (5, 0.05))
 
 
-def test_compressed_and_raw_replay_give_the_same_batches():
-    algo = small("rainbow", num_envs=2, updates_per_step=0.5, buffer_size=46, history=2)
+@pytest.mark.parametrize(
+    "algo",
+    [
+        small("rainbow", num_envs=2, updates_per_step=0.5, buffer_size=46, history=2),
+        small("r2d2", num_envs=2, buffer_size=46, burn_in=5),
+    ],
+    ids=["transitions", "unrolls"],
+)
+def test_compressed_and_raw_replay_give_the_same_batches(algo):
     raw, packed = (train(algo, Film, 300, lag=0, compress=x) for x in (False, True))
     for name, weights in raw.policy.arrays.items():
         np.testing.assert_allclose(packed.policy.arrays[name], weights, atol=1e-5)
@@ -78,9 +84,9 @@ def test_only_bytes_cross_to_the_learner_in_rounds_of_bounded_size():
 
 
 def test_a_slot_that_was_written_again_keeps_its_priority():
-    ring = Ring(None, 0, 0, Priorities.empty(2).set(np.arange(2), np.ones(2)))
-    feedback = Feedback(np.array([[0, 1]]), np.uint32([[9, 10]]), np.float32([[5, 5]]))
-    assert _reprioritised(ring, feedback, 10).priorities.of(np.arange(2)).tolist() == [1, 5]
+    # At tick 9 the third row is the next to be written, and the first the one after.
+    ring, slots = Ring(Rows((), None, np.zeros((3, 1)), None, None, ()), 2, 3), np.array([2, 0])
+    assert ring.holds(slots, ring.expiry(slots, 9, None), 10, None).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("name", ["dqn", "ppo"])

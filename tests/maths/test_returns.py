@@ -2,7 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fulltilt.maths.returns import gae, n_step_return, returns_so_far
+from fulltilt.maths.rescaling import squash, unsquash
+from fulltilt.maths.returns import gae, n_step_return, n_step_targets, returns_so_far, vtrace
 from fulltilt.maths.schedules import linear
 
 
@@ -53,3 +54,38 @@ def test_a_schedule_holds_its_end_value():
         [1, 0.6, 0.2, 0.2]
     )
     assert linear(1.0, 0.25, 0, 0) == 0.25
+
+
+def test_vtrace_by_hand():
+    reward, value, never = jnp.array([1.0, 0, 2]), jnp.arange(1.0, 5), jnp.zeros(3, bool)
+    steps = (reward, value[:-1], value[1:], never, never)
+    targets, advantages = vtrace(*steps, jnp.array([2, 0.5, 1]), gamma=0.9, lam=1)
+    np.testing.assert_allclose(
+        [targets, advantages], [[4.168, 3.52, 5.6], [3.168, 1.52, 2.6]], 1e-6
+    )
+    on_policy = vtrace(*steps, jnp.ones(3), gamma=0.9, lam=0.7)[0]
+    np.testing.assert_allclose(on_policy, value[:-1] + gae(*steps, gamma=0.9, lam=0.7), 1e-6)
+
+
+def test_vtrace_takes_nothing_from_beyond_a_time_limit_but_the_value_there():
+    cut, ones = jnp.array([True, False]), jnp.ones(2)
+    found = vtrace(jnp.array([1.0, 99]), ones, 4 * ones, cut & False, cut, ones, gamma=0.5, lam=1)
+    assert [x[0] for x in found] == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "expected"),
+    [(0, 0, [7, 14, 24]), (1, 0, [2, 2, 24]), (0, 1, [7, 12, 24])],
+)
+def test_n_step_targets_by_hand(terminated, truncated, expected):
+    flags = (jnp.array([0, x, 0], bool) for x in (terminated, truncated))
+    reward = jnp.array([1.0, 2, 4])
+    assert n_step_targets(reward, 10 * reward, *flags, gamma=0.5, n=2).tolist() == expected
+
+
+def test_squashing_by_hand_and_back():
+    np.testing.assert_allclose(
+        squash(jnp.array([1, 10, -100.0])), [0.415214, 2.326625, -9.149876], 2e-6
+    )
+    values = jnp.array([-1e4, -3, 0, 0.01, 0.5, 1, 777])
+    np.testing.assert_allclose(unsquash(squash(values)), values, rtol=1e-5, atol=1e-6)

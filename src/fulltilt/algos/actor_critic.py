@@ -39,7 +39,7 @@ class Outputs(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ActorCritic(Unrolled):
-    trace_decay: Annotated[float, Setting("Lambda, the decay of a return's trace.", high=1)] = 0.95
+    trace_decay: Annotated[float, Setting("Lambda, the decay of a return's trace.", high=1)] = 1.0
     value_weight: Annotated[float, Setting("Weight of half the squared error of values.")] = 0.5
     value_scale_rate: Annotated[
         float, Setting("Share by which the values' scale follows each batch (0: none).", high=1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.algos.off_policy import NStep
-from fulltilt.algos.unrolled import Unrolled
+from fulltilt.algos.unrolled import Unrolled, Unrolls
 from fulltilt.core import settings
 from fulltilt.core.algorithm import PRIORITY, FromSequences, Metrics, Plan, Task
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
@@ -52,6 +52,7 @@ class R2D2(Unrolled):
             "num_envs": 64,
             "rollout_length": 80,
             "burn_in": 40,
+            "n_step": 5,
             "batch_size": 64,
             "buffer_size": 100_000 * 80,
             "learning_starts": 5_000 * 80,
@@ -67,11 +68,13 @@ class R2D2(Unrolled):
     }
 
     memory: settings.Memory = "lstm"
+    batch_size: Unrolls = 8
+    learning_rate: settings.LearningRate = 1e-3
     burn_in: Annotated[int, Setting("Earlier steps that only bring the memory up to date.")] = 4
-    n_step: NStep = 5
-    buffer_size: settings.BufferSize = 200_000
+    n_step: NStep = 10
+    buffer_size: settings.BufferSize = 50_000
     learning_starts: Annotated[int, Setting("Steps before the first update.")] = 2_000
-    updates_per_step: settings.UpdatesPerStep = 0.0125
+    updates_per_step: settings.UpdatesPerStep = 0.04
     adam_epsilon: settings.AdamEpsilon = 1e-5
     target_period: settings.TargetPeriod = 50
     epsilon: Annotated[

@@ -24,7 +24,7 @@ class Unrolled(Algorithm):
     num_envs: settings.NumEnvs = 16
     rollout_length: UnrollLength = 20
     batch_size: Unrolls = 16
-    learning_rate: settings.LearningRate = 1e-3
+    learning_rate: settings.LearningRate = 3e-3
     anneal_learning_rate: settings.AnnealLearningRate = True
     max_grad_norm: settings.MaxGradNorm = 40.0
     gamma: settings.Gamma = 0.99

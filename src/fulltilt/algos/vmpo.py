@@ -11,6 +11,8 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.actor_critic import ActorCritic, Nets, Policy
+from fulltilt.algos.unrolled import Unrolls
+from fulltilt.core import settings
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import Rollout
 from fulltilt.core.settings import Setting
@@ -67,12 +69,14 @@ class VMPO(ActorCritic):
             "rollout_length": 63,
             "learning_rate": 1e-4,
             "anneal_learning_rate": False,
-            "trace_decay": 1.0,
             "value_scale_rate": 1e-4,
             "target_period": 100,
         }
     }
 
+    num_envs: settings.NumEnvs = 32
+    batch_size: Unrolls = 8
+    learning_rate: settings.LearningRate = 2e-3
     target_period: Annotated[
         int, Setting("Updates between copies to the policy that acts.", low=1)
     ] = 10

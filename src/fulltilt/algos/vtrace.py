@@ -35,12 +35,12 @@ class VTrace(ActorCritic):
             "num_envs": 32,
             "batch_size": 32,
             "learning_rate": 6e-4,
-            "trace_decay": 1.0,
+            "entropy_weight": 0.01,
             "value_scale_rate": 0.0,
         }
     }
 
-    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus.")] = 0.01
+    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus.")] = 0.003
     ratio_limit: Annotated[
         float, Setting("Most weight of a step that the new policy likes better.", low=1)
     ] = 1.0

@@ -3,6 +3,8 @@
 XLA's own convolution is several times slower on a CPU once it is inside a compiled loop.
 """
 
+import math
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -45,8 +47,20 @@ def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> L
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
     x = patches(images, kernel, stride)
-    rows = head_product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
-    return rows.reshape(*x.shape[:-1], len(layer.bias))
+    return _applied(layer, x).reshape(*x.shape[:-1], len(layer.bias))
+
+
+def _applied(layer: Layer, patches: Array) -> Float[Array, "patch out"]:
+    return head_product(patches.reshape(-1, layer.weight.shape[1]), layer.weight) + layer.bias[None]
+
+
+def _nested(images: Array, kernels: list[int]) -> Array:
+    """Pixels in the order in which each patch, of every layer, is one run of values."""
+    outer_first, depth = kernels[::-1], len(kernels) + 1
+    rows, columns = ((size // math.prod(kernels), *outer_first) for size in images.shape[1:3])
+    tiles = images.reshape(images.shape[0], *rows, *columns, images.shape[3])
+    paired = (axis for level in range(1, depth + 1) for axis in (level, level + depth))
+    return tiles.transpose(0, *paired, 2 * depth + 1)
 
 
 class Convolutions(eqx.Module):
@@ -66,9 +80,16 @@ class Convolutions(eqx.Module):
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
         x = _crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
-        for layer, step in zip(self.layers, self.steps, strict=True):
-            x = relu(convolve(layer, x, *step))
-        return x.reshape(x.shape[0], -1)
+        count = x.shape[0]
+        if all(kernel == stride for kernel, stride in self.steps):
+            # No patches overlap, so one move of the pixels serves every layer.
+            x = _nested(x, [kernel for kernel, _ in self.steps])
+            for layer in self.layers:
+                x = relu(_applied(layer, x))
+        else:
+            for layer, step in zip(self.layers, self.steps, strict=True):
+                x = relu(convolve(layer, x, *step))
+        return x.reshape(count, -1)
 
     def _reach(self, size: int) -> int:
         """How much of a side the last layer's outputs depend on."""

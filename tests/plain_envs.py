@@ -1,0 +1,78 @@
+"""Environments for workers, which are slow to start if they have to import JAX."""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+
+class Ticker(gym.Env):
+    """Shows (steps so far, a number drawn at the reset), and pays its action for 3 to 7 steps."""
+
+    observation_space = gym.spaces.Box(0, 10, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, pause=0.0):
+        self.pause = pause
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown, self.length = (
+            np.float32([0, self.np_random.random()]),
+            self.np_random.integers(3, 8),
+        )
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.shown[0] < self.length, "stepped after the end"
+        time.sleep(self.pause * self.shown[1].item())
+        # The same array each time, as some environments give.
+        self.shown[0] += 1
+        over = self.shown[0] == self.length
+        return (
+            self.shown,
+            float(action),
+            over and self.length % 2,
+            over and self.length % 2 == 0,
+            {},
+        )
+
+
+class Faulty(Ticker):
+    """Fails at its tenth step. With `once`, only the copy that first makes that file does."""
+
+    def __init__(self, how, once=None):
+        super().__init__()
+        self.how, self.once, self.steps = how, once, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 10 and self.is_first():
+            self.fail()
+        return super().step(action)
+
+    def is_first(self):
+        try:
+            return self.once is None or Path(self.once).touch(exist_ok=False) is None
+        except FileExistsError:
+            return False
+
+    def fail(self):
+        if self.how == "raise":
+            raise ZeroDivisionError("the simulator broke")
+        if self.how == "exit":
+            os._exit(7)
+        if self.how == "crash":
+            ctypes.string_at(0)
+        # Inside C, and without letting go of the interpreter's lock.
+        (ctypes.PyDLL(None).sleep if self.how == "freeze" else time.sleep)(1000)
+
+
+class WithoutJax(Ticker):
+    def step(self, action):
+        assert "jax" not in sys.modules
+        return super().step(action)
