@@ -21,7 +21,7 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium, estimates or atari
+# scaling, loading, learning, medium, estimates, atari or actors
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

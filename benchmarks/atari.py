@@ -1,18 +1,22 @@
 """Data-efficient Rainbow's scores and the size of its replay, and the memory of a full buffer.
 
-Name games to train only those, or `memory` for the full buffer alone.
+Name games to train only those, `play:GAME` for a trained agent's replay, or `memory`.
 """
 
 import json
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pages
 from training import score, trained
 
+import fulltilt as ft
 from fulltilt.envs.atari import Game, Rules
 from fulltilt.envs.atari_scores import RANDOM_AND_HUMAN
+from fulltilt.replay.frames import Frames
 
 # The score of van Hasselt et al. (2019), and the mark at which a game counts as learned.
 GAMES = {
@@ -21,17 +25,23 @@ GAMES = {
     "MsPacman": (1_204.1, 700),
     "Qbert": (1_152.9, 450),
 }
-SEEDS, EPISODES = 3, 20
+SEEDS, EPISODES, PLAYED = 3, 20, 10_000
 
 
 def summary(run: Path) -> dict:
     return json.loads((run / "summary.json").read_text())
 
 
+def command(title: str) -> str:
+    return f"rainbow ALE/{title}-v5 --preset data-efficient --eval-every 0"
+
+
+def seeded(title: str, seed: int) -> Path:
+    return trained(f"{title}-{seed}", command(title), "--steps", 100_000, "--seed", seed)
+
+
 def learn(title: str) -> None:
-    env = f"ALE/{title}-v5"
-    command = f"rainbow {env} --preset data-efficient --steps 100000 --eval-every 0"
-    runs = [trained(f"{title}-{seed}", command, "--seed", seed) for seed in range(SEEDS)]
+    env, runs = f"ALE/{title}-v5", [seeded(title, seed) for seed in range(SEEDS)]
     scores, game = [score(run, env, EPISODES) for run in runs], Game(env, Rules())
     mean, size = statistics.mean(scores), max(summary(run)["replay_bytes"] for run in runs)
     row = [
@@ -54,6 +64,20 @@ def learn(title: str) -> None:
     pages.publish("benchmarks.md", "atari", header, [row], list(GAMES))
 
 
+def play(title: str) -> None:
+    """The first seed's final policy plays on, into an empty replay, and learns no more."""
+    flags = [f"--{name}={PLAYED}" for name in ("steps", "buffer-size", "learning-starts")]
+    run = trained(f"{title}-play", command(title), *flags, "--start-from", seeded(title, 0))
+    data = ft.load(run).dataset()
+    longer = Frames(data.observation_spec.parts[0], 1, 40)
+    for stack in data.observations:
+        longer.add(0, np.asarray(stack))
+    row = [title, f"{score(seeded(title, 0), f'ALE/{title}-v5', EPISODES):,.0f}"]
+    row += [f"**{summary(run)['replay_bytes'] / PLAYED:.0f}**", f"{longer.nbytes / PLAYED:.0f}"]
+    header = ["Game", "The agent's score", "Replay, bytes a step", "Frames alone, 40 at a time"]
+    pages.publish("benchmarks.md", "atari-replay", header, [row], list(GAMES))
+
+
 def fill() -> None:
     """Random play fills the buffer, and then the run learns, evaluates and saves."""
     flags = "--preset canonical --num-envs 4 --learning-starts 1000000 --steps 1002000"
@@ -64,5 +88,7 @@ def fill() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*GAMES, "memory"]:
-        fill() if name == "memory" else learn(name)
+    CASES = {title: partial(learn, title) for title in GAMES}
+    CASES |= {f"play:{title}": partial(play, title) for title in GAMES} | {"memory": fill}
+    for name in sys.argv[1:] or CASES:
+        CASES[name]()

@@ -18,12 +18,21 @@ class Case(NamedTuple):
     env: str | None = None
 
 
+CUE = "cue_recall:CueRecall-v0"
 CASES = {
     "ppo-cartpole": Case("ppo CartPole-v1 --steps 100000", 475),
     "dqn-cartpole": Case("dqn CartPole-v1 --steps 100000", 475),
     "sac-pendulum": Case("sac Pendulum-v1 --steps 20000", -200),
     "td3-pendulum": Case("td3 Pendulum-v1 --steps 20000", -200),
     "ddpg-pendulum": Case("ddpg Pendulum-v1 --steps 20000", -200),
+    "vtrace-cartpole": Case("vtrace CartPole-v1 --steps 500000", 475),
+    "vmpo-cartpole": Case("vmpo CartPole-v1 --steps 500000", 475),
+    "r2d2-cartpole": Case("r2d2 CartPole-v1 --steps 200000", 475),
+    "vmpo-pendulum": Case("vmpo Pendulum-v1 --steps 1000000", -250),
+    "vtrace-cue": Case(f"vtrace {CUE} --steps 200000 --memory lstm", 0.9, env=CUE),
+    "r2d2-cue": Case(f"r2d2 {CUE} --steps 50000 --memory lstm", 0.9, env=CUE),
+    "vtrace-cue-forgetful": Case(f"vtrace {CUE} --steps 200000 --memory none", 0.9, env=CUE),
+    "r2d2-cue-forgetful": Case(f"r2d2 {CUE} --steps 50000 --memory none", 0.9, env=CUE),
     **{
         f"{name}-pendulum": Case(
             f"{name} d3rlpy_pendulum.h5 --steps 10000", -200, env="Pendulum-v1"
@@ -45,8 +54,9 @@ def main(names: list[str]) -> None:
         case = CASES[name]
         runs = (trained(f"{name}-{s}", case.command, "--seed", s) for s in range(case.seeds))
         scores = [score(run, case.env) for run in runs]
-        each = "; ".join(f"{value:,.1f}" for value in scores)
-        median = f"**{statistics.median(scores):,.1f}**"
+        digits = 2 if abs(case.mark) < 1 else 1
+        each = "; ".join(f"{value:,.{digits}f}" for value in scores)
+        median = f"**{statistics.median(scores):,.{digits}f}**"
         row = [f"`{case.command}`", each, median, f"{case.mark:,}", pages.machine()]
         pages.publish("benchmarks.md", "learning", header, [row], order)
 

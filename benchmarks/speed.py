@@ -31,6 +31,8 @@ INSTALLS = {
     "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1"]],
     "sb3": [["torch==2.13.0"], ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]"]],
     "rejax": [["rejax==0.1.3", "gymnax==0.0.9"]],
+    "rllib": [["torch==2.13.0"], ["ray[rllib]==2.61.0", "ale-py", "opencv-python-headless"]],
+    "factory": [["torch==2.13.0"], ["sample-factory==2.1.1", "ale-py"]],
 }
 FLOAT32 = "fulltilt, float32"
 # The environment and the runner of each peer.
@@ -38,9 +40,13 @@ RUNNERS = {
     "d3rlpy": ("d3rlpy", "run_d3rlpy.py"),
     "bare PyTorch": ("d3rlpy", "run_bare_pytorch.py"),
     "Rejax": ("rejax", "run_rejax.py"),
+    "RLlib": ("rllib", "run_rllib.py"),
+    "Sample Factory": ("factory", "run_sample_factory.py"),
     "SBX": ("sb3", "run_baselines.py"),
     "Stable-Baselines3": ("sb3", "run_baselines.py"),
 }
+# Ray looks for outside addresses, so it gets a network with none.
+OFFLINE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 class Work(NamedTuple):
@@ -99,6 +105,20 @@ WORK = {
         1_200,
         ("bare PyTorch",),
         flops=rainbow_flops(3.28e6, 11.25e6, 4),
+    ),
+    "vtrace-cartpole": Work(
+        "V-trace on CartPole",
+        100_000,
+        40_000,
+        ("RLlib", "Sample Factory"),
+        flops=passes(4, 64, 64, 3, rows=1, forward=2, inputs=0, weights=1),
+    ),
+    "vtrace-pong": Work(
+        "V-trace on Pong",
+        8_000,
+        5_000,
+        ("RLlib", "Sample Factory"),
+        flops=2 * (3 * 3.28e6 + 4 * 6.07e6),
     ),
     "sac-pendulum": Work(
         "SAC on Pendulum",
@@ -159,6 +179,7 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
             "BENCHMARK_PRECISION": "float32" if who == FLOAT32 else "auto",
         }
         command = [
+            *OFFLINE * (who == "RLlib"),
             python,
             HERE / "runners" / runner,
             work,

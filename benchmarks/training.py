@@ -9,12 +9,14 @@ from pathlib import Path
 import pages
 
 RUNS = pages.ROOT / "benchmarks" / ".runs"
-DATA = Path(os.environ.get("FULLTILT_DATA", "."))
+DATA = Path(os.environ.get("FULLTILT_DATA", ".")).resolve()
 
 
 def fulltilt(*arguments: object) -> str:
     command = [sys.executable, "-m", "fulltilt", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    # From there, an example's environment can be named as `module:Id`.
+    done = subprocess.run(command, check=True, stdout=subprocess.PIPE, cwd=pages.ROOT / "examples")
+    return done.stdout.decode()
 
 
 def trained(name: str, command: str, *more: object) -> Path:

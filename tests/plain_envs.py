@@ -76,3 +76,16 @@ class WithoutJax(Ticker):
     def step(self, action):
         assert "jax" not in sys.modules
         return super().step(action)
+
+
+class Signing(Ticker):
+    """Leaves a file that names its network and its process."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def step(self, action):
+        network = Path("/proc/self/ns/net").stat().st_ino
+        (self.folder / f"{network}-{os.getpid()}.signed").touch()
+        return super().step(action)

@@ -22,6 +22,8 @@ WORK = {
         )
         for name in ("canonical", "data-efficient")
     },
+    "vtrace-cartpole": lambda: (ft.VTrace(), "CartPole-v1"),
+    "vtrace-pong": lambda: (ft.VTrace(hidden=(512,)), "ALE/Pong-v5"),
     "sac-pendulum": lambda: (ft.SAC(learning_starts=100), "Pendulum-v1"),
     "ppo-cartpole": lambda: (ft.PPO(), "CartPole-v1"),
     "ppo-halfcheetah": lambda: (ft.PPO(), "HalfCheetah-v5"),
@@ -35,6 +37,7 @@ ft.train(
     *WORK[args.work](),
     steps=args.steps,
     precision=os.environ.get("BENCHMARK_PRECISION", "auto"),
+    twin=not args.work.startswith("vtrace"),
     eval_every=0,
     log_every=args.steps // 8,
     callback=lambda row: watch.tick(row["steps"]),

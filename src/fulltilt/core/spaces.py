@@ -155,8 +155,10 @@ class ObservationSpec:
 
     def encode_history(self, parts: Parts) -> Any:
         """From leading axes (batch, step) to one row of features for each item of the batch."""
-        encoded = self.encode(parts)
-        return encoded.reshape(encoded.shape[0], encoded.shape[1] * self.size)
+        batch, steps = parts[0].shape[:2]
+        # With three axes, XLA would copy the features once more.
+        rows = tuple(part.reshape(batch * steps, *part.shape[2:]) for part in parts)
+        return self.encode(rows).reshape(batch, steps * self.size)
 
     def encode(self, parts: Parts) -> Any:
         """Flat float32 features: pixels in [0, 1], discrete values one-hot, the rest as it is."""

@@ -3,8 +3,6 @@
 XLA's own convolution is several times slower on a CPU once it is inside a compiled loop.
 """
 
-import math
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -25,13 +23,17 @@ def patches(
     images: Float[Array, "batch height width channel"], kernel: int, stride: int
 ) -> Float[Array, "batch rows columns kernel*kernel*channel"]:
     """Cuts the image into tiles of one stride, and joins each patch's. There is no padding."""
-    batch, height, width, channels = images.shape
-    tiles = images.reshape(batch, height // stride, stride, width // stride, stride * channels)
-    tiles = tiles.swapaxes(2, 3).reshape(batch, height // stride, width // stride, -1)
-    across = kernel // stride
+    tiles, across = _tiles(images, stride), kernel // stride
     rows, columns = (size - across + 1 for size in tiles.shape[1:3])
     corners = [(i, j) for i in range(across) for j in range(across)]
     return jnp.concatenate([_crop(tiles, i, j, rows, columns) for i, j in corners], axis=-1)
+
+
+def _tiles(images: Array, size: int) -> Array:
+    batch, height, width, channels = images.shape
+    lines = images.reshape(batch, height // size, size, width // size, size * channels)
+    # XLA joins whole lines, but would transpose value by value.
+    return jnp.concatenate(jnp.unstack(lines, axis=2), axis=-1)
 
 
 def _crop(images: Array, top: int, left: int, height: int, width: int) -> Array:
@@ -47,20 +49,8 @@ def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> L
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
     x = patches(images, kernel, stride)
-    return _applied(layer, x).reshape(*x.shape[:-1], len(layer.bias))
-
-
-def _applied(layer: Layer, patches: Array) -> Float[Array, "patch out"]:
-    return head_product(patches.reshape(-1, layer.weight.shape[1]), layer.weight) + layer.bias[None]
-
-
-def _nested(images: Array, kernels: list[int]) -> Array:
-    """Pixels in the order in which each patch, of every layer, is one run of values."""
-    outer_first, depth = kernels[::-1], len(kernels) + 1
-    rows, columns = ((size // math.prod(kernels), *outer_first) for size in images.shape[1:3])
-    tiles = images.reshape(images.shape[0], *rows, *columns, images.shape[3])
-    paired = (axis for level in range(1, depth + 1) for axis in (level, level + depth))
-    return tiles.transpose(0, *paired, 2 * depth + 1)
+    rows = head_product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
+    return rows.reshape(*x.shape[:-1], len(layer.bias))
 
 
 class Convolutions(eqx.Module):
@@ -80,16 +70,9 @@ class Convolutions(eqx.Module):
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
         x = _crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
-        count = x.shape[0]
-        if all(kernel == stride for kernel, stride in self.steps):
-            # No patches overlap, so one move of the pixels serves every layer.
-            x = _nested(x, [kernel for kernel, _ in self.steps])
-            for layer in self.layers:
-                x = relu(_applied(layer, x))
-        else:
-            for layer, step in zip(self.layers, self.steps, strict=True):
-                x = relu(convolve(layer, x, *step))
-        return x.reshape(count, -1)
+        for layer, step in zip(self.layers, self.steps, strict=True):
+            x = relu(convolve(layer, x, *step))
+        return x.reshape(x.shape[0], -1)
 
     def _reach(self, size: int) -> int:
         """How much of a side the last layer's outputs depend on."""

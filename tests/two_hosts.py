@@ -1,0 +1,90 @@
+"""The first process of a namespace, which plays a cluster's head. `test_cluster.py` runs it."""
+
+import collections
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+# Its own network, and its own processes, which all end when this one does.
+HOST = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1"]
+RAY += ["--disable-usage-stats", "--object-store-memory=100000000"]
+# Addresses that are set aside for documentation.
+HEAD, OTHER = "192.0.2.1", "192.0.2.2"
+
+
+def shell(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+def train(steps, callback, **options):
+    from plain_envs import Signing
+    from toys import small
+
+    import fulltilt as ft
+
+    source = functools.partial(Signing, Path.cwd())
+    options |= {"log_every": 16, "eval_every": 0, "quiet": True, "callback": callback}
+    return ft.train(small("vtrace"), source, steps=steps, **options).summary["status"]
+
+
+def signatures():
+    """The workers that have ever stepped on each host."""
+    head = str(Path("/proc/self/ns/net").stat().st_ino)
+    hosts = (path.stem.split("-")[0] for path in Path().glob("*.signed"))
+    return collections.Counter("head" if host == head else "other" for host in hosts)
+
+
+def two_hosts():
+    # So that the head gives a silent host up in seconds.
+    os.environ.update(RAY_health_check_period_ms="500", RAY_health_check_initial_delay_ms="500")
+    join = f"echo; read go; ip addr add {OTHER}/24 dev b; ip link set b up; ip link set lo up"
+    join += f"; {' '.join(RAY)} --address={HEAD}:6379 --node-ip-address={OTHER} >&2; echo; read go"
+    other = subprocess.Popen(
+        [*HOST, "sh", "-ec", join], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    )
+    other.stdout.readline()
+    shell(f"ip link set b netns {other.pid}")
+    subprocess.run(
+        [*RAY, "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false"], check=True
+    )
+    other.stdin.write(b"\n")
+    assert other.stdout.readline()
+    found = {}
+
+    def lose_the_other_host(row):
+        signed = signatures()
+        if signed.total() == 2 and not found:
+            found["before"] = signed
+            other.kill()
+        # Or the worker that is left would finish the run alone.
+        time.sleep(0.5 * (signed.total() < 3))
+
+    status = train(16 * 200, lose_the_other_host, cluster=f"{HEAD}:6379", workers=2)
+    return found | {"status": status, "after": signatures()}
+
+
+def local():
+    listening = set()
+
+    def look(row):
+        listening.update(x.laddr.ip for x in psutil.net_connections() if x.status == "LISTEN")
+
+    status = train(64, look, cluster="local", workers=1)
+    alive = psutil.wait_procs(psutil.Process().children(recursive=True), timeout=20)[1]
+    return {"status": status, "listening": list(listening), "left": [x.cmdline() for x in alive]}
+
+
+if __name__ == "__main__":
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    shell("mount -t tmpfs none /dev/shm; mkdir /dev/shm/ray")
+    os.environ["RAY_TMPDIR"] = "/dev/shm/ray"
+    shell(f"ip link add a type veth peer name b; ip addr add {HEAD}/24 dev a; ip link set a up")
+    shell("ip link set lo up")
+    print(json.dumps({"two-hosts": two_hosts, "local": local}[sys.argv[1]]()))
