@@ -22,16 +22,16 @@ class Waiting(gym.Wrapper):
     def __init__(self) -> None:
         super().__init__(gym.make("CartPole-v1"))
 
-    def step(self, action):
+    def step(self, action: int) -> tuple:
         time.sleep(WAIT)
         return super().step(action)
 
 
-def steady_rows(algo, source, steps: int, **options) -> list[dict]:
+def steady_rows(steps: int) -> list[dict]:
     """The rows of metrics after the first quarter of a run."""
     rows = []
-    options |= {"eval_every": 0, "log_every": steps // 12, "quiet": True}
-    ft.train(algo, source, steps=steps, callback=rows.append, **options)
+    options = {"eval_every": 0, "log_every": steps // 12, "quiet": True}
+    ft.train(ft.VTrace(num_envs=ENVS), Waiting, steps=steps, callback=rows.append, **options)
     return rows[3:]
 
 
@@ -41,7 +41,7 @@ def rate(rows: list[dict]) -> float:
 
 
 def waiting() -> None:
-    turns = [steady_rows(ft.VTrace(num_envs=ENVS), Waiting, 80_000) for _ in range(TURNS)]
+    turns = [steady_rows(60_000) for _ in range(TURNS)]
     low, middle, high = sorted(map(rate, turns))
     lag, fill, wait = (
         statistics.mean(row[name] for rows in turns for row in rows)

@@ -44,13 +44,13 @@ def signatures():
 def two_hosts():
     # So that the head gives a silent host up in seconds.
     os.environ.update(RAY_health_check_period_ms="500", RAY_health_check_initial_delay_ms="500")
-    join = f"echo; read go; ip addr add {OTHER}/24 dev b; ip link set b up; ip link set lo up"
+    join = f"echo; read go; ip addr add {OTHER}/24 dev far; ip link set far up; ip link set lo up"
     join += f"; {' '.join(RAY)} --address={HEAD}:6379 --node-ip-address={OTHER} >&2; echo; read go"
     other = subprocess.Popen(
         [*HOST, "sh", "-ec", join], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     )
     other.stdout.readline()
-    shell(f"ip link set b netns {other.pid}")
+    shell(f"ip link set far netns {other.pid}")
     subprocess.run(
         [*RAY, "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false"], check=True
     )
@@ -85,6 +85,7 @@ if __name__ == "__main__":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     shell("mount -t tmpfs none /dev/shm; mkdir /dev/shm/ray")
     os.environ["RAY_TMPDIR"] = "/dev/shm/ray"
-    shell(f"ip link add a type veth peer name b; ip addr add {HEAD}/24 dev a; ip link set a up")
-    shell("ip link set lo up")
+    shell(f"ip link add near type veth peer name far; ip addr add {HEAD}/24 dev near")
+    # The link goes when the other host does, and the head must keep its address.
+    shell(f"ip link set near up; ip link set lo up; ip addr add {HEAD}/32 dev lo")
     print(json.dumps({"two-hosts": two_hosts, "local": local}[sys.argv[1]]()))

@@ -28,7 +28,7 @@ def make(name: str, *_: object, **__: object) -> gym.Env:
 
 
 class Tick(AlgoObserver):
-    def on_training_step(self, runner, training_iteration_since_resume: int) -> None:
+    def on_training_step(self, runner: object, training_iteration_since_resume: int) -> None:
         watch.tick(training_iteration_since_resume * LENGTH * UNROLLS)
 
 

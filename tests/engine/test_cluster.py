@@ -12,7 +12,7 @@ def in_namespace(case):
 
     isolated = [*two_hosts.HOST, "--map-root-user"]
     try:
-        probe = [*isolated, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+        probe = [*isolated, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
         subprocess.run(probe, check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("network namespaces cannot be made here")

@@ -42,7 +42,8 @@ for name, (algo, source, counts) in cases.items():
         summed = "all-reduce" in loop.compiled_block.as_text()
         found.setdefault(name, []).append((moved.tolist(), summed))
         loop.close()
-train(small("vtrace"), Ticker, 64, out="run", workers=2, devices=3, inference_device=True, quiet=False)
+placed = {"workers": 2, "devices": 3, "inference_device": True}
+train(small("vtrace"), Ticker, 64, out="run", quiet=False, **placed)
 print(json.dumps(found))
 """
 
@@ -52,7 +53,7 @@ def test_several_devices_give_the_update_of_one_and_their_run_goes_on_with_one()
     command = [sys.executable, "-c", SCRIPT]
     done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for name, ((alone, summed), *shared) in json.loads(done.stdout).items():
+    for name, ((alone, summed), *shared) in json.loads(done.stdout.splitlines()[-1]).items():
         assert not summed
         assert np.abs(alone).max() > 1e-4
         for moved, summed in shared:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -118,12 +118,13 @@ def compile_for(
         function, in_shardings=sharding, out_shardings=sharding, donate_argnums=(0,) * donate
     )
     options = (_HASTY_OPTIONS if once else _CPU_OPTIONS) if device.platform == "cpu" else {}
-    lowered = jitted.lower(*shapes)
-    try:
-        compiled = lowered.compile(options)
-    except jax.errors.JaxRuntimeError:
-        # Another release of XLA may not know these options. Any other error comes up again.
-        compiled = lowered.compile()
+    with _older_partitioner() if len(sharding.device_set) > 1 else contextlib.nullcontext():
+        lowered = jitted.lower(*shapes)
+        try:
+            compiled = lowered.compile(options)
+        except jax.errors.JaxRuntimeError:
+            # Another release of XLA may not know these options. Any other error comes up again.
+            compiled = lowered.compile()
     if analysis := compiled.memory_analysis():
         memory.require(
             analysis.argument_size_in_bytes + analysis.temp_size_in_bytes,
@@ -132,6 +133,17 @@ def compile_for(
             "Lower batch_size, hidden or buffer_size.",
         )
     return compiled
+
+
+@contextlib.contextmanager
+def _older_partitioner() -> Iterator[None]:
+    """Shardy, in JAX 0.10.2, fails on the `mulhi` that Philox's random numbers are made with."""
+    flag = "jax_use_shardy_partitioner"
+    with contextlib.ExitStack() as stack:
+        if jax.config.values.get(flag):
+            jax.config.update(flag, False)
+            stack.callback(jax.config.update, flag, True)
+        yield
 
 
 def place(tree: Any, device: Any) -> Any:
