@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled when they are first imported, and the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test bench
 

@@ -25,7 +25,11 @@ GAMES = {
     "MsPacman": (1_204.1, 700),
     "Qbert": (1_152.9, 450),
 }
-SEEDS, EPISODES, PLAYED = 3, 20, 10_000
+# For each seed. The last shows that the default learns too, where that is bfloat16.
+PRECISIONS = ("float32", "float32", "auto")
+EPISODES, PLAYED = 20, 10_000
+# The steps that each agent has had whose play is measured.
+PLAYERS = {"KungFuMaster": 100_000, "RoadRunner": 100_000, "MsPacman": 30_000}
 
 
 def summary(run: Path) -> dict:
@@ -36,12 +40,13 @@ def command(title: str) -> str:
     return f"rainbow ALE/{title}-v5 --preset data-efficient --eval-every 0"
 
 
-def seeded(title: str, seed: int) -> Path:
-    return trained(f"{title}-{seed}", command(title), "--steps", 100_000, "--seed", seed)
+def seeded(title: str, seed: int, steps: int = 100_000) -> Path:
+    flags = ("--steps", steps, "--seed", seed, "--precision", PRECISIONS[seed])
+    return trained(f"{title}-{seed}-{steps}", command(title), *flags)
 
 
 def learn(title: str) -> None:
-    env, runs = f"ALE/{title}-v5", [seeded(title, seed) for seed in range(SEEDS)]
+    env, runs = f"ALE/{title}-v5", [seeded(title, seed) for seed in range(len(PRECISIONS))]
     scores, game = [score(run, env, EPISODES) for run in runs], Game(env, Rules())
     mean, size = statistics.mean(scores), max(summary(run)["replay_bytes"] for run in runs)
     row = [
@@ -67,14 +72,15 @@ def learn(title: str) -> None:
 def play(title: str) -> None:
     """The first seed's final policy plays on, into an empty replay, and learns no more."""
     flags = [f"--{name}={PLAYED}" for name in ("steps", "buffer-size", "learning-starts")]
-    run = trained(f"{title}-play", command(title), *flags, "--start-from", seeded(title, 0))
+    agent = seeded(title, 0, PLAYERS[title])
+    run = trained(f"{title}-play", command(title), *flags, "--start-from", agent)
     data = ft.load(run).dataset()
     longer = Frames(data.observation_spec.parts[0], 1, 40)
     for stack in data.observations:
         longer.add(0, np.asarray(stack))
-    row = [title, f"{score(seeded(title, 0), f'ALE/{title}-v5', EPISODES):,.0f}"]
+    row = [title, f"{PLAYERS[title]:,}", f"{score(agent, f'ALE/{title}-v5', EPISODES):,.0f}"]
     row += [f"**{summary(run)['replay_bytes'] / PLAYED:.0f}**", f"{longer.nbytes / PLAYED:.0f}"]
-    header = ["Game", "The agent's score", "Replay, bytes a step", "Frames alone, 40 at a time"]
+    header = ["Game", "Trained for", "Score", "Replay, bytes a step", "Frames alone, 40 at a time"]
     pages.publish("benchmarks.md", "atari-replay", header, [row], list(GAMES))
 
 
@@ -89,6 +95,6 @@ def fill() -> None:
 
 if __name__ == "__main__":
     CASES = {title: partial(learn, title) for title in GAMES}
-    CASES |= {f"play:{title}": partial(play, title) for title in GAMES} | {"memory": fill}
+    CASES |= {f"play:{title}": partial(play, title) for title in PLAYERS} | {"memory": fill}
     for name in sys.argv[1:] or CASES:
         CASES[name]()

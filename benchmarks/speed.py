@@ -97,6 +97,7 @@ WORK = {
         3_200,
         1_200,
         ("bare PyTorch",),
+        reduced=True,
         flops=rainbow_flops(0.72e6, 1.23e6, 1),
     ),
     "rainbow-canonical": Work(
@@ -104,6 +105,7 @@ WORK = {
         3_200,
         1_200,
         ("bare PyTorch",),
+        reduced=True,
         flops=rainbow_flops(3.28e6, 11.25e6, 4),
     ),
     "vtrace-cartpole": Work(

@@ -38,16 +38,26 @@ def test_first_and_second_derivatives_are_those_of_plain_products(rows, outputs)
     np.testing.assert_allclose(derivatives(MLP.__call__, mlp, x), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_bfloat16_rounds_large_products_only():
-    def error(rows):
-        x, weight = jax.random.normal(KEY, (rows, 160)), jax.random.normal(KEY, (160, 130))
-        exact = flat(jax.grad(lambda p: jnp.sum((p[0] @ p[1]) ** 2))((x, weight)))
-        with products.precision("bfloat16"):
-            got = flat(jax.grad(lambda p: jnp.sum(products.product(*p) ** 2))((x, weight)))
-        return np.linalg.norm(got - exact) / np.linalg.norm(exact)
+@pytest.mark.parametrize(
+    ("multiply", "rows", "outputs", "rounded"),
+    [
+        (products.product, 131, 130, True),
+        (products.product, 64, 130, False),
+        (lambda x, weight: products.slim_product(x, weight.T), 500, 33, True),
+        (lambda x, weight: products.slim_product(x, weight.T), 33, 500, True),
+        (lambda x, weight: products.slim_product(x, weight.T), 64, 130, False),
+    ],
+)
+def test_bfloat16_rounds_large_products_only(multiply, rows, outputs, rounded):
+    def gradient(multiply):
+        return flat(jax.jit(jax.grad(lambda p: jnp.sum(multiply(*p) ** 2)))(operands))
 
-    assert 1e-4 < error(131) < 1e-2
-    assert error(64) < 1e-6
+    rng = np.random.default_rng(0)
+    operands = rng.normal(size=(rows, 160)), rng.normal(size=(160, outputs))
+    with products.precision("bfloat16"):
+        got, exact = gradient(multiply), gradient(jnp.matmul)
+    error = np.linalg.norm(got - exact) / np.linalg.norm(exact)
+    assert 1e-4 < error < 1e-2 if rounded else error < 1e-6
 
 
 def test_first_weights():

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.mlp import Layer, dense, relu
-from fulltilt.nets.products import head_product
+from fulltilt.nets.products import head_product, slim_product
 
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
     "canonical": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
     "data-efficient": ((32, 5, 5), (64, 5, 5)),
 }
+_FEWEST_REDUCED_CHANNELS = 32
 _SMALL_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
 
 
@@ -23,17 +24,16 @@ def patches(
     images: Float[Array, "batch height width channel"], kernel: int, stride: int
 ) -> Float[Array, "batch rows columns kernel*kernel*channel"]:
     """Cuts the image into tiles of one stride, and joins each patch's. There is no padding."""
-    tiles, across = _tiles(images, stride), kernel // stride
+    batch, height, width, channels = images.shape
+    lines = images.reshape(batch, height // stride, stride, width // stride, stride * channels)
+    if kernel == stride:
+        # XLA joins whole lines, but would transpose value by value.
+        return jnp.concatenate(jnp.unstack(lines, axis=2), axis=-1)
+    tiles = lines.swapaxes(2, 3).reshape(batch, height // stride, width // stride, -1)
+    across = kernel // stride
     rows, columns = (size - across + 1 for size in tiles.shape[1:3])
     corners = [(i, j) for i in range(across) for j in range(across)]
     return jnp.concatenate([_crop(tiles, i, j, rows, columns) for i, j in corners], axis=-1)
-
-
-def _tiles(images: Array, size: int) -> Array:
-    batch, height, width, channels = images.shape
-    lines = images.reshape(batch, height // size, size, width // size, size * channels)
-    # XLA joins whole lines, but would transpose value by value.
-    return jnp.concatenate(jnp.unstack(lines, axis=2), axis=-1)
 
 
 def _crop(images: Array, top: int, left: int, height: int, width: int) -> Array:
@@ -49,7 +49,9 @@ def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> L
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
     x = patches(images, kernel, stride)
-    rows = head_product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
+    # With lines as short as a first layer's, XLA rounds patches far slower than it multiplies them.
+    multiply = slim_product if images.shape[-1] >= _FEWEST_REDUCED_CHANNELS else head_product
+    rows = multiply(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
     return rows.reshape(*x.shape[:-1], len(layer.bias))
 
 

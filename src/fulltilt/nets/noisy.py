@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.mlp import Layer, dense
-from fulltilt.nets.products import head_product
+from fulltilt.nets.products import head_product, slim_product
 
 # A value for each of a layer's inputs, and one for each of its outputs.
 Noise = tuple[Float[Array, "rows in"], Float[Array, "rows out"]]
@@ -30,7 +30,7 @@ class Noisy(eqx.Module):
 
     def __call__(self, x: Float[Array, "rows in"], noise: Noise | None = None) -> Array:
         """Each row has noise of its own, which is applied to the activations."""
-        y = head_product(x, self.mean.weight) + self.mean.bias[None]
+        y = slim_product(x, self.mean.weight) + self.mean.bias[None]
         if noise is None or self.spread is None:
             return y
         return (

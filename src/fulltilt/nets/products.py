@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 
 # Below this size on any axis, rounding the operands costs more than the faster product saves.
 _SMALLEST_REDUCED = 128
+_SLIMMEST = 32
 
 _precision = contextvars.ContextVar("precision", default="float32")
 
@@ -37,6 +38,14 @@ def product(x: Float[Array, "rows in"], weight: Float[Array, "in out"]) -> Float
 def head_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Array:
     """The product of a layer with few outputs, whose weight has that short side first."""
     return _head_product(x, weight) if len(weight) > 1 else jnp.einsum("ri,oi->ro", x, weight)
+
+
+def slim_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Array:
+    """A large product with one short side, such as a convolution's or that of a small batch."""
+    large = len(x) * weight.size >= _SMALLEST_REDUCED**3 and min(len(x), *weight.shape) >= _SLIMMEST
+    if large and _precision.get() == "bfloat16":
+        return _reduced_slim_product(x, weight)
+    return head_product(x, weight)
 
 
 def _transposed(x: Array) -> Array:
@@ -99,3 +108,28 @@ def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Arra
 
 
 _reduced_product.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def _reduced_slim_product(x: Array, weight: Array) -> Array:
+    return _slim_forward(x, weight)[0]
+
+
+def _slim_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    x, weight = x.astype(jnp.bfloat16), weight.astype(jnp.bfloat16)
+    # One operand has to be transposed, so it is the smaller.
+    if len(x) > len(weight):
+        return _summed_in_float32("ri,io->ro", x, _transposed(weight)), (x, weight)
+    return _transposed(_summed_in_float32("oi,ir->or", weight, _transposed(x))), (x, weight)
+
+
+def _slim_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    cotangent = cotangent.astype(jnp.bfloat16)
+    return (
+        _summed_in_float32("ro,oi->ri", cotangent, weight),
+        _summed_in_float32("or,ri->oi", _transposed(cotangent), x),
+    )
+
+
+_reduced_slim_product.defvjp(_slim_forward, _slim_backward)
