@@ -111,7 +111,7 @@ def memory() -> None:
         return len(found) > len(minutes)
 
     algo = ft.R2D2(num_envs=8, buffer_size=20_000, updates_per_step=0.005)
-    options = {"workers": 4, "eval_every": 0, "log_every": 2_000, "quiet": True}
+    options = {"workers": 2, "eval_every": 0, "log_every": 2_000, "quiet": True}
     run = ft.train(algo, Waiting, steps=10**9, callback=look, **options)
     header = ["Steps", *(f"After {x} minutes" for x in minutes), "Paused for one more"]
     pages.publish(PAGE, "actors-memory", header, [[f"{run.summary['steps']:,}", *found]])

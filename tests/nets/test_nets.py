@@ -43,19 +43,20 @@ def test_first_and_second_derivatives_are_those_of_plain_products(rows, outputs)
     [
         (products.product, 131, 130, True),
         (products.product, 64, 130, False),
-        (lambda x, weight: products.slim_product(x, weight.T), 500, 33, True),
-        (lambda x, weight: products.slim_product(x, weight.T), 33, 500, True),
-        (lambda x, weight: products.slim_product(x, weight.T), 64, 130, False),
+        (products.slim_product, 500, 33, True),
+        (products.slim_product, 33, 500, True),
+        (products.slim_product, 64, 130, False),
     ],
 )
 def test_bfloat16_rounds_large_products_only(multiply, rows, outputs, rounded):
     def gradient(multiply):
         return flat(jax.jit(jax.grad(lambda p: jnp.sum(multiply(*p) ** 2)))(operands))
 
-    rng = np.random.default_rng(0)
-    operands = rng.normal(size=(rows, 160)), rng.normal(size=(160, outputs))
+    rng, slim = np.random.default_rng(0), multiply is products.slim_product
+    weight = rng.normal(size=(outputs, 160))
+    operands = rng.normal(size=(rows, 160)), weight if slim else weight.T
     with products.precision("bfloat16"):
-        got, exact = gradient(multiply), gradient(jnp.matmul)
+        got, exact = gradient(multiply), gradient(jnp.inner if slim else jnp.matmul)
     error = np.linalg.norm(got - exact) / np.linalg.norm(exact)
     assert 1e-4 < error < 1e-2 if rounded else error < 1e-6
 
