@@ -31,8 +31,8 @@ CASES = {
     "vmpo-pendulum": Case("vmpo Pendulum-v1 --steps 1000000", -250),
     "vtrace-cue": Case(f"vtrace {CUE} --steps 200000 --memory lstm", 0.9, env=CUE),
     "r2d2-cue": Case(f"r2d2 {CUE} --steps 50000 --memory lstm", 0.9, env=CUE),
-    "vtrace-cue-forgetful": Case(f"vtrace {CUE} --steps 200000 --memory none", 0.9, env=CUE),
-    "r2d2-cue-forgetful": Case(f"r2d2 {CUE} --steps 50000 --memory none", 0.9, env=CUE),
+    "vtrace-cue-forgetful": Case(f"vtrace {CUE} --steps 200000 --memory none", 0.9, 1, CUE),
+    "r2d2-cue-forgetful": Case(f"r2d2 {CUE} --steps 50000 --memory none", 0.9, 1, CUE),
     **{
         f"{name}-pendulum": Case(
             f"{name} d3rlpy_pendulum.h5 --steps 10000", -200, env="Pendulum-v1"

@@ -1,4 +1,7 @@
-"""A task that needs memory: see one of four cues, wait eight steps, and name it."""
+"""A task that needs memory: see one of four cues, wait eight steps, and name it.
+
+From this folder: fulltilt train vtrace cue_recall:CueRecall-v0 --memory lstm --steps 200000
+"""
 
 from typing import Any
 
@@ -30,9 +33,3 @@ class CueRecall(gym.Env):
 
 
 gym.register("CueRecall-v0", CueRecall)
-
-if __name__ == "__main__":
-    import fulltilt as ft
-
-    run = ft.train(ft.VTrace(memory="lstm"), "CueRecall-v0", steps=100_000, workers=2)
-    print(ft.evaluate(run, episodes=100).mean)

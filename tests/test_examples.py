@@ -33,3 +33,12 @@ def test_a_transformer_as_encoder_learns_loads_and_exports():
     with pytest.raises(ft.InputError, match="encoder of its own"):
         ft.load("run")
     assert (ft.load("run", algo=algo).q_values(histories) == saved.q_values(histories)).all()
+
+
+def test_cue_recall_pays_for_the_cue_after_eight_blank_steps():
+    env = runpy.run_path(f"{EXAMPLES}/cue_recall.py")["CueRecall"]()
+    for mistake in (0, 1):
+        cue = env.reset(seed=3)[0].argmax()
+        lights, rewards, ends, *_ = zip(*(env.step(cue ^ mistake) for _ in range(10)), strict=True)
+        assert [x.tolist() for x in lights[:9]] == [[0] * 5] * 8 + [[0, 0, 0, 0, 1]]
+        assert (rewards, ends) == ((0,) * 9 + (1 - mistake,), (False,) * 9 + (True,))

@@ -3,6 +3,7 @@
 import ale_py.env
 import gymnasium as gym
 from common import Stopwatch, arguments, report
+from sample_factory.algo.learning.learner import Learner
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
@@ -25,6 +26,10 @@ def make(name: str, *_: object, **__: object) -> gym.Env:
     )
     env = gym.wrappers.ResizeObservation(MaxAndSkipEnv(env, 4), (84, 84))
     return NumpyObsWrapper(gym.wrappers.FrameStack(env, 4))
+
+
+# With V-trace, its summaries read a field that is never set, and the learner stops.
+Learner._should_save_summaries = lambda self: False
 
 
 class Tick(AlgoObserver):

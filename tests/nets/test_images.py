@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from jax.flatten_util import ravel_pytree
 
 import fulltilt as ft
 from fulltilt.core.actions import ActionSpec
@@ -35,6 +36,19 @@ def test_products_of_patches_are_convolutions(torso):
         return got, x.reshape(2, -1)
 
     np.testing.assert_allclose(*both(np.random.default_rng(0).random((2, 52, 84, 2))), atol=1e-5)
+
+
+def test_a_large_batch_in_pieces_has_the_values_and_the_gradient_of_the_whole():
+    def loss(net, x, way):
+        return jnp.sum(way(net, x) ** 2)
+
+    @jax.jit
+    def both(x):
+        net = Convolutions(*x.shape[1:], "canonical", KEY)
+        ways = (Convolutions.__call__, Convolutions._features)
+        return [ravel_pytree(jax.value_and_grad(loss)(net, x, way))[0] for way in ways]
+
+    np.testing.assert_allclose(*both(np.random.default_rng(0).random((131, 8, 8, 1))), 1e-4, 1e-4)
 
 
 def test_the_resnet_is_impalas():

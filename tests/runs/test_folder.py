@@ -131,3 +131,15 @@ def test_a_compile_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypa
     assert home.stat().st_mode & 0o777 == 0o700
     home.chmod(0o777)
     assert backend.private_cache() is None
+
+
+def test_a_damaged_sealed_file_is_written_again():
+    old, new = ({f"sealed.{n}": np.arange(99) for n in names} for names in ("a", "ab"))
+    folder = RunFolder(".")
+    folder.write_checkpoint(1, old, {})
+    folder.write_checkpoint(2, new, {})
+    (folder.checkpoints / "sealed.b.safetensors").write_bytes(b"cut short")
+    resumed = RunFolder(".")
+    assert resumed.read_checkpoint(print)[0].keys() == old.keys()
+    resumed.write_checkpoint(2, new, {})
+    assert RunFolder(".").read_checkpoint(pytest.fail)[0].keys() == new.keys()

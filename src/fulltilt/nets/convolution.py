@@ -3,6 +3,8 @@
 XLA's own convolution is several times slower on a CPU once it is inside a compiled loop.
 """
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ _LAYERS = {
     "data-efficient": ((32, 5, 5), (64, 5, 5)),
 }
 _FEWEST_REDUCED_CHANNELS = 32
+_MOST_AT_ONCE, _PIECE = 128, 4
 _SMALL_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
 
 
@@ -55,6 +58,23 @@ def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
     return rows.reshape(*x.shape[:-1], len(layer.bias))
 
 
+def in_pieces(features: Callable[[Array], Array], images: Array) -> Array:
+    """The same values. On a CPU, a large batch goes a few images at a time.
+
+    Their patches then stay in the cache. The gradient cuts them again, and does not keep them.
+    """
+    count = images.shape[0]
+    # In an export the count is a symbol.
+    if jax.default_backend() != "cpu" or not isinstance(count, int) or count <= _MOST_AT_ONCE:
+        return features(images)
+    padded = jnp.pad(images, ((0, -count % _PIECE), (0, 0), (0, 0), (0, 0)))
+    piece = jax.checkpoint(
+        lambda x: features(x), prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
+    )
+    rows = jax.lax.map(piece, padded.reshape(-1, _PIECE, *images.shape[1:]))
+    return rows.reshape(len(padded), -1)[:count]
+
+
 class Convolutions(eqx.Module):
     layers: tuple[Layer, ...]
     steps: tuple[tuple[int, int], ...] = eqx.field(static=True)
@@ -71,6 +91,9 @@ class Convolutions(eqx.Module):
         self.steps = tuple((kernel, stride) for _, kernel, stride in plan)
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
+        return in_pieces(self._features, x)
+
+    def _features(self, x: Array) -> Array:
         x = _crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
         for layer, step in zip(self.layers, self.steps, strict=True):
             x = relu(convolve(layer, x, *step))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.nets.convolution import convolve, kernel_layer
+from fulltilt.nets.convolution import convolve, in_pieces, kernel_layer
 from fulltilt.nets.mlp import Layer, relu
 
 _CHANNELS, _BLOCKS = (16, 32, 32), 2
@@ -27,6 +27,9 @@ class ResNet(eqx.Module):
         )
 
     def __call__(self, x: Images) -> Float[Array, "batch out"]:
+        return in_pieces(self._features, x)
+
+    def _features(self, x: Images) -> Array:
         for first, *rest in self.stages:
             x = _pooled(_same_size(first, x))
             for inner, outer in zip(rest[::2], rest[1::2], strict=True):

@@ -25,6 +25,8 @@ class RunFolder:
         self.policy = self.path / "policy.safetensors"
         self.best_policy = self.path / "best_policy.safetensors"
         self.checkpoints = self.path / "checkpoints"
+        # Sealed arrays that were written or read whole. Any other file may be a damaged one.
+        self._sound: set[str] = set()
 
     def require_unused(self) -> None:
         if self.config.exists():
@@ -69,8 +71,9 @@ class RunFolder:
         with files.writing(path):
             self.checkpoints.mkdir(exist_ok=True)
             for name in sealed:
-                if not self._sealed(name).exists():
+                if name not in self._sound or not self._sealed(name).exists():
                     files.write_arrays(self._sealed(name), {name: arrays[name]}, {})
+                    self._sound.add(name)
             rest = {name: array for name, array in arrays.items() if not name.startswith(SEALED)}
             files.write_arrays(path, rest, facts | {"sealed": sealed})
             # Any later checkpoint is one that was found damaged and passed over.
@@ -98,6 +101,7 @@ class RunFolder:
         arrays, facts = files.read_arrays(path)
         for name in facts.pop("sealed", []):
             arrays |= files.read_arrays(self._sealed(name))[0]
+            self._sound.add(name)
         return arrays, facts
 
     def _sealed(self, name: str) -> Path:
