@@ -87,3 +87,33 @@ class EnvList:
                 terminated, truncated = terminated.copy(), truncated.copy()
                 terminated[i], truncated[i] = terminal, timed_out
         return Outcome(observation, reward, terminated, truncated, terminated is not self._never)
+
+
+class SingleEpisodes:
+    """Copies that each rest from the end of an episode until all are reset.
+
+    One game can last fifty times as long as the others, which would all be emulated meanwhile.
+    """
+
+    takes_seeds = True
+    resetting: np.ndarray | None = None
+
+    def __init__(self, copies: Sequence[Simulators]) -> None:
+        self._copies, self.count = copies, len(copies)
+
+    def reset(self, seeds: Mapping[int, int]) -> Parts:
+        if len(seeds) == self.count:
+            self._last: dict[int, Outcome] = {}
+            first = (copy.reset({0: seeds[i]}) for i, copy in enumerate(self._copies))
+            self._first = tuple(map(np.concatenate, zip(*first, strict=True)))
+        return self._first
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        """A copy that rests repeats its last step."""
+        for i, copy in enumerate(self._copies):
+            if i not in self._last or not self._last[i].any_ended:
+                self._last[i] = copy.step(actions[i : i + 1])
+        seen, reward, terminated, truncated, ended, _ = zip(*self._last.values(), strict=True)
+        parts = tuple(map(np.concatenate, zip(*seen, strict=True)))
+        flags = np.concatenate(terminated), np.concatenate(truncated)
+        return Outcome(parts, np.concatenate(reward), *flags, any(ended))

@@ -15,7 +15,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.envs import atari
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.simulators import Outcome, Simulators
+from fulltilt.envs.simulators import Outcome, Simulators, SingleEpisodes
 from fulltilt.runs.policy import Actor, Policy
 
 # Ends an episode of an environment that has no time limit of its own.
@@ -76,7 +76,13 @@ class Evaluator:
         self.env, self._episodes, self._seed = env, episodes, seed
         self.borrows_training_env = not env.has_copies and env.in_use
         self._cap = max_steps or env.time_limit or STEP_CAP
-        self._simulators = env.simulators(min(episodes, MOST_COPIES) if env.cheap_to_copy else 1)
+        turns = -(-episodes // MOST_COPIES) if env.cheap_to_copy else episodes
+        copies = -(-episodes // turns)
+        self._simulators: Simulators = (
+            SingleEpisodes([env.simulators(1) for _ in range(copies)])
+            if env.game
+            else env.simulators(copies)
+        )
         self._held_out: list[Parts] = []
 
     def __call__(self, policy: Policy) -> Evaluation:
