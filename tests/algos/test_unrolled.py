@@ -96,9 +96,8 @@ def test_burn_in_shrinks_the_error_of_a_stored_memory_and_takes_no_gradient():
 def test_vtrace_finds_the_value_of_a_policy_between_the_two(limit, corrected, value):
     algo = ft.VTrace(hidden=(), ratio_limit=limit)
     state, new = start(algo, TWO), np.log([0.1, 0.9])
-    nets = eqx.tree_at(
-        lambda x: x.policy.actor.mlp, state.nets.net, replace_fn=lambda x: giving(x, *new)
-    )
+    head = giving(state.nets.net.policy.actor.mlp, *new)
+    nets = eqx.tree_at(lambda x: x.policy.actor.mlp, state.nets.net, head)
     action, ended = jnp.array([[0] * 9 + [1]]), jnp.ones((1, 10), bool)
     old = Categorical(jnp.broadcast_to(new[::-1] if corrected else new, (1, 10, 2)))
     steps = steps_of(jnp.ones((1, 10)), ended)
