@@ -38,6 +38,7 @@ def exported(run):
         (small("vmpo", num_envs=1), box(3), UNEVEN),
         (small("r2d2", memory="none", num_envs=1), box(3), THREE),
         (small("vtrace", torso="resnet", num_envs=1), NESTED, GRID),
+        (small("rainbow", torso="data-efficient"), spaces.Box(0, 255, (2, 50, 50), "uint8"), THREE),
         (small("bc"), NESTED, UNEVEN),
         (small("bc", history=2), FAR, UNEVEN),
     ],

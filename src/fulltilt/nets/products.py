@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 # Below this size on any axis, rounding the operands costs more than the faster product saves.
 _SMALLEST_REDUCED = 128
-_SLIMMEST = 32
+_SLIM = 32
 
 _precision = contextvars.ContextVar("precision", default="float32")
 
@@ -42,8 +42,8 @@ def head_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> 
 
 def slim_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Array:
     """A large product with one short side, such as a convolution's or that of a small batch."""
-    large = len(x) * weight.size >= _SMALLEST_REDUCED**3 and min(len(x), *weight.shape) >= _SLIMMEST
-    if large and _precision.get() == "bfloat16":
+    rows, reduced = x.shape[0], _precision.get() == "bfloat16"
+    if reduced and rows * weight.size >= _SMALLEST_REDUCED**3 and min(rows, *weight.shape) >= _SLIM:
         return _reduced_slim_product(x, weight)
     return head_product(x, weight)
 

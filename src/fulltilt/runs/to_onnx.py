@@ -104,6 +104,9 @@ class Graph:
             edges = np.cumsum([0, *params["sizes"]]).tolist()
             pairs = zip(edges, edges[1:], strict=False)  # noqa: RUF007
             return [self.node("Slice", *operands, [a], [b], [params["axis"]]) for a, b in pairs]
+        if primitive.name == "unstack":
+            indices = np.arange(len(equation.outvars))
+            return [self.node("Gather", *operands, i, axis=params["axis"]) for i in indices]
         return [self._translated(equation, *operands)]
 
     def _translated(self, equation: Any, *operands: Value) -> str:
