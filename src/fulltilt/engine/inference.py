@@ -21,8 +21,8 @@ from fulltilt.envs.workers.free_running import FreeRunning
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.files import Arrays
 
-# A batch that is not full waits for as long as this many calls of the policy take.
-_PATIENCE = 2
+# A batch that is not full waits for this share of the time that a call of the policy takes.
+_PATIENCE = 0.5
 _SECONDS_BETWEEN_LOOKS = 0.002
 
 
