@@ -29,7 +29,7 @@ def make(name: str, *_: object, **__: object) -> gym.Env:
 
 
 # With V-trace, its summaries read a field that is never set, and the learner stops.
-Learner._should_save_summaries = lambda self: False
+Learner._record_summaries = lambda self, values: None
 
 
 class Tick(AlgoObserver):
