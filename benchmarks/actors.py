@@ -1,6 +1,5 @@
 """Workers and sequence replay. Name `waiting`, `costs`, `replay` or `memory` to run only those."""
 
-import json
 import statistics
 import sys
 import time
@@ -9,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pages
 import psutil
-from training import trained
+from training import summary, trained
 
 import fulltilt as ft
 
@@ -84,7 +83,7 @@ def replay() -> None:
     for unrolls in UNROLLS:
         steps = [f"--{x}={unrolls * LENGTH}" for x in ("steps", "buffer-size", "learning-starts")]
         run = trained(f"unrolls-{unrolls}", f"r2d2 ALE/MsPacman-v5 {flags} --workers 0", *steps)
-        sizes.append(json.loads((run / "summary.json").read_text())["replay_bytes"])
+        sizes.append(summary(run)["replay_bytes"])
     line = np.polynomial.Polynomial.fit(UNROLLS, sizes, 1)
     rows = [
         [f"{unrolls:,}", f"{size / 1e6:,.1f} MB", f"{line(unrolls) / 1e6:,.1f} MB"]

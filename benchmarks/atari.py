@@ -3,7 +3,6 @@
 Name games to train only those, `play:GAME` for a trained agent's replay, or `memory`.
 """
 
-import json
 import statistics
 import sys
 from functools import partial
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pages
-from training import score, trained
+from training import score, summary, trained
 
 import fulltilt as ft
 from fulltilt.envs.atari import Game, Rules
@@ -30,10 +29,6 @@ PRECISIONS = ("float32", "float32", "auto")
 EPISODES, PLAYED = 20, 10_000
 # The steps that each agent has had whose play is measured.
 PLAYERS = {"KungFuMaster": 100_000, "RoadRunner": 100_000, "MsPacman": 30_000}
-
-
-def summary(run: Path) -> dict:
-    return json.loads((run / "summary.json").read_text())
 
 
 def command(title: str) -> str:

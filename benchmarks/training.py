@@ -19,12 +19,16 @@ def fulltilt(*arguments: object) -> str:
     return done.stdout.decode()
 
 
+def summary(folder: Path) -> dict:
+    return json.loads((folder / "summary.json").read_text())
+
+
 def trained(name: str, command: str, *more: object) -> Path:
     folder = RUNS / name
     if not folder.exists():
         words = [DATA / word if word.endswith(".h5") else word for word in command.split()]
         fulltilt("train", *words, *more, "--out", folder)
-    elif json.loads((folder / "summary.json").read_text())["status"] != "finished":
+    elif summary(folder)["status"] != "finished":
         fulltilt("resume", folder)
     return folder
 
