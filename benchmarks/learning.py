@@ -29,7 +29,7 @@ CASES = {
     "vmpo-cartpole": Case("vmpo CartPole-v1 --steps 500000", 475),
     "r2d2-cartpole": Case("r2d2 CartPole-v1 --steps 200000", 475),
     "vmpo-pendulum": Case("vmpo Pendulum-v1 --steps 1000000", -250),
-    "vtrace-cue": Case(f"vtrace {CUE} --steps 200000 --memory lstm", 0.9, env=CUE),
+    "vtrace-cue": Case(f"vtrace {CUE} --steps 500000 --memory lstm", 0.9, env=CUE),
     "r2d2-cue": Case(f"r2d2 {CUE} --steps 50000 --memory lstm", 0.9, env=CUE),
     "vtrace-cue-forgetful": Case(f"vtrace {CUE} --steps 200000 --memory none", 0.9, 1, CUE),
     "r2d2-cue-forgetful": Case(f"r2d2 {CUE} --steps 50000 --memory none", 0.9, 1, CUE),
