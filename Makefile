@@ -23,7 +23,7 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium, estimates, atari or actors
+# scaling, loading, learning, medium, estimates, atari, actors or control_variates
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

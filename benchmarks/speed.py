@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,18 +31,19 @@ TURNS = 3
 INSTALLS = {
     "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1"]],
     "sb3": [["torch==2.13.0"], ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]"]],
+    "contrib": [["torch==2.13.0"], ["sb3-contrib==2.9.2", "gymnasium[mujoco]"]],
     "rejax": [["rejax==0.1.3", "gymnax==0.0.9"]],
     "rllib": [["torch==2.13.0"], ["ray[rllib]==2.61.0", "ale-py", "opencv-python-headless"]],
     "factory": [["torch==2.13.0"], ["sample-factory==2.1.1", "ale-py"]],
 }
-FLOAT32 = "fulltilt, float32"
-# The environment and the runner of each peer.
+# The environment and the runner of each peer. After a comma, a contestant's name has its variant.
 RUNNERS = {
     "d3rlpy": ("d3rlpy", "run_d3rlpy.py"),
     "bare PyTorch": ("d3rlpy", "run_bare_pytorch.py"),
     "Rejax": ("rejax", "run_rejax.py"),
     "RLlib": ("rllib", "run_rllib.py"),
     "Sample Factory": ("factory", "run_sample_factory.py"),
+    "sb3-contrib": ("contrib", "run_contrib.py"),
     "SBX": ("sb3", "run_baselines.py"),
     "Stable-Baselines3": ("sb3", "run_baselines.py"),
 }
@@ -58,6 +60,8 @@ class Work(NamedTuple):
     reduced: bool = False
     # The matrix products of one step, with a multiply-add as two operations.
     flops: float = 0
+    # Other ways to run fulltilt, with the operations of each.
+    variants: Mapping[str, float] = {}
 
 
 def passes(*widths: int, rows: int, forward: float, inputs: float, weights: float) -> float:
@@ -79,6 +83,13 @@ def rainbow_flops(first: float, rest: float, steps_per_update: int) -> float:
 actor = functools.partial(passes, 17, 256, 256, 6, rows=256, inputs=0)
 critic = functools.partial(passes, 23, 256, 256, 1, rows=256, inputs=0)
 TD3BC_FLOPS = actor(forward=1.5, weights=0.5) + critic(forward=4.5, inputs=0.5, weights=2)
+# Twelve Fisher products, each two passes forward and one back, and the gradient and the search.
+TRPO_FLOPS = passes(17, 100, 50, 6, rows=1, forward=29, inputs=0, weights=13)
+QPROP_FLOPS = (
+    TRPO_FLOPS
+    + passes(17, 100, 100, 1, rows=64, forward=2, inputs=0, weights=1)
+    + passes(17, 100, 50, 6, rows=64, forward=1, inputs=0, weights=0)
+)
 
 WORK = {
     "td3bc": offline("TD3+BC", 5_000, 600, TD3BC_FLOPS),
@@ -146,6 +157,14 @@ WORK = {
         flops=passes(17, 64, 64, 6, rows=1, forward=11, inputs=0, weights=10)
         + passes(17, 64, 64, 1, rows=1, forward=12, inputs=0, weights=10),
     ),
+    "trpo-halfcheetah": Work(
+        "TRPO on HalfCheetah-v5",
+        60_000,
+        40_000,
+        ("sb3-contrib", "sb3-contrib, stripped"),
+        flops=TRPO_FLOPS,
+        variants={f"Q-Prop {preset}": QPROP_FLOPS for preset in ("released", "unbiased")},
+    ),
     "ddpg-halfcheetah": Work(
         "DDPG 100x100 on HalfCheetah-v5",
         20_000,
@@ -171,14 +190,14 @@ def python_for(peer: str) -> Path:
 def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
     """The steady rate, and the seconds from starting the process to its end."""
     python, runner = Path(sys.executable), "run_fulltilt.py"
-    if who in RUNNERS:
-        python, runner = python_for(RUNNERS[who][0]), RUNNERS[who][1]
+    library, _, variant = who.partition(", ")
+    if library in RUNNERS:
+        python, runner = python_for(RUNNERS[library][0]), RUNNERS[library][1]
     with tempfile.TemporaryDirectory() as scratch:
         env = {
             **os.environ,
             "XDG_CACHE_HOME": scratch,
             "PJRT_NPROC": str(threads),
-            "BENCHMARK_PRECISION": "float32" if who == FLOAT32 else "auto",
         }
         command = [
             *OFFLINE * (who == "RLlib"),
@@ -187,6 +206,7 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
             work,
             f"--steps={steps}",
             f"--threads={threads}",
+            f"--variant={variant}",
         ]
         start = time.perf_counter()
         done = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
@@ -200,9 +220,8 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
 def measure(name: str) -> dict[str, tuple[list[float], float]]:
     """Each contestant's rates and wall time. A peer gets the thread count that suits it best."""
     work = WORK[name]
-    threads = dict.fromkeys(
-        ["fulltilt", *[FLOAT32] * (work.reduced and "bf16" in pages.machine())], CORES
-    )
+    variants = [*work.variants, *["float32"] * (work.reduced and "bf16" in pages.machine())]
+    threads = dict.fromkeys(["fulltilt", *(f"fulltilt, {x}" for x in variants)], CORES)
     for peer in work.peers:
         trials = {n: run(peer, name, work.short_steps * 2 // 3, n)[0] for n in {1, CORES}}
         threads[peer] = max(trials, key=trials.__getitem__)
@@ -240,6 +259,7 @@ def main(names: list[str]) -> None:
         rates = {who: statistics.median(result[0]) for who, result in results.items()}
         for who, (turns, seconds) in results.items():
             ratios = (f"**{rates[who] / rates[peer]:.2f}x** {peer}" for peer in work.peers)
+            flops = work.variants.get(who.partition(", ")[2], work.flops)
             digits = int(rates[who] < 100)
             middle, low, high = (f"{x:,.{digits}f}" for x in (rates[who], min(turns), max(turns)))
             rows.append(
@@ -247,8 +267,8 @@ def main(names: list[str]) -> None:
                     work.title,
                     who,
                     f"{middle} ({low} to {high})",
-                    "" if who in work.peers else ", ".join(ratios),
-                    f"{work.flops * rates[who] / peak:.0%}",
+                    "" if who in work.peers else "; ".join(ratios),
+                    f"{flops * rates[who] / peak:.0%}",
                     f"{seconds:.0f} s for {work.realistic_steps:,}",
                     machine if who == "fulltilt" else "",
                 ]

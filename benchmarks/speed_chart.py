@@ -13,9 +13,12 @@ def draw(table: list[Row], out: Path) -> None:
     heights = [len(rates) for rates in workloads.values()]
     figure = Figure(figsize=(7.5, 0.27 * sum(heights) + 0.4 * len(heights)), layout="constrained")
     panels = figure.subplots(len(workloads), height_ratios=heights, squeeze=False)[:, 0]
-    colours = {"fulltilt": "#d9480f", "fulltilt, float32": "#f4a582"}
     for axes, (title, rates) in zip(panels, workloads.items(), strict=True):
-        bars = axes.barh(list(rates), rates.values(), color=[colours.get(n, "0.65") for n in rates])
+        colours = [
+            "#d9480f" if who == "fulltilt" else "#f4a582" if "fulltilt" in who else "0.65"
+            for who in rates
+        ]
+        bars = axes.barh(list(rates), rates.values(), color=colours)
         axes.bar_label(bars, fmt="{:,g}", padding=4)
         axes.set_title(f"{title}: steps a second", loc="left", fontsize=10, fontweight="bold")
         axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values())))

@@ -14,7 +14,8 @@ KEY = jax.random.key(0)
 
 
 def start(algo, action_space):
-    return algo.init(KEY, Task(ObservationSpec.of(box(1)), ActionSpec.of(action_space), 1000))
+    task = Task(ObservationSpec.of(box(1)), ActionSpec.of(action_space), 1000)
+    return jax.jit(lambda key: algo.init(key, task))(KEY)
 
 
 def batch_of(action):

@@ -33,6 +33,9 @@ def small(name, **changes):
     if name in ("vtrace", "vmpo", "r2d2"):
         wanted = SMALL | {"num_envs": 4, "batch_size": 4, "rollout_length": 4, "memory_size": 4}
         wanted |= {"burn_in": 2, "updates_per_step": 0.125}
+    if name in ("vpg", "trpo", "qprop", "ipg", "stein"):
+        wanted = SMALL | {"num_envs": 2, "rollout_length": 8, "critic_hidden": (8, 8)}
+        wanted |= {"phi_hidden": (8, 8), "phi_steps": 2}
     known = {field.name for field in settings.fields(algos.named(name))}
     return algos.named(name)(**{k: v for k, v in wanted.items() if k in known} | changes)
 
@@ -128,9 +131,10 @@ class Tally(Algorithm):
     buffer_size: int = 1000
     updates_per_step: float = 1.0
     learning_starts: int = 0
+    early: bool = False
 
     def plan(self):
-        stage = FromReplay(self.update, 2, 0.9, self.updates_per_step)
+        stage = FromReplay(self.update, 2, 0.9, self.updates_per_step, early=self.early)
         return Plan(
             (stage,), self.num_envs, self.rollout_length, self.buffer_size, self.learning_starts
         )

@@ -19,6 +19,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("work")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--variant", default="")
     return parser.parse_args()
 
 

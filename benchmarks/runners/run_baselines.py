@@ -4,21 +4,11 @@ import sbx
 import stable_baselines3 as sb3
 import torch
 from common import Stopwatch, arguments, report
-from stable_baselines3.common.callbacks import BaseCallback
+from sb3_callback import Tick
 
 args = arguments()
 torch.set_num_threads(args.threads)
 watch = Stopwatch(args.steps)
-
-
-class Tick(BaseCallback):
-    """Reads the clock where a rollout starts, so that each interval holds its updates."""
-
-    def _on_rollout_start(self) -> None:
-        watch.tick(self.num_timesteps)
-
-    def _on_step(self) -> bool:
-        return True
 
 
 MODELS = {
@@ -28,5 +18,5 @@ MODELS = {
         "MlpPolicy", "HalfCheetah-v5", batch_size=64, policy_kwargs={"net_arch": [100, 100]}, seed=0
     ),
 }
-MODELS[args.work]().learn(args.steps, callback=Tick())
+MODELS[args.work]().learn(args.steps, callback=Tick(watch))
 report(watch.rate())

@@ -1,7 +1,5 @@
 """fulltilt through its public interface, with the warm-up of the peers and no evaluation."""
 
-import os
-
 from common import Stopwatch, arguments, report, synthetic_log
 
 import fulltilt as ft
@@ -27,6 +25,10 @@ WORK = {
     "sac-pendulum": lambda: (ft.SAC(learning_starts=100), "Pendulum-v1"),
     "ppo-cartpole": lambda: (ft.PPO(), "CartPole-v1"),
     "ppo-halfcheetah": lambda: (ft.PPO(), "HalfCheetah-v5"),
+    "trpo-halfcheetah": lambda: (
+        ft.QProp.preset(args.variant.removeprefix("Q-Prop ")) if args.variant else ft.TRPO(),
+        "HalfCheetah-v5",
+    ),
     "ddpg-halfcheetah": lambda: (
         ft.DDPG(hidden=(100, 100), batch_size=64, learning_starts=100),
         "HalfCheetah-v5",
@@ -36,7 +38,7 @@ watch = Stopwatch(args.steps)
 ft.train(
     *WORK[args.work](),
     steps=args.steps,
-    precision=os.environ.get("BENCHMARK_PRECISION", "auto"),
+    precision=args.variant if args.variant in ("float32", "bfloat16") else "auto",
     twin=not args.work.startswith("vtrace"),
     eval_every=0,
     log_every=args.steps // 8,

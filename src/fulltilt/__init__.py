@@ -12,15 +12,20 @@ if TYPE_CHECKING:
     from fulltilt.algos.ddpg import DDPG as DDPG
     from fulltilt.algos.dqn import DQN as DQN
     from fulltilt.algos.dt import DT as DT
+    from fulltilt.algos.ipg import IPG as IPG
     from fulltilt.algos.iql import IQL as IQL
     from fulltilt.algos.ppo import PPO as PPO
+    from fulltilt.algos.qprop import QProp as QProp
     from fulltilt.algos.r2d2 import R2D2 as R2D2
     from fulltilt.algos.rainbow import Rainbow as Rainbow
     from fulltilt.algos.rebrac import ReBRAC as ReBRAC
     from fulltilt.algos.sac import SAC as SAC
+    from fulltilt.algos.stein import Stein as Stein
     from fulltilt.algos.td3 import TD3 as TD3
     from fulltilt.algos.td3bc import TD3BC as TD3BC
+    from fulltilt.algos.trpo import TRPO as TRPO
     from fulltilt.algos.vmpo import VMPO as VMPO
+    from fulltilt.algos.vpg import VPG as VPG
     from fulltilt.algos.vtrace import VTrace as VTrace
     from fulltilt.core.errors import InputError as InputError
     from fulltilt.data.dataset import Dataset as Dataset
@@ -48,15 +53,20 @@ _HOMES = {
     "DDPG": "algos.ddpg",
     "DQN": "algos.dqn",
     "DT": "algos.dt",
+    "IPG": "algos.ipg",
     "IQL": "algos.iql",
     "PPO": "algos.ppo",
+    "QProp": "algos.qprop",
     "R2D2": "algos.r2d2",
     "Rainbow": "algos.rainbow",
     "ReBRAC": "algos.rebrac",
     "SAC": "algos.sac",
+    "Stein": "algos.stein",
     "TD3": "algos.td3",
     "TD3BC": "algos.td3bc",
+    "TRPO": "algos.trpo",
     "VMPO": "algos.vmpo",
+    "VPG": "algos.vpg",
     "VTrace": "algos.vtrace",
     "InputError": "core.errors",
     "Dataset": "data.dataset",

@@ -1,5 +1,8 @@
 """What an algorithm is shown, and when."""
 
+import threading
+
+import jax
 import numpy as np
 import pytest
 from toys import SMALL, Bandit, Counter, JaxCounter, Tally, Witness, box, train
@@ -41,6 +44,7 @@ def test_memory_extras_and_two_kinds_of_stage(source):
     [
         ({"updates_per_step": 0.3, "learning_starts": 10}, 50, 12),
         ({"updates_per_step": 2, "num_envs": 3, "rollout_length": 4}, 60, 120),
+        ({"rollout_length": 10, "early": True}, 50, 40),
     ],
 )
 def test_updates_are_counted_for_each_step_of_any_environment(source, settings, steps, updates):
@@ -57,6 +61,28 @@ def test_the_policy_trails_by_no_more_than_the_lag(source, lag, most):
     actions = train(Tally(), source, 200, lag=lag, log_every=13).dataset().actions[:, 0]
     behind = np.arange(200) - np.round(1000 * actions)
     assert (behind.min(), behind.max()) == (0, most)
+
+
+def test_an_early_stage_runs_while_the_rollout_is_collected_and_never_sees_it():
+    meeting, newest = threading.Barrier(2, timeout=20), []
+
+    class Meeting(Counter):
+        def step(self, action):
+            if self.count in (4, 8):
+                meeting.wait()
+            return super().step(action)
+
+    class Early(Tally):
+        def update(self, state, batch, key):
+            jax.debug.callback(
+                lambda x: (newest.append(x.max()), meeting.wait()), batch.observation
+            )
+            return state, {}
+
+    train(Early(rollout_length=4, updates_per_step=0.25, early=True), Meeting(99), 12, lag=0)
+    assert len(newest) == 2
+    assert newest[0] < 4
+    assert newest[1] < 8
 
 
 def test_a_lag_shorter_than_one_round_of_updates_is_refused():

@@ -15,6 +15,7 @@ from toys import (
     Witness,
     assert_same_arrays,
     checkpoint,
+    small,
     train,
 )
 
@@ -48,6 +49,7 @@ CASES = {
     "td3-lagged": (ft.TD3(**SMALL, num_envs=2), "Pendulum-v1", {"twin": False}),
     "ddpg-in-order": (ft.DDPG(**SMALL), "Pendulum-v1", {"twin": False, "lag": 0}),
     "ppo-mujoco": (ft.PPO(**SMALL_PPO, **NORMALISED, num_envs=2), "Hopper-v5", {}),
+    "qprop-overlapped": (small("qprop", critic_first=True), "Pendulum-v1", {"twin": False}),
     "memory-vector": (Witness(), two_counters, {"lag": 30}),
     "memory-fused": (Witness(), JaxCounter(7), {}),
 }

@@ -35,6 +35,7 @@ def exported(run):
         *[(small(name), box(3), THREE) for name in ("dqn", "ppo", "cql")],
         *[(small(name), box(3), GRID) for name in ("ppo", "bc", "bcq")],
         (small("ppo", normalise_observations=True), FAR, UNEVEN),
+        *[(small(name, num_envs=1), box(3), UNEVEN) for name in ("qprop", "stein")],
         (small("vmpo", num_envs=1), box(3), UNEVEN),
         (small("r2d2", memory="none", num_envs=1), box(3), THREE),
         (small("vtrace", torso="resnet", num_envs=1), NESTED, GRID),

@@ -111,7 +111,7 @@ class PPO(Algorithm):
     learning_rate: settings.LearningRate = 3e-4
     anneal_learning_rate: settings.AnnealLearningRate = False
     gamma: settings.Gamma = 0.99
-    gae_lambda: Annotated[float, Setting("Decay of the advantage's trace.", high=1)] = 0.95
+    gae_lambda: settings.GaeLambda = 0.95
     num_envs: settings.NumEnvs = 1
     rollout_length: settings.RolloutLength = 2048
     minibatch_size: Annotated[int, Setting("Steps in each update.", low=2)] = 64

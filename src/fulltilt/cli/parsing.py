@@ -68,7 +68,7 @@ class Parser(argparse.ArgumentParser):
                 details = {"choices": choices}
             elif origin is tuple:
                 details["nargs"] = "+"
-                shown = " ".join(map(str, field.default)) or None
+                shown = " ".join(map(str, field.default or ())) or None
             text = field.setting.help + ("" if shown is None else f" Default: {shown}.")
             flag = "--" + field.name.replace("_", "-")
             group.add_argument(flag, help=text.replace("%", "%%"), **details)

@@ -17,6 +17,8 @@ from fulltilt.core.spaces import ObservationSpec
 Metrics = dict[str, Array]
 # Under this name a prioritised stage returns, among its metrics, a new priority for each row.
 PRIORITY = "priority"
+# A row of the log has the sum of a metric whose name ends so, and the mean of any other.
+COUNT = "_count"
 
 
 class Statistics(NamedTuple):
@@ -48,6 +50,7 @@ class FromReplay:
     update: Callable[[Any, Any, PRNGKeyArray], tuple[Any, Metrics]]
     batch_size: int
     gamma: float
+    # In calls of `update`.
     updates_per_step: float = 1.0
     n_step: int = 1
     # Whether the batch has these fields.
@@ -55,6 +58,10 @@ class FromReplay:
     return_to_go: bool = False
     # Replay is then sampled by priority. A dataset, and replay that is mixed with one, never is.
     prioritised: bool = False
+    # A call may cut its batch up, and take a gradient step on each of so many pieces.
+    gradient_steps: int = 1
+    # The stage runs before the iteration's rollout is stored, so it need not wait for that.
+    early: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,11 @@ class Plan:
     @property
     def sequences(self) -> FromSequences | None:
         return next((stage for stage in self.stages if isinstance(stage, FromSequences)), None)
+
+    @property
+    def early(self) -> list[int]:
+        """The indices of the stages that are."""
+        return [i for i, x in enumerate(self.stages) if isinstance(x, FromReplay) and x.early]
 
     @property
     def on_policy(self) -> bool:

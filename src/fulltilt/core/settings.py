@@ -90,6 +90,7 @@ AnnealLearningRate = Annotated[
     bool, Setting("Lower the learning rate linearly over the planned steps.")
 ]
 Gamma = Annotated[float, Setting("Discount of future rewards.", high=1)]
+GaeLambda = Annotated[float, Setting("Decay of the advantage's trace.", high=1)]
 Tau = Annotated[float, Setting("Share by which a target network moves at each move.", high=1)]
 MaxGradNorm = Annotated[float, Setting("Limit on the norm of the gradient (0: none).")]
 BufferSize = Annotated[

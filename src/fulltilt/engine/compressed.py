@@ -43,7 +43,7 @@ class CompressedLoop(SteppedLoop):
 
     def block(self, learner: Learner, batches: Any, count: Array) -> tuple[Learner, Any]:
         schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages
-        done, due = (schedule.updates_by(stage, learner.iteration + n) for n in (0, count))
+        done, due = (schedule.calls_by(stage, learner.iteration + n) for n in (0, count))
 
         def update(counter: Array, carried: Any) -> Any:
             state, totals, priorities = carried

@@ -88,7 +88,7 @@ def configure(
 
 def _is_small(program: Program) -> bool:
     """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
-    rows = max(map(program.schedule.rows, program.schedule.plan.stages))
+    rows = program.schedule.rows(program.schedule.busiest)
     return rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
 
 

@@ -95,7 +95,7 @@ class HostReplay:
             np.int32(count),
         )
         (batches, slots, expiry), oldest = jax.device_get((drawn, oldest))
-        base, done, due = (schedule.updates_by(self._stage, first + n) for n in (-within, 0, count))
+        base, done, due = (schedule.calls_by(self._stage, first + n) for n in (-within, 0, count))
         part = slice(done - base, due - base)
         feedback.slots[part], feedback.expiry[part] = slots[: due - done], expiry[: due - done]
         self._rooms.reverse()
@@ -139,7 +139,7 @@ class HostReplay:
             )
             ring, ticks = carried[0].add(new, self._stage), jnp.uint32((first + index + 1) * length)
             base, done, due = (
-                schedule.updates_by(self._stage, first + n) for n in (0, index, index + 1)
+                schedule.calls_by(self._stage, first + n) for n in (0, index, index + 1)
             )
 
             def draw(counter: Array, drawn: Any) -> Any:

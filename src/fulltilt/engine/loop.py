@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fulltilt.core.algorithm import COUNT
 from fulltilt.engine import backend
 from fulltilt.engine.program import Learner, Program, Totals
 from fulltilt.replay.ring import Ring
@@ -32,7 +33,9 @@ class Report(NamedTuple):
             means = {"episode_return": returns / count, "episode_length": lengths / count}
         for sums, calls in self.stages:
             if calls:
-                means |= {name: float(total) / int(calls) for name, total in sums.items()}
+                means |= {
+                    k: float(v) / (1 if k.endswith(COUNT) else int(calls)) for k, v in sums.items()
+                }
         return {**means, **self.others}
 
 

@@ -161,13 +161,23 @@ class Program:
         return jax.lax.cond(tick < -(-plan.random_steps // plan.num_envs), random, chosen)
 
     def learn(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
-        """Store the rollout, then run each stage: on its one of `batches`, if those are given."""
+        """One iteration. Each stage has its one of `batches`, if those are given."""
+        return self.learn_from(self.learn_early(learner, batches), rollout, batches)
+
+    def learn_early(self, learner: Learner, batches: Any = None) -> Learner:
+        for index in self.schedule.plan.early:
+            learner = self._run_stage(index, learner, batches and batches[index])
+        return learner
+
+    def learn_from(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
+        """Store the rollout, and run the stages that are not early."""
         if learner.replay is not None and rollout is not None:
             replay = learner.replay.add(self.to_store(rollout), self.schedule.plan.sequences)
             learner = learner._replace(replay=replay)
         for index, stage in enumerate(self.schedule.plan.stages):
-            given = batches and batches[index] if isinstance(stage, FromReplay) else rollout
-            learner = self._run_stage(index, learner, given)
+            if index not in self.schedule.plan.early:
+                given = batches and batches[index] if isinstance(stage, FromReplay) else rollout
+                learner = self._run_stage(index, learner, given)
         return learner._replace(iteration=learner.iteration + 1)
 
     def picks(self, iteration: Any, seed: Any, data: Ring) -> list[sampling.Picks]:
@@ -242,7 +252,7 @@ class Program:
         if self.schedule.offline or not isinstance(stage, FromReplay):
             state, totals, priorities = update(learner.iteration, carried)
         else:
-            done, due = (self.schedule.updates_by(stage, learner.iteration + i) for i in range(2))
+            done, due = (self.schedule.calls_by(stage, learner.iteration + i) for i in range(2))
             state, totals, priorities = jax.lax.fori_loop(done, due, update, carried)
         return learner._replace(
             state=state,

@@ -10,6 +10,8 @@ from fulltilt.core.errors import InputError
 
 DEFAULT_LAG = 64
 
+Stage = FromReplay | FromRollout
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -30,12 +32,17 @@ class Schedule:
         plan = self.plan
         if plan.on_policy and plan.unrolls:
             return plan.unrolls
-        return min(stage.batch_size or plan.num_envs for stage in plan.stages)
+        return min(_batch_size(stage) or plan.num_envs for stage in plan.stages)
 
-    def rows(self, stage: FromReplay | FromRollout) -> int:
+    def rows(self, stage: Stage) -> int:
         """The steps in one update."""
         span = stage.burn_in + stage.length if isinstance(stage, FromSequences) else 1
-        return (stage.batch_size or self.steps_per_iteration) * span
+        return (_batch_size(stage) or self.steps_per_iteration) * span
+
+    @property
+    def busiest(self) -> Stage:
+        """The stage that learns from the most rows in an iteration."""
+        return max(self.plan.stages, key=lambda x: self.rate(x) * x.gradient_steps * self.rows(x))
 
     @property
     def steps_per_iteration(self) -> int:
@@ -48,18 +55,16 @@ class Schedule:
     def iterations_for(self, steps: int) -> int:
         return -(-steps // self.steps_per_iteration)
 
-    def rate(self, stage: FromReplay | FromRollout) -> Fraction:
-        """Gradient steps in each iteration, once the stage has started."""
-        if isinstance(stage, FromRollout):
-            return Fraction(stage.gradient_steps)
-        if self.offline:
+    def rate(self, stage: Stage) -> Fraction:
+        """Calls in each iteration, once the stage has started."""
+        if self.offline or isinstance(stage, FromRollout):
             return Fraction(1)
-        return Fraction(stage.updates_per_step).limit_denominator(10_000) * self.steps_per_iteration
+        return Fraction(stage.updates_per_step * self.steps_per_iteration).limit_denominator(10_000)
 
-    def updates_by(self, stage: FromReplay | FromRollout, iterations: Any) -> Any:
-        """A stage's updates in the first `iterations`. A fractional rate is spread evenly."""
+    def calls_by(self, stage: Stage, iterations: Any) -> Any:
+        """A stage's calls in the first `iterations`. A fractional rate is spread evenly."""
         if isinstance(stage, FromReplay):
-            first = self.first_replay_iteration
+            first = self.first_replay_iteration + (stage.early and not self.offline)
             iterations = (iterations > first) * (iterations - first)
         # In this order no product passes int32 before the result does.
         rate = self.rate(stage)
@@ -69,7 +74,7 @@ class Schedule:
 
     def updates_after(self, iterations: int) -> int:
         """Those of the stage that takes the most, which is the critic's where they differ."""
-        return max(self.updates_by(stage, iterations) for stage in self.plan.stages)
+        return max(self.calls_by(x, iterations) * x.gradient_steps for x in self.plan.stages)
 
     @property
     def least_lag(self) -> int:
@@ -94,4 +99,11 @@ class Schedule:
 
     @property
     def _fastest(self) -> Fraction:
-        return max(map(self.rate, self.plan.stages))
+        return max(self.rate(stage) * stage.gradient_steps for stage in self.plan.stages)
+
+
+def _batch_size(stage: Stage) -> int | None:
+    """Of one gradient step."""
+    if isinstance(stage, FromReplay):
+        return stage.batch_size // stage.gradient_steps
+    return stage.batch_size

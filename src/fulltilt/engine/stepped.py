@@ -2,7 +2,8 @@
 
 Iterations are grouped in rounds, which are counted from the start of the run. While the learner
 takes one round, a collector gathers the next. With no lag, a round is one iteration and the host
-waits for it. With actors, a round is one iteration too, and the collector is the inference server.
+waits for it, though its early stages run while it is collected. With actors, a round is one
+iteration too, and the collector is the inference server.
 """
 
 from collections import deque
@@ -42,7 +43,13 @@ class SteppedLoop(Loop):
         self.round = self._round_length(lag) if lag else 1
         self._in_flight = 2 if lag or schedule.actors else 1
         self.collector = make_collector(self.round, self._in_flight)
-        self._thread = ThreadPoolExecutor(1, "fulltilt-learner") if self._in_flight > 1 else None
+        # Its thread starts with the first work that it is given.
+        self._thread = ThreadPoolExecutor(1, "fulltilt-learner")
+        self._compiled_early: Any = None
+        if schedule.plan.early and self._in_flight == 1 and not program.compress:
+            self._compiled_early = backend.compile_for(
+                device, program.learn_early, self.shapes, donate=True
+            )
         self.input_shapes = self._set_up()
         self.compiled_block = backend.compile_for(
             device, self.block, self.shapes, self.input_shapes, np.int32(0), donate=True
@@ -58,7 +65,8 @@ class SteppedLoop(Loop):
                 lambda x: jax.lax.dynamic_slice_in_dim(x, index * self.length, self.length),
                 rollouts,
             )
-            return self.program.learn(learner, rollout)
+            learn = self.program.learn_from if self._compiled_early else self.program.learn
+            return learn(learner, rollout)
 
         learner = jax.lax.fori_loop(0, count, iteration, learner)
         return learner, self._policy_copy(learner)
@@ -67,9 +75,12 @@ class SteppedLoop(Loop):
         end, pending = self.iteration + iterations, deque[Future]()
         while self.iteration < end:
             count = min(end - self.iteration, self.round - self.iteration % self.round)
+            early = self._compiled_early and self._thread.submit(self._learn_early)
             work = self._prepare(self.collector.collect(self.iteration, count), count)
             self.iteration += count
-            if self._thread is None:
+            if early:
+                self.collector.wait(early)
+            if self._in_flight == 1:
                 with self.clock.phase("learner"):
                     self._take(work, count, self.iteration)
             else:
@@ -104,8 +115,7 @@ class SteppedLoop(Loop):
         self.collector.clear_totals()
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
 
     def _round_length(self, lag: int) -> int:
         return self.program.schedule.round_length(lag)
@@ -121,6 +131,9 @@ class SteppedLoop(Loop):
     def _learn(self, work: Any, count: int) -> list[Array]:
         self.learner, policy = self.compiled_block(self.learner, work, np.int32(count))
         return policy
+
+    def _learn_early(self) -> None:
+        self.learner = jax.block_until_ready(self._compiled_early(self.learner))
 
     def _take(self, work: Any, count: int, end: int) -> None:
         policy = jax.block_until_ready(self._learn(work, count))

@@ -104,3 +104,15 @@ def returns_so_far(
         return jnp.where(row[1], 0.0, total), total
 
     return jax.lax.scan(later, before, (reward, ended))
+
+
+def episode_times(
+    before: Float[Array, "..."], first: Bool[Array, "time ..."]
+) -> tuple[Array, Array]:
+    """The steps since each episode began: what is carried on, and each row."""
+
+    def later(time: Array, starts: Array) -> tuple[Array, Array]:
+        time = jnp.where(starts, 0.0, time)
+        return time + 1, time
+
+    return jax.lax.scan(later, before, first)

@@ -8,6 +8,7 @@ from typing import Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.products import head_product, product
@@ -30,6 +31,9 @@ def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 class Layer(eqx.Module):
     weight: Array
     bias: Array
+
+    def redrawn(self, draw: Initializer, key: PRNGKeyArray) -> "Layer":
+        return Layer(draw(key, self.weight.shape), jnp.zeros_like(self.bias))
 
 
 def dense(key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None = None) -> Layer:
@@ -98,3 +102,11 @@ class MLP(eqx.Module):
             x = normalised(x) if self.layer_norm else x
         x = head_product(x, self.head.weight) + self.head.bias[None]
         return x.reshape(*batch_shape, x.shape[-1])
+
+
+def redrawn(mlp: MLP, draw: Initializer, key: PRNGKeyArray) -> MLP:
+    """With zero biases, and weights from one of JAX's initialisers."""
+    *keys, head_key = jax.random.split(key, len(mlp.hidden) + 1)
+    hidden = tuple(x.redrawn(draw, k) for x, k in zip(mlp.hidden, keys, strict=True))
+    head = Layer(mlp.head.weight.T, mlp.head.bias).redrawn(draw, head_key)
+    return eqx.tree_at(lambda x: (x.hidden, x.head), mlp, (hidden, Layer(head.weight.T, head.bias)))

@@ -58,3 +58,9 @@ def track(target: Net, online: Net, share: ArrayLike) -> Net:
 
 def copy_if(due: Array, target: Net, online: Net) -> Net:
     return jax.lax.cond(due, lambda: online, lambda: target)
+
+
+def if_finite(new: Net, old: Net) -> tuple[Net, Array]:
+    """`new` if every value of it is finite, and else `old`. Second comes which."""
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
+    return copy_if(finite, old, new), finite
