@@ -26,16 +26,21 @@ def convolved(layer, x, kernel, stride, padding):
 
 
 @pytest.mark.parametrize("torso", ["canonical", "data-efficient"])
-def test_products_of_patches_are_convolutions(torso):
-    @jax.jit
-    def both(x):
-        net = Convolutions(*x.shape[1:], torso, KEY)
-        got = net(x)
+def test_values_and_gradients_are_those_of_convolutions(torso):
+    def plain(net, x):
         for layer, step in zip(net.layers, net.steps, strict=True):
             x = jax.nn.relu(convolved(layer, x, *step, "VALID"))
-        return got, x.reshape(2, -1)
+        return x.reshape(2, -1)
 
-    np.testing.assert_allclose(*both(np.random.default_rng(0).random((2, 52, 84, 2))), atol=1e-5)
+    @jax.jit
+    def both(x):
+        net, found = Convolutions(*x.shape[1:], torso, KEY), []
+        for way in (Convolutions.__call__, plain):
+            values, pull = jax.vjp(way, net, x)
+            found.append(ravel_pytree((way(net, x), values, pull(values)))[0])
+        return found
+
+    np.testing.assert_allclose(*both(np.random.default_rng(0).random((2, 52, 84, 2))), 1e-4, 1e-5)
 
 
 def test_a_large_batch_in_pieces_has_the_values_and_the_gradient_of_the_whole():

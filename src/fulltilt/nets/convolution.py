@@ -1,8 +1,10 @@
-"""The image encoder of Mnih et al. (2015), with each convolution as one matrix product.
+"""The image encoder of Mnih et al. (2015).
 
-XLA's own convolution is several times slower on a CPU once it is inside a compiled loop.
+On a CPU, the gradients of XLA's own convolution are ten times slower inside a compiled loop than
+matrix products on patches. Where no gradient is taken, it is twice as fast as cutting patches.
 """
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -10,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fulltilt.nets import products
 from fulltilt.nets.mlp import Layer, dense, relu
-from fulltilt.nets.products import head_product, slim_product
 
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
@@ -51,11 +53,38 @@ def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> L
 
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
-    x = patches(images, kernel, stride)
     # With lines as short as a first layer's, XLA rounds patches far slower than it multiplies them.
-    multiply = slim_product if images.shape[-1] >= _FEWEST_REDUCED_CHANNELS else head_product
-    rows = multiply(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
-    return rows.reshape(*x.shape[:-1], len(layer.bias))
+    if products.reduced() and images.shape[-1] >= _FEWEST_REDUCED_CHANNELS:
+        sums = _by_patches(layer.weight, images, kernel, stride, products.slim_product)
+    else:
+        sums = (_by_patches if kernel == stride else _whole)(layer.weight, images, kernel, stride)
+    return sums + layer.bias[None, None, None]
+
+
+def _by_patches(
+    weight: Array,
+    images: Array,
+    kernel: int,
+    stride: int,
+    multiply: Callable = products.head_product,
+) -> Array:
+    x = patches(images, kernel, stride)
+    return multiply(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], len(weight))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _whole(weight: Array, images: Array, kernel: int, stride: int) -> Array:
+    tiles = weight.T.reshape(kernel // stride, kernel // stride, stride, stride, -1)
+    square = tiles.swapaxes(1, 2).reshape(kernel, kernel, -1, len(weight))
+    return jax.lax.conv_general_dilated(
+        images, square, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+_whole.defvjp(
+    lambda weight, images, *step: jax.vjp(lambda w, x: _by_patches(w, x, *step), weight, images),
+    lambda kernel, stride, pull, cotangent: pull(cotangent),
+)
 
 
 def in_pieces(features: Callable[[Array], Array], images: Array) -> Array:

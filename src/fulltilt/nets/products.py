@@ -29,8 +29,12 @@ def precision(name: str) -> Iterator[None]:
         _precision.reset(token)
 
 
+def reduced() -> bool:
+    return _precision.get() == "bfloat16"
+
+
 def product(x: Float[Array, "rows in"], weight: Float[Array, "in out"]) -> Float[Array, "rows out"]:
-    if _precision.get() == "bfloat16" and min(len(x), *weight.shape) >= _SMALLEST_REDUCED:
+    if reduced() and min(len(x), *weight.shape) >= _SMALLEST_REDUCED:
         return _reduced_product(x, weight)
     return _full_product(x, weight)
 
@@ -42,8 +46,12 @@ def head_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> 
 
 def slim_product(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Array:
     """A large product with one short side, such as a convolution's or that of a small batch."""
-    rows, reduced = x.shape[0], _precision.get() == "bfloat16"
-    if reduced and rows * weight.size >= _SMALLEST_REDUCED**3 and min(rows, *weight.shape) >= _SLIM:
+    rows = x.shape[0]
+    if (
+        reduced()
+        and rows * weight.size >= _SMALLEST_REDUCED**3
+        and min(rows, *weight.shape) >= _SLIM
+    ):
         return _reduced_slim_product(x, weight)
     return head_product(x, weight)
 
