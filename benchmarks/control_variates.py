@@ -3,17 +3,15 @@
 Each run has one core to itself, so that as many run at once as there are cores.
 """
 
-import os
-import queue
+import functools
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import pages
 from matplotlib.figure import Figure
-from training import summary, trained
+from training import one_to_a_core, summary, trained
 
 from fulltilt.runs import metrics
 
@@ -75,18 +73,6 @@ def curve(name: str, method: str, seed: int) -> Curve:
     return Curve(metrics.read(folder / "metrics.csv"), summary(folder)["wall_seconds"])
 
 
-def curves(name: str) -> dict[str, list[Curve]]:
-    cores = queue.SimpleQueue()
-    for core in os.sched_getaffinity(0):
-        cores.put(core)
-    # A thread's children inherit its core.
-    with ThreadPoolExecutor(
-        cores.qsize(), initializer=lambda: os.sched_setaffinity(0, {cores.get()})
-    ) as pool:
-        runs = {m: [pool.submit(curve, name, m, s) for s in SEEDS] for m in STUDIES[name].methods}
-    return {method: [run.result() for run in futures] for method, futures in runs.items()}
-
-
 def draw(name: str, results: dict[str, list[Curve]]) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
@@ -131,6 +117,6 @@ def tabulate(name: str, results: dict[str, list[Curve]]) -> None:
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or STUDIES:
-        results = curves(name)
+        results = one_to_a_core(functools.partial(curve, name), STUDIES[name].methods, SEEDS)
         tabulate(name, results)
         draw(name, results)

@@ -2,8 +2,11 @@
 
 import json
 import os
+import queue
 import subprocess
 import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pages
@@ -40,3 +43,16 @@ def score(folder: Path, env: str | None, episodes: int = 100) -> float:
         flags = [f"--episodes={episodes}", "--seed=1000", *([f"--env={env}"] if env else [])]
         result.write_text(fulltilt("eval", folder, *flags, "--json"))
     return json.loads(result.read_text())["mean"]
+
+
+def one_to_a_core(run: Callable, methods: Iterable[str], seeds: Sequence[int]) -> dict[str, list]:
+    """`run(method, seed)` for all of them, with each run on a core of its own."""
+    cores = queue.SimpleQueue()
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+    # A thread's children inherit its core.
+    with ThreadPoolExecutor(
+        cores.qsize(), initializer=lambda: os.sched_setaffinity(0, {cores.get()})
+    ) as pool:
+        runs = {method: [pool.submit(run, method, seed) for seed in seeds] for method in methods}
+    return {method: [future.result() for future in futures] for method, futures in runs.items()}

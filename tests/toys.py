@@ -20,6 +20,7 @@ from fulltilt.runs.options import Options
 
 SMALL = {"hidden": (16,), "batch_size": 8, "learning_starts": 20, "buffer_size": 200}
 SMALL_PPO = {"hidden": (16,), "rollout_length": 16, "minibatch_size": 8, "epochs": 2}
+PLANNERS = ("ria", "cadm", "tmcl")
 
 
 def box(size, low=-np.inf, high=np.inf):
@@ -36,6 +37,10 @@ def small(name, **changes):
     if name in ("vpg", "trpo", "qprop", "ipg", "stein"):
         wanted = SMALL | {"num_envs": 2, "rollout_length": 8, "critic_hidden": (8, 8)}
         wanted |= {"phi_hidden": (8, 8), "phi_steps": 2}
+    if name in PLANNERS:
+        wanted = SMALL | {"num_envs": 2, "rollout_length": 8, "encoder_hidden": (8,), "members": 2}
+        wanted |= {"hidden": (8, 8), "context_size": 3, "context_steps": 2, "horizon": 3}
+        wanted |= {"candidates": 8, "elites": 2, "updates_per_iteration": 3, "mediators": 4}
     known = {field.name for field in settings.fields(algos.named(name))}
     return algos.named(name)(**{k: v for k, v in wanted.items() if k in known} | changes)
 

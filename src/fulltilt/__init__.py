@@ -3,10 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fulltilt.envs import varied as _varied
+
 if TYPE_CHECKING:
     from fulltilt.algos.awac import AWAC as AWAC
     from fulltilt.algos.bc import BC as BC
     from fulltilt.algos.bcq import BCQ as BCQ
+    from fulltilt.algos.cadm import CaDM as CaDM
     from fulltilt.algos.calql import CalQL as CalQL
     from fulltilt.algos.cql import CQL as CQL
     from fulltilt.algos.ddpg import DDPG as DDPG
@@ -19,10 +22,12 @@ if TYPE_CHECKING:
     from fulltilt.algos.r2d2 import R2D2 as R2D2
     from fulltilt.algos.rainbow import Rainbow as Rainbow
     from fulltilt.algos.rebrac import ReBRAC as ReBRAC
+    from fulltilt.algos.ria import RIA as RIA
     from fulltilt.algos.sac import SAC as SAC
     from fulltilt.algos.stein import Stein as Stein
     from fulltilt.algos.td3 import TD3 as TD3
     from fulltilt.algos.td3bc import TD3BC as TD3BC
+    from fulltilt.algos.tmcl import TMCL as TMCL
     from fulltilt.algos.trpo import TRPO as TRPO
     from fulltilt.algos.vmpo import VMPO as VMPO
     from fulltilt.algos.vpg import VPG as VPG
@@ -43,11 +48,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+_varied.register()
+
 # Imported on first use, so that `fulltilt --help` does not load JAX.
 _HOMES = {
     "AWAC": "algos.awac",
     "BC": "algos.bc",
     "BCQ": "algos.bcq",
+    "CaDM": "algos.cadm",
     "CalQL": "algos.calql",
     "CQL": "algos.cql",
     "DDPG": "algos.ddpg",
@@ -60,10 +68,12 @@ _HOMES = {
     "R2D2": "algos.r2d2",
     "Rainbow": "algos.rainbow",
     "ReBRAC": "algos.rebrac",
+    "RIA": "algos.ria",
     "SAC": "algos.sac",
     "Stein": "algos.stein",
     "TD3": "algos.td3",
     "TD3BC": "algos.td3bc",
+    "TMCL": "algos.tmcl",
     "TRPO": "algos.trpo",
     "VMPO": "algos.vmpo",
     "VPG": "algos.vpg",

@@ -6,7 +6,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from toys import SMALL, make_loop, small
+from toys import PLANNERS, SMALL, make_loop, small
 
 import fulltilt as ft
 from fulltilt import algos
@@ -21,6 +21,7 @@ def loop_of(name, **options):
     online = dict.fromkeys(["sac", "td3", "ddpg", "ppo", "calql", "vmpo"], "Pendulum-v1")
     online |= dict.fromkeys(["vpg", "trpo", "qprop", "ipg", "stein"], "Pendulum-v1")
     online |= dict.fromkeys(["dqn", "rainbow", "bcq", "vtrace", "r2d2"], "CartPole-v1")
+    online |= dict.fromkeys(PLANNERS, "VariedPendulum-v0")
     return make_loop(small(name), online.get(name, LOG), **options)
 
 

@@ -31,6 +31,7 @@ cases = {
     "td3bc": (small("td3bc"), log, (1, 2, 4)),
     "ppo": (small("ppo"), "CartPole-v1", (1, 4)),
     "r2d2": (small("r2d2", learning_starts=0), Ticker, (1, 4)),
+    "cadm": (small("cadm", context=False), "VariedPendulum-v0", (1, 4)),
 }
 found = {}
 for name, (algo, source, counts) in cases.items():

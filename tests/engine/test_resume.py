@@ -50,6 +50,7 @@ CASES = {
     "ddpg-in-order": (ft.DDPG(**SMALL), "Pendulum-v1", {"twin": False, "lag": 0}),
     "ppo-mujoco": (ft.PPO(**SMALL_PPO, **NORMALISED, num_envs=2), "Hopper-v5", {}),
     "qprop-overlapped": (small("qprop", critic_first=True), "Pendulum-v1", {"twin": False}),
+    "ria-fused": (small("ria"), "VariedPendulum-v0", {}),
     "memory-vector": (Witness(), two_counters, {"lag": 30}),
     "memory-fused": (Witness(), JaxCounter(7), {}),
 }

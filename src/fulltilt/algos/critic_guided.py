@@ -32,6 +32,7 @@ from fulltilt.core.algorithm import FromReplay, FromRollout, Metrics, Plan, Task
 from fulltilt.core.experience import Transitions
 from fulltilt.core.settings import Setting
 from fulltilt.maths.control_variates import gradient_variance, with_slope
+from fulltilt.maths.pieces import largest_divisor
 from fulltilt.nets.heads import StochasticPolicy
 from fulltilt.nets.late_critic import LateCritic
 from fulltilt.nets.optimiser import Trained, track
@@ -88,7 +89,7 @@ class CriticGuided(TRPO):
     def plan(self) -> Plan:
         steps = self.num_envs * self.rollout_length
         updates = math.ceil(round(steps * self.updates_per_step, 6))
-        ahead = max(n for n in range(1, _MOST_DRAWN_AHEAD + 1) if updates % n == 0)
+        ahead = largest_divisor(updates, _MOST_DRAWN_AHEAD)
         fitting = FromReplay(
             self.fit_critic,
             self.batch_size * ahead,

@@ -39,5 +39,13 @@ def main(arguments: Sequence[str]) -> None:
         print(f"Human-normalised score {result.normalised:.3f} (random play is 0, a human 1).")
     if result.mean_q is not None:
         print(f"Mean Q {result.mean_q:,.4g} on states from random play.")
+    if result.prediction_error is not None:
+        other = result.swapped_prediction_error
+        swapped = "" if other is None else f", and {other:.3g} with another episode's history"
+        print(f"Prediction error {result.prediction_error:.3g}{swapped}.")
+    for index, mean in enumerate(result.test_sets or ()):
+        errors = result.test_prediction_errors
+        error = f", prediction error {errors[index]:.3g}" if errors else ""
+        print(f"Test set {index + 1}: mean return {mean:,.1f}{error}.")
     if result.capped:
         print(f"The step cap cut {result.capped} of them short. --max-steps raises it.")

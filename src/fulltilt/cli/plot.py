@@ -14,6 +14,9 @@ def main(arguments: Sequence[str]) -> None:
         metavar="FILE",
         help="A .png, .svg or .pdf. Default: curve.png in the folder, or here for several runs.",
     )
+    parser.add_argument(
+        "--env", metavar="ID", help="Where a model's contexts are from. Default: its own."
+    )
     given = parser.parse(arguments)
 
     from fulltilt.runs.folder import RunFolder
@@ -21,5 +24,5 @@ def main(arguments: Sequence[str]) -> None:
 
     folders = [RunFolder(path) for path in given["paths"]]
     out = Path(given.get("out", (folders[0].path if len(folders) == 1 else Path()) / "curve.png"))
-    plot(folders, out)
+    plot(folders, out, given.get("env"))
     print(f"Wrote {out}")

@@ -14,7 +14,7 @@ from fulltilt.cli.parsing import Parser, number, taken
 from fulltilt.cli.report import print_ending
 from fulltilt.core import settings
 from fulltilt.data.reading import Reading
-from fulltilt.runs.options import DEFAULT_STEPS, SEED, STEPS, Limits, Options
+from fulltilt.runs.options import SEED, STEPS, Limits, Options
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -25,9 +25,8 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("train", description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
     parser.add_argument("source", metavar="SOURCE", help="An environment id, module:Id or a file.")
-    parser.add_argument(
-        "--steps", type=number, metavar="N", help=f"{STEPS.help} Default: {DEFAULT_STEPS}."
-    )
+    steps = "from iterations" if hasattr(algorithm, "iterations") else settings.DEFAULT_STEPS
+    parser.add_argument("--steps", type=number, metavar="N", help=f"{STEPS.help} Default: {steps}.")
     parser.add_argument("--seed", type=number, metavar="N", help=f"{SEED.help} Default: 0.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
     parser.add_argument("--env", metavar="ID", help="Where to evaluate, if not in the source.")

@@ -10,8 +10,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.core.settings import validate
+from fulltilt.core.experience import Predictions, Rollout, Stored, TimeStep
+from fulltilt.core.planning import Planning
+from fulltilt.core.settings import DEFAULT_STEPS, validate
 from fulltilt.core.spaces import ObservationSpec
 
 Metrics = dict[str, Array]
@@ -41,6 +42,7 @@ class Task:
     # The length first planned, for schedules. It stays the same when a run is extended.
     steps: int
     statistics: Statistics | None = None
+    planning: Planning | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,14 @@ class FromSequences(FromReplay):
     first_priority: Callable[[Rollout], Array]
 
 
+@dataclass(frozen=True, kw_only=True)
+class FromAll(FromReplay):
+    """A stage that is given all that is `Stored`, once an iteration, and draws its own batches."""
+
+    # The gradient steps of one call, from the number of transitions that it is given.
+    steps_for: Callable[[int], int]
+
+
 @dataclass(frozen=True)
 class FromRollout:
     """A stage that is called once with each fresh rollout."""
@@ -111,6 +121,10 @@ class Plan:
     unrolls: int = 0
     # Whether Atari's rewards and lives are to be left as they are, whatever the run's options.
     raw_games: bool = False
+    # Acting is a search, which needs the task's `planning`, and as much hardware as learning.
+    planner: bool = False
+    # The length of a run, unless the user gives one.
+    steps: int = DEFAULT_STEPS
 
     @property
     def sequences(self) -> FromSequences | None:
@@ -152,6 +166,10 @@ class Algorithm(ABC):
             raise InputError(f"{cls.__name__} has no preset {name!r}. {known}")
         return cls(**{**cls.presets[name], **settings})
 
+    def for_episodes_of(self, length: int | None) -> Self:
+        """With any settings filled in that depend on the environment's time limit."""
+        return self
+
     @abstractmethod
     def plan(self) -> Plan:
         """What the algorithm learns from, and how often."""
@@ -192,3 +210,7 @@ class Algorithm(ABC):
     def logits(self, policy: Any, observation: Array) -> Array:
         """Log probabilities, up to a constant, of every choice of a discrete action."""
         raise InputError(f"{type(self).__name__} gives no probabilities of actions.")
+
+    def predictions(self, policy: Any, stored: Stored) -> Predictions:
+        """A plan with a `planner` has these."""
+        raise InputError(f"{type(self).__name__} has no model to predict with.")

@@ -81,3 +81,24 @@ class Excerpts(NamedTuple):
     # Steps since the episode began.
     time: Int[Array, "batch step"]
     valid: Bool[Array, "batch step"]
+
+
+class Stored(NamedTuple):
+    """All of replay, with leading axes (row, environment). The oldest row is first."""
+
+    observation: Any
+    action: Array
+    next_observation: Any
+    ended: Bool[Array, "row env"]
+    # Those after so many are padding, so that the shapes never change.
+    rows: Int[Array, ""]
+
+
+class Predictions(NamedTuple):
+    """What a model makes of `Stored` steps, with the same leading axes."""
+
+    # Squared, in units of the spread of what is predicted.
+    error: Any
+    # The same, with the history of the environment before it at that row.
+    swapped_error: Any
+    context: Any

@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from fulltilt.core.errors import InputError
 
+DEFAULT_STEPS = 100_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:

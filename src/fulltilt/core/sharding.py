@@ -31,3 +31,8 @@ def spread(batch: Any, axis: int = 0) -> Any:
         lambda x: jax.lax.with_sharding_constraint(x, shares) if x.shape[axis] >= mesh.size else x,
         batch,
     )
+
+
+def devices() -> int:
+    mesh = _mesh.get()
+    return mesh.size if mesh else 1

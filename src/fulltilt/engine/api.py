@@ -14,7 +14,7 @@ from fulltilt.engine.sources import Source
 from fulltilt.envs.workers.cluster import LOCAL
 from fulltilt.runs.config import Config
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import DEFAULT_STEPS, SEED, STEPS, Device, Limits, Options, Precision
+from fulltilt.runs.options import SEED, STEPS, Device, Limits, Options, Precision
 from fulltilt.runs.progress import Display
 from fulltilt.runs.run import Run, read_config, recorded_id
 
@@ -23,7 +23,7 @@ def train(
     algo: Algorithm,
     source: Any,
     *,
-    steps: int = DEFAULT_STEPS,
+    steps: int | None = None,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
     env: Any = None,
@@ -62,16 +62,18 @@ def train(
 
     `source` is an environment id, a Gymnasium environment or vector environment, a `JaxEnv`, a
     function that makes one of those, a path, or a `Dataset`. `steps` counts environment steps,
-    rounded up to a whole rollout, or updates on a dataset. `env` is where to evaluate, if not in
-    the source. Without `out`, no run folder is written. `callback` is given each row of metrics
-    as a dict, and stops the run by returning True. `fulltilt train ALGO --help` explains the rest.
+    rounded up to a whole rollout, or updates on a dataset. It defaults to 100,000, or to a
+    planner's `iterations`. `env` is where to evaluate, if not in the source. Without `out`, no run
+    folder is written. `callback` is given each row of metrics as a dict, and stops the run by
+    returning True. `fulltilt train ALGO --help` explains the rest.
 
     `start_from` fine-tunes an earlier run. In an environment, `offline_share` of each batch then
     comes from the dataset that the run learned from, or from `offline_data`.
 
     Ctrl-C and SIGTERM save the run and then raise KeyboardInterrupt.
     """
-    steps, seed = checked("steps", steps, int, STEPS), checked("seed", seed, int, SEED)
+    steps = None if steps is None else checked("steps", steps, int, STEPS)
+    seed = checked("seed", seed, int, SEED)
     options = Options(
         device=device,
         precision=precision,
@@ -108,14 +110,16 @@ def train(
     ) as call:
         opened, evaluation = call.open(source, env, options.atari)
         algo = sources.fit(algo, opened, call.display.note)
+        steps = steps or checked("steps", algo.plan().steps, int, STEPS)
+        planning = sources.planning_for(algo, opened)
         if start_from is None:
             if offline_data is not None:
                 raise InputError("offline_data is for fine-tuning. Give start_from too.")
-            task = Task(*sources.spaces_of(opened), steps)
+            task = Task(*sources.spaces_of(opened), steps, planning=planning)
             config = call.configure(algo, opened, evaluation, task, seed, options)
             return call.train(config, opened, evaluation, callback, resuming=False)
         earlier = fine_tuning.earlier_run(start_from, algo)
-        task = fine_tuning.task_of(earlier, opened, steps)
+        task = dataclasses.replace(fine_tuning.task_of(earlier, opened, steps), planning=planning)
         opened = fine_tuning.fitted(opened, task)
         config = call.configure(algo, opened, evaluation, task, seed, options)
         config, mixed = fine_tuning.configured(config, earlier, offline_data)
@@ -213,4 +217,6 @@ def _with_same_source(config: Config, source: Source, display: Display) -> Confi
         )
     if origin.path:
         config = dataclasses.replace(config, source=origin)
-    return dataclasses.replace(config, algo=sources.fit(config.algo, source, display.note))
+    algo = sources.fit(config.algo, source, display.note)
+    task = dataclasses.replace(config.task, planning=sources.planning_for(algo, source))
+    return dataclasses.replace(config, algo=algo, task=task)

@@ -72,7 +72,8 @@ def build(
             actors = FreeRunning(source.name, pool, *spaces, config.seed)
             return InferenceServer(program, actors, clock, _serving(program, placed))
         episodes = Episodes(source.name, simulators, *spaces, config.seed)
-        return LockstepCollector(program, episodes, clock, round_length, in_flight)
+        acts_on = device if plan.planner else None
+        return LockstepCollector(program, episodes, clock, round_length, in_flight, acts_on)
 
     with clock.phase("compile"):
         kind = CompressedLoop if compress else SteppedLoop

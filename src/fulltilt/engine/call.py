@@ -130,6 +130,7 @@ class Call(contextlib.ExitStack):
         names += [PREFIX + name for name in names if validator]
         names += ["eval_normalised"] * bool(env and env.game)
         names += ["eval_q"] * bool(env and gives_mean_q(config.algo, config.task, env))
+        names += ["eval_prediction_error"] * bool(env and config.task.planning)
         recorder = Recorder(config, folder, clock, names, loop.replay_bytes, summary)
         self.callback(recorder.close)
         session = Session(

@@ -61,14 +61,17 @@ def configure(
     _require_something_to_judge(algo, source, env, options)
     lag = schedule.default_lag() if options.lag is None else options.lag
     # An on-policy ratio compares what the learner computes with what the actor did, so the two
-    # keep one precision.
-    reduced = backend.has_fast_bfloat16(device) and not small and not schedule.plan.on_policy
+    # keep one precision. So do a model's fit and the plans that are made with it.
+    full = small or schedule.plan.on_policy or schedule.plan.planner
+    reduced = backend.has_fast_bfloat16(device) and not full
+    # Each step of a planner is dear, and its training return already is that of its policy.
+    evaluations = 1 if schedule.plan.planner else 20 if options.validation else 10
     on_host = loop in ("stepped", "actors")
     automatic, idle = placement.choose(options, schedule, small=small)
     automatic |= {
         "precision": "bfloat16" if reduced else "float32",
         "threads": threads,
-        "eval_every": -(-steps // 20) if options.validation else -(-steps // 10) * bool(env),
+        "eval_every": -(-steps // evaluations) * bool(env or options.validation),
         "stream": isinstance(source, Dataset) and _is_large(source, device),
         "compress": on_host and compressed.suits(schedule.plan, task.observations),
         "log_every": -(-steps // 100),
@@ -89,7 +92,10 @@ def configure(
 def _is_small(program: Program) -> bool:
     """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
     rows = program.schedule.rows(program.schedule.busiest)
-    return rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
+    return (
+        not program.schedule.plan.planner
+        and rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
+    )
 
 
 def _is_large(data: Dataset, device: Any) -> bool:

@@ -59,9 +59,9 @@ def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Datase
     online = config.loop != "dataset" and config.algo.plan().uses_replay
     if not (online and config.options.offline_share) or (origin is None and given is None):
         return config, None
-    if config.algo.plan().sequences:
+    if config.algo.plan().sequences or config.algo.plan().planner:
         raise InputError(
-            "A replay of unrolls cannot be mixed with a dataset. Leave offline_data out."
+            "This algorithm's replay cannot be mixed with a dataset. Leave offline_data out."
         )
     if given is None and earlier._data is not None:
         given = earlier._data

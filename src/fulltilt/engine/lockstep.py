@@ -22,7 +22,13 @@ from fulltilt.runs.files import Arrays
 
 class LockstepCollector(Collector):
     def __init__(
-        self, program: Program, episodes: Episodes, clock: Clock, round_length: int, in_flight: int
+        self,
+        program: Program,
+        episodes: Episodes,
+        clock: Clock,
+        round_length: int,
+        in_flight: int,
+        device: Any = None,
     ) -> None:
         """`in_flight` is 2 where the next round is collected while one is learned from, else 1."""
         self.program, self.episodes, self.clock, self.seed = program, episodes, clock, episodes.seed
@@ -31,7 +37,9 @@ class LockstepCollector(Collector):
         seen: Any = Seen(*row.step[:4])
         self._row = row._replace(step=seen)
         self._columns, self._structure = jax.tree.flatten(self._row)
-        self.acting = Acting(program, self._row, self.seed, round_length * plan.rollout_length)
+        self.acting = Acting(
+            program, self._row, self.seed, round_length * plan.rollout_length, device
+        )
         self._realigner: Realigner | None = None
         self._memory: list[np.ndarray] = []
         # The policy of this round and, with lag, of the next.

@@ -16,6 +16,7 @@ from fulltilt.core import history, sharding
 from fulltilt.core.algorithm import (
     PRIORITY,
     Algorithm,
+    FromAll,
     FromEpisodes,
     FromReplay,
     FromRollout,
@@ -146,7 +147,10 @@ class Program:
         plan, like = self.schedule.plan, self.task.actions.empty(len(seen.first))
 
         def chosen() -> tuple[Array, Any, Any]:
-            action, next_memory, extras = history.act(self.algo, policy, memory, step, key, True)
+            with sharding.over(self.mesh if plan.planner else None):
+                action, next_memory, extras = history.act(
+                    self.algo, policy, memory, step, key, True
+                )
             return action.astype(like.dtype).reshape(like.shape), next_memory, extras
 
         def random() -> tuple[Array, Any, Any]:
@@ -203,6 +207,8 @@ class Program:
 
         if isinstance(replay, SequenceRing):
             return replay.sample(stage, key)
+        if isinstance(stage, FromAll):
+            return replay.stored(), None
         if replay is None or data is None:
             return draw(replay or data, stage.batch_size, key)
         logged = math.ceil(self.offline_share * stage.batch_size)
@@ -225,6 +231,9 @@ class Program:
             seen, led_to = sharding.spread((batch.observation, batch.next_observation), axis=1)
             batch = batch._replace(observation=seen, next_observation=led_to)
             return batch.sequences(spec, stage.burn_in)
+        if isinstance(stage, FromAll):
+            seen, led_to = map(spec.encode, (batch.observation, batch.next_observation))
+            return batch._replace(observation=seen, next_observation=led_to)
         batch = sharding.spread(batch, axis=isinstance(stage, FromRollout))
         if isinstance(stage, FromEpisodes):
             return batch._replace(observation=spec.encode(batch.observation))

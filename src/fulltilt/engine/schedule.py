@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from fulltilt.core.algorithm import FromReplay, FromRollout, FromSequences, Plan
+from fulltilt.core.algorithm import FromAll, FromReplay, FromRollout, FromSequences, Plan
 from fulltilt.core.errors import InputError
 
 DEFAULT_LAG = 64
@@ -74,7 +74,14 @@ class Schedule:
 
     def updates_after(self, iterations: int) -> int:
         """Those of the stage that takes the most, which is the critic's where they differ."""
-        return max(self.calls_by(x, iterations) * x.gradient_steps for x in self.plan.stages)
+        return max(self._updates_by(stage, iterations) for stage in self.plan.stages)
+
+    def _updates_by(self, stage: Stage, iterations: int) -> int:
+        if not isinstance(stage, FromAll):
+            return self.calls_by(stage, iterations) * stage.gradient_steps
+        room = self.plan.buffer_size - self.plan.buffer_size % self.plan.num_envs
+        calls = range(self.first_replay_iteration + 1, iterations + 1)
+        return sum(stage.steps_for(min(room, i * self.steps_per_iteration)) for i in calls)
 
     @property
     def least_lag(self) -> int:
@@ -83,7 +90,7 @@ class Schedule:
     def default_lag(self) -> int:
         if self.plan.unrolls:
             return self.least_lag
-        return 0 if self.plan.on_policy else max(DEFAULT_LAG, self.least_lag)
+        return 0 if self.plan.on_policy or self.plan.planner else max(DEFAULT_LAG, self.least_lag)
 
     def round_length(self, lag: int) -> int:
         """Iterations that are collected while as many are learned from.

@@ -126,6 +126,7 @@ class Session:
         if evaluator.borrows_training_env:
             self.loop.reopen_episodes()
         values = {"eval_normalised": result.normalised, "eval_q": result.mean_q}
+        values["eval_prediction_error"] = result.prediction_error
         values = {"eval_return": result.mean, "eval_return_std": result.std} | values
         return {name: value for name, value in values.items() if value is not None}
 

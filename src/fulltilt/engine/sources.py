@@ -11,11 +11,13 @@ import gymnasium as gym
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
+from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.reading import MINARI_ID
 from fulltilt.envs import atari
 from fulltilt.envs.environment import Environment
+from fulltilt.envs.planning import planning_of
 from fulltilt.runs.config import Origin
 
 Source = Dataset | Environment
@@ -52,6 +54,10 @@ def spaces_of(source: Source) -> tuple[ObservationSpec, ActionSpec]:
     return source.observations, source.actions
 
 
+def planning_for(algo: Algorithm, source: Source) -> Planning | None:
+    return planning_of(source) if algo.plan().planner and isinstance(source, Environment) else None
+
+
 def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
     """The algorithm, with as many environments as the source has, or an error that says why not."""
     if not isinstance(algo, Algorithm):
@@ -70,7 +76,7 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
         )
     plan = algo.plan()
     if isinstance(source, Dataset):
-        if plan.on_policy:
+        if plan.on_policy or plan.planner:
             raise InputError(
                 f"{name} learns from its own fresh rollouts, so it cannot learn from a dataset. "
                 "Give it an environment, or choose an offline algorithm."
@@ -86,6 +92,8 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
             f"{name} copies logged actions, so it learns only from a dataset. Record one with "
             "`fulltilt collect`, or choose another algorithm."
         )
+    algo = algo.for_episodes_of(source.time_limit)
+    plan = algo.plan()
     if source.game and algo.presets and algo == type(algo)():
         presets = ", ".join(name for name in algo.presets if not name.startswith("zoo"))
         note(f"{name}'s defaults suit small tasks. For Atari, use --preset ({presets}).")

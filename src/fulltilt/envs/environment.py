@@ -1,7 +1,8 @@
 """Whatever the user gave as an environment, as one thing that can make simulators."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -72,6 +73,31 @@ class Environment:
     def cheap_to_copy(self) -> bool:
         """A function may start a heavy simulator, so it is called no more than it must be."""
         return self.id is not None or isinstance(self._first, JaxEnv)
+
+    def attribute(self, name: str) -> Any:
+        """From the outermost wrapper that has it, and None if none does."""
+        env = self._first
+        if isinstance(env, gym.Env):
+            return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+        return getattr(env, name, None)
+
+    @property
+    def test_sets(self) -> int:
+        """How many sets of dynamics it has beside those for training."""
+        in_training = isinstance(self._first, gym.Env) and self.attribute("test_set") == 0
+        return len(self.attribute("test_sets") or ()) if in_training else 0
+
+    @contextlib.contextmanager
+    def on_test_set(self, number: int) -> Iterator[None]:
+        """For the episodes that begin meanwhile, in the copies made so far. 0 changes nothing."""
+        envs = (self._made or [self._first]) if number else []
+        try:
+            for env in envs:
+                env.set_wrapper_attr("test_set", number)
+            yield
+        finally:
+            for env in envs:
+                env.set_wrapper_attr("test_set", 0)
 
     def compiled(self, twin: bool) -> JaxEnv | None:
         if isinstance(self._first, JaxEnv):

@@ -6,12 +6,11 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.maths.distributions import pick
-from fulltilt.nets.mlp import MLP, Layer, dense, redrawn, relu
+from fulltilt.nets.mlp import MLP, Draw, Layer, dense, redrawn, relu
 from fulltilt.nets.products import product
 
 
@@ -29,7 +28,7 @@ class LateCritic(eqx.Module):
         hidden: Sequence[int],
         actions: ActionSpec,
         key: PRNGKeyArray,
-        draw: Initializer | None = None,
+        draw: Draw | None = None,
     ) -> Self:
         first, (first_key, key) = None, jax.random.split(key)
         if len(hidden) > 1:

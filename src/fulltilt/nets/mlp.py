@@ -8,12 +8,13 @@ from typing import Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.nn.initializers import Initializer
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.products import head_product, product
 
 Activation = Literal["relu", "tanh"]
+# From a key and the shape (in, out) to weights.
+Draw = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
 
 
 @jax.custom_jvp
@@ -32,7 +33,7 @@ class Layer(eqx.Module):
     weight: Array
     bias: Array
 
-    def redrawn(self, draw: Initializer, key: PRNGKeyArray) -> "Layer":
+    def redrawn(self, draw: Draw, key: PRNGKeyArray) -> "Layer":
         return Layer(draw(key, self.weight.shape), jnp.zeros_like(self.bias))
 
 
@@ -104,8 +105,8 @@ class MLP(eqx.Module):
         return x.reshape(*batch_shape, x.shape[-1])
 
 
-def redrawn(mlp: MLP, draw: Initializer, key: PRNGKeyArray) -> MLP:
-    """With zero biases, and weights from one of JAX's initialisers."""
+def redrawn(mlp: MLP, draw: Draw, key: PRNGKeyArray) -> MLP:
+    """With zero biases, and weights that are drawn anew."""
     *keys, head_key = jax.random.split(key, len(mlp.hidden) + 1)
     hidden = tuple(x.redrawn(draw, k) for x, k in zip(mlp.hidden, keys, strict=True))
     head = Layer(mlp.head.weight.T, mlp.head.bias).redrawn(draw, head_key)

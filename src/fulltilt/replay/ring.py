@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.experience import Rollout
+from fulltilt.core.experience import Rollout, Stored
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.replay.priorities import Priorities
 
@@ -73,6 +73,11 @@ class Ring(NamedTuple):
             jnp.minimum(self.filled + length, capacity),
             priorities,
         )
+
+    def stored(self) -> Stored:
+        rows = jax.tree.map(lambda x: jnp.roll(x, self.filled - self.head, axis=0), self.rows)
+        ended = rows.terminated | rows.truncated
+        return Stored(rows.observation, rows.action, rows.next_observation, ended, self.filled)
 
     def expiry(self, slots: Array, ticks: Array, stage: object) -> Array:
         """The last tick at which each slot holds what it does now."""

@@ -55,7 +55,7 @@ def collect(
         raise InputError(f"{out} exists, and would be overwritten. Choose another name.")
     if run == "random" and env is None:
         raise InputError("Random play needs an environment. Name one with --env.")
-    trained = None if run == "random" else as_run(run)
+    trained = None if run == "random" else as_run(run, env)
     with contextlib.ExitStack() as stack:
         environment = environment_for(trained, env) if trained else Environment(env)
         stack.callback(environment.close)

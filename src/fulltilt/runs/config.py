@@ -10,8 +10,10 @@ from fulltilt import __version__, algos
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
+from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
+from fulltilt.envs import varied
 from fulltilt.runs.options import Options
 
 FORMAT = 1
@@ -67,6 +69,7 @@ class Config:
             "options": dataclasses.asdict(self.options),
             "observations": dataclasses.asdict(self.task.observations),
             "actions": dataclasses.asdict(self.task.actions),
+            "planner_hints": self.task.planning and self.task.planning.hints(),
             "versions": {
                 "fulltilt": __version__,
                 "python": platform.python_version(),
@@ -99,6 +102,10 @@ class Config:
             ActionSpec.from_json(data["actions"]),
             data["planned_steps"],
         )
+        if hints := data.get("planner_hints"):
+            reward = varied.reward_of(data["source"]["id"])
+            planning = Planning(reward, **{name: tuple(x) for name, x in hints.items()})
+            task = dataclasses.replace(task, planning=planning)
         return cls(
             algo,
             task,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ from fulltilt.envs import atari
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.simulators import Outcome, Simulators, SingleEpisodes
+from fulltilt.runs import foresight
+from fulltilt.runs.foresight import Episode
 from fulltilt.runs.policy import Actor, Policy
 
 # Ends an episode of an environment that has no time limit of its own.
@@ -37,6 +39,13 @@ class Evaluation:
     normalised: float | None = None
     # For a learner of discrete actions' values: the mean of the best one, on states of random play.
     mean_q: float | None = None
+    # For varied dynamics: the mean return on each test set. The rest above is of the training set.
+    test_sets: list[float] | None = None
+    # For a model: the squared error of one step, in units of its spread. Then the same with
+    # another episode's history, and with its own on each test set.
+    prediction_error: float | None = None
+    swapped_prediction_error: float | None = None
+    test_prediction_errors: list[float] | None = None
 
 
 def require_fit(task: Task, env: Environment) -> None:
@@ -86,16 +95,26 @@ class Evaluator:
         self._held_out: list[Parts] = []
 
     def __call__(self, policy: Policy) -> Evaluation:
-        starts = range(0, self._episodes, self._simulators.count)
+        starts, played = range(0, self._episodes, self._simulators.count), list[Episode]()
         returns, lengths, capped = (
             np.concatenate(column)[: self._episodes]
-            for column in zip(*(self._play(policy, start) for start in starts), strict=True)
+            for column in zip(*(self._play(policy, start, played) for start in starts), strict=True)
         )
         mean, std = float(returns.mean()), float(returns.std())
         normalised = self.env.game.normalised(mean) if self.env.game else None
         mean_q = self._mean_q(policy) if gives_mean_q(policy.algo, policy.task, self.env) else None
         counts = (returns.tolist(), lengths.tolist(), int(capped.sum()))
-        return Evaluation(mean, std, *counts, normalised, mean_q)
+        errors = foresight.errors(policy, played[: self._episodes]) if played else (None, None)
+        return Evaluation(mean, std, *counts, normalised, mean_q, None, *errors)
+
+    def with_test_sets(self, policy: Policy) -> Evaluation:
+        results = []
+        for number in range(self.env.test_sets + 1):
+            with self.env.on_test_set(number):
+                results.append(self(policy))
+        errors = [x.prediction_error for x in results[1:] if x.prediction_error is not None]
+        means = [result.mean for result in results[1:]]
+        return replace(results[0], test_sets=means or None, test_prediction_errors=errors or None)
 
     def _mean_q(self, policy: Policy) -> float:
         self._held_out = self._held_out or self._random_states()
@@ -121,7 +140,8 @@ class Evaluator:
         )
         return list(zip(*parts, strict=True))
 
-    def _play(self, policy: Policy, start: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _play(self, policy: Policy, start: int, played: list[Episode]) -> tuple[np.ndarray, ...]:
+        """A planner's episodes are added to `played`."""
         actor, count, spec = Actor(policy), self._simulators.count, policy.task.actions
         seeds = [host.episode_seed(self._seed, host.EVALUATION, start + i) for i in range(count)]
         randoms = [np.random.default_rng(seed) for seed in seeds if self.env.game]
@@ -133,10 +153,13 @@ class Evaluator:
                     action[i] = random.integers(spec.choices)
             return spec.to_env(action)
 
-        returns, lengths = np.zeros(count), np.zeros(count, int)
+        returns, lengths, steps = np.zeros(count), np.zeros(count, int), []
         for step in itertools.islice(play(self.env, self._simulators, choose, seeds), self._cap):
             returns += step.outcome.reward * step.counted
             lengths += step.counted
+            if policy.task.planning:
+                steps.append(step)
+        played += episodes_of(policy.task, steps) if steps else []
         return returns, lengths, step.counted & ~(step.outcome.terminated | step.outcome.truncated)
 
 
@@ -146,6 +169,17 @@ class Step(NamedTuple):
     outcome: Outcome
     # The environments that are still in their first episode.
     counted: np.ndarray
+
+
+def episodes_of(task: Task, steps: list[Step]) -> list[Episode]:
+    """One for each environment that `play` was given."""
+    encode = task.observations.encode
+    rows = [
+        (encode(x.observation), task.actions.from_env(x.action), encode(x.outcome.observation))
+        for x in steps
+    ]
+    columns, lengths = [np.stack(x) for x in zip(*rows, strict=True)], sum(x.counted for x in steps)
+    return [Episode._make(x[:n, i] for x in columns) for i, n in enumerate(np.array(lengths))]
 
 
 def play(

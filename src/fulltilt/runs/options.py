@@ -12,7 +12,6 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=2**31 - 1)
 SEED = Setting("Decides every random draw of the run.", high=2**32 - 1)
-DEFAULT_STEPS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +64,7 @@ class Options:
         int | None,
         Setting(
             "Steps between evaluations; 0: never (default: a tenth of the run, or a twentieth "
-            "with validation)."
+            "with validation; a planner's is at the end)."
         ),
     ] = None
     eval_episodes: Annotated[int, Setting("Episodes in each evaluation.", low=1)] = 10

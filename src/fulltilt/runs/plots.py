@@ -20,8 +20,11 @@ _MARKED: dict = {"linewidth": 2, "marker": "o", "markersize": 4}
 Rows = list[dict[str, float]]
 
 
-def plot(folders: Sequence[RunFolder], out: Path) -> None:
-    """Returns against steps and against time. Runs that have no returns show a loss."""
+def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> None:
+    """Returns against steps and against time. Runs that have no returns show a loss.
+
+    One run of a model also shows its contexts, in `env` or else in its own environment.
+    """
     kind = out.suffix.lower().lstrip(".")
     if kind not in FORMATS:
         raise InputError(f"Cannot draw {out}. End its name with .{', .'.join(FORMATS)}.")
@@ -29,7 +32,16 @@ def plot(folders: Sequence[RunFolder], out: Path) -> None:
     curves = [metrics.read(folder.metrics) for folder in folders]
     columns = _columns(folders, curves)
 
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    learned = None
+    if len(folders) == 1 and configs[0].get("planner_hints"):
+        # Only now, since it loads JAX.
+        from fulltilt.runs import contexts
+
+        learned = contexts.of_run(folders[0].path, env)
+    page = Figure(figsize=(10, 8.4 if learned else 4.2), layout="constrained")
+    figure, *below = page.subfigures(2 if learned else 1, squeeze=False)[:, 0]
+    if learned:
+        contexts.draw(below[0], learned)
     by_steps, by_time = figure.subplots(1, 2, sharey=True)
     handles = []
     for index, (folder, config, rows) in enumerate(zip(folders, configs, curves, strict=True)):
@@ -62,7 +74,7 @@ def plot(folders: Sequence[RunFolder], out: Path) -> None:
     with files.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(out) as temporary:
-        figure.savefig(temporary, format=kind, dpi=130)
+        page.savefig(temporary, format=kind, dpi=130)
 
 
 def _columns(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from fulltilt.core import history
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import TimeStep
+from fulltilt.core.experience import Predictions, Stored, TimeStep
 from fulltilt.core.spaces import Parts
 from fulltilt.runs import inputs, trees
 from fulltilt.runs.files import Arrays
@@ -22,7 +22,7 @@ CRITIC = "q_values"
 
 
 class Policy:
-    """Acts on the CPU and in float32. A `window` is a batch with axes (batch, step of history)."""
+    """Acts in float32, and on the CPU unless it plans. A `window` has axes (batch, step)."""
 
     def __init__(self, algo: Algorithm, task: Task, arrays: Arrays) -> None:
         self.algo, self.task, self.history = algo, task, algo.plan().history
@@ -30,7 +30,8 @@ class Policy:
         self._structures = [jax.tree.structure(shapes) for shapes in self._shapes]
         self._set(arrays)
         self.compiled_act = jax.jit(self._act, static_argnames="explore")
-        self._compiled = {f.__name__: jax.jit(f) for f in (self.decide, self._logits, self._values)}
+        pure = (self.decide, self._logits, self._values, self._predictions)
+        self._compiled = {f.__name__: jax.jit(f) for f in pure}
 
     def with_arrays(self, arrays: Arrays) -> Self:
         """Other weights, without compiling again."""
@@ -67,6 +68,9 @@ class Policy:
     def values(self, window: Parts, action: np.ndarray) -> np.ndarray:
         """Of a continuous action, or of every discrete choice."""
         return np.asarray(self._compiled["_values"](self._critic or self.weights, window, action))
+
+    def predictions(self, stored: Stored) -> Predictions:
+        return jax.device_get(self._compiled["_predictions"](self.weights, stored))
 
     def actions(self, window: Parts) -> np.ndarray:
         """In the algorithm's units."""
@@ -115,6 +119,9 @@ class Policy:
         features = self.task.observations.encode_history(window)
         return self.algo.q_values(self._tree(1 if self._critic else 0, weights), features, action)
 
+    def _predictions(self, weights: list[Array], stored: Stored) -> Predictions:
+        return self.algo.predictions(self._tree(0, weights), stored)
+
     def _step(self, features: Array, last_action: Array, reward: Array, first: Array) -> TimeStep:
         count = first.shape[0]
         elapsed = jnp.full(count, self.task.steps, jnp.float32)
@@ -132,11 +139,9 @@ class Policy:
         return jax.tree.unflatten(self._structures[which], weights)
 
     def _set(self, arrays: Arrays) -> None:
-        self.arrays = arrays
+        self.arrays, device = arrays, jax.devices(None if self.task.planning else "cpu")[0]
         self.weights, self._critic = (
-            jax.device_put(
-                jax.tree.leaves(trees.from_arrays(shapes, arrays, prefix)), jax.devices("cpu")[0]
-            )
+            jax.device_put(jax.tree.leaves(trees.from_arrays(shapes, arrays, prefix)), device)
             for shapes, prefix in zip(self._shapes, ("", CRITIC), strict=True)
         )
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.data.dataset import Dataset
 from fulltilt.envs.environment import Environment
+from fulltilt.envs.planning import planning_of
 from fulltilt.runs import files, saved_replay
 from fulltilt.runs.config import Config, Origin
-from fulltilt.runs.evaluation import Evaluation, Evaluator
+from fulltilt.runs.evaluation import Evaluation, Evaluator, require_fit
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
 from fulltilt.runs.policy import Actor, Policy
@@ -82,17 +84,21 @@ def read_config(folder: RunFolder, algo: Algorithm | None) -> Config:
         return Config.from_json(data, algo)
 
 
-def load(path: str | os.PathLike[str], *, algo: Algorithm | None = None) -> Run:
-    """Open a run folder. A run of an algorithm from outside the package needs `algo` again."""
+def load(path: str | os.PathLike[str], *, algo: Algorithm | None = None, env: Any = None) -> Run:
+    """Open a run folder. A run of an algorithm from outside the package needs `algo` again.
+
+    To act, a planner needs the reward function of its `env`, unless that is one of fulltilt's.
+    """
     folder = RunFolder(path)
     config = read_config(folder, algo)
-    return Run(
+    run = Run(
         config,
         files.read_json(folder.summary),
         Policy(config.algo, config.task, files.read_arrays(folder.policy)[0]),
         files.read_arrays(folder.best_policy)[0] if folder.best_policy.exists() else None,
         folder,
     )
+    return run if env is None else as_run(run, env)
 
 
 def load_for(path: str | os.PathLike[str], algo: Algorithm) -> Run:
@@ -117,19 +123,31 @@ def evaluate(
     """Play whole episodes in the real environment, without exploring.
 
     `env` defaults to the one that the run was evaluated or trained in. An episode is cut after
-    `max_steps`, which defaults to the environment's time limit, or to 30,000 if it has none.
+    `max_steps`, which defaults to the environment's time limit, or to 30,000 if it has none. An
+    environment with varied dynamics is played on its training set, and then on each test set.
     """
     episodes = checked("episodes", episodes, int, Setting("", low=1))
     seed = checked("seed", seed, int, SEED)
     if max_steps is not None:
         max_steps = checked("max_steps", max_steps, int, Setting("", low=1))
-    run = as_run(run)
+    run = as_run(run, env)
     with contextlib.closing(environment_for(run, env)) as environment:
-        return Evaluator(run._config.task, environment, episodes, seed, max_steps)(run.policy)
+        evaluator = Evaluator(run._config.task, environment, episodes, seed, max_steps)
+        return evaluator.with_test_sets(run.policy)
 
 
-def as_run(run: Run | str | os.PathLike[str]) -> Run:
-    return run if isinstance(run, Run) else load(run)
+def as_run(run: Run | str | os.PathLike[str], env: Any = None) -> Run:
+    """A planner takes its reward from `env`, or else from the environment that it recorded."""
+    run = run if isinstance(run, Run) else load(run)
+    config, planning = run._config, run._config.task.planning
+    if planning is None or (env is None and (planning.reward or not recorded_id(config.source))):
+        return run
+    with contextlib.closing(Environment(env or config.source.id)) as environment:
+        require_fit(config.task, environment)
+        planning = replace(planning, reward=planning_of(environment).reward)
+    config = replace(config, task=replace(config.task, planning=planning))
+    policy = Policy(run.algo, config.task, run.policy.arrays)
+    return Run(config, run.summary, policy, run._best, run._store, run._data)
 
 
 def id_for(run: Run, env: Any) -> Any:

@@ -50,7 +50,7 @@ def watch(
 
     An environment of your own must have `render_mode="rgb_array"`.
     """
-    how, out, run = Watching(**settings), Path(out).expanduser(), as_run(run)
+    how, out, run = Watching(**settings), Path(out).expanduser(), as_run(run, env)
     kind = out.suffix.lower().lstrip(".")
     if kind not in FORMATS:
         raise InputError(f"Cannot write {out}. End its name with .{' or .'.join(FORMATS)}.")

@@ -1,4 +1,4 @@
-"""Compiled twins of Gymnasium's classic control tasks."""
+"""Compiled twins of Gymnasium's classic control tasks, and of the varied pendulum."""
 
 import gymnasium as gym
 
@@ -7,6 +7,7 @@ from fulltilt.envs.twins.cart_pole import CartPole
 from fulltilt.envs.twins.mountain_car import ContinuousMountainCar, MountainCar
 from fulltilt.envs.twins.pendulum import Pendulum
 from fulltilt.envs.twins.twin import Twin
+from fulltilt.envs.twins.varied_pendulum import VariedPendulum
 
 # Matched by entry point, so that an id which the user registered anew is never swapped.
 _TWINS: dict[str, type[Twin]] = {
@@ -17,6 +18,7 @@ _TWINS: dict[str, type[Twin]] = {
         ContinuousMountainCar
     ),
     "gymnasium.envs.classic_control.pendulum:PendulumEnv": Pendulum,
+    "fulltilt.envs.varied.pendulum:Pendulum": VariedPendulum,
 }
 
 

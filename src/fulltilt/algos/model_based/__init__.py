@@ -1,0 +1,1 @@
+"""The parts that RIA, CaDM and TMCL share."""

@@ -1,0 +1,51 @@
+"""What an algorithm that plans needs of its environment."""
+
+import jax
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.planning import EXAMPLE, Planning, Reward
+from fulltilt.core.settings import Setting, checked
+from fulltilt.envs.environment import Environment
+
+
+def planning_of(env: Environment) -> Planning:
+    reward, (part, *others) = env.attribute("planner_reward"), env.observations.parts
+    if not callable(reward):
+        raise InputError(
+            f"{env.name} has no reward function for the planner. Use a task such as "
+            f"VariedPendulum-v0, or give the environment a method for batches, such as: {EXAMPLE}"
+        )
+    if others or part.kind != "real" or len(part.shape) != 1:
+        raise InputError(
+            f"A planner predicts one vector of numbers, and {env.name} has a {env.observations}. "
+            "Wrap it in gymnasium.wrappers.FlattenObservation, and leave images out."
+        )
+    _try_out(env, reward)
+    hints, index = dict(env.attribute("planner_hints") or {}), Setting("", high=part.size - 1)
+    if unknown := hints.keys() - Planning().hints().keys():
+        raise InputError(
+            f"planner_hints has {min(unknown)!r}. Use: {', '.join(Planning().hints())}."
+        )
+    return Planning(reward, **{k: checked(k, v, tuple[int, ...], index) for k, v in hints.items()})
+
+
+def _try_out(env: Environment, reward: Reward) -> None:
+    # No observation or action is likely to have this size, so a sum on the wrong axis shows.
+    rows = 1009
+    seen, taken = (
+        jax.ShapeDtypeStruct((rows, *shape), np.float32)
+        for shape in ((env.observations.size,), env.actions.shape)
+    )
+    try:
+        shape = jax.eval_shape(reward, seen, taken, seen).shape
+    except Exception as error:
+        raise InputError(
+            f"{env.name}'s planner_reward cannot be compiled ({str(error).splitlines()[0]}). Write "
+            f"it for batches, with jax.numpy and no `if`, such as: {EXAMPLE}"
+        ) from error
+    if shape != (rows,):
+        raise InputError(
+            f"{env.name}'s planner_reward gives shape {shape} for {rows} rows. Return one reward "
+            f"for each row, such as: {EXAMPLE}"
+        )

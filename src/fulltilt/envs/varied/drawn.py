@@ -1,0 +1,36 @@
+"""An environment that draws its parameters at each reset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import gymnasium as gym
+
+from fulltilt.core.errors import InputError
+
+Choices = Mapping[str, Sequence[float]]
+
+
+class Drawn(gym.Env):
+    """Each parameter is uniform over its choices. Test sets count from 1, and 0 is for training."""
+
+    training_set: ClassVar[Choices]
+    test_sets: ClassVar[Sequence[Choices]]
+
+    def __init__(self, test_set: int = 0) -> None:
+        if test_set not in range(len(self.test_sets) + 1):
+            raise InputError(
+                f"test_set is {test_set!r}. Use 0 for the training set, or a test set from 1 to "
+                f"{len(self.test_sets)}."
+            )
+        self.test_set = test_set
+        self.parameters: dict[str, float] = {}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        choices = (self.training_set, *self.test_sets)[self.test_set]
+        self.parameters = {k: self.np_random.choice(v).item() for k, v in choices.items()}
+        return self.begin(), {}
+
+    def begin(self) -> Any:
+        """Take the parameters up, and return the first observation."""
+        raise NotImplementedError
