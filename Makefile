@@ -23,7 +23,8 @@ test: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium, estimates, atari, actors or control_variates
+# scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning or
+# generalisation
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

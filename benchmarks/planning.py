@@ -1,0 +1,71 @@
+"""The speed of RIA at the size of its `paper` preset, and a forecast for a whole run."""
+
+import dataclasses
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import pages
+from speed import CORES, passes, peak_flops
+
+import fulltilt as ft
+from fulltilt.core.experience import TimeStep
+from fulltilt.engine import backend
+from fulltilt.engine.schedule import Schedule
+
+sys.path.append(str(pages.ROOT / "tests"))
+from planning_toys import Unfactorised, random_steps, state_and_batch, task_of
+
+ALGO, TASK = ft.RIA.preset("paper"), task_of("VariedPendulum-v0")
+# The training set and four test sets, in ten episodes each.
+EVALUATED = 5 * 10 * 200
+
+
+def seconds(function: Callable, *arguments: object, turns: int) -> float:
+    device, found = backend.cpu(threads=CORES), []
+    compiled = backend.compile_for(device, function, *arguments)
+    arguments = jax.device_put(arguments, device)
+    for _ in range(turns + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(compiled(*arguments))
+        found.append(time.perf_counter() - start)
+    return statistics.median(found[1:])
+
+
+def plan(model: object, seen: jax.Array) -> jax.Array:
+    count = len(seen)
+    step = TimeStep(seen, jnp.zeros((count, 1)), None, jnp.ones(count, bool), None, None)
+    return ALGO.act(model, ALGO.init_memory(TASK, count), step, jax.random.key(0), True)[0]
+
+
+def main() -> None:
+    peak, stored = peak_flops(), random_steps(TASK, 200, ALGO.num_envs)
+    state, batch = jax.jit(lambda x: state_and_batch(ALGO, TASK, x))(stored)
+    action = seconds(plan, ALGO.policy(state), stored.observation[0], turns=3) / ALGO.num_envs
+    rows = ALGO.search_iterations * ALGO.candidates * ALGO.members * ALGO.particles * ALGO.horizon
+    flops = passes(4, *ALGO.hidden, 6, rows=rows, forward=1, inputs=0, weights=0) / action
+    update = seconds(ALGO.descend, state, batch, None, turns=21)
+    plain = seconds(Unfactorised(**dataclasses.asdict(ALGO)).descend, state, batch, None, turns=3)
+
+    schedule = Schedule(ALGO.plan(), False)
+    updates = schedule.updates_after(ALGO.iterations)
+    actions = schedule.plan.steps - schedule.steps_per_iteration + EVALUATED
+    hours = (updates * update / 3600, actions * action / 3600)
+    table = [
+        ["A planned action", f"{action:.2f} s", f"**{flops / peak:.0%}** of {peak / 1e9:.0f} GFLOP/s"],
+        ["An update", f"{update:.3f} s", f"**{plain / update:.0f}x** unfactorised ({plain:.1f} s)"],
+        [
+            "A whole run, as a forecast",
+            f"**{sum(hours):.0f} hours**",
+            f"{hours[0]:.0f} for {updates:,} updates, and {hours[1]:.0f} for {actions:,} actions",
+        ],
+    ]
+    table = [[*row, pages.machine() * (not i)] for i, row in enumerate(table)]
+    pages.publish("benchmarks.md", "planner", ["Work", "Time", "Which is", "Machine"], table)
+
+
+if __name__ == "__main__":
+    main()
