@@ -110,6 +110,11 @@ def test_waiting_is_told_from_working():
     assert step.busy < step.wall / 5
 
 
+def test_an_emulators_own_thread_counts_as_working():
+    step = sizing.time_steps(Environment("ALE/Pong-v5").recipe())
+    assert step.busy > step.wall / 2
+
+
 def test_what_cannot_reach_a_worker_is_refused():
     lock = threading.Lock()
     with pytest.raises(ft.InputError, match="cannot be sent to a worker"):

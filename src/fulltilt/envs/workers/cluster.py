@@ -57,10 +57,12 @@ def connected(address: str) -> Iterator[int]:
 class _Remote:
     """Its board is its own, and travels with each message."""
 
-    def __init__(self, recipe: Recipe, count: int) -> None:
-        self._worker = Worker(recipe, recipe.board(count))
+    _worker: Worker
 
-    def execute(self, command: bytes, action: np.ndarray, seed: np.ndarray) -> Any:
+    def execute(self, command: bytes, action: np.ndarray, seed: np.ndarray, recipe: Any) -> Any:
+        # A first command brings it. Ray may fail to restart an actor that was made with one.
+        if recipe:
+            self._worker = Worker(recipe, recipe.board(len(seed)))
         self._thread, board = threading.get_ident(), self._worker.board
         board.action[:], board.seed[:] = action, seed
         if failure := self._worker.execute(command):
@@ -81,7 +83,7 @@ class Cluster(Pool):
 
         super().__init__(terms)
         self._ray: Any = ray
-        self.board = recipe.board(terms.envs)
+        self._recipe, self.board = recipe, recipe.board(terms.envs)
         self._rows = [self.board.rows(group) for group in self.groups]
         # The pool counts restarts, of every kind, so Ray need not.
         kind = self._ray.remote(
@@ -91,7 +93,7 @@ class Cluster(Pool):
             concurrency_groups={"watch": 1},
             runtime_env={"env_vars": ENVIRONMENT},
         )(_Remote)
-        self._actors = [kind.remote(recipe, len(rows.seed)) for rows in self._rows]
+        self._actors = [kind.remote() for _ in self._rows]
         self._calls: dict[Any, int] = {}
 
     def close(self) -> None:
@@ -101,11 +103,11 @@ class Cluster(Pool):
             self._ray.kill(actor)
 
     def _send(self, worker: int, command: bytes) -> None:
-        method, rows = self._actors[worker].execute, self._rows[worker]
+        method, rows, recipe = self._actors[worker].execute, self._rows[worker], None
         if worker in self._new:
             # Its first command waits for as long as Ray takes to bring it back.
-            method = method.options(max_task_retries=-1)
-        self._calls[method.remote(command, rows.action, rows.seed)] = worker
+            method, recipe = method.options(max_task_retries=-1), self._recipe
+        self._calls[method.remote(command, rows.action, rows.seed, recipe)] = worker
 
     def _poll(self, seconds: float) -> dict[int, Failure | None]:
         calls = list(self._calls)

@@ -38,9 +38,10 @@ def time_steps(recipe: Recipe) -> StepTime:
             if ended:
                 simulator.reset({0: 0})
             action = np.asarray(space.sample(), recipe.actions.dtype)[None]
-            started, used = time.perf_counter(), time.thread_time()
+            # Of all threads, since an emulator steps on one of its own.
+            started, used = time.perf_counter(), time.process_time()
             ended = simulator.step(action).any_ended
-            busy += time.thread_time() - used
+            busy += time.process_time() - used
             walls.append(time.perf_counter() - started)
     wall = statistics.median(walls)
     return StepTime(wall, min(wall, busy / len(walls)))
