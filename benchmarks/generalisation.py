@@ -1,4 +1,4 @@
-"""How the planners do on unseen dynamics. Name `pendulum` or `cheetah` to run only that."""
+"""How the planners do on unseen dynamics. Name `cheetah`, or rows of the table, for only those."""
 
 import json
 import os
@@ -36,6 +36,7 @@ METHODS = {
     "TMCL": f"tmcl {PENDULUM}",
     "No context": f"cadm {PENDULUM} --no-context",
 }
+TRUE = "True dynamics"
 REDUCED = "--num-envs 4 --iterations 4 --horizon 10 --updates-per-iteration 1000"
 
 
@@ -62,9 +63,10 @@ def true_dynamics(seed: int) -> dict:
     return {"mean": means[0], "test_sets": means[1:]}
 
 
-def pendulum() -> None:
-    results = one_to_a_core(result, METHODS, SEEDS)
-    results["True dynamics"] = [true_dynamics(seed) for seed in SEEDS]
+def pendulum(names: list[str]) -> None:
+    results = one_to_a_core(result, [name for name in names if name != TRUE], SEEDS)
+    if TRUE in names:
+        results[TRUE] = [true_dynamics(seed) for seed in SEEDS]
     rows = []
     for method, runs in results.items():
         returns = np.array([[run["mean"], *run["test_sets"]] for run in runs])
@@ -75,7 +77,7 @@ def pendulum() -> None:
         rows.append([method, *row])
     tests = [f"Test {number}" for number in range(1, 5)]
     header = ["Method", "Training", *tests, "All tests, seeds 0 to 2", "Error", "Swapped"]
-    pages.publish("benchmarks.md", "varied-pendulum", header, rows)
+    pages.publish("benchmarks.md", "varied-pendulum", header, rows, [*METHODS, TRUE])
 
 
 def cheetah() -> None:
@@ -84,9 +86,14 @@ def cheetah() -> None:
     returns = [row["episode_return"] for row in metrics.read(folder / "metrics.csv")]
     header = ["Random", *(f"Iteration {i + 1}" for i in range(1, len(returns))), "Seconds"]
     row = [f"{x:,.0f}" for x in (*returns, summary(folder)["wall_seconds"])]
-    pages.publish("benchmarks.md", "varied-cheetah", [*header, "Machine"], [[*row, pages.machine()]])
+    pages.publish(
+        "benchmarks.md", "varied-cheetah", [*header, "Machine"], [[*row, pages.machine()]]
+    )
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("pendulum", "cheetah"):
-        {"pendulum": pendulum, "cheetah": cheetah}[name]()
+    names = sys.argv[1:] or [*METHODS, TRUE, "cheetah"]
+    if rows := [name for name in names if name != "cheetah"]:
+        pendulum(rows)
+    if "cheetah" in names:
+        cheetah()

@@ -1,20 +1,26 @@
-"""The speed of RIA at the size of its `paper` preset, and a forecast for a whole run."""
+"""The speed of RIA: a whole `small` run, and the parts of a `paper` one."""
 
 import dataclasses
+import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pages
 from speed import CORES, passes, peak_flops
+from training import fulltilt
 
 import fulltilt as ft
+from fulltilt import cli
 from fulltilt.core.experience import TimeStep
 from fulltilt.engine import backend
 from fulltilt.engine.schedule import Schedule
+from fulltilt.runs import metrics
 
 sys.path.append(str(pages.ROOT / "tests"))
 from planning_toys import Unfactorised, random_steps, state_and_batch, task_of
@@ -41,6 +47,19 @@ def plan(model: object, seen: jax.Array) -> jax.Array:
     return ALGO.act(model, ALGO.init_memory(TASK, count), step, jax.random.key(0), True)[0]
 
 
+def small_run() -> list[str]:
+    """From the start of the process to its end, with an empty compile cache."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"], folder, start = scratch, Path(scratch, "ria"), time.time()
+        fulltilt("train", "ria", "VariedPendulum-v0", "--preset=small", "--out", folder)
+        minutes, last = (time.time() - start) / 60, metrics.read(folder / "metrics.csv")[-1]
+        os.chdir(scratch)
+        cli.main(["plot", "ria", f"--out={pages.DOCS / 'contexts.png'}"])
+        os.chdir(pages.ROOT)
+    returns = f"**{last['episode_return']:.0f}** in training, {last['eval_return']:.0f} after it"
+    return ["A whole `small` run", f"**{minutes:.1f} minutes**", f"A return of {returns}"]
+
+
 def main() -> None:
     peak, stored = peak_flops(), random_steps(TASK, 200, ALGO.num_envs)
     state, batch = jax.jit(lambda x: state_and_batch(ALGO, TASK, x))(stored)
@@ -55,10 +74,19 @@ def main() -> None:
     actions = schedule.plan.steps - schedule.steps_per_iteration + EVALUATED
     hours = (updates * update / 3600, actions * action / 3600)
     table = [
-        ["A planned action", f"{action:.2f} s", f"**{flops / peak:.0%}** of {peak / 1e9:.0f} GFLOP/s"],
-        ["An update", f"{update:.3f} s", f"**{plain / update:.0f}x** unfactorised ({plain:.1f} s)"],
+        small_run(),
         [
-            "A whole run, as a forecast",
+            "A planned action of `paper`",
+            f"{action:.2f} s",
+            f"**{flops / peak:.0%}** of {peak / 1e9:.0f} GFLOP/s",
+        ],
+        [
+            "An update of `paper`",
+            f"{update:.3f} s",
+            f"**{plain / update:.0f}x** unfactorised ({plain:.1f} s)",
+        ],
+        [
+            "A whole `paper` run, as a forecast",
             f"**{sum(hours):.0f} hours**",
             f"{hours[0]:.0f} for {updates:,} updates, and {hours[1]:.0f} for {actions:,} actions",
         ],

@@ -40,6 +40,8 @@ ft.train(
     steps=args.steps,
     precision=args.variant if args.variant in ("float32", "bfloat16") else "auto",
     twin=not args.work.startswith("vtrace"),
+    # It chooses as many for any run that is long enough to pay for starting them.
+    workers=args.threads if args.work == "vtrace-pong" else None,
     eval_every=0,
     log_every=args.steps // 8,
     callback=lambda row: watch.tick(row["steps"]),

@@ -12,7 +12,6 @@ from toys import small, train
 
 import fulltilt as ft
 from fulltilt.cli import main
-
 from fulltilt.engine.schedule import Schedule
 from fulltilt.runs import contexts
 
@@ -78,7 +77,9 @@ def test_the_paper_preset_has_the_papers_length():
     assert Schedule(plan, False).updates_after(20) == 525_000
 
 
-@pytest.mark.parametrize("env", [x for x in gym.registry if "robots" in str(gym.spec(x).entry_point)])
+@pytest.mark.parametrize(
+    "env", [x for x in gym.registry if "robots" in str(gym.spec(x).entry_point)]
+)
 def test_a_robot_is_planned_for(env):
     algo = small("cadm", context=False, members=1, num_envs=1, rollout_length=4, hidden=(4,))
     rows = []

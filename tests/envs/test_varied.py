@@ -67,7 +67,8 @@ def test_parameters_come_from_their_set_and_last_for_the_episode(env_id):
     sizes = (*env.observation_space.shape, *env.action_space.shape, env.spec.max_episode_steps)
     assert (*sizes, len(tests)) == TASKS[env_id]
     trained = set(itertools.product(*task.training_set.values()))
-    for task.test_set, choices in enumerate([task.training_set, *tests]):
+    for number, choices in enumerate([task.training_set, *tests]):
+        task.test_set = number
         allowed, drawn = set(itertools.product(*choices.values())), set()
         assert not (task.test_set and allowed & trained)
         for seed in range(6):
