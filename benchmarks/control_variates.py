@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import pages
 from matplotlib.figure import Figure
-from training import one_to_a_core, summary, trained
+from training import one_to_a_core, recorded, trained
 
 from fulltilt.runs import metrics
 
 SEEDS = range(5)
+HUNDREDTHS = np.linspace(0, 1, 101)[1:]
 
 
 class Study(NamedTuple):
@@ -54,37 +55,40 @@ STUDIES = {
 }
 
 
-class Curve(NamedTuple):
-    rows: list[dict[str, float]]
-    seconds: float
-
-    def of(self, name: str, at: np.ndarray, against: str = "steps") -> np.ndarray:
-        """A row of the log has no return if no episode ended in it."""
-        known = np.array([(row[against], row[name]) for row in self.rows if name in row])
-        return np.interp(at, *known.T)
-
-
-def curve(name: str, method: str, seed: int) -> Curve:
+def curve(name: str, method: str, seed: int) -> dict:
+    """The return, and the wall time, at each hundredth of the run."""
     study = STUDIES[name]
     algo, _, flags = study.methods[method].partition(" ")
     command = f"{algo} {study.env} {flags} {study.flags} --steps {study.steps} --eval-every 0"
     label = "".join(filter(str.isalnum, method)).lower()
-    folder = trained(f"{name}-{label}-{seed}", command, "--seed", seed)
-    return Curve(metrics.read(folder / "metrics.csv"), summary(folder)["wall_seconds"])
+
+    def measure() -> dict:
+        folder = trained(f"{name}-{label}-{seed}", command, "--seed", seed)
+        rows, found = metrics.read(folder / "metrics.csv"), {}
+        for column in ("episode_return", "wall_seconds"):
+            # A row of the log has no return if no episode ended in it.
+            known = np.array([(row["steps"], row[column]) for row in rows if column in row])
+            found[column] = np.interp(HUNDREDTHS * study.steps, *known.T).round(1).tolist()
+        if "--gradient-variance" in study.flags:
+            ratios = (row["gradient_variance"] / row["plain_variance"] for row in rows)
+            found["variance_ratio"] = round(statistics.median(ratios), 3)
+        return found
+
+    return recorded(name, method, seed, measure)
 
 
-def draw(name: str, results: dict[str, list[Curve]]) -> None:
+def draw(name: str, results: dict[str, list[dict]]) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    for axes, against in zip(panels, ("steps", "wall_seconds"), strict=True):
-        for method, runs in results.items():
-            first, last = (statistics.median(x.rows[i][against] for x in runs) for i in (0, -1))
-            at = np.linspace(first, last, 100)
-            returns = np.array([run.of("episode_return", at, against) for run in runs])
+    for method, runs in results.items():
+        returns = np.array([run["episode_return"] for run in runs])
+        seconds = np.median([run["wall_seconds"] for run in runs], axis=0)
+        for axes, at in zip(panels, (HUNDREDTHS * STUDIES[name].steps, seconds), strict=True):
             (line,) = axes.plot(at, returns.mean(0), label=method)
             axes.fill_between(
                 at, returns.min(0), returns.max(0), color=line.get_color(), alpha=0.12, lw=0
             )
+    for axes in panels:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(xlabel="Steps", ylabel="Training return")
@@ -95,23 +99,21 @@ def draw(name: str, results: dict[str, list[Curve]]) -> None:
     figure.savefig(pages.DOCS / f"{name}.png", dpi=110)
 
 
-def tabulate(name: str, results: dict[str, list[Curve]]) -> None:
-    study, rows = STUDIES[name], []
-    whole = np.linspace(0, study.steps, 101)[1:]
+def tabulate(name: str, results: dict[str, list[dict]]) -> None:
+    rows, variance = [], "--gradient-variance" in STUDIES[name].flags
     header = ["Method", "Final return, seeds 0 to 4", "Mean", "Mean over the run", "Seconds"]
     for method, runs in results.items():
-        returns = np.array([run.of("episode_return", whole) for run in runs])
+        returns = np.array([run["episode_return"] for run in runs])
         final, average = returns[:, -5:].mean(1), returns.mean(1)
         row = [method, "; ".join(f"{x:,.0f}" for x in final)]
         row += [f"**{final.mean():,.0f}** ± {final.std(ddof=1):,.0f}"]
         row += [f"{average.mean():,.0f} ± {average.std(ddof=1):,.0f}"]
-        row += [f"{statistics.median(run.seconds for run in runs):,.0f}"]
-        if "--gradient-variance" in study.flags:
-            logs = (row for run in runs for row in run.rows)
-            ratio = statistics.median(x["gradient_variance"] / x["plain_variance"] for x in logs)
-            row.append(f"{ratio:.2f}")
-        rows.append([*row, pages.machine() * (not rows)])
-    header += ["Variance, over plain"] * ("--gradient-variance" in study.flags)
+        row += [f"{statistics.median(run['wall_seconds'][-1] for run in runs):,.0f}"]
+        if variance:
+            row.append(f"{statistics.median(run['variance_ratio'] for run in runs):.2f}")
+        rows.append([*row, ""])
+    rows[0][-1] = "; ".join(sorted({run["machine"] for runs in results.values() for run in runs}))
+    header += ["Variance, over plain"] * variance
     pages.publish("benchmarks.md", name, [*header, "Machine"], rows)
 
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pages
-from training import fulltilt, one_to_a_core, summary, trained
+from training import fulltilt, one_to_a_core, recorded, summary, trained
 
 import fulltilt as ft
 from fulltilt.envs import episodes
@@ -43,11 +43,13 @@ REDUCED = "--num-envs 4 --iterations 4 --horizon 10 --updates-per-iteration 1000
 def result(method: str, seed: int) -> dict:
     label = "".join(filter(str.isalnum, method)).lower()
     command = f"{METHODS[method]} --preset small --eval-every 0"
-    folder = trained(f"varied-{label}-{seed}", command, "--seed", seed)
-    if not (scored := folder / "score.json").exists():
-        flags = [f"--env={command.split()[1]}", f"--episodes={EPISODES}", f"--seed={SCORING_SEED}"]
-        scored.write_text(fulltilt("eval", folder, *flags, "--json"))
-    return json.loads(scored.read_text())
+    flags = [f"--env={command.split()[1]}", f"--episodes={EPISODES}", f"--seed={SCORING_SEED}"]
+
+    def measure() -> dict:
+        folder = trained(f"varied-{label}-{seed}", command, "--seed", seed)
+        return json.loads(fulltilt("eval", folder, *flags, "--json"))
+
+    return recorded("varied-pendulum", method, seed, measure)
 
 
 def true_dynamics(seed: int) -> dict:

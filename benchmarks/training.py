@@ -12,6 +12,7 @@ from pathlib import Path
 import pages
 
 RUNS = pages.ROOT / "benchmarks" / ".runs"
+RESULTS = pages.ROOT / "benchmarks" / "results"
 DATA = Path(os.environ.get("FULLTILT_DATA", ".")).resolve()
 
 
@@ -34,6 +35,21 @@ def trained(name: str, command: str, *more: object) -> Path:
     elif summary(folder)["status"] != "finished":
         fulltilt("resume", folder)
     return folder
+
+
+def recorded(study: str, method: str, seed: int, measure: Callable[[], dict]) -> dict:
+    """A run's line of results/STUDY.jsonl, which is measured if it is missing.
+
+    These files are the data behind the long studies' tables. Delete one to measure it again.
+    """
+    path = RESULTS / f"{study}.jsonl"
+    for line in path.read_text().splitlines() if path.exists() else []:
+        if (found := json.loads(line))["method"] == method and found["seed"] == seed:
+            return found
+    found = {"method": method, "seed": seed, "machine": pages.machine(), **measure()}
+    with path.open("a") as file:
+        file.write(json.dumps(found, separators=(",", ":")) + "\n")
+    return found
 
 
 def score(folder: Path, env: str | None, episodes: int = 100) -> float:
