@@ -13,7 +13,7 @@ import psutil
 
 import fulltilt as ft
 from fulltilt.core.algorithm import Task
-from fulltilt.engine import assembly, sources
+from fulltilt.engine import assembly, configuration, sources
 from fulltilt.engine.loop import Loop
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.options import Options
@@ -26,7 +26,7 @@ def with_full_buffer(twin: bool, size: int) -> Loop:
     algo = ft.DDPG(hidden=(64, 64), batch_size=64, buffer_size=size, learning_starts=size)
     source = sources.open_source("Pendulum-v1")
     task = Task(*sources.spaces_of(source), 2 * size)
-    config = assembly.configure(algo, source, None, task, 0, Options(twin=twin))
+    config = configuration.configure(algo, source, None, task, 0, Options(twin=twin), print)
     loop = assembly.build(config, source, Clock())
     loop.begin(0)
     loop.advance(size)

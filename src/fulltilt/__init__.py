@@ -35,9 +35,12 @@ if TYPE_CHECKING:
     from fulltilt.core.errors import InputError as InputError
     from fulltilt.data.dataset import Dataset as Dataset
     from fulltilt.data.inspection import inspect as inspect
+    from fulltilt.diagnosis.api import doctor as doctor
     from fulltilt.engine.api import resume as resume
     from fulltilt.engine.api import train as train
     from fulltilt.envs.jax_env import JaxEnv as JaxEnv
+    from fulltilt.groups.api import sweep as sweep
+    from fulltilt.groups.group import Group as Group
     from fulltilt.ope.api import estimate as estimate
     from fulltilt.runs.collection import collect as collect
     from fulltilt.runs.export import export as export
@@ -81,9 +84,12 @@ _HOMES = {
     "InputError": "core.errors",
     "Dataset": "data.dataset",
     "inspect": "data.inspection",
+    "doctor": "diagnosis.api",
     "resume": "engine.api",
     "train": "engine.api",
     "JaxEnv": "envs.jax_env",
+    "sweep": "groups.api",
+    "Group": "groups.group",
     "estimate": "ope.api",
     "collect": "runs.collection",
     "export": "runs.export",

@@ -127,7 +127,7 @@ def test_a_config_that_cannot_be_read(text, message):
 
 def test_a_compile_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    home = backend.private_cache().parent
+    home = backend.private_cache()
     assert home.stat().st_mode & 0o777 == 0o700
     home.chmod(0o777)
     assert backend.private_cache() is None

@@ -9,7 +9,8 @@ from fulltilt.core.errors import InputError, Interrupted, WorkerError, nearest
 
 COMMANDS = {
     "train": "Train an algorithm in an environment or on a dataset.",
-    "resume": "Continue a run from its latest checkpoint.",
+    "resume": "Continue a run, or a group of runs, from its latest checkpoint.",
+    "doctor": "Find what makes a run slow, and try the remedies.",
     "eval": "Score a run's policy in the real environment.",
     "plot": "Draw learning curves.",
     "watch": "Film a run's policy as a GIF.",
@@ -21,7 +22,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 1 a worker failed, 2 bad input, 130 interrupted."""
+    """The exit status: 0 done, 1 a worker or a member failed, 2 bad input, 130 interrupted."""
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command == "--version":
             print(f"fulltilt {__version__}")
         elif command in COMMANDS:
-            import_module(f"{__name__}.{command}").main(arguments)
+            return import_module(f"{__name__}.{command}").main(arguments) or 0
         else:
             raise InputError(
                 f"There is no command {command!r}.{nearest(command, COMMANDS)} "

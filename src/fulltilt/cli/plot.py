@@ -8,7 +8,7 @@ from fulltilt.cli.parsing import Parser
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("plot")
-    parser.add_argument("paths", metavar="DIR", nargs="+", help="Run folders.")
+    parser.add_argument("paths", metavar="DIR", nargs="+", help="Folders of runs, or of groups.")
     parser.add_argument(
         "--out",
         metavar="FILE",
@@ -19,10 +19,14 @@ def main(arguments: Sequence[str]) -> None:
     )
     given = parser.parse(arguments)
 
+    from fulltilt.groups import plots as groups
+    from fulltilt.runs import plots as runs
     from fulltilt.runs.folder import RunFolder
-    from fulltilt.runs.plots import plot
 
     folders = [RunFolder(path) for path in given["paths"]]
     out = Path(given.get("out", (folders[0].path if len(folders) == 1 else Path()) / "curve.png"))
-    plot(folders, out, given.get("env"))
+    if any(folder.group.exists() for folder in folders):
+        groups.plot(folders, out)
+    else:
+        runs.plot(folders, out, given.get("env"))
     print(f"Wrote {out}")

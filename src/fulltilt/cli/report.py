@@ -2,10 +2,14 @@
 
 import shutil
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fulltilt.runs.clock import in_a_line
+
 if TYPE_CHECKING:
+    from fulltilt.groups.group import Group
     from fulltilt.runs.run import Run
 
 
@@ -28,9 +32,7 @@ def print_ending(run: "Run") -> None:
         f"{summary['status'].capitalize()}: {summary['steps']:,} steps and {summary['updates']:,} "
         f"updates in {wall:,.1f} s ({summary['steps_per_second']:,.0f} steps/s while training)."
     )
-    phases = sorted(summary["phase_seconds"].items(), key=lambda phase: -phase[1])
-    shares = (f"{name} {seconds / wall:.0%}" for name, seconds in phases if seconds >= wall / 100)
-    print(f"Time: {', '.join(shares)}.")
+    print(in_a_line(summary["phase_seconds"]))
     if summary["best_return"] is not None:
         print(f"Best evaluation: {summary['best_return']:,.1f} at step {summary['best_steps']:,}.")
     if "best_validation" in summary:
@@ -39,3 +41,39 @@ def print_ending(run: "Run") -> None:
             f"step {summary['best_validation_steps']:,}."
         )
     print(f"Saved in {run.path}")
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_group(group: "Group") -> int:
+    """Returns the exit status."""
+    from fulltilt.groups.grid import text_of
+    from fulltilt.groups.group import latest_summary
+
+    standings = group.ranking()
+    if measure := standings[0].measure:
+        rows = [["Rank", *standings[0].settings, measure, "95% interval", "Each seed"]]
+        for rank, x in enumerate(standings, start=1):
+            spread = f"{_shown(x.low)} to {_shown(x.high)}" * (len(x.scores) > 1)
+            seeds = [*map(_shown, x.scores), *[f"{x.missing} without a score"] * bool(x.missing)]
+            settings = map(text_of, x.settings.values())
+            rows.append([str(rank), *settings, _shown(x.score), spread, "; ".join(seeds)])
+        print_table([row[len(standings) == 1 :] for row in rows])
+    else:
+        print("The runs have no score to rank by. Give --env, or hold out data with --validation.")
+    phases = Counter[str]()
+    for member in group._members:
+        phases.update(latest_summary(group._of(member)).get("phase_seconds", {}))
+    if phases:
+        print(in_a_line(phases))
+    print(f"Saved in {group.path}")
+    print_list("Failed:", [f"{name}: {why}" for name, why in group.failures.items()])
+    return int(bool(group.failures))
+
+
+def _shown(score: float | None) -> str:
+    return "" if score is None else f"{score:,.1f}" if abs(score) >= 10 else f"{score:.3g}"

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 import fulltilt as ft
 from fulltilt.cli.parsing import Parser, number
-from fulltilt.cli.report import print_ending
+from fulltilt.cli.report import print_ending, print_group
 from fulltilt.core import settings
+from fulltilt.groups.grid import AT_ONCE
+from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Limits, Options
+from fulltilt.runs.progress import own_ending
 
 
-def main(arguments: Sequence[str]) -> None:
+def main(arguments: Sequence[str]) -> int:
     parser = Parser("resume")
-    parser.add_argument("path", metavar="DIR", help="The run folder.")
+    parser.add_argument("path", metavar="DIR", help="The folder of a run, or of a group.")
     parser.add_argument(
         "--steps", type=number, metavar="N", help="The new total. Default: as last asked."
     )
@@ -23,5 +26,12 @@ def main(arguments: Sequence[str]) -> None:
         f._replace(default="the run's") for f in settings.fields(Options) if f.name == "device"
     ]
     parser.add_settings("options of the engine", [*device, *settings.fields(Limits)])
+    parser.add_argument("--at-once", type=number, metavar="N", help=AT_ONCE.help)
     given = parser.parse(arguments)
-    print_ending(ft.resume(**given))
+    if RunFolder(given["path"]).group.exists():
+        return print_group(ft.Group(given.pop("path")).resume(**given))
+    if "at_once" in given:
+        parser.error(f"--at-once is for a group, and {given['path']} holds none")
+    with own_ending():
+        print_ending(ft.resume(**given))
+    return 0

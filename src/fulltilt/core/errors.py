@@ -24,6 +24,10 @@ def nearest(name: str, known: Iterable[str], shown: str = "{}") -> str:
     return f" Did you mean {offered}?" if matches else ""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def non_finite_environment(name: str, index: int, step: int, field: str) -> InputError:
     return InputError(
         f"{name} (environment {index}) returned NaN, infinity or a value outside its space as the "

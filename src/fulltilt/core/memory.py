@@ -1,19 +1,28 @@
 """How much memory there is, so that work which cannot fit is refused before it starts."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import psutil
 
 from fulltilt.core.errors import InputError
 
+_share = sys.maxsize
+
+
+def limit(size: int) -> None:
+    """For a process that is one of several, which would each count on all that is free."""
+    global _share
+    _share = size
+
 
 def available_bytes() -> int:
     """What this process can still take, within its container's limit if it has one."""
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+    available = min(psutil.virtual_memory().available, _share)
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
-            left = int(Path(limit).read_text()) - psutil.Process().memory_info().rss
+            left = int(Path(path).read_text()) - psutil.Process().memory_info().rss
             available = min(available, max(left, 0))
     return available
 

@@ -1,23 +1,22 @@
 """From a settled configuration to a compiled loop."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
 from fulltilt.core import memory
+from fulltilt.core.errors import counted
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
-from fulltilt.engine import acting, backend, logged, placement
+from fulltilt.engine import backend, logged, placement
 from fulltilt.engine.collector import Collector
 from fulltilt.engine.compiled_world import CompiledWorld
 from fulltilt.engine.compressed import CompressedLoop
 from fulltilt.engine.configuration import schedule_of
-from fulltilt.engine.fused import FusedLoop
+from fulltilt.engine.fused import FusedLoop, PlanningLoop
 from fulltilt.engine.inference import InferenceServer
 from fulltilt.engine.lockstep import LockstepCollector
 from fulltilt.engine.loop import Loop
-from fulltilt.engine.placement import Placement
 from fulltilt.engine.program import Program
 from fulltilt.engine.sources import Source
 from fulltilt.engine.stepped import SteppedLoop
@@ -39,6 +38,7 @@ def build(
     clock: Clock,
     mixed: Dataset | None = None,
     pool: Pool | None = None,
+    fused: type[FusedLoop] | None = None,
 ) -> Loop:
     """`mixed` is the dataset that shares each batch with an environment's replay."""
     options, task, plan = config.options, config.task, config.algo.plan()
@@ -51,28 +51,31 @@ def build(
     share, compress = options.offline_share if mixed else 0, bool(options.compress and not mixed)
     program = Program(config.algo, task, schedule, options.precision, share, compress, placed.mesh)
     device, available = placed.home, backend.available_bytes(placed.learners[0])
+    fused = fused or (PlanningLoop if plan.planner else FusedLoop)
     with clock.phase("replay"):
         ring = None if data is None else logged.ring_of(data, program)
     with clock.phase("compile"):
         if ring and options.stream and schedule.offline:
-            _require_memory(program, None, available)
+            require_memory(program, None, available)
             return StreamedLoop(program, device, clock, ring, config.seed)
-        _require_memory(program, ring, available)
+        require_memory(program, ring, available)
         if isinstance(source, Dataset):
-            return FusedLoop(program, device, clock, ring, None)
+            return fused(program, device, clock, ring, None)
         if (compiled := source.compiled(options.twin)) is not None:
             world = CompiledWorld(source.name, compiled, program)
-            return FusedLoop(program, device, clock, ring, world)
+            return fused(program, device, clock, ring, world)
     with clock.phase("environment"):
         simulators = Lockstep(pool) if pool else source.simulators(plan.num_envs)
 
     def collector(round_length: int, in_flight: int) -> Collector:
         spaces = (task.observations, task.actions)
+        acts_on = None
+        if options.act_on == "learner" or (plan.planner and options.act_on == "auto"):
+            acts_on = device if plan.planner else placed.learners[0]
         if pool and schedule.actors:
             actors = FreeRunning(source.name, pool, *spaces, config.seed)
-            return InferenceServer(program, actors, clock, _serving(program, placed))
+            return InferenceServer(program, actors, clock, placed.inference or acts_on)
         episodes = Episodes(source.name, simulators, *spaces, config.seed)
-        acts_on = device if plan.planner else None
         return LockstepCollector(program, episodes, clock, round_length, in_flight, acts_on)
 
     with clock.phase("compile"):
@@ -90,12 +93,12 @@ def describe(config: Config, source: Source) -> str:
     elif config.loop == "actors":
         how = "actors loop (--lag N: in lockstep)"
     elif options.lag:
-        lag = _counted(options.lag, "update")
+        lag = counted(options.lag, "update")
         how = f"stepped loop, acting at most {lag} behind (--lag 0: in order)"
     else:
         how = "stepped loop, in strict order"
     if options.workers:
-        how += f", with {_counted(options.workers, 'worker')}{' on Ray' * bool(options.cluster)}"
+        how += f", with {counted(options.workers, 'worker')}{' on Ray' * bool(options.cluster)}"
     if options.compress:
         how += ", with compressed frames"
     if config.offline_data:
@@ -104,23 +107,23 @@ def describe(config: Config, source: Source) -> str:
     if placed.mesh:
         place = f"each batch shared by {len(placed.learners)} devices ({place})"
     elif placed.learners[0].platform == "cpu":
-        place = _counted(options.threads or 1, "CPU thread")
+        place = counted(options.threads or 1, "CPU thread")
+    place += ", for acting too" * (options.act_on == "learner" and not placed.inference)
     place += ", and a device for inference" * bool(placed.inference)
     place += ", large products in bfloat16" * (options.precision == "bfloat16")
     return f"{type(config.algo).__name__} on {config.source.name}: {how}; {place}."
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def replay_bytes(program: Program) -> int:
+    """Once it is full. Compressed frames are counted at a cautious size."""
+    plan, rows, frames = program.schedule.plan, program.replay_rows(), 0
+    if program.compress:
+        images = Images(program.task.observations, plan)
+        rows, frames = images.referring(rows), images.planned_step_bytes * plan.buffer_size
+    return trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
 
 
-def _serving(program: Program, placed: Placement) -> Any:
-    """A heavy policy is quicker on the learner's accelerator than on the CPU."""
-    device, light = placed.learners[0], acting.is_light(program, program.schedule.plan.num_envs)
-    return placed.inference or (None if light or device.platform == "cpu" else device)
-
-
-def _require_memory(program: Program, data: Ring | None, available: int) -> None:
+def require_memory(program: Program, data: Ring | None, available: int) -> None:
     plan, row = program.schedule.plan, trees.size_in_bytes(program.rows())
     offline = program.schedule.offline
     remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_share to 0."
@@ -129,11 +132,8 @@ def _require_memory(program: Program, data: Ring | None, available: int) -> None
         rollout = row * plan.num_envs * plan.rollout_length
         memory.require(rollout, available, "A rollout", "Lower num_envs or rollout_length.")
     if not offline and plan.uses_replay:
-        rows, frames = program.replay_rows(), 0
-        if program.compress:
-            images, available = Images(program.task.observations, plan), memory.available_bytes()
-            rows, frames = images.referring(rows), images.planned_step_bytes * plan.buffer_size
-        size = trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
+        size = replay_bytes(program)
+        available = memory.available_bytes() if program.compress else available
         remedy = f"Lower buffer_size to {plan.buffer_size * available // size // 2:,} or less."
         memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
     state = trees.size_in_bytes(program.state_shapes)

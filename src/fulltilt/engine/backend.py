@@ -13,7 +13,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Sharding, SingleDeviceSharding
 from jaxlib import xla_client
 
-from fulltilt.core import memory
+from fulltilt.core import memory, processor
 from fulltilt.core.errors import InputError
 
 _CACHE_BYTES = 2_000_000_000
@@ -33,8 +33,8 @@ _HASTY_OPTIONS: dict[str, Any] = {
 @functools.cache
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has set up a cache of their own."""
-    if jax.config.jax_compilation_cache_dir is None and (cache := private_cache()):  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+    if jax.config.jax_compilation_cache_dir is None and (home := private_cache()):  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(home / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         compilation_cache.reset_cache()
@@ -47,7 +47,7 @@ def private_cache() -> Path | None:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = home.stat()
         if os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022):
-            return home / "compiled"
+            return home
     return None
 
 
@@ -71,10 +71,6 @@ def cpu(threads: int, name: str) -> Any:
         os.environ.update({} if before is None else {"PJRT_NPROC": before})
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def find_device(name: str, threads: int) -> Any:
     device = find_devices(name)[0]
     return cpu(threads, "learning") if device.platform == "cpu" else device
@@ -90,10 +86,8 @@ def find_devices(name: str) -> list[Any]:
         ) from error
 
 
-def has_fast_bfloat16(device: Any) -> bool:
-    with contextlib.suppress(OSError):
-        return device.platform == "cpu" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    return False
+def has_fast_bfloat16() -> bool:
+    return "avx512_bf16" in processor.description()
 
 
 def available_bytes(device: Any) -> int:

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 from typing import Any
 
+from fulltilt.core import processor
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import assembly, backend, configuration, fine_tuning, sources, staffing
-from fulltilt.engine.interrupts import Interrupts
+from fulltilt.engine.fused import FusedLoop
 from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Callback, Session
 from fulltilt.engine.sources import Source
@@ -29,11 +30,18 @@ from fulltilt.runs.run import Run
 class Call(contextlib.ExitStack):
     """What one call of `train` or `resume` holds open."""
 
-    def __init__(self, folder: RunFolder | None, quiet: bool, limits: Limits) -> None:
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        display: Display,
+        limits: Limits,
+        on_row: Callback | None = None,
+        fused: type[FusedLoop] | None = None,
+    ) -> None:
         super().__init__()
         backend.use_compile_cache()
-        self.folder, self.limits = folder, limits
-        self.clock, self.display = Clock(), Display(quiet=quiet)
+        self.folder, self.limits, self._on_row, self._fused = folder, limits, on_row, fused
+        self.clock, self.display = Clock(), display
         self.callback(self.display.close)
 
     def open(self, source: Any, env: Any, rules: atari.Rules) -> tuple[Source, Environment | None]:
@@ -53,7 +61,7 @@ class Call(contextlib.ExitStack):
     def join(self, address: str | None) -> int:
         """The cores that workers can have."""
         with self.clock.phase("environment"):
-            return self.enter_context(cluster.connected(address)) if address else backend.cores()
+            return self.enter_context(cluster.connected(address)) if address else processor.cores()
 
     def configure(
         self,
@@ -68,19 +76,19 @@ class Call(contextlib.ExitStack):
         with self.clock.phase("environment"):
             workers = staffing.count(source, algo.plan(), task.steps, options, cores, note)
         options = dataclasses.replace(options, workers=workers)
-        return configuration.configure(algo, source, env, task, seed, options, note)
+        with self.clock.phase("compile"):
+            return configuration.configure(algo, source, env, task, seed, options, note)
 
-    def train(
+    def session(
         self,
         config: Config,
         source: Source,
         env: Environment | None,
-        callback: Callback | None,
         *,
         resuming: bool,
         earlier: Run | None = None,
         mixed: Dataset | None = None,
-    ) -> Run:
+    ) -> Session:
         folder, clock, display, options = self.folder, self.clock, self.display, config.options
         env = env or (source if isinstance(source, Environment) else None)
         if not options.eval_every:
@@ -100,7 +108,7 @@ class Call(contextlib.ExitStack):
             with clock.phase("environment"):
                 pool = staffing.start(source, config.algo.plan().num_envs, options, display.warn)
             self.callback(pool.close)
-        loop = assembly.build(config, source, clock, mixed, pool)
+        loop = assembly.build(config, source, clock, mixed, pool, self._fused)
         self.callback(loop.close)
         display.note(assembly.describe(config, source))
         with clock.phase("compile"):
@@ -125,21 +133,16 @@ class Call(contextlib.ExitStack):
                 "The run ends before its first update. Raise steps or lower learning_starts."
             )
 
-        interrupts = self.enter_context(Interrupts())
         names = loop.metric_names
         names += [PREFIX + name for name in names if validator]
         names += ["eval_normalised"] * bool(env and env.game)
         names += ["eval_q"] * bool(env and gives_mean_q(config.algo, config.task, env))
         names += ["eval_prediction_error"] * bool(env and config.task.planning)
-        recorder = Recorder(config, folder, clock, names, loop.replay_bytes, summary)
+        recorder = Recorder(config, folder, clock, names, loop.replay_bytes, summary, data)
         self.callback(recorder.close)
-        session = Session(
-            config, loop, recorder, evaluator, validator, display, self.limits, callback
+        return Session(
+            config, loop, recorder, evaluator, validator, display, self.limits, self._on_row
         )
-        if folder and not resuming:
-            session.save("running")
-        session.run(interrupts)
-        return recorder.run(data)
 
     def _restore(self, loop: Loop, folder: RunFolder, config: Config) -> dict[str, Any]:
         with self.clock.phase("checkpoint"):

@@ -7,18 +7,14 @@ from fulltilt.core.algorithm import Algorithm, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import backend, compressed, placement, plans, sources
+from fulltilt.engine import backend, compressed, placement, plans, sources, tuning
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.engine.sources import Source
 from fulltilt.engine.staffing import Note
 from fulltilt.envs.environment import Environment
-from fulltilt.runs import trees
 from fulltilt.runs.config import Config
 from fulltilt.runs.options import Options
-
-# Rows in a batch times bytes of state. Two layers of 100 at batch 64 come to a third of this.
-_SMALL_WORK = 80_000_000
 
 
 def loop_name(source: Source, plan: Plan, options: Options) -> str:
@@ -26,7 +22,8 @@ def loop_name(source: Source, plan: Plan, options: Options) -> str:
         return "dataset"
     if options.workers and plan.unrolls and options.lag is None:
         return "actors"
-    return "stepped" if source.compiled(options.twin) is None else "compiled"
+    twin = options.twin and not options.workers
+    return "stepped" if source.compiled(twin) is None else "compiled"
 
 
 def schedule_of(plan: Plan, loop: str) -> Schedule:
@@ -49,9 +46,6 @@ def configure(
     options = dataclasses.replace(options, twin=options.twin and not options.workers)
     loop, steps = loop_name(source, algo.plan(), options), task.steps
     schedule = schedule_of(algo.plan(), loop)
-    small = _is_small(Program(algo, task, schedule, "float32"))
-    threads = options.threads or (1 if small else backend.cores())
-    device = backend.find_device(options.device, threads)
     if (
         env is None
         and isinstance(source, Environment)
@@ -60,19 +54,19 @@ def configure(
         env = source
     _require_something_to_judge(algo, source, env, options)
     lag = schedule.default_lag() if options.lag is None else options.lag
-    # An on-policy ratio compares what the learner computes with what the actor did, so the two
-    # keep one precision. So do a model's fit and the plans that are made with it.
-    full = small or schedule.plan.on_policy or schedule.plan.planner
-    reduced = backend.has_fast_bfloat16(device) and not full
+    program = Program(algo, task, schedule, "float32")
+    place = tuning.for_learning(program, options, note)
+    # A run from a GPU keeps "auto", so that it also resumes where there is none.
+    options = dataclasses.replace(options, device="cpu") if place.platform == "cpu" else options
     # Each step of a planner is dear, and its training return already is that of its policy.
     evaluations = 1 if schedule.plan.planner else 20 if options.validation else 10
     on_host = loop in ("stepped", "actors")
-    automatic, idle = placement.choose(options, schedule, small=small)
+    automatic, idle = placement.choose(options, schedule, small=tuning.is_small(program))
     automatic |= {
-        "precision": "bfloat16" if reduced else "float32",
-        "threads": threads,
+        "precision": tuning.precision_at(place, program, options),
+        "threads": place.threads,
         "eval_every": -(-steps // evaluations) * bool(env or options.validation),
-        "stream": isinstance(source, Dataset) and _is_large(source, device),
+        "stream": isinstance(source, Dataset) and _is_large(source, place.device),
         "compress": on_host and compressed.suits(schedule.plan, task.observations),
         "log_every": -(-steps // 100),
     }
@@ -80,6 +74,11 @@ def configure(
         raise InputError(
             "compress is for a replay of images from a Gymnasium environment. Leave it out here."
         )
+    automatic["act_on"] = "cpu"
+    if on_host and options.act_on == "auto":
+        overlaps = bool(lag) or schedule.actors
+        if tuning.acts_with_learner(program, place, overlaps=overlaps, note=note):
+            automatic["act_on"] = "learner"
     if idle:
         note(idle)
     settled = {k: v for k, v in automatic.items() if getattr(options, k) in (None, "auto")}
@@ -87,15 +86,6 @@ def configure(
     evaluation = sources.origin_of(env) if env else None
     options = dataclasses.replace(options, **settled)
     return Config(algo, task, sources.origin_of(source), evaluation, loop, seed, steps, options)
-
-
-def _is_small(program: Program) -> bool:
-    """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
-    rows = program.schedule.rows(program.schedule.busiest)
-    return (
-        not program.schedule.plan.planner
-        and rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
-    )
 
 
 def _is_large(data: Dataset, device: Any) -> bool:

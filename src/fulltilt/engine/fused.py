@@ -35,9 +35,7 @@ class FusedLoop(Loop):
         self.world: World | None = None
         world = jax.eval_shape(source.init, np.uint32(0)) if source else None
         self.carried_shapes: Carried = (self.shapes, world)
-        self.compiled_block = backend.compile_for(
-            device, self.block, self.carried_shapes, np.int32(0), donate=True
-        )
+        self._compile()
         # A block's length is an argument, so that one program serves every length. Lengths recur,
         # so they stay on the device.
         self._length = functools.lru_cache(256)(lambda n: jax.device_put(np.int32(n), device))
@@ -57,12 +55,9 @@ class FusedLoop(Loop):
             (self.learner, self.world), report = self.compiled_block(
                 (self.learner, self.world), self._length(iterations)
             )
-            totals, from_world = jax.device_get(report)
+            report = jax.device_get(report)
         self.iteration += iterations
-        if self.source is None:
-            return Report(totals, np.zeros(3))
-        self.source.raise_fault(from_world[1])
-        return Report(totals, from_world[0])
+        return self._reported(*report)
 
     def begin(self, seed: int) -> None:
         super().begin(seed)
@@ -86,3 +81,35 @@ class FusedLoop(Loop):
         super().clear_totals()
         if self.world:
             self.world = self.world._replace(totals=self._zeros(self.world.totals))
+
+    def _compile(self) -> None:
+        self.compiled_block = backend.compile_for(
+            self.device, self.block, self.carried_shapes, np.int32(0), donate=True
+        )
+
+    def _reported(self, totals: Any, from_world: Any) -> Report:
+        if self.source is None:
+            return Report(totals, np.zeros(3))
+        self.source.raise_fault(from_world[1])
+        return Report(totals, from_world[0])
+
+
+class PlanningLoop(FusedLoop):
+    """A planner's iteration takes seconds, so its halves can be two calls that are timed apart."""
+
+    def advance(self, iterations: int) -> Report:
+        for _ in range(iterations):
+            with self.clock.phase("inference"):
+                world, rollout = jax.block_until_ready(self._collect(self.world, self.learner))
+            with self.clock.phase("learner"):
+                self.learner = jax.block_until_ready(self._learn(self.learner, rollout))
+            self.world, self.iteration = world, self.iteration + 1
+        return self._reported(*jax.device_get((self.learner.totals, (world.totals, world.fault))))
+
+    def _compile(self) -> None:
+        assert self.source is not None
+        (learner, world), plan = self.carried_shapes, self.program.schedule.plan
+        rollout = self.program.rollout_shapes(plan.rollout_length, plan.num_envs)
+        compile_for = functools.partial(backend.compile_for, self.device, donate=True)
+        self._collect = compile_for(self.source.collect, world, learner)
+        self._learn = compile_for(self.program.learn, learner, rollout)

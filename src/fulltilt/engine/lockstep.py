@@ -83,6 +83,8 @@ class LockstepCollector(Collector):
         with np.errstate(over="ignore", invalid="ignore"):
             step = self._step if self._realigner is None else self._realigned_step
             rows = [step(policy) for _ in range(count * plan.rollout_length)]
+        self.clock.details["reset_seconds"] += self.episodes.reset_seconds
+        self.episodes.reset_seconds = 0
         with self.clock.phase("replay"):
             rows += rows[-1:] * ((self._round - count) * plan.rollout_length)
             cells = zip(self._columns, zip(*rows, strict=True), strict=True)

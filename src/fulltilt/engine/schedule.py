@@ -74,9 +74,9 @@ class Schedule:
 
     def updates_after(self, iterations: int) -> int:
         """Those of the stage that takes the most, which is the critic's where they differ."""
-        return max(self._updates_by(stage, iterations) for stage in self.plan.stages)
+        return max(self.updates_by(stage, iterations) for stage in self.plan.stages)
 
-    def _updates_by(self, stage: Stage, iterations: int) -> int:
+    def updates_by(self, stage: Stage, iterations: int) -> int:
         if not isinstance(stage, FromAll):
             return self.calls_by(stage, iterations) * stage.gradient_steps
         room = self.plan.buffer_size - self.plan.buffer_size % self.plan.num_envs

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fulltilt.core.errors import Interrupted, diverged
+from fulltilt.engine import accounting
 from fulltilt.engine.interrupts import Interrupts
 from fulltilt.engine.loop import Loop, Report
 from fulltilt.engine.validation import PREFIX, Validator
@@ -14,6 +15,7 @@ from fulltilt.runs.evaluation import Evaluator
 from fulltilt.runs.options import Limits
 from fulltilt.runs.progress import Display
 from fulltilt.runs.recorder import Recorder
+from fulltilt.runs.run import Run
 
 Callback = Callable[[dict[str, float]], Any]
 
@@ -38,12 +40,24 @@ class Session:
         self.limits, self.callback = limits, callback
         self.schedule, self.clock = loop.program.schedule, loop.clock
         self._block = 1
+        # The mean of those that ended lately.
+        self.episode_length: float | None = None
 
     @property
     def steps(self) -> int:
         return self.loop.iteration * self.schedule.steps_per_iteration
 
-    def run(self, interrupts: Interrupts) -> None:
+    def run(self) -> Run:
+        with Interrupts() as interrupts:
+            for _ in self.blocks(interrupts):
+                pass
+        self.display.finish(self.recorder.summary["phase_seconds"])
+        return self.recorder.run()
+
+    def blocks(self, interrupts: Interrupts) -> Iterator[None]:
+        """The whole run, with a pause after each block but the last."""
+        if self.recorder.folder and "status" not in self.recorder.summary:
+            self.save("running")
         options, last = self.config.options, self.schedule.iterations_for(self.config.steps)
         unit = "updates" if self.schedule.offline else "steps"
         self.display.start(self.steps, last * self.schedule.steps_per_iteration, unit)
@@ -65,6 +79,9 @@ class Session:
             self.display.update(self.steps)
             if status == "running" and self.recorder.save_is_due():
                 self.save(status)
+            if status == "running":
+                self.recorder.show_progress(self._counts())
+                yield
         self.save(status)
         if interrupts.received:
             folder = self.recorder.folder
@@ -84,13 +101,16 @@ class Session:
         elif self.loop.iteration == warm_up_ends:
             self._block = 1
         length, started = min(self._block, until - self.loop.iteration), time.perf_counter()
-        report = self.loop.advance(length)
+        with accounting.block(self.clock):
+            report = self.loop.advance(length)
         seconds = time.perf_counter() - started
         if seconds > 2 * _BLOCK_SECONDS:
             self._block = max(1, self._block // 2)
         elif seconds < _BLOCK_SECONDS and length == self._block:
             self._block *= 2
-        for name, value in report.means().items():
+        means = report.means()
+        self.episode_length = means.get("episode_length", self.episode_length)
+        for name, value in means.items():
             if not math.isfinite(value):
                 raise diverged(name, self.steps)
         return report

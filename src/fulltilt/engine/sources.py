@@ -60,8 +60,6 @@ def planning_for(algo: Algorithm, source: Source) -> Planning | None:
 
 def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
     """The algorithm, with as many environments as the source has, or an error that says why not."""
-    if not isinstance(algo, Algorithm):
-        raise InputError(f"{algo!r} is not an algorithm. Give one such as ft.SAC(), with brackets.")
     name, actions = type(algo).__name__, spaces_of(source)[1]
     source_name = source.name if isinstance(source, Environment) else "the dataset"
     if actions.kind not in algo.action_kinds:

@@ -85,7 +85,7 @@ class SteppedLoop(Loop):
                     self._take(work, count, self.iteration)
             else:
                 # Queued before the wait, so that the learner goes straight on to it.
-                pending.append(self._thread.submit(self._take, work, count, self.iteration))
+                pending.append(self._thread.submit(self._take_beside, work, count, self.iteration))
             while len(pending) > (self.iteration < end):
                 self.collector.wait(pending.popleft())
         return Report(jax.device_get(self.learner.totals), *self.collector.totals())
@@ -133,7 +133,12 @@ class SteppedLoop(Loop):
         return policy
 
     def _learn_early(self) -> None:
-        self.learner = jax.block_until_ready(self._compiled_early(self.learner))
+        with self.clock.detail("learner_beside_seconds"):
+            self.learner = jax.block_until_ready(self._compiled_early(self.learner))
+
+    def _take_beside(self, work: Any, count: int, end: int) -> None:
+        with self.clock.detail("learner_beside_seconds"):
+            self._take(work, count, end)
 
     def _take(self, work: Any, count: int, end: int) -> None:
         policy = jax.block_until_ready(self._learn(work, count))

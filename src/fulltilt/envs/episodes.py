@@ -1,6 +1,7 @@
 """The open episodes of environments on the host: their seeds, their returns, and resuming them."""
 
 import math
+import time
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -66,6 +67,8 @@ class Episodes:
         self.first = self._never = np.zeros(count, bool)
         # Calls of `step` so far.
         self.ticks = 0
+        # Spent on the resets that follow a step.
+        self.reset_seconds = 0.0
         # Over finished episodes: their number, the sum of their returns and of their lengths.
         self.totals = np.zeros(3)
         self._numbers, self._opened = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -91,7 +94,9 @@ class Episodes:
             ended = outcome.terminated | outcome.truncated
             lengths = self.ticks - self._opened[ended]
             self.totals += (len(lengths), self._returns[ended].sum(), lengths.sum())
+            started = time.perf_counter()
             self._restart(ended)
+            self.reset_seconds += time.perf_counter() - started
         if outcome.told:
             return outcome._replace(reward=outcome.told[0], terminated=outcome.told[1])
         return outcome

@@ -33,6 +33,14 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
         ) from error
 
 
+def sendable(spec: EnvSpec) -> EnvSpec:
+    """Another process has a `__main__` of its own, so a class from this one must travel whole."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
 def portable(spec: EnvSpec) -> Callable[[], gym.Env]:
     """Makes the environment in a process where its id was never registered."""
     if isinstance(spec.entry_point, str):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core import memory
+from fulltilt.core import memory, processor
 from fulltilt.core.algorithm import Task
 from fulltilt.data import episodes, storage
 from fulltilt.data.statistics import statistics
@@ -72,7 +72,7 @@ class Evaluation:
         halves = _halves(data._ended, seed)
         sums, values = np.zeros((3, len(data))), np.zeros(MEMBERS)
         on_cpu = jax.default_backend() == "cpu"
-        workers = min(backend.cores(), MEMBERS) if on_cpu else 1
+        workers = min(processor.cores(), MEMBERS) if on_cpu else 1
         # Networks this small run best with a core each.
         devices = [
             backend.cpu(1, f"member {i}") if on_cpu else jax.devices()[0] for i in range(workers)

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 PHASES = (
     "compile",
@@ -14,6 +15,15 @@ PHASES = (
     "evaluation",
     "checkpoint",
 )
+# What the phases alone do not tell. docs/running.md says what each is.
+DETAILS = (
+    "learner_beside_seconds",
+    "reset_seconds",
+    "recompile_seconds",
+    "recompiles",
+    "block_seconds",
+    "block_cpu_seconds",
+)
 
 
 class Clock:
@@ -24,32 +34,48 @@ class Clock:
 
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.details = dict.fromkeys(DETAILS, 0.0)
         self._started = time.perf_counter()
-        self._earlier = 0.0
+        self._earlier = dict.fromkeys((*PHASES, "overhead"), 0.0)
 
-    @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[name] += time.perf_counter() - start
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return _timed(self.seconds, name)
 
-    def add_earlier(self, phases: Mapping[str, float]) -> None:
+    def detail(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return _timed(self.details, name)
+
+    def add_earlier(self, summary: Mapping[str, Any]) -> None:
         """Count the time that a resumed run took before."""
-        self._earlier += sum(phases.values())
-        for name in PHASES:
-            self.seconds[name] += phases[name]
+        self._earlier = {name: summary["phase_seconds"][name] for name in self._earlier}
+        for name in DETAILS:
+            self.details[name] += summary.get("time_details", {}).get(name, 0)
 
     def since_start(self) -> float:
         return time.perf_counter() - self._started
 
     def wall(self) -> float:
-        return self._earlier + self.since_start()
+        return sum(self._earlier.values()) + self.since_start()
 
     def training(self) -> float:
         """The time that rates are taken over."""
-        return self.wall() - self.seconds["compile"] - self.seconds["evaluation"]
+        phases = self.phases()
+        return sum(phases.values()) - phases["compile"] - phases["evaluation"]
 
     def phases(self) -> dict[str, float]:
-        return {**self.seconds, "overhead": self.wall() - sum(self.seconds.values())}
+        own = {**self.seconds, "overhead": self.since_start() - sum(self.seconds.values())}
+        return {name: seconds + self._earlier[name] for name, seconds in own.items()}
+
+
+def in_a_line(phases: Mapping[str, float]) -> str:
+    wall, ranked = sum(phases.values()), sorted(phases, key=lambda name: -phases[name])
+    shares = (f"{name} {phases[name] / wall:.0%}" for name in ranked if phases[name] >= wall / 100)
+    return f"Time: {', '.join(shares)}."
+
+
+@contextlib.contextmanager
+def _timed(totals: dict[str, float], name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        totals[name] += time.perf_counter() - start

@@ -56,8 +56,7 @@ class Config:
         libraries = ("jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
         return {
             "format": FORMAT,
-            "algorithm": algos.name_of(self.algo),
-            "settings": _settings(self.algo),
+            **algorithm_to_json(self.algo),
             "source": dataclasses.asdict(self.source),
             "evaluation": dataclasses.asdict(self.evaluation) if self.evaluation else None,
             "start": self.start,
@@ -79,24 +78,8 @@ class Config:
 
     @classmethod
     def from_json(cls, data: dict[str, Any], algo: Algorithm | None) -> Self:
-        if data["format"] != FORMAT:
-            raise InputError(
-                f"The run has format {data['format']}, and this version reads format {FORMAT}. "
-                "Upgrade fulltilt."
-            )
-        if algo is None:
-            if data["algorithm"] not in algos.CLASSES:
-                raise InputError(
-                    f"The run was made with {data['algorithm']}, and fulltilt never imports code "
-                    "that a folder names. Open it in Python with ft.load(path, algo=...)."
-                )
-            if data["settings"].get("encoder"):
-                raise InputError(
-                    f"The run has an encoder of its own, {data['settings']['encoder']}, and "
-                    "fulltilt never imports code that a folder names. Open it in Python with "
-                    "ft.load(path, algo=...)."
-                )
-            algo = algos.named(data["algorithm"])(**data["settings"])
+        require_format(data)
+        algo = algo or algorithm_from_json(data)
         task = Task(
             ObservationSpec.from_json(data["observations"]),
             ActionSpec.from_json(data["actions"]),
@@ -120,7 +103,30 @@ class Config:
         )
 
 
-def _settings(algo: Algorithm) -> dict[str, Any]:
+def require_format(data: dict[str, Any]) -> None:
+    if data["format"] != FORMAT:
+        raise InputError(
+            f"The run has format {data['format']}, and this version reads format {FORMAT}. "
+            "Upgrade fulltilt."
+        )
+
+
+def algorithm_from_json(data: dict[str, Any]) -> Algorithm:
+    if data["algorithm"] not in algos.CLASSES:
+        raise InputError(
+            f"The run was made with {data['algorithm']}, and fulltilt never imports code that a "
+            "folder names. Open it in Python, and give the algorithm again with algo=."
+        )
+    if data["settings"].get("encoder"):
+        raise InputError(
+            f"The run has an encoder of its own, {data['settings']['encoder']}, and fulltilt never "
+            "imports code that a folder names. Open it in Python, and give the algorithm again "
+            "with algo=."
+        )
+    return algos.named(data["algorithm"])(**data["settings"])
+
+
+def algorithm_to_json(algo: Algorithm) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, tuple | list):
             return [plain(item) for item in value]
@@ -128,4 +134,5 @@ def _settings(algo: Algorithm) -> dict[str, Any]:
             return value
         return getattr(value, "__qualname__", None) or repr(value)
 
-    return {field.name: plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}
+    settings = {field.name: plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}
+    return {"algorithm": algos.name_of(algo), "settings": settings}

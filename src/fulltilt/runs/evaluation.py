@@ -94,6 +94,10 @@ class Evaluator:
         )
         self._held_out: list[Parts] = []
 
+    @property
+    def copies(self) -> int:
+        return self._simulators.count
+
     def __call__(self, policy: Policy) -> Evaluation:
         starts, played = range(0, self._episodes, self._simulators.count), list[Episode]()
         returns, lengths, capped = (

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.json"
         self.summary = self.path / "summary.json"
+        self.progress = self.path / "progress.json"
+        self.group = self.path / "group.json"
         self.metrics = self.path / "metrics.csv"
         self.policy = self.path / "policy.safetensors"
         self.best_policy = self.path / "best_policy.safetensors"
@@ -29,7 +32,7 @@ class RunFolder:
         self._sound: set[str] = set()
 
     def require_unused(self) -> None:
-        if self.config.exists():
+        if self.config.exists() or self.group.exists():
             raise InputError(
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
                 "with `fulltilt resume` or ft.resume."
@@ -39,12 +42,35 @@ class RunFolder:
                 raise InputError(f"{path} would be overwritten. Choose another folder.")
 
     def read_config(self) -> dict[str, Any]:
+        if self.group.is_file():
+            raise InputError(
+                f"{self.path} holds a group of runs. Name the folder of one, which ends in seed-N, "
+                "or open them all with ft.Group(path)."
+            )
         if not self.config.is_file():
             raise InputError(
                 f"{self.path} holds no run: it has no config.json. Give the folder that training "
                 "wrote."
             )
         return files.read_json(self.config)
+
+    def read_summary(self) -> dict[str, Any]:
+        """While a run trains, its progress is newer than its last checkpoint."""
+        with contextlib.suppress(InputError):
+            return files.read_json(self.progress)
+        return files.read_json(self.summary)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.summary.exists() or bool(self._checkpoints())
+
+    def clear_false_start(self) -> None:
+        """What a process wrote that was killed before its first checkpoint, which is of step 0."""
+        if self.config.exists() and not self.has_begun and not self.policy.exists():
+            with self.locked(), files.writing(self.path):
+                shutil.rmtree(self.checkpoints, ignore_errors=True)
+                self.metrics.unlink(missing_ok=True)
+                self.config.unlink()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,6 +89,12 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def is_locked(self) -> bool:
+        with contextlib.suppress(InputError), self.locked():
+            return False
+        # A folder that cannot be written to cannot be locked either.
+        return os.access(self.path, os.W_OK)
 
     def write_checkpoint(self, steps: int, arrays: files.Arrays, facts: dict[str, Any]) -> None:
         """Each sealed array has a file of its own, which is written once and shared."""

@@ -9,8 +9,10 @@ from pathlib import Path
 from fulltilt.core.errors import InputError
 from fulltilt.runs import files
 
+Rows = list[dict[str, float]]
 
-def read(path: Path) -> list[dict[str, float]]:
+
+def read(path: Path) -> Rows:
     """The rows, without their empty cells, and without a last line that a crash cut short."""
     with files.reading(path):
         text = path.read_text(encoding="utf-8-sig")

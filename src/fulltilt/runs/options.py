@@ -9,6 +9,7 @@ from fulltilt.envs.atari import Rules
 
 Device = Literal["auto", "cpu", "gpu"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Side = Literal["auto", "cpu", "learner"]
 
 STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=2**31 - 1)
 SEED = Setting("Decides every random draw of the run.", high=2**32 - 1)
@@ -18,7 +19,7 @@ SEED = Setting("Decides every random draw of the run.", high=2**32 - 1)
 class Options:
     """A run records these with every None and "auto" resolved, and keeps them when it resumes."""
 
-    device: Annotated[Device, Setting("Where to learn (auto: a GPU if JAX has one).")] = "auto"
+    device: Annotated[Device, Setting("Where to learn (auto: a GPU if it is quicker).")] = "auto"
     precision: Annotated[
         Precision,
         Setting(
@@ -29,9 +30,16 @@ class Options:
     threads: Annotated[
         int | None,
         Setting(
-            "CPU threads for learning (default: 1 for small networks, else one a core).", 1, 1024
+            "CPU threads for learning (default: from a timing, or by the network's size).", 1, 1024
         ),
     ] = None
+    act_on: Annotated[
+        Side,
+        Setting(
+            "In a Gymnasium environment: act on one CPU thread, or on the learner's device (auto: "
+            "from a timing, if the policy is large)."
+        ),
+    ] = "auto"
     devices: Annotated[
         int | None,
         Setting("Devices that share each batch (default: all, unless the update is small).", low=1),

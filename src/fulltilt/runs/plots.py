@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -11,13 +12,12 @@ from matplotlib.ticker import EngFormatter
 from fulltilt.core.errors import InputError
 from fulltilt.runs import files, metrics
 from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.metrics import Rows
 
 FORMATS = ("png", "svg", "pdf")
 _RETURNS = {"episode_return": "while training", "eval_return": "in evaluation"}
 _FAINT: dict = {"linewidth": 1, "alpha": 0.45}
 _MARKED: dict = {"linewidth": 2, "marker": "o", "markersize": 4}
-
-Rows = list[dict[str, float]]
 
 
 def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> None:
@@ -25,12 +25,10 @@ def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> Non
 
     One run of a model also shows its contexts, in `env` or else in its own environment.
     """
-    kind = out.suffix.lower().lstrip(".")
-    if kind not in FORMATS:
-        raise InputError(f"Cannot draw {out}. End its name with .{', .'.join(FORMATS)}.")
+    require_format(out)
     configs = [folder.read_config() for folder in folders]
     curves = [metrics.read(folder.metrics) for folder in folders]
-    columns = _columns(folders, curves)
+    columns = columns_to_draw(folders, curves)
 
     learned = None
     if len(folders) == 1 and configs[0].get("planner_hints"):
@@ -50,17 +48,30 @@ def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> Non
             _draw(by_steps, rows, "steps", column, colour, _style(column, columns))
             _draw(by_time, rows, "wall_seconds", column, colour, _style(column, columns))
         with files.reading(folder.config):
-            label = f"{config['algorithm']} on {config['source']['name']} ({folder.path})"
-        handles.append(Line2D([], [], color=colour, linewidth=3, label=label))
+            name = f"{config['algorithm']} on {config['source']['name']} ({folder.path})"
+        handles.append(Line2D([], [], color=colour, linewidth=3, label=name))
     handles += [
         Line2D([], [], color="0.3", label=_label(column), **_style(column, columns))
         for column in columns
     ]
+    label(by_steps, by_time, configs, "return" if columns[0] in _RETURNS else columns[0])
+    legend = figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    save(page, out)
+
+
+def require_format(out: Path) -> None:
+    if out.suffix.lower().lstrip(".") not in FORMATS:
+        raise InputError(f"Cannot draw {out}. End its name with .{', .'.join(FORMATS)}.")
+
+
+def label(by_steps: Axes, by_time: Axes, configs: Sequence[dict[str, Any]], column: str) -> None:
     offline = all(config.get("loop") == "dataset" for config in configs)
     by_steps.set(
         xlabel="updates" if offline else "steps",
-        ylabel="return" if columns[0] in _RETURNS else columns[0].replace("_", " "),
-        yscale="log" if columns[0] == "bellman_error" else "linear",
+        ylabel=f"return {_RETURNS[column]}" if column in _RETURNS else column.replace("_", " "),
+        yscale="log" if column.endswith("bellman_error") else "linear",
     )
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set(xlabel="wall time (s)")
@@ -68,16 +79,16 @@ def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> Non
         axes.set_xlim(left=0)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    legend = figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+
+
+def save(page: Figure, out: Path) -> None:
     with files.writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(out) as temporary:
-        page.savefig(temporary, format=kind, dpi=130)
+        page.savefig(temporary, format=out.suffix.lower().lstrip("."), dpi=130)
 
 
-def _columns(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:
+def columns_to_draw(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:
     present = [dict.fromkeys(name for row in rows for name in row) for rows in curves]
     returns = [name for name in _RETURNS if any(name in names for names in present)]
     judged = [name for name in present[0] if name in ("bellman_error", "cloning_loss")]

@@ -1,15 +1,32 @@
 """Progress on standard error: a bar in a terminal, plain lines anywhere else."""
 
+import contextlib
+import contextvars
 import datetime
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator, Mapping
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from fulltilt.runs.clock import in_a_line
+
 _SECONDS_BETWEEN_LINES = 10
 _BLOCKS_IN_RATE = 20
+
+_says_ending = contextvars.ContextVar("says_ending", default=True)
+
+
+@contextlib.contextmanager
+def own_ending() -> Iterator[None]:
+    """For a caller that says by itself where the time went."""
+    token = _says_ending.set(False)
+    try:
+        yield
+    finally:
+        _says_ending.reset(token)
 
 
 class Display:
@@ -47,6 +64,8 @@ class Display:
         now = time.perf_counter()
         self._recent.append((now, steps))
         then, steps_then = self._recent[0]
+        if steps <= steps_then:
+            return
         rate = (steps - steps_then) / (now - then)
         left = datetime.timedelta(seconds=round((self._total - steps) / rate))
         returns = "".join(f"  {label} {value:,.1f}" for label, value in self._returns.items())
@@ -57,7 +76,20 @@ class Display:
             self._printed = now
             self.note(line)
 
+    def finish(self, phases: Mapping[str, float]) -> None:
+        self.close()
+        if _says_ending.get():
+            self.note(in_a_line(phases))
+
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+class Notes(Display):
+    """Shows no progress, for a run that is one of several."""
+
+    def start(self, steps: int, total: int, unit: str) -> None: ...
+
+    def update(self, steps: int) -> None: ...

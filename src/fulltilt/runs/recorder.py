@@ -26,6 +26,7 @@ _COLUMNS = (
     "eval_return",
     "eval_return_std",
 )
+_SECONDS_BETWEEN_PROGRESS = 3
 
 
 class Recorder:
@@ -37,6 +38,7 @@ class Recorder:
         metric_names: Sequence[str],
         replay_bytes: Callable[[], int],
         earlier: dict[str, Any] | None,
+        data: Dataset | None,
     ) -> None:
         """`earlier` is the summary in the checkpoint that a resumed run starts from."""
         self.config, self.folder, self.clock = config, folder, clock
@@ -46,14 +48,15 @@ class Recorder:
             "best_return": None,
             "best_steps": None,
         }
-        self._replay_bytes = replay_bytes
+        self._replay_bytes, self._data = replay_bytes, data
         self._policy: Policy | None = None
         self._best: files.Arrays | None = None
         self._checkpoint: files.Arrays = {}
         self._metrics: MetricsWriter | None = None
         self._process, self._saved_at = psutil.Process(), time.perf_counter()
+        self._shown_at = self._saved_at
         if earlier:
-            clock.add_earlier(earlier["phase_seconds"])
+            clock.add_earlier(earlier)
         self._last_row = (self.summary["steps"], clock.training())
         if folder:
             files.write_json(folder.config, config.to_json())
@@ -94,6 +97,13 @@ class Recorder:
             self._metrics.write(row)
         return row
 
+    def show_progress(self, counts: dict[str, int]) -> None:
+        """For the doctor, which cannot wait for the next checkpoint."""
+        if self.folder and time.perf_counter() - self._shown_at >= _SECONDS_BETWEEN_PROGRESS:
+            summary = self._summarised(counts, "running") | {"process": self._process.pid}
+            files.write_json(self.folder.progress, summary)
+            self._shown_at = time.perf_counter()
+
     def save_is_due(self) -> bool:
         waited = time.perf_counter() - self._saved_at
         return self.folder is not None and waited >= self.config.options.checkpoint_seconds
@@ -105,9 +115,29 @@ class Recorder:
         snapshot: Callable[[], files.Arrays],
         policy: files.Arrays,
     ) -> None:
+        self.summary = self._summarised(counts, status)
+        if self.folder:
+            self.folder.write_checkpoint(counts["steps"], snapshot(), self.summary)
+            files.write_arrays(self.folder.policy, policy, counts)
+            files.write_json(self.folder.summary, self.summary)
+            self.folder.progress.unlink(missing_ok=True)
+        elif status != "running":
+            self._checkpoint = snapshot()
+        self._latest, self._saved_at = policy, time.perf_counter()
+
+    def run(self) -> Run:
+        """The run as it was last saved."""
+        policy, store = self.policy_with(self._latest), self.folder or self._checkpoint
+        return Run(self.config, self.summary, policy, self._best, store, self._data)
+
+    def close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+
+    def _summarised(self, counts: dict[str, int], status: str) -> dict[str, Any]:
         self._note_memory()
         phases, training = self.clock.phases(), self.clock.training()
-        self.summary |= {
+        return self.summary | {
             **counts,
             "status": status,
             "wall_seconds": sum(phases.values()),
@@ -115,24 +145,9 @@ class Recorder:
             "steps_per_second": counts["steps"] / training,
             "updates_per_second": counts["updates"] / training,
             "phase_seconds": phases,
+            "time_details": dict(self.clock.details),
             "replay_bytes": self._replay_bytes(),
         }
-        if self.folder:
-            self.folder.write_checkpoint(counts["steps"], snapshot(), self.summary)
-            files.write_arrays(self.folder.policy, policy, counts)
-            files.write_json(self.folder.summary, self.summary)
-        elif status != "running":
-            self._checkpoint = snapshot()
-        self._latest, self._saved_at = policy, time.perf_counter()
-
-    def run(self, data: Dataset | None) -> Run:
-        """The run as it was last saved."""
-        policy, store = self.policy_with(self._latest), self.folder or self._checkpoint
-        return Run(self.config, self.summary, policy, self._best, store, data)
-
-    def close(self) -> None:
-        if self._metrics:
-            self._metrics.close()
 
     def _keep(self, policy: files.Arrays, facts: dict[str, Any]) -> None:
         self._best = policy

@@ -103,8 +103,11 @@ def load(path: str | os.PathLike[str], *, algo: Algorithm | None = None, env: An
 
 def load_for(path: str | os.PathLike[str], algo: Algorithm) -> Run:
     """With the settings that it recorded, unless it needs the code that only `algo` brings."""
-    own_code = getattr(algo, "encoder", None) or algos.name_of(algo) not in algos.CLASSES
-    return load(path, algo=algo if own_code else None)
+    return load(path, algo=algo if needs_own_code(algo) else None)
+
+
+def needs_own_code(algo: Algorithm) -> bool:
+    return bool(getattr(algo, "encoder", None)) or algos.name_of(algo) not in algos.CLASSES
 
 
 def recorded_id(origin: Origin | None) -> str | None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fulltilt.envs.simulators import EnvList
+from fulltilt.core.actions import ActionSpec
+from fulltilt.envs.simulators import EnvList, Simulators
 from fulltilt.envs.workers.worker import Recipe
 
 _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
@@ -22,29 +23,39 @@ class StepTime(NamedTuple):
     wall: float
     # The part of it that keeps a core busy.
     busy: float
+    # A reset, for comparison.
+    reset: float = 0.0
 
 
 def time_steps(recipe: Recipe) -> StepTime:
     """On a copy that is then closed, so that the run's own environments are untouched."""
-    simulator, space = recipe.simulators(1), recipe.actions.space()
+    simulator = recipe.simulators(1)
     with contextlib.ExitStack() as stack:
         if isinstance(simulator, EnvList):
             stack.callback(simulator.envs[0].close)
-        space.seed(0)
-        walls, busy, ended = list[float](), 0.0, True
-        while len(walls) < _FEWEST_STEPS or (
-            len(walls) < _MOST_STEPS and sum(walls) < _PROBE_SECONDS
-        ):
-            if ended:
-                simulator.reset({0: 0})
-            action = np.asarray(space.sample(), recipe.actions.dtype)[None]
-            # Of all threads, since an emulator steps on one of its own.
-            started, used = time.perf_counter(), time.process_time()
-            ended = simulator.step(action).any_ended
-            busy += time.process_time() - used
-            walls.append(time.perf_counter() - started)
+        return time_simulators(simulator, recipe.actions)
+
+
+def time_simulators(simulators: Simulators, actions: ActionSpec) -> StepTime:
+    space, everyone = actions.space(), dict.fromkeys(range(simulators.count), 0)
+    space.seed(0)
+    walls, resets, busy, ended = list[float](), list[float](), 0.0, True
+    while len(walls) < _FEWEST_STEPS or (
+        len(walls) < _MOST_STEPS and sum(walls) + sum(resets[1:]) < _PROBE_SECONDS
+    ):
+        if ended:
+            started = time.perf_counter()
+            simulators.reset(everyone)
+            resets.append(time.perf_counter() - started)
+        action = np.asarray([space.sample() for _ in everyone], actions.dtype)
+        # Of all threads, since an emulator steps on one of its own.
+        started, used = time.perf_counter(), time.process_time()
+        ended = simulators.step(action).any_ended
+        busy += time.process_time() - used
+        walls.append(time.perf_counter() - started)
     wall = statistics.median(walls)
-    return StepTime(wall, min(wall, busy / len(walls)))
+    seconds = (wall, min(wall, busy / len(walls)), min(resets))
+    return StepTime(*(x / simulators.count for x in seconds))
 
 
 def best_count(step: StepTime, envs: int, cores: int, steps: int, *, least: int = 0) -> int:

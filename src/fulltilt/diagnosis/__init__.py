@@ -1,0 +1,1 @@
+"""The doctor: what limits a run, and what would help."""

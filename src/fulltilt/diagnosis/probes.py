@@ -1,0 +1,114 @@
+"""Timing parts of a run alone, where the run's own clock cannot tell them apart."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from fulltilt.core.algorithm import FromAll, FromReplay
+from fulltilt.engine import accounting, timings
+from fulltilt.engine.fused import FusedLoop
+from fulltilt.engine.loop import Loop
+from fulltilt.engine.program import Stream, key_for
+from fulltilt.engine.session import Session
+from fulltilt.envs.environment import Environment
+from fulltilt.envs.workers import sizing
+from fulltilt.runs.evaluation import Evaluator
+from fulltilt.runs.policy import Actor
+
+_USUAL_EPISODE = 1_000
+# The seconds of checks and sums around each step of an evaluation.
+_BOOKKEEPING = 30e-6
+
+
+class Simulator(NamedTuple):
+    """The seconds of one environment's step and reset, and shares of that step."""
+
+    step: float
+    reset: float
+    computing: float
+    compiling: float
+
+
+def simulator(env: Environment) -> Simulator:
+    simulators = env.simulators(1)
+    # The first steps may compile or load something, once.
+    first = sizing.time_simulators(simulators, env.actions)
+    with accounting.compiling() as compiled:
+        started = time.perf_counter()
+        step = sizing.time_simulators(simulators, env.actions)
+        compiling = compiled.seconds / (time.perf_counter() - started)
+    return Simulator(step.wall, min(first.reset, step.reset), step.busy / step.wall, compiling)
+
+
+def fused_parts(loop: FusedLoop) -> dict[str, float]:
+    """The seconds in an iteration of stepping and of acting."""
+    program, learner, plan = loop.program, loop.learner, loop.program.schedule.plan
+    parts = dict.fromkeys(("environment", "inference"), 0.0)
+    if loop.source and loop.world:
+        source, world = loop.source, loop.world
+
+        def step(envs: Any, action: Array, tick: Array) -> Any:
+            keys = jax.random.split(key_for(tick, Stream.STEP), plan.num_envs)
+            return source.batched.step(envs, program.task.actions.to_env(action), keys)[0]
+
+        def collect(carried: Any, learner: Any, index: Array) -> Any:
+            return source.collect(carried[0], learner._replace(iteration=learner.iteration + index))
+
+        stepping = timings.in_a_loop(loop.device, step, world.envs, world.seen.last_action)
+        parts["environment"] = plan.rollout_length * stepping
+        if not plan.planner:
+            rollout = timings.zeros(program.rollout_shapes(plan.rollout_length, plan.num_envs))
+            acting = learner._replace(replay=None, data=None)
+            both = timings.in_a_loop(loop.device, collect, (world, rollout), acting)
+            parts["inference"] = max(0, both - parts["environment"])
+    return parts
+
+
+def sampling(loop: Loop) -> float:
+    """The seconds in an iteration of drawing batches, where the learner's own block does that."""
+    program, total = loop.program, 0.0
+    rings = (loop.learner.replay, loop.learner.data)
+    if program.compress or all(ring is None for ring in rings):
+        return total
+    for index, stage in enumerate(program.schedule.plan.stages):
+        if isinstance(stage, FromReplay) and not isinstance(stage, FromAll):
+
+            def sample(_: Any, rings: Any, counter: Array, index: int = index) -> Any:
+                return program.sample(index, rings[0], rings[1], np.uint32(0), counter)[0]
+
+            batch = timings.zeros(jax.eval_shape(sample, None, rings, jnp.int32(0)))
+            seconds = timings.in_a_loop(loop.device, sample, batch, rings)
+            total += float(program.schedule.rate(stage)) * seconds
+    return total
+
+
+class Evaluating(NamedTuple):
+    """In seconds: one evaluation, and what only the first one takes."""
+
+    each: float
+    once: float
+
+
+def evaluation(
+    session: Session, evaluator: Evaluator, timed: Simulator, length: float | None
+) -> Evaluating:
+    """From the cost of a step, since whole episodes may take minutes. `length` is theirs so far."""
+    env, copies = evaluator.env, evaluator.copies
+    # Episodes that end early mostly grow, or shrink, as the agent learns.
+    length = (length + env.time_limit) / 2 if length and env.time_limit else length
+    length = length or env.time_limit or _USUAL_EPISODE
+    actor = Actor(session.recorder.policy_with(session.loop.policy()))
+    seen = tuple(
+        np.zeros((copies, *x.shape), x.dtype) for x in session.config.task.observations.parts
+    )
+    started = time.perf_counter()
+    actor._next(seen, 0.0)
+    first = time.perf_counter() - started
+    call = timings.of_call(lambda: actor._next(seen, 0.0), turns=1) if first < 3 else first
+    turns = -(-session.config.options.eval_episodes // copies)
+    each = turns * (length * (call + _BOOKKEEPING + copies * timed.step) + copies * timed.reset)
+    return Evaluating(each, max(0, first - call))

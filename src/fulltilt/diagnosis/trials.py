@@ -1,0 +1,150 @@
+"""Diagnosing a run that has not been started, by trying it and its remedies."""
+
+import contextlib
+import dataclasses
+import time
+from dataclasses import dataclass
+
+from fulltilt.core.errors import InputError, WorkerError
+from fulltilt.data.dataset import Dataset
+from fulltilt.diagnosis import causes, forecast, machine, probes, remedies, shares, trial
+from fulltilt.diagnosis.reduction import Reduction
+from fulltilt.diagnosis.result import Advice, Diagnosis
+from fulltilt.diagnosis.trial import Trial
+from fulltilt.engine import arithmetic, assembly, backend, placement, sources
+from fulltilt.engine.request import Request
+from fulltilt.engine.staffing import Note
+from fulltilt.envs.environment import Environment
+
+# Shares of the time allowed: the measuring of the run itself, and of each remedy.
+_FIRST, _EACH = 0.07, 0.045
+_WORTH_SAYING = 1.1
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """The run that was asked for, and what is known before it is tried."""
+
+    request: Request
+    source: sources.Source
+    reduction: Reduction
+    trained_in: probes.Simulator | None
+    evaluated_in: probes.Simulator | None
+    has_twin: bool
+    loading_seconds: float
+
+
+def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
+    backend.use_compile_cache()
+    deadline, subject = time.perf_counter() + allowed, _subject(request)
+    note("Trying the run as it is.")
+    started = time.perf_counter()
+    base = trial.run(
+        subject.request, subject.reduction, _FIRST * allowed, subject.evaluated_in, thorough=True
+    )
+    disk_rate, options, program = forecast.disk_rate(), base.config.options, base.program
+    cost = time.perf_counter() - started
+
+    def whole(tried: Trial) -> dict[str, float]:
+        # Whether the compile cache has a trial's program is chance, so all are charged alike.
+        compiling = {"compile": base.start.seconds["compile"]}
+        start = tried.start._replace(seconds=tried.start.seconds | compiling)
+        found = forecast.seconds(
+            dataclasses.replace(tried, start=start), base.evaluating, disk_rate
+        )
+        return found | {"overhead": found["overhead"] + subject.loading_seconds}
+
+    seconds, env = whole(base), subject.trained_in if base.config.loop != "compiled" else None
+    if env and options.workers:
+        _look_into_workers(seconds, env, base.episode_length)
+    device = placement.place(options).learners[0]
+    cause = causes.name(seconds, program, device.platform, env, computing=1)
+    advice, no_help, untried = list[Advice](), list[list[str]](), list[list[str]]()
+    split = shares.of({**seconds, "compile": seconds["recompile_seconds"]})
+    for remedy in remedies.candidates(base.config, cause, split, has_twin=subject.has_twin):
+        if (started := time.perf_counter()) + cost > deadline and (advice or no_help):
+            untried.append(remedy.flags)
+            continue
+        note(f"Trying {' '.join(remedy.flags)}")
+        with contextlib.suppress(InputError, WorkerError):
+            tried = trial.run(
+                subject.request.changed(**remedy.changes), subject.reduction, _EACH * allowed
+            )
+            gain, cost = (
+                shares.total(seconds) / shares.total(whole(tried)),
+                time.perf_counter() - started,
+            )
+            if gain >= _WORTH_SAYING and not _too_large(tried):
+                advice.append(Advice(remedy.flags, gain, remedy.changes_learning))
+            else:
+                no_help.append(remedy.flags)
+    work = arithmetic.of_run(program, base.config.steps)
+    return Diagnosis(
+        run=assembly.describe(base.config, subject.source),
+        bottleneck=cause.phase,
+        cause=cause.name,
+        explanation=cause.sentence,
+        shares=shares.of(seconds),
+        overlapped=seconds["hidden_seconds"] / shares.total(seconds),
+        steps=base.config.steps,
+        seconds=shares.total(seconds),
+        peak_memory_bytes=forecast.memory_bytes(base),
+        status="forecast",
+        cores=base.load.cores,
+        cores_in_use=sum(base.load.cores) - base.load.others,
+        gpus=base.load.gpus,
+        flops=work / (shares.total(seconds) - seconds["compile"] - seconds["evaluation"]),
+        peak_flops=machine.peak(device.platform, options.precision) * (options.devices or 1),
+        advice=sorted(advice, key=lambda x: -x.speedup),
+        no_help=no_help,
+        untried=untried,
+        findings=[*_too_large(base), *machine.findings(base.load), *causes.findings(seconds)],
+    )
+
+
+def _subject(request: Request) -> _Subject:
+    with contextlib.ExitStack() as stack:
+        started = time.perf_counter()
+        source = sources.open_source(request.source, request.options.atari)
+        loading, trained_in, has_twin = time.perf_counter() - started, None, False
+        if isinstance(source, Dataset):
+            request = dataclasses.replace(request, source=source)
+        else:
+            stack.callback(source.close)
+        algo = sources.fit(request.algo, source, lambda _: None)
+        request = dataclasses.replace(request, algo=algo, steps=request.steps or algo.plan().steps)
+        step = 0.0
+        if isinstance(source, Environment):
+            trained_in, has_twin = probes.simulator(source), source.compiled(True) is not None
+            step = 0 if source.compiled(request.options.twin) else trained_in.step
+        evaluated_in = trained_in
+        if request.env is not None:
+            env = Environment(request.env, request.options.atari)
+            evaluated_in = probes.simulator(stack.enter_context(contextlib.closing(env)))
+        platform = backend.find_devices(request.options.device)[0].platform
+        reduction = Reduction.of(algo, source, step, machine.peak(platform, "float32"))
+    return _Subject(request, source, reduction, trained_in, evaluated_in, has_twin, loading)
+
+
+def _look_into_workers(
+    seconds: dict[str, float], env: probes.Simulator, length: float | None
+) -> None:
+    """The clock sees only the wait for them, so it is divided as one copy's time was."""
+    if length:
+        seconds["reset_seconds"] = (
+            seconds["environment"] * env.reset / (env.reset + length * env.step)
+        )
+    compiling = env.compiling * (seconds["environment"] - seconds["reset_seconds"])
+    seconds["environment"] -= compiling
+    seconds["compile"] += compiling
+    seconds["recompile_seconds"] += compiling
+
+
+def _too_large(tried: Trial) -> list[str]:
+    """A trial has a small replay, so it is not refused as the run would be."""
+    try:
+        device = placement.place(tried.config.options).learners[0]
+        assembly.require_memory(tried.program, None, backend.available_bytes(device))
+    except InputError as error:
+        return [f"The run would be refused. {error}"]
+    return []

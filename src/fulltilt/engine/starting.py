@@ -1,0 +1,112 @@
+"""From what a user asks for to a session that is ready for its first block."""
+
+import dataclasses
+import os
+
+from fulltilt.core.algorithm import Task
+from fulltilt.core.errors import InputError
+from fulltilt.core.settings import checked
+from fulltilt.engine import configuration, fine_tuning, sources
+from fulltilt.engine.call import Call
+from fulltilt.engine.request import Request, Resumption
+from fulltilt.engine.session import Session
+from fulltilt.engine.sources import Source
+from fulltilt.envs.workers.cluster import LOCAL
+from fulltilt.runs.config import Config, Origin
+from fulltilt.runs.options import STEPS
+from fulltilt.runs.progress import Display
+from fulltilt.runs.run import read_config, recorded_id
+
+
+def begin(call: Call, request: Request, total: int | None = None) -> Session:
+    """With a `total`, the run is planned for the request's steps, and goes on to that."""
+    options = request.options
+    if request.algo.plan().raw_games:
+        options = dataclasses.replace(options, life_loss=False, clip_rewards=False)
+    if call.folder:
+        call.folder.require_unused()
+    source, env = call.open(request.source, request.env, options.atari)
+    algo = sources.fit(request.algo, source, call.display.note)
+    steps = request.steps or checked("steps", algo.plan().steps, int, STEPS)
+    task, earlier, mixed = Task(*sources.spaces_of(source), steps), None, None
+    planning = sources.planning_for(algo, source)
+    if request.start_from is not None:
+        earlier = fine_tuning.earlier_run(request.start_from, algo)
+        task = fine_tuning.task_of(earlier, source, steps)
+        source = fine_tuning.fitted(source, task)
+    task = dataclasses.replace(task, planning=planning)
+    config = call.configure(algo, source, env, task, request.seed, options)
+    config = dataclasses.replace(config, steps=total or steps)
+    if earlier:
+        config, mixed = fine_tuning.configured(config, earlier, request.offline_data)
+    return call.session(config, source, env, resuming=False, earlier=earlier, mixed=mixed)
+
+
+def reopen(call: Call, given: Resumption) -> Session:
+    assert call.folder is not None
+    call.folder.read_config()
+    call.enter_context(call.folder.locked())
+    config, source, env = read_config(call.folder, given.algo), given.source, given.env
+    if given.steps is not None:
+        config = dataclasses.replace(config, steps=checked("steps", given.steps, int, STEPS))
+    if given.device is not None:
+        options = dataclasses.replace(config.options, device=given.device)
+        config = dataclasses.replace(config, options=options)
+    config = _with_cluster(config, given.cluster)
+    if source is None:
+        source = recorded("source", config.source)
+    if config.source.path and isinstance(source, str | os.PathLike):
+        source = config.source.load(source)
+    elsewhere = config.evaluation != config.source
+    if env is None and config.options.eval_every and elsewhere and config.evaluation:
+        env = recorded("env", config.evaluation)
+    source, env = call.open(source, env, config.options.atari)
+    if config.start:
+        source = fine_tuning.fitted(source, config.task)
+    config = _with_same_source(config, source, call.display)
+    mixed = fine_tuning.same_data(config, given.offline_data)
+    call.join(config.options.cluster)
+    return call.session(config, source, env, resuming=True, mixed=mixed)
+
+
+def recorded(argument: str, origin: Origin) -> str:
+    if (value := origin.path or recorded_id(origin)) is None:
+        raise InputError(
+            f"The run cannot make {origin.name} by itself. Give it again with "
+            f"--{argument}, or with {argument}= in Python."
+        )
+    return value
+
+
+def _with_cluster(config: Config, given: str | None) -> Config:
+    """A cluster can run code in this process, so only the user may name one."""
+    recorded = config.options.cluster
+    if given and not config.options.workers:
+        raise InputError("A cluster is where workers run, and this run has none. Leave it out.")
+    if given is None and recorded not in (None, LOCAL):
+        raise InputError(
+            f"The run's workers were on the cluster at {recorded}. Give that or another with "
+            "--cluster, or with cluster= in Python."
+        )
+    options = dataclasses.replace(config.options, cluster=given or recorded)
+    return dataclasses.replace(config, options=options)
+
+
+def _with_same_source(config: Config, source: Source, display: Display) -> Config:
+    origin = sources.origin_of(source)
+    spaces = (config.task.observations, config.task.actions)
+    same = (
+        (config.start or sources.spaces_of(source) == spaces)
+        and origin.checksum == config.source.checksum
+        and configuration.loop_name(source, config.algo.plan(), config.options) == config.loop
+    )
+    if not same:
+        raise InputError(
+            f"The run learned from {config.source.name}, and this source differs in its spaces, "
+            "its data or the loop that it needs. Give the source as it was first given."
+        )
+    if origin.path:
+        config = dataclasses.replace(config, source=origin)
+    algo = sources.fit(config.algo, source, display.note)
+    task = dataclasses.replace(config.task, planning=sources.planning_for(algo, source))
+    return dataclasses.replace(config, algo=algo, task=task)

@@ -1,0 +1,149 @@
+"""Choosing where to learn and to act: by timing the work, where that can repay its compiling."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fulltilt.core import processor
+from fulltilt.core.errors import counted
+from fulltilt.engine import acting, arithmetic, backend, timings
+from fulltilt.engine.program import Program, Stream, key_for
+from fulltilt.engine.staffing import Note
+from fulltilt.runs import trees
+from fulltilt.runs.options import Options
+
+# Rows in a batch times bytes of state. Two layers of 100 at batch 64 come to a third of this.
+_SMALL_WORK = 80_000_000
+# In operations. A CPU needs half a minute for the first, and half a second for the second.
+_RUN_WORTH_TIMING, _LONGEST_CALL_TIMED = 3e12, 5e10
+# More hardware must cut the time to this share.
+_WORTHWHILE = 0.87
+
+
+class Place(NamedTuple):
+    platform: str
+    threads: int
+
+    @property
+    def device(self) -> Any:
+        return backend.find_device(self.platform, self.threads)
+
+    def __str__(self) -> str:
+        if self.platform != "cpu":
+            return f"the {self.platform.upper()}"
+        return counted(self.threads, "CPU thread")
+
+
+def is_small(program: Program) -> bool:
+    """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
+    rows = program.schedule.rows(program.schedule.busiest)
+    return (
+        not program.schedule.plan.planner
+        and rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
+    )
+
+
+def precision_at(place: Place, program: Program, options: Options) -> str:
+    """Never from a timing, since it changes the arithmetic."""
+    if options.precision != "auto":
+        return options.precision
+    # An on-policy ratio compares what the learner computes with what the actor did, so the two
+    # keep one precision. So do a model's fit and the plans that are made with it.
+    full = is_small(program) or program.schedule.plan.on_policy or program.schedule.plan.planner
+    reduced = place.platform == "cpu" and backend.has_fast_bfloat16() and not full
+    return "bfloat16" if reduced else "float32"
+
+
+def for_learning(program: Program, options: Options, note: Note) -> Place:
+    schedule, platform = program.schedule, backend.find_devices(options.device)[0].platform
+    usual = Place(platform, options.threads or (1 if is_small(program) else processor.cores()))
+    index = schedule.plan.stages.index(schedule.busiest)
+    counts = [options.threads] if options.threads else list(_doubling(processor.cores()))
+    on_cpu = platform == "cpu"
+    shared = (options.devices or 1) > 1 or options.inference_device
+    settled = len(counts) == 1 if on_cpu else options.device != "auto"
+    if settled or shared or schedule.plan.planner:
+        return usual
+    call = arithmetic.of_stage(program, index)
+    calls = schedule.calls_by(schedule.busiest, schedule.iterations_for(program.task.steps))
+    if call > _LONGEST_CALL_TIMED or (on_cpu and call * calls < _RUN_WORTH_TIMING):
+        return usual
+
+    def seconds(place: Place) -> float:
+        precise = dataclasses.replace(program, precision=precision_at(place, program, options))
+        return _update_seconds(precise, index, place) / schedule.busiest.gradient_steps
+
+    best = Place("cpu", counts[0])
+    found = {best: seconds(best)}
+    for place in (Place("cpu", count) for count in counts[1:]):
+        found[place] = seconds(place)
+        if found[place] > _WORTHWHILE * found[best]:
+            break
+        best = place
+    if not on_cpu:
+        found[usual] = seconds(usual)
+        best = min(best, usual, key=found.__getitem__)
+    note(_told("An update", found, best))
+    return best
+
+
+def acts_with_learner(program: Program, learning: Place, *, overlaps: bool, note: Note) -> bool:
+    """Acting on the host is on one CPU thread, unless the learner's device is quicker and free."""
+    plan, alone = program.schedule.plan, Place("cpu", 1)
+    taken = learning.platform == "cpu" and (overlaps or plan.early)
+    if plan.planner or taken or learning == alone or acting.is_light(program, plan.num_envs):
+        return plan.planner
+    found = {place: _action_seconds(program, place) for place in (alone, learning)}
+    best = learning if found[learning] < _WORTHWHILE * found[alone] else alone
+    note(_told("Acting", found, best))
+    return best == learning
+
+
+def _doubling(cores: int) -> Iterator[int]:
+    yield from itertools.takewhile(lambda n: n < cores, (2**i for i in itertools.count()))
+    yield cores
+
+
+def _told(work: str, found: dict[Place, float], best: Place) -> str:
+    times = ", ".join(f"{1000 * seconds:.3g} ms on {place}" for place, seconds in found.items())
+    return f"{work} takes {times}, so it runs on {best}."
+
+
+def _update_seconds(program: Program, index: int, place: Place) -> float:
+    shapes = (program.state_shapes, program.batch_shapes(index))
+
+    def update(state: Any, batch: Any, counter: Any) -> Any:
+        return program.step(index, state, batch, np.uint32(0), counter)[0]
+
+    work = ("update", _identity(program, place), arithmetic.of_stage(program, index), shapes[1])
+    return timings.cached(
+        work, lambda: timings.in_a_loop(place.device, update, *timings.zeros(shapes))
+    )
+
+
+def _action_seconds(program: Program, place: Place) -> float:
+    row = program.row_shapes(program.schedule.plan.num_envs)
+
+    def act(policy: Any, memory: Any, step: Any, tick: Any) -> Any:
+        return program.act(policy, memory, step, tick, key_for(tick, Stream.ACT, tick))
+
+    def measure() -> float:
+        policy = timings.zeros(program.algo.policy(program.state_shapes))
+        # Past any warm-up. As in a run, the inputs come from the host and the outputs go back.
+        inputs = (*timings.zeros((row.memory, row.step)), np.uint32(2**31 - 1))
+        compiled = backend.compile_for(place.device, act, policy, *inputs)
+        policy = jax.device_put(policy, place.device)
+        return timings.of_call(lambda: jax.device_get(compiled(policy, *inputs)))
+
+    return timings.cached(("act", _identity(program, place), row.step), measure)
+
+
+def _identity(program: Program, place: Place) -> object:
+    """Rates and coefficients are left out, so that the runs of a sweep share a timing."""
+    weights = [leaf.shape for leaf in jax.tree.leaves(program.state_shapes)]
+    kind = place.device.device_kind
+    return type(program.algo).__qualname__, weights, program.precision, place, kind

@@ -1,0 +1,1 @@
+"""Many runs at once: several seeds, and sweeps over settings."""

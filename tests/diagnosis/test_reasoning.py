@@ -1,0 +1,106 @@
+"""From seconds to shares, causes and commands. The seconds are given, so nothing here is timed."""
+
+import pytest
+from toys import small
+
+import fulltilt as ft
+from fulltilt.cli.doctor import _without
+from fulltilt.core import processor
+from fulltilt.core.algorithm import Task
+from fulltilt.diagnosis import causes, machine, remedies, shares
+from fulltilt.diagnosis.probes import Simulator
+from fulltilt.engine import configuration, sources
+from fulltilt.engine.program import Program
+from fulltilt.runs.clock import DETAILS
+from fulltilt.runs.options import Options
+
+
+def seconds(**given):
+    return dict.fromkeys((*shares.ALL, *DETAILS), 0.0) | given
+
+
+def configured(algo, name="Pendulum-v1", **options):
+    source = sources.open_source(name)
+    task = Task(*sources.spaces_of(source), 1000)
+    config = configuration.configure(algo, source, None, task, 0, Options(**options), print)
+    schedule = configuration.schedule_of(algo.plan(), config.loop)
+    return config, Program(algo, task, schedule, "float32")
+
+
+def test_the_slower_of_two_overlapping_sides_is_charged():
+    # The host works for 4 s and waits for 6, beside a learner that is busy for all 10.
+    found = shares.on_critical_path(seconds(environment=4, learner=6, learner_beside_seconds=10))
+    assert (found["environment"], found["learner"], found["hidden_seconds"]) == (0, 10, 4)
+    found = shares.on_critical_path(seconds(environment=9, learner=1, learner_beside_seconds=4))
+    assert (found["environment"], found["learner"], found["hidden_seconds"]) == (9, 1, 3)
+    assert shares.of(found)["environment"] == 0.9
+
+
+@pytest.mark.parametrize(
+    ("expected", "spent", "computing", "width"),
+    [
+        ("waiting environment", {"environment": 5}, 0.1, 8),
+        ("computing environment", {"environment": 5}, 0.9, 8),
+        ("slow resets", {"environment": 5, "reset_seconds": 4}, 0.9, 8),
+        ("tiny updates", {"learner": 5, "compile": 50}, 0.9, 8),
+        ("large network", {"learner": 5}, 0.9, 1024),
+        ("frequent inference", {"inference": 5}, 0.9, 8),
+        ("heavy inference", {"inference": 5}, 0.9, 1024),
+        ("slow replay", {"replay": 5}, 0.9, 8),
+        ("recompiling", {"compile": 6, "recompile_seconds": 5}, 0.9, 8),
+    ],
+)
+def test_causes(expected, spent, computing, width):
+    _, program = configured(small("ddpg", hidden=(width, width)))
+    spent = seconds(**{"environment": 1, "learner": 1} | spent)
+    env = Simulator(step=0.01, reset=0.1, computing=computing, compiling=0)
+    assert causes.name(spent, program, "cpu", env).name == expected
+
+
+def test_remedies_that_change_what_is_learned_are_marked():
+    config, _ = configured(ft.PPO(num_envs=4, rollout_length=512), twin=False, workers=0)
+    cause = causes.Cause("environment", "waiting environment", "")
+    found = remedies.candidates(config, cause, {"environment": 0.9, "learner": 0.1}, has_twin=True)
+    marks = {" ".join(remedy.flags): remedy.changes_learning for remedy in found}
+    assert marks["--twin"] is marks["--workers 4"] is False
+    assert marks["--num-envs 16 --rollout-length 128"] is True
+
+
+@pytest.mark.parametrize(
+    ("words", "flags", "left"),
+    [
+        ("sac --hidden 8 8 Pendulum-v1 --seed 1", "--hidden 4 4", "sac Pendulum-v1 --seed 1"),
+        ("sac --no-twin Pendulum-v1 --workers=2", "--twin --workers 0", "sac Pendulum-v1"),
+        ("bc --precision float32 log.csv", "--precision bfloat16", "bc log.csv"),
+    ],
+)
+def test_a_remedy_replaces_the_flags_that_it_changes(words, flags, left):
+    assert _without(words.split(), flags.split()) == left.split()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, 0.5),
+        ("0::/", {"cpu.max": "max 100000"}, float("inf")),
+        (
+            "5:memory:/\n4:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "25000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            0.25,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1"}, float("inf")),
+    ],
+)
+def test_a_quota_is_noticed(membership, files, expected, tmp_path, monkeypatch):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(processor, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(processor, "_MEMBERSHIP", tmp_path / "membership")
+    assert processor.quota() == expected
+    said = machine.findings(machine.Load([], 0, [], []))
+    assert any("quota" in text for text in said) == (expected < 1)
+
+
+def test_other_load_is_noticed():
+    assert "Other programs use 0.8" in machine.findings(machine.Load([1.0], 0.8, [], []))[-1]
