@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test bench
+.PHONY: demo install test test-all lint pytest bench
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -14,17 +14,25 @@ demo: .venv/.package
 install: .venv/.development
 
 test: install
+	$(MAKE) --jobs 2 --output-sync lint pytest
+
+test-all:
+	PYTEST_ADDOPTS=--all $(MAKE) test
+
+lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
+
+pytest: install
+	$(BIN)/pytest -n 2 --dist worksteal
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning or
-# generalisation
+# scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
+# generalisation, doctor or placement
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

@@ -31,7 +31,7 @@ def test_links_lead_somewhere(page):
             assert heading in [re.sub(r"[^\w-]", "", x.replace(" ", "-")) for x in titles]
 
 
-@pytest.mark.optimised
+@pytest.mark.learns
 def test_the_python_in_the_manual_runs():
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/running.md").read_text(), re.DOTALL)
     names = {}

@@ -20,7 +20,7 @@ def test_learning_from_a_log():
     assert result["warm"] < 1
 
 
-@pytest.mark.optimised
+@pytest.mark.learns
 def test_a_transformer_as_encoder_learns_loads_and_exports():
     result = runpy.run_path(f"{EXAMPLES}/transformer_encoder.py")
     assert result["recalled"] == 1

@@ -6,7 +6,7 @@ import pytest
 
 from fulltilt.cli import main
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.learns
 
 ROOT = Path(__file__).parent.parent
 

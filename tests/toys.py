@@ -49,12 +49,13 @@ def train(algo, source, steps, **options):
     return ft.train(algo, source, steps=steps, **{"quiet": True, "eval_every": 0, **options})
 
 
-def make_loop(algo, source, pool=None, **options):
+def make_loop(algo, source, pool=None, begun=True, **options):
     source = sources.open_source(source)
-    task = Task(*sources.spaces_of(source), 1000)
+    task = Task(*sources.spaces_of(source), 1000, None, sources.planning_for(algo, source))
     config = configuration.configure(algo, source, None, task, 0, Options(**options), print)
     loop = assembly.build(config, source, Clock(), pool=pool)
-    loop.begin(0)
+    if begun:
+        loop.begin(0)
     return loop
 
 

@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import os
+import secrets
 import subprocess
 import sys
 import time
@@ -42,6 +43,7 @@ def signatures():
 
 
 def two_hosts():
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     # So that the head gives a silent host up in seconds.
     os.environ.update(RAY_health_check_period_ms="500", RAY_health_check_initial_delay_ms="500")
     join = f"echo; read go; ip addr add {OTHER}/24 dev far; ip link set far up; ip link set lo up"
@@ -67,7 +69,18 @@ def two_hosts():
         time.sleep(0.5 * (signed.total() < 3))
 
     status = train(16 * 200, lose_the_other_host, cluster=f"{HEAD}:6379", workers=2)
-    return found | {"status": status, "after": signatures()}
+    return found | {"status": status, "after": signatures(), "group": group(f"{HEAD}:6379")}
+
+
+def group(cluster):
+    from plain_envs import Ticker
+    from toys import small
+
+    import fulltilt as ft
+
+    options = {"steps": 30, "eval_every": 0, "quiet": True, "cluster": cluster}
+    runs = ft.sweep(small("dqn"), Ticker, seed=5, out="group", **options).runs()
+    return {name: run.summary["status"] for name, run in runs.items()}
 
 
 def local():
@@ -84,7 +97,8 @@ def local():
 if __name__ == "__main__":
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     shell("mount -t tmpfs none /dev/shm; mkdir /dev/shm/ray")
-    os.environ["RAY_TMPDIR"] = "/dev/shm/ray"
+    # Ray keeps a token in the home folder.
+    os.environ["RAY_TMPDIR"] = os.environ["HOME"] = "/dev/shm/ray"
     shell(f"ip link add near type veth peer name far; ip addr add {HEAD}/24 dev near")
     # The link goes when the other host does, and the head must keep its address.
     shell(f"ip link set near up; ip link set lo up; ip addr add {HEAD}/32 dev lo")

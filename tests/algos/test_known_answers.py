@@ -9,7 +9,7 @@ from toys import Bandit, Constant, box, make_loop, train
 
 import fulltilt as ft
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.learns
 
 QUICK = {"hidden": (32,), "batch_size": 32, "learning_starts": 200, "learning_rate": 3e-3}
 QUICK_PPO = {"hidden": (32,), "rollout_length": 128, "minibatch_size": 32, "learning_rate": 3e-3}
@@ -71,6 +71,7 @@ def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
     ],
     ids=["dqn", "plain-dqn", "ppo"],
 )
+@pytest.mark.every(2)
 def test_discrete_spaces_that_start_below_zero(algo):
     three = spaces.Discrete(3, start=-1)
     run = train(algo, Bandit(three, lambda seen, action: float(action == -seen), three), 1500)
@@ -79,6 +80,7 @@ def test_discrete_spaces_that_start_below_zero(algo):
 
 
 @pytest.mark.parametrize("best", [[1, 3], [[1, 0], [3, 2]]])
+@pytest.mark.every(2)
 def test_ppo_chooses_each_value_of_a_multi_discrete_action(best):
     space = spaces.MultiDiscrete([2, 5] if np.ndim(best) == 1 else [[2, 3], [4, 5]])
     run = train(ft.PPO(**QUICK_PPO), Bandit(space, lambda _, action: np.sum(action == best)), 2000)

@@ -11,9 +11,10 @@ from toys import Constant, box, train
 
 import fulltilt as ft
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.learns
 
 SMALL = {"hidden": (16,), "memory_size": 16, "learning_rate": 1e-2}
+BATCHES = {"num_envs": 16, "rollout_length": 32, "minibatch_size": 128}
 
 
 class Recall(ft.JaxEnv):
@@ -46,11 +47,7 @@ class Recall(ft.JaxEnv):
     [
         (ft.VTrace(**SMALL, memory="lstm"), 100_000, 1),
         (ft.VTrace(**SMALL), 100_000, 0.25),
-        (
-            ft.PPO(**SMALL, memory="lstm", num_envs=16, rollout_length=32, minibatch_size=128),
-            30_000,
-            1,
-        ),
+        (ft.PPO(**SMALL, **BATCHES, memory="lstm", anneal_learning_rate=True), 30_000, 1),
     ],
     ids=["vtrace", "no-memory", "ppo"],
 )

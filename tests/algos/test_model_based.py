@@ -258,7 +258,7 @@ def test_a_plan_is_its_environments_own_and_finite_whatever_the_model_predicts()
     assert (abs(act(broken, np.ones((2, 3), np.float32))) <= 1).all()
 
 
-@pytest.mark.optimised
+@pytest.mark.learns
 def test_the_search_swings_the_true_pendulum_up():
     twin = VariedPendulum(TASK.observations, TASK.actions, 200)
     starts = jax.vmap(twin.reset)(jax.random.split(KEY, 30))[0]

@@ -117,7 +117,8 @@ def test_a_history_shows_what_one_observation_cannot():
 
 
 @pytest.mark.parametrize("shape", [(12, 12, 1), (2, 36, 36)])
-@pytest.mark.optimised
+@pytest.mark.learns
+@pytest.mark.every(2)
 def test_images_are_convolved(shape):
     rng, sides = np.random.default_rng(0), np.arange(200) % 2
     images = rng.integers(100, size=(200, *shape), dtype=np.uint8)
@@ -128,7 +129,8 @@ def test_images_are_convolved(shape):
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-@pytest.mark.optimised
+@pytest.mark.learns
+@pytest.mark.every(2)
 def test_the_decision_transformer_earns_the_return_that_it_is_asked_for(discrete):
     class Paid(Corridor):
         def step(self, action):

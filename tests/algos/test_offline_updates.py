@@ -19,6 +19,7 @@ def metrics_of(algo, state, batch):
 
 
 @pytest.mark.parametrize(("how", "value"), [("min", 2), ("mix", 4), ("mean", 6), ("max", 10)])
+@pytest.mark.every(2)
 def test_the_number_of_critics_and_their_reduction(how, value):
     algo = ft.TD3BC(hidden=(4,), num_critics=3, critic_reduction=how)
     state = with_critics(start(algo, box(1, -1, 1)), (0, 0, 0), (6, 2, 10))

@@ -41,6 +41,7 @@ def test_a_time_limit_ends_a_return_and_the_end_of_a_rollout_does_not():
 
 
 @pytest.mark.parametrize("name", ["vpg", "trpo", "qprop", "stein"])
+@pytest.mark.every(2)
 def test_a_step_that_gives_nan_changes_nothing_and_is_counted(name):
     algo = small(name, num_envs=1, rollout_length=3, gradient_variance=True)
     state, update = start(algo, box(1)), jax.jit(algo.update)
@@ -97,7 +98,7 @@ def test_an_iteration_makes_the_batch_times_the_ratio_in_updates(steps, ratio, u
     assert Schedule(plan, offline=False).updates_after(1000) == 1000 * updates
 
 
-@pytest.mark.optimised
+@pytest.mark.learns
 @pytest.mark.parametrize(
     "algo",
     [
@@ -120,7 +121,7 @@ def test_the_best_discrete_action_is_found(algo):
     assert train(algo, env, 2000).policy([1.0]).tolist() == [0, 2]
 
 
-@pytest.mark.optimised
+@pytest.mark.learns
 def test_the_critic_values_a_time_limit_by_what_would_follow():
     rows, algo = [], ft.QProp(**GUIDED, gamma=0.9, tau=0.1)
     run = train(algo, Constant(box(1, -1, 1)), 2000, callback=rows.append)

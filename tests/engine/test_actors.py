@@ -144,6 +144,7 @@ ft.train(algo, source, steps=10**9, workers=2, out="run", log_every=200, eval_ev
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+@pytest.mark.every(2)
 def test_a_script_needs_no_guard_and_leaves_nothing_behind(name, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     Path("script.py").write_text(SCRIPT)

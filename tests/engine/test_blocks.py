@@ -10,6 +10,7 @@ from toys import PLANNERS, SMALL, make_loop, small
 
 import fulltilt as ft
 from fulltilt import algos
+from fulltilt.engine import backend
 from fulltilt.engine.stepped import SteppedLoop
 
 LOG = ft.Dataset.from_arrays(
@@ -41,8 +42,10 @@ def dispatches(events):
 @pytest.mark.parametrize(
     ("name", "twin"), [*((name, True) for name in algos.CLASSES), ("sac", False), ("ppo", False)]
 )
-def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin):
-    loop = loop_of(name, twin=twin)
+def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin, monkeypatch):
+    # Nothing is run, so nothing needs compiling for this CPU.
+    monkeypatch.setattr(backend, "compile_for", lambda *_, **__: None)
+    loop = loop_of(name, twin=twin, begun=False)
     stepped = isinstance(loop, SteppedLoop)
     shapes = (loop.shapes, loop.input_shapes) if stepped else (loop.carried_shapes,)
     exported = jax.export.export(jax.jit(loop.block), platforms=["cuda"])(*shapes, np.int32(1))
@@ -52,6 +55,7 @@ def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin):
 
 @pytest.mark.parametrize("name", ["sac", "ppo", "td3bc"])
 @pytest.mark.optimised
+@pytest.mark.every(3)
 def test_a_fused_block_is_one_dispatch_and_only_its_metrics_come_back(name, tmp_path, monkeypatch):
     loop, fetched, device_get = loop_of(name), [], jax.device_get
     loop.advance(50)
@@ -72,6 +76,7 @@ def test_the_stepped_loop_dispatches_for_each_round_and_not_for_each_step(tmp_pa
 @pytest.mark.parametrize("twin", [True, False], ids=["fused", "stepped"])
 @pytest.mark.parametrize("rollout_length", [1, 5])
 @pytest.mark.optimised
+@pytest.mark.every(3)
 def test_replay_is_written_in_place(twin, rollout_length):
     algo = ft.TD3(**{**SMALL, "buffer_size": 400_003}, rollout_length=rollout_length, n_step=2)
     loop = make_loop(algo, "Pendulum-v1", twin=twin)

@@ -22,12 +22,13 @@ def in_namespace(case):
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
 
-def test_a_run_on_two_hosts_loses_one_and_finishes():
+def test_a_run_on_two_hosts_loses_one_and_finishes_and_then_a_group_runs_there():
     found, said = in_namespace("two-hosts")
     assert found["status"] == "finished"
     assert found["before"] == {"head": 1, "other": 1}
     assert found["after"] == {"head": 2, "other": 1}
     assert "was lost. Restart 1 of 3" in said
+    assert found["group"] == {"seed-5": "finished"}
 
 
 def test_a_local_cluster_listens_on_loopback_alone_and_is_stopped():

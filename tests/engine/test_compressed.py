@@ -50,6 +50,7 @@ def small_segments(monkeypatch):
     ],
     ids=["transitions", "unrolls"],
 )
+@pytest.mark.every(2)
 def test_compressed_and_raw_replay_give_the_same_batches(algo):
     raw, packed = (train(algo, Film, 300, lag=0, compress=x) for x in (False, True))
     for name, weights in raw.policy.arrays.items():
@@ -90,6 +91,7 @@ def test_a_slot_that_was_written_again_keeps_its_priority():
 
 
 @pytest.mark.parametrize("name", ["dqn", "ppo"])
+@pytest.mark.every(2)
 def test_other_algorithms_take_images_through_convolutions(name):
     run = train(small(name), Film, 48)
     assert any("torso" in array for array in run.policy.arrays)

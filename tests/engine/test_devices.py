@@ -40,7 +40,8 @@ for name, (algo, source, counts) in cases.items():
         before = loop.policy()
         loop.advance(3)
         moved = np.concatenate([np.ravel(x - before[k]) for k, x in loop.policy().items()])
-        summed = "all-reduce" in loop.compiled_block.as_text()
+        learning = loop._learn if algo.plan().planner else loop.compiled_block
+        summed = "all-reduce" in learning.as_text()
         found.setdefault(name, []).append((moved.tolist(), summed))
         loop.close()
 placed = {"workers": 2, "devices": 3, "inference_device": True}

@@ -80,6 +80,7 @@ def test_the_paper_preset_has_the_papers_length():
 @pytest.mark.parametrize(
     "env", [x for x in gym.registry if "robots" in str(gym.spec(x).entry_point)]
 )
+@pytest.mark.every(2)
 def test_a_robot_is_planned_for(env):
     algo = small("cadm", context=False, members=1, num_envs=1, rollout_length=4, hidden=(4,))
     rows = []

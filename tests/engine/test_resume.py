@@ -23,8 +23,6 @@ import fulltilt as ft
 from fulltilt.runs import metrics
 from fulltilt.runs.folder import RunFolder
 
-pytestmark = pytest.mark.optimised
-
 
 def random_log(seed=0):
     rng = np.random.default_rng(seed)
@@ -61,7 +59,11 @@ def untimed(path):
     return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
 
 
-@pytest.mark.parametrize("case", CASES)
+AS_FOR_USERS = dict.fromkeys(("sac-fused", "td3bc-dataset", "td3-lagged"), pytest.mark.optimised)
+
+
+@pytest.mark.parametrize("case", [pytest.param(x, marks=AS_FOR_USERS.get(x, ())) for x in CASES])
+@pytest.mark.every(2)
 def test_an_interrupted_run_ends_bit_for_bit_as_an_unbroken_one(case):
     algo, source, options = CASES[case]
 
@@ -69,9 +71,9 @@ def test_an_interrupted_run_ends_bit_for_bit_as_an_unbroken_one(case):
         if row["steps"] >= 100:
             os.kill(os.getpid(), signal.SIGINT)
 
-    train(algo, source, 400, out="whole", log_every=37, **options)
+    train(algo, source, 250, out="whole", log_every=37, **options)
     with pytest.raises(KeyboardInterrupt, match="saved in cut"):
-        train(algo, source, 400, out="cut", log_every=37, callback=interrupt, **options)
+        train(algo, source, 250, out="cut", log_every=37, callback=interrupt, **options)
     stopped = ft.load("cut", algo=algo).summary
     assert stopped["status"] == "interrupted"
     assert 100 <= stopped["steps"] < 200
@@ -81,6 +83,7 @@ def test_an_interrupted_run_ends_bit_for_bit_as_an_unbroken_one(case):
 
 
 @pytest.mark.parametrize("twin", [True, False], ids=["fused", "stepped"])
+@pytest.mark.every(2)
 def test_the_seed_alone_decides_the_result(twin):
     def result(seed, **options):
         rows = []

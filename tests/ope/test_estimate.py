@@ -6,7 +6,7 @@ from toys import box, small, train
 
 import fulltilt as ft
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.learns
 
 
 class Chain(gym.Env):
