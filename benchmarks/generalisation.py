@@ -36,6 +36,8 @@ METHODS = {
     "TMCL": f"tmcl {PENDULUM}",
     "No context": f"cadm {PENDULUM} --no-context",
 }
+# These have every seed. A run takes ten minutes of a core, so the others have the first.
+COMPARED = ("RIA", "No context")
 TRUE = "True dynamics"
 REDUCED = "--num-envs 4 --iterations 4 --horizon 10 --updates-per-iteration 1000"
 
@@ -66,19 +68,23 @@ def true_dynamics(seed: int) -> dict:
 
 
 def pendulum(names: list[str]) -> None:
-    results = one_to_a_core(result, [name for name in names if name != TRUE], SEEDS)
+    results = one_to_a_core(result, [x for x in names if x in COMPARED], SEEDS)
+    results |= one_to_a_core(result, [x for x in names if x not in (*COMPARED, TRUE)], SEEDS[:1])
     if TRUE in names:
         results[TRUE] = [true_dynamics(seed) for seed in SEEDS]
     rows = []
     for method, runs in results.items():
         returns = np.array([[run["mean"], *run["test_sets"]] for run in runs])
-        row = [f"{x.mean():,.0f} ± {x.std(ddof=1):,.0f}" for x in returns.T]
+        row = [
+            f"{x.mean():,.0f}" + (f" ± {x.std(ddof=1):,.0f}" if x[1:].size else "")
+            for x in returns.T
+        ]
         row.append("; ".join(f"{x:,.0f}" for x in returns[:, 1:].mean(1)))
         for name in ("prediction_error", "swapped_prediction_error"):
             row.append(f"{statistics.mean(x[name] for x in runs):.4f}" if name in runs[0] else "")
         rows.append([method, *row])
     tests = [f"Test {number}" for number in range(1, 5)]
-    header = ["Method", "Training", *tests, "All tests, seeds 0 to 2", "Error", "Swapped"]
+    header = ["Method", "Training", *tests, "All tests, each seed", "Error", "Swapped"]
     pages.publish("benchmarks.md", "varied-pendulum", header, rows, [*METHODS, TRUE])
 
 

@@ -48,6 +48,10 @@ def publish(
         others = set(order) - {row[0] for row in rows}
         rows = [*rows, *(row for row in read(page, name) if row[0] in others)]
         rows.sort(key=lambda row: order.index(row[0]))
+    lines = [header, ["---"] * len(header), *rows]
+    write(page, name, "".join(f"| {' | '.join(line)} |\n" for line in lines))
+
+
+def write(page: str, name: str, text: str) -> None:
     before, _, after = _around(page, name)
-    text = "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
     (DOCS / page).write_text(before + text + after)

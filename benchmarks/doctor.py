@@ -1,0 +1,179 @@
+"""Whether the doctor is right, and what groups gain. Name parts, as in PARTS, for only those."""
+
+import contextlib
+import cProfile
+import json
+import os
+import pstats
+import statistics
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Iterator
+from pathlib import Path
+
+import pages
+from training import fulltilt, summary
+
+import fulltilt as ft
+from fulltilt.cli import asking
+from fulltilt.engine import accounting
+from fulltilt.runs.clock import Clock
+
+os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{pages.ROOT / 'benchmarks'}"
+
+TRIES, TURNS = 10, 3
+SMALL = "--hidden 32 32 --batch-size 32"
+PLANTED = {
+    "waiting environment": f"ddpg planted:Waiting-v0 {SMALL}",
+    "computing environment": f"ddpg planted:Computing-v0 {SMALL}",
+    "slow resets": f"ddpg planted:SlowResets-v0 {SMALL}",
+    "large network": "ddpg Pendulum-v1 --hidden 512 512",
+    "tiny updates": "ddpg Pendulum-v1 --hidden 16 16 --batch-size 8 --updates-per-step 8",
+    "heavy inference": "ddpg Pendulum-v1 --hidden 999 999 --batch-size 8 --updates-per-step 0.005",
+    "slow replay": "ddpg Pendulum-v1 --hidden 16 --n-step 500 --no-twin",
+    "recompiling": f"ddpg planted:Recompiling-v0 {SMALL}",
+}
+FORECAST = [
+    "sac Pendulum-v1 --steps 10000",
+    "ppo HalfCheetah-v5 --steps 300000",
+    "ppo planted:Waiting-v0 --num-envs 8 --rollout-length 256 --workers 0 --eval-episodes 2 "
+    "--steps 20480",
+    "td3bc d3rlpy_pendulum.h5 --batch-size 1024 --steps 4000",
+    "rainbow ALE/Qbert-v5 --preset data-efficient --eval-every 0 --steps 6000",
+]
+CASES = {
+    "A small network at batch 1024": "td3 Pendulum-v1 --hidden 64 64 --batch-size 1024",
+    "Rainbow": "rainbow ALE/Qbert-v5 --preset data-efficient",
+    "A replay too large for memory": "dqn ALE/Qbert-v5 --preset atari --no-compress",
+    "A slow simulator": "ppo planted:Waiting-v0 --num-envs 1",
+    "A planner": "ria VariedPendulum-v0 --preset small",
+}
+SEEDS = "ppo CartPole-v1 --steps 1000000 --eval-every 0"
+
+
+def words(command: str) -> list[str]:
+    data = Path(os.environ.get("FULLTILT_DATA", ".")).resolve()
+    return [str(data / x) if x.endswith(".h5") else x for x in command.split()]
+
+
+@contextlib.contextmanager
+def cold() -> Iterator[Path]:
+    """An empty compile cache, and a folder for runs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["XDG_CACHE_HOME"] = scratch
+        yield Path(scratch)
+        del os.environ["XDG_CACHE_HOME"]
+
+
+def publish(name: str, header: list[str], rows: list[list[str]]) -> None:
+    rows = [[*row, pages.machine() * (not index)] for index, row in enumerate(rows)]
+    pages.publish("benchmarks.md", name, [*header, "Machine"], rows)
+
+
+def planted() -> None:
+    """Each try has a seed of its own, and a short time, which makes it harder."""
+    rows = []
+    for cause, command in PLANTED.items():
+        given = asking.parse(asking.parser_for("doctor", command.split()), command.split())
+        found = [
+            ft.doctor(**given, seed=seed, eval_every=0, seconds=3, quiet=True)
+            for seed in range(TRIES)
+        ]
+        right = sum(x.cause == cause for x in found)
+        share = statistics.median(x.shares[x.bottleneck] for x in found)
+        rows.append([cause.capitalize(), f"`{command}`", f"**{right}** of {TRIES}", f"{share:.0%}"])
+        print(*rows[-1], {x.cause for x in found}, file=sys.stderr)
+    publish("planted", ["Planted", "`fulltilt doctor ...`", "Named rightly", "Its share"], rows)
+
+
+def trained(*arguments: str) -> dict:
+    with cold() as scratch:
+        fulltilt("train", *arguments, "--quiet", "--out", scratch / "run")
+        return summary(scratch / "run")
+
+
+def compared(promised: float, measured: float, form: str) -> str:
+    return f"{promised:{form}} for {measured:{form}} (**{promised / measured - 1:+.0%}**)"
+
+
+def forecasts() -> None:
+    rows = []
+    for command in FORECAST:
+        with cold():
+            found = json.loads(fulltilt("doctor", *words(command), "--json"))
+        real, remedy = trained(*words(command)), ["None found", ""]
+        if found["advice"]:
+            top = found["advice"][0]
+            gain = real["wall_seconds"] / trained(*words(command), *top["flags"])["wall_seconds"]
+            remedy = [f"`{' '.join(top['flags'])}`", compared(top["speedup"], gain, ".2f")]
+        seconds = compared(found["seconds"], real["wall_seconds"], ".0f")
+        memory = compared(*(x["peak_memory_bytes"] / 1e6 for x in (found, real)), ",.0f")
+        rows.append([f"`{command}`", seconds, memory, *remedy])
+        print(*rows[-1], found["shares"], real["phase_seconds"], file=sys.stderr)
+    publish("forecasts", ["Run", "Seconds", "Memory, MB", "Top remedy", "Its gain"], rows)
+
+
+def cost() -> None:
+    """The calls that a run makes, times what each takes. Timing two runs cannot resolve 1%."""
+    clock = Clock()
+
+    def phase() -> None:
+        with clock.phase("learner"):
+            pass
+
+    def block() -> None:
+        with accounting.block(clock):
+            pass
+
+    def reading() -> None:
+        clock.seconds["learner"] += time.perf_counter() - 1.0
+
+    # A context manager is entered twice for each use.
+    calls = {"_timed": (phase, 2), "compiling": (block, 2), "time.perf_counter": (reading, 1)}
+    rows = []
+    for twin in (True, False):
+        run = {"steps": 100_000, "twin": twin, "eval_every": 0, "quiet": True}
+        with cProfile.Profile() as profile:
+            ft.train(ft.PPO(), "CartPole-v1", **run)
+        counts = {key[2]: value[0] for key, value in pstats.Stats(profile).stats.items()}
+        counts["time.perf_counter"] = counts["<built-in method time.perf_counter>"]
+        spent = sum(
+            counts[name] / entries * timeit.timeit(call, number=10_000) / 10_000
+            for name, (call, entries) in calls.items()
+        )
+        rate = ft.train(ft.PPO(), "CartPole-v1", **run).summary["steps_per_second"]
+        share = spent * rate / run["steps"]
+        rows.append(["Fused" if twin else "Stepped", f"{rate:,.0f}", f"**{share:.2%}**"])
+    publish("accounting", ["Loop", "Steps/s", "Accounting"], rows)
+
+
+def seeds() -> None:
+    def timed(*runs: str) -> float:
+        with cold() as scratch:
+            start = time.perf_counter()
+            for index, flags in enumerate(runs):
+                fulltilt("train", *f"{SEEDS} {flags} --quiet --out".split(), scratch / str(index))
+            return time.perf_counter() - start
+
+    turns = [(timed(*(f"--seed {x}" for x in range(4))), timed("--seeds 4")) for _ in range(TURNS)]
+    in_turn, together = map(statistics.median, zip(*turns, strict=True))
+    row = [f"`{SEEDS}`", f"{in_turn:.0f} s", f"{together:.0f} s", f"**{in_turn / together:.2f}x**"]
+    publish("seeds", ["Run", "Four in turn", "`--seeds 4`", "Gain"], [row])
+
+
+def cases() -> None:
+    text = ""
+    for title, command in CASES.items():
+        report = fulltilt("doctor", *command.split())
+        text += f"\n## {title}\n\n```console\n$ fulltilt doctor {command}\n{report}```\n"
+    pages.write("doctor.md", "cases", f"The reports below are from {pages.machine()}.\n{text}")
+
+
+PARTS = (planted, forecasts, cost, seeds, cases)
+
+if __name__ == "__main__":
+    for part in PARTS:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()
