@@ -77,12 +77,23 @@ def curve(name: str, method: str, seed: int) -> dict:
     return recorded(name, method, seed, measure)
 
 
+def timed(results: dict[str, list[dict]]) -> tuple[str, dict[str, np.ndarray]]:
+    """Each method's median wall times, on the machine that has run every method the most."""
+    machines = [run["machine"] for runs in results.values() for run in runs]
+    shared = set.intersection(*({run["machine"] for run in runs} for runs in results.values()))
+    machine = max(sorted(shared), key=machines.count)
+    return machine, {
+        method: np.median([run["wall_seconds"] for run in runs if run["machine"] == machine], 0)
+        for method, runs in results.items()
+    }
+
+
 def draw(name: str, results: dict[str, list[dict]]) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for method, runs in results.items():
         returns = np.array([run["episode_return"] for run in runs])
-        seconds = np.median([run["wall_seconds"] for run in runs], axis=0)
+        seconds = timed(results)[1][method]
         for axes, at in zip(panels, (HUNDREDTHS * STUDIES[name].steps, seconds), strict=True):
             (line,) = axes.plot(at, returns.mean(0), label=method)
             axes.fill_between(
@@ -101,6 +112,7 @@ def draw(name: str, results: dict[str, list[dict]]) -> None:
 
 def tabulate(name: str, results: dict[str, list[dict]]) -> None:
     rows, variance = [], "--gradient-variance" in STUDIES[name].flags
+    machine, seconds = timed(results)
     header = ["Method", "Final return, seeds 0 to 4", "Mean", "Mean over the run", "Seconds"]
     for method, runs in results.items():
         returns = np.array([run["episode_return"] for run in runs])
@@ -108,11 +120,11 @@ def tabulate(name: str, results: dict[str, list[dict]]) -> None:
         row = [method, "; ".join(f"{x:,.0f}" for x in final)]
         row += [f"**{final.mean():,.0f}** ± {final.std(ddof=1):,.0f}"]
         row += [f"{average.mean():,.0f} ± {average.std(ddof=1):,.0f}"]
-        row += [f"{statistics.median(run['wall_seconds'][-1] for run in runs):,.0f}"]
+        row += [f"{seconds[method][-1]:,.0f}"]
         if variance:
             row.append(f"{statistics.median(run['variance_ratio'] for run in runs):.2f}")
         rows.append([*row, ""])
-    rows[0][-1] = "; ".join(sorted({run["machine"] for runs in results.values() for run in runs}))
+    rows[0][-1] = machine
     header += ["Variance, over plain"] * variance
     pages.publish("benchmarks.md", name, [*header, "Machine"], rows)
 

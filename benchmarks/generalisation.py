@@ -9,7 +9,7 @@ import gymnasium as gym
 import jax
 import numpy as np
 import pages
-from training import fulltilt, one_to_a_core, recorded, summary, trained
+from training import fulltilt, one_to_a_core, recorded, trained
 
 import fulltilt as ft
 from fulltilt.envs import episodes
@@ -39,7 +39,10 @@ METHODS = {
 # These have every seed. A run takes ten minutes of a core, so the others have the first.
 COMPARED = ("RIA", "No context")
 TRUE = "True dynamics"
-REDUCED = "--num-envs 4 --iterations 4 --horizon 10 --updates-per-iteration 1000"
+REDUCED = (
+    "--num-envs 3 --iterations 5 --horizon 10 --hidden 128 128 128 --members 2 --mediators 4 "
+    "--updates-per-iteration 3000 --learning-rate 0.002 --threads 1"
+)
 
 
 def result(method: str, seed: int) -> dict:
@@ -92,11 +95,8 @@ def cheetah() -> None:
     """The first iteration's actions are random."""
     folder = trained("varied-cheetah", f"ria {CHEETAH} {REDUCED} --eval-every 0")
     returns = [row["episode_return"] for row in metrics.read(folder / "metrics.csv")]
-    header = ["Random", *(f"Iteration {i + 1}" for i in range(1, len(returns))), "Seconds"]
-    row = [f"{x:,.0f}" for x in (*returns, summary(folder)["wall_seconds"])]
-    pages.publish(
-        "benchmarks.md", "varied-cheetah", [*header, "Machine"], [[*row, pages.machine()]]
-    )
+    header = ["Random", *(f"Iteration {i + 1}" for i in range(1, len(returns)))]
+    pages.publish("benchmarks.md", "varied-cheetah", header, [[f"{x:,.0f}" for x in returns]])
 
 
 if __name__ == "__main__":
