@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pages
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from training import one_to_a_core, recorded, trained
 
 from fulltilt.runs import metrics
@@ -103,7 +104,7 @@ def draw(name: str, results: dict[str, list[dict]]) -> None:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(xlabel="Steps", ylabel="Training return")
-    panels[0].xaxis.set_major_formatter("{x:,.0f}")
+    panels[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     panels[1].set(xlabel="Seconds on one core")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.suptitle(f"{STUDIES[name].env}: the mean and the range of {len(SEEDS)} seeds")
