@@ -31,7 +31,7 @@ EVALUATED = 5 * 10 * 200
 
 
 def seconds(function: Callable, *arguments: object, turns: int) -> float:
-    device, found = backend.cpu(threads=CORES), []
+    device, found = backend.cpu(CORES, "learning"), []
     compiled = backend.compile_for(device, function, *arguments)
     arguments = jax.device_put(arguments, device)
     for _ in range(turns + 1):
