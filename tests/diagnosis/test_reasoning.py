@@ -9,6 +9,7 @@ from fulltilt.core import processor
 from fulltilt.core.algorithm import Task
 from fulltilt.diagnosis import causes, machine, remedies, shares
 from fulltilt.diagnosis.probes import Simulator
+from fulltilt.diagnosis.reduction import Reduction
 from fulltilt.engine import configuration, sources
 from fulltilt.engine.program import Program
 from fulltilt.runs.clock import DETAILS
@@ -100,6 +101,13 @@ def test_a_quota_is_noticed(membership, files, expected, tmp_path, monkeypatch):
     assert processor.quota() == expected
     said = machine.findings(machine.Load([], 0, [], []))
     assert any("quota" in text for text in said) == (expected < 1)
+
+
+def test_a_trial_of_raw_frames_has_a_small_replay():
+    algo, options = ft.DQN.preset("atari"), Options(compress=False)
+    source = sources.open_source("ALE/Qbert-v5", options.atari)
+    changes = Reduction.of(algo, source, options, 0, 1e11).changes(algo)
+    assert changes["buffer_size"] * 4 * 84 * 84 <= 200_000_000
 
 
 def test_other_load_is_noticed():

@@ -12,6 +12,7 @@ from fulltilt.engine import arithmetic, assembly, compressed, sources
 from fulltilt.engine.configuration import schedule_of
 from fulltilt.engine.program import Program
 from fulltilt.engine.sources import Source
+from fulltilt.runs.options import Options
 
 _ITERATION_SECONDS, _WARM_UP_STEPS, _REPLAY_BYTES = 1.0, 64, 200_000_000
 # The share of the peak that is assumed, to guess the length of an iteration.
@@ -27,7 +28,9 @@ class Reduction:
     caps: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, algo: Algorithm, source: Source, step_seconds: float, peak: float) -> Self:
+    def of(
+        cls, algo: Algorithm, source: Source, options: Options, step_seconds: float, peak: float
+    ) -> Self:
         if isinstance(source, Dataset):
             return cls()
         plan, caps = algo.plan(), {}
@@ -37,11 +40,12 @@ class Reduction:
         program = Program(algo, task, schedule_of(plan, "stepped"), "float32")
         rate, steps = _USUAL_SHARE * peak, program.schedule.steps_per_iteration
         if plan.uses_replay:
-            compress = compressed.suits(plan, task.observations)
+            # This comes first, since a buffer must hold the warm-up.
+            caps["learning_starts"] = max(_WARM_UP_STEPS, 2 * steps * bool(plan.sequences))
+            compress = options.compress is not False and compressed.suits(plan, task.observations)
             size = assembly.replay_bytes(dataclasses.replace(program, compress=compress))
             if size > _REPLAY_BYTES:
                 caps["buffer_size"] = max(plan.buffer_size * _REPLAY_BYTES // size, 4 * steps)
-            caps["learning_starts"] = max(_WARM_UP_STEPS, 2 * steps * bool(plan.sequences))
         seconds = steps * step_seconds + plan.rollout_length * arithmetic.of_acting(program) / rate
         if plan.planner:
             updates = _ITERATION_SECONDS * rate / arithmetic.of_stage(program, 0)

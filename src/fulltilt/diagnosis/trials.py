@@ -122,7 +122,9 @@ def _subject(request: Request) -> _Subject:
             env = Environment(request.env, request.options.atari)
             evaluated_in = probes.simulator(stack.enter_context(contextlib.closing(env)))
         platform = backend.find_devices(request.options.device)[0].platform
-        reduction = Reduction.of(algo, source, step, machine.peak(platform, "float32"))
+        reduction = Reduction.of(
+            algo, source, request.options, step, machine.peak(platform, "float32")
+        )
     return _Subject(request, source, reduction, trained_in, evaluated_in, has_twin, loading)
 
 
