@@ -91,11 +91,12 @@ def timed(results: dict[str, list[dict]]) -> tuple[str, dict[str, np.ndarray]]:
 
 def draw(name: str, results: dict[str, list[dict]]) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
+    panels, seconds = figure.subplots(1, 2, sharey=True), timed(results)[1]
     for method, runs in results.items():
         returns = np.array([run["episode_return"] for run in runs])
-        seconds = timed(results)[1][method]
-        for axes, at in zip(panels, (HUNDREDTHS * STUDIES[name].steps, seconds), strict=True):
+        for axes, at in zip(
+            panels, (HUNDREDTHS * STUDIES[name].steps, seconds[method]), strict=True
+        ):
             (line,) = axes.plot(at, returns.mean(0), label=method)
             axes.fill_between(
                 at, returns.min(0), returns.max(0), color=line.get_color(), alpha=0.12, lw=0

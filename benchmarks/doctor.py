@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pages
-from training import fulltilt, summary
+from training import fulltilt, summary, words
 
 import fulltilt as ft
 from fulltilt.cli import asking
@@ -51,11 +51,6 @@ CASES = {
     "A planner": "ria VariedPendulum-v0 --preset small",
 }
 SEEDS = "ppo CartPole-v1 --steps 1000000 --eval-every 0"
-
-
-def words(command: str) -> list[str]:
-    data = Path(os.environ.get("FULLTILT_DATA", ".")).resolve()
-    return [str(data / x) if x.endswith(".h5") else x for x in command.split()]
 
 
 @contextlib.contextmanager

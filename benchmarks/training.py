@@ -27,11 +27,14 @@ def summary(folder: Path) -> dict:
     return json.loads((folder / "summary.json").read_text())
 
 
+def words(command: str) -> list[str]:
+    return [str(DATA / word) if word.endswith(".h5") else word for word in command.split()]
+
+
 def trained(name: str, command: str, *more: object) -> Path:
     folder = RUNS / name
     if not folder.exists():
-        words = [DATA / word if word.endswith(".h5") else word for word in command.split()]
-        fulltilt("train", *words, *more, "--out", folder)
+        fulltilt("train", *words(command), *more, "--out", folder)
     elif summary(folder)["status"] != "finished":
         fulltilt("resume", folder)
     return folder
