@@ -14,6 +14,7 @@ from toys import small, train
 
 import fulltilt as ft
 from fulltilt.cli import main
+from fulltilt.engine import backend
 
 
 class Recompiling(Ticker):
@@ -36,12 +37,14 @@ def test_a_waiting_environment_is_named_and_the_remedy_can_be_pasted(capsys, mon
     assert not list(Path().iterdir())
 
 
-def test_a_replay_that_would_not_fit_is_forecast_without_being_made():
+def test_a_replay_that_would_not_fit_is_forecast_without_being_made(monkeypatch):
+    monkeypatch.setattr(backend, "available_bytes", lambda _: 2_000_000_000)
     found = ft.doctor(small("ddpg", buffer_size=2**31 - 1), "Pendulum-v1", seconds=1, quiet=True)
     assert found.peak_memory_bytes > 2**31 * 4 * (3 + 1 + 1 + 3)
     assert sum(found.shares.values()) == pytest.approx(1)
     assert min(found.shares[name] for name in ("learner", "environment", "evaluation")) > 0
-    assert json.loads(json.dumps(dataclasses.asdict(found)))["status"] == "forecast"
+    assert json.loads(json.dumps(dataclasses.asdict(found)))["status"] == "refused"
+    assert [(x.flags[0], x.changes_learning) for x in found.advice] == [("--buffer-size", True)]
 
 
 def test_a_run_is_explained_from_its_records_while_it_goes_and_after(capsys):

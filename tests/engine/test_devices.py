@@ -40,7 +40,7 @@ for name, (algo, source, counts) in cases.items():
         before = loop.policy()
         loop.advance(3)
         moved = np.concatenate([np.ravel(x - before[k]) for k, x in loop.policy().items()])
-        learning = loop._learn if algo.plan().planner else loop.compiled_block
+        learning = loop.compiled_learn if algo.plan().planner else loop.compiled_block
         summed = "all-reduce" in learning.as_text()
         found.setdefault(name, []).append((moved.tolist(), summed))
         loop.close()

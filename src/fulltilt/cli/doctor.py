@@ -82,7 +82,7 @@ def _print_hardware(found: "Diagnosis") -> None:
             text += f", {found.flops / peak:.0%} of the {peak / 1e9:,.0f} measured as the peak"
         rows.append(["Arithmetic", text])
     took = datetime.timedelta(seconds=round(found.seconds))
-    title = "Forecast" if found.status == "running" else found.status.capitalize()
+    title = "Forecast" if found.status in ("running", "refused") else found.status.capitalize()
     memory = (
         f"{readable(found.peak_memory_bytes)} of memory{' so far' * (found.status == 'running')}"
     )
@@ -94,16 +94,16 @@ def _print_advice(found: "Diagnosis", command: list[str]) -> None:
         untried = list(map(shlex.join, found.untried))
         print_list("Worth trying, which `fulltilt doctor ALGO SOURCE` does:", untried)
         return
+    better = "Fits" if found.status == "refused" else "Faster"
     for changes, title in (
-        (False, "Faster, and learns the same:"),
-        (True, "Faster, but changes what is learned:"),
+        (False, f"{better}, and learns the same:"),
+        (True, f"{better}, but changes what is learned:"),
     ):
         if advice := [x for x in found.advice if x.changes_learning == changes]:
             print(f"\n{title}")
         elif not changes:
-            print(
-                f"\nNothing that was tried is faster{' and learns the same' * bool(found.advice)}."
-            )
+            verb = "fits" if found.status == "refused" else "is faster"
+            print(f"\nNothing that was tried {verb}{' and learns the same' * bool(found.advice)}.")
         for item in advice:
             pasted = shlex.join([*_without(command, item.flags), *item.flags])
             print(f"  {item.speedup:4.1f}x  {pasted}")

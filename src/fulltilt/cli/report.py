@@ -2,7 +2,6 @@
 
 import shutil
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -51,8 +50,9 @@ def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 def print_group(group: "Group") -> int:
     """Returns the exit status."""
+    from fulltilt.groups.folder import GroupFolder
     from fulltilt.groups.grid import text_of
-    from fulltilt.groups.group import latest_summary
+    from fulltilt.runs.folder import RunFolder
 
     standings = group.ranking()
     if measure := standings[0].measure:
@@ -65,10 +65,7 @@ def print_group(group: "Group") -> int:
         print_table([row[len(standings) == 1 :] for row in rows])
     else:
         print("The runs have no score to rank by. Give --env, or hold out data with --validation.")
-    phases = Counter[str]()
-    for member in group._members:
-        phases.update(latest_summary(group._of(member)).get("phase_seconds", {}))
-    if phases:
+    if phases := GroupFolder(RunFolder(group.path)).phase_seconds():
         print(in_a_line(phases))
     print(f"Saved in {group.path}")
     print_list("Failed:", [f"{name}: {why}" for name, why in group.failures.items()])

@@ -99,7 +99,8 @@ def evaluation(
     """From the cost of a step, since whole episodes may take minutes. `length` is theirs so far."""
     env, copies = evaluator.env, evaluator.copies
     # Episodes that end early mostly grow, or shrink, as the agent learns.
-    length = (length + env.time_limit) / 2 if length and env.time_limit else length
+    if length and env.time_limit:
+        length = min((length + env.time_limit) / 2, max(2 * length, _USUAL_EPISODE))
     length = length or env.time_limit or _USUAL_EPISODE
     actor = Actor(session.recorder.policy_with(session.loop.policy()))
     seen = tuple(

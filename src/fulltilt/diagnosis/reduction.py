@@ -42,7 +42,7 @@ class Reduction:
         if plan.uses_replay:
             # This comes first, since a buffer must hold the warm-up.
             caps["learning_starts"] = max(_WARM_UP_STEPS, 2 * steps * bool(plan.sequences))
-            compress = options.compress is not False and compressed.suits(plan, task.observations)
+            compress = compressed.is_chosen(options.compress, plan, task.observations)
             size = assembly.replay_bytes(dataclasses.replace(program, compress=compress))
             if size > _REPLAY_BYTES:
                 caps["buffer_size"] = max(plan.buffer_size * _REPLAY_BYTES // size, 4 * steps)

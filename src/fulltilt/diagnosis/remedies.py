@@ -7,7 +7,8 @@ import jax
 
 from fulltilt.core import processor
 from fulltilt.diagnosis.causes import Cause
-from fulltilt.engine import backend
+from fulltilt.engine import assembly, backend, compressed
+from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import DEFAULT_LAG
 from fulltilt.runs.config import Config
 
@@ -54,6 +55,17 @@ def candidates(
     return found
 
 
+def to_fit(config: Config, program: Program, available: int) -> list[Remedy]:
+    """For a replay that is larger than the memory."""
+    plan, found = program.schedule.plan, []
+    if not program.compress and compressed.suits(plan, program.task.observations):
+        found.append(Remedy({"compress": True}, changes_learning=False))
+    if plan.uses_replay and hasattr(config.algo, "buffer_size"):
+        size = assembly.buffer_that_fits(program, available)
+        found.append(Remedy({"buffer_size": size}, changes_learning=True))
+    return found
+
+
 def _new(changes: Changes, config: Config) -> Changes:
     now = vars(config.algo) | vars(config.options)
     if changes.keys() - now.keys():
@@ -91,7 +103,7 @@ def _neutral(phase: str, config: Config, cause: Cause, *, has_twin: bool) -> Ite
     if phase == "evaluation" and options.eval_every and options.eval_every < config.steps:
         yield {"eval_every": min(config.steps, 5 * options.eval_every)}
     if phase == "checkpoint":
-        yield {"checkpoint_seconds": 5 * max(options.checkpoint_seconds, 24)}
+        yield {"checkpoint_seconds": round(5 * max(options.checkpoint_seconds, 24))}
 
 
 def _changing(phase: str, config: Config, cause: Cause) -> Iterator[Changes]:

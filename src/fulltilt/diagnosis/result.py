@@ -27,6 +27,7 @@ class Diagnosis:
     steps: int
     seconds: float
     peak_memory_bytes: int
+    # That of a run, or else `forecast`, or `refused` for one that would not fit in memory.
     status: str
     # Busy shares of each core, if the run is going. For one that is not, the mean number in use.
     cores: list[float]

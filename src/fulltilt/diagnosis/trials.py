@@ -61,7 +61,10 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
     cause = causes.name(seconds, program, device.platform, env, computing=1)
     advice, no_help, untried = list[Advice](), list[list[str]](), list[list[str]]()
     split = shares.of({**seconds, "compile": seconds["recompile_seconds"]})
-    for remedy in remedies.candidates(base.config, cause, split, has_twin=subject.has_twin):
+    candidates = remedies.candidates(base.config, cause, split, has_twin=subject.has_twin)
+    if refusal := _too_large(base):
+        candidates = remedies.to_fit(base.config, program, backend.available_bytes(device))
+    for remedy in candidates:
         if (started := time.perf_counter()) + cost > deadline and (advice or no_help):
             untried.append(remedy.flags)
             continue
@@ -74,7 +77,7 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
                 shares.total(seconds) / shares.total(whole(tried)),
                 time.perf_counter() - started,
             )
-            if gain >= _WORTH_SAYING and not _too_large(tried):
+            if (refusal or gain >= _WORTH_SAYING) and not _too_large(tried):
                 advice.append(Advice(remedy.flags, gain, remedy.changes_learning))
             else:
                 no_help.append(remedy.flags)
@@ -89,7 +92,7 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         steps=base.config.steps,
         seconds=shares.total(seconds),
         peak_memory_bytes=forecast.memory_bytes(base),
-        status="forecast",
+        status="refused" if refusal else "forecast",
         cores=base.load.cores,
         cores_in_use=sum(base.load.cores) - base.load.others,
         gpus=base.load.gpus,
@@ -98,7 +101,7 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         advice=sorted(advice, key=lambda x: -x.speedup),
         no_help=no_help,
         untried=untried,
-        findings=[*_too_large(base), *machine.findings(base.load), *causes.findings(seconds)],
+        findings=[*refusal, *machine.findings(base.load), *causes.findings(seconds)],
     )
 
 

@@ -123,6 +123,12 @@ def replay_bytes(program: Program) -> int:
     return trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
 
 
+def buffer_that_fits(program: Program, available: int) -> int:
+    """A round number that leaves about half of the memory free."""
+    size = program.schedule.plan.buffer_size * available // replay_bytes(program) // 2
+    return round(size, 2 - len(str(size)))
+
+
 def require_memory(program: Program, data: Ring | None, available: int) -> None:
     plan, row = program.schedule.plan, trees.size_in_bytes(program.rows())
     offline = program.schedule.offline
@@ -134,7 +140,7 @@ def require_memory(program: Program, data: Ring | None, available: int) -> None:
     if not offline and plan.uses_replay:
         size = replay_bytes(program)
         available = memory.available_bytes() if program.compress else available
-        remedy = f"Lower buffer_size to {plan.buffer_size * available // size // 2:,} or less."
+        remedy = f"Lower buffer_size to {buffer_that_fits(program, available):,} or less."
         memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
     state = trees.size_in_bytes(program.state_shapes)
     memory.require(state, available, "The networks' state", "Lower hidden.")

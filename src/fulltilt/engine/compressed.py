@@ -31,6 +31,11 @@ def suits(plan: Plan, observations: ObservationSpec) -> bool:
     return has_image and len(plan.stages) == 1 and not plan.on_policy
 
 
+def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:
+    """For an environment that is stepped on the host."""
+    return asked is not False and suits(plan, observations)
+
+
 class CompressedLoop(SteppedLoop):
     def _round_length(self, lag: int) -> int:
         schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages

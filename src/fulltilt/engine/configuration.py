@@ -67,7 +67,8 @@ def configure(
         "threads": place.threads,
         "eval_every": -(-steps // evaluations) * bool(env or options.validation),
         "stream": isinstance(source, Dataset) and _is_large(source, place.device),
-        "compress": on_host and compressed.suits(schedule.plan, task.observations),
+        "compress": on_host
+        and compressed.is_chosen(options.compress, schedule.plan, task.observations),
         "log_every": -(-steps // 100),
     }
     if options.compress and not automatic["compress"]:

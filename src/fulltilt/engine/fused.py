@@ -100,9 +100,11 @@ class PlanningLoop(FusedLoop):
     def advance(self, iterations: int) -> Report:
         for _ in range(iterations):
             with self.clock.phase("inference"):
-                world, rollout = jax.block_until_ready(self._collect(self.world, self.learner))
+                world, rollout = jax.block_until_ready(
+                    self.compiled_collect(self.world, self.learner)
+                )
             with self.clock.phase("learner"):
-                self.learner = jax.block_until_ready(self._learn(self.learner, rollout))
+                self.learner = jax.block_until_ready(self.compiled_learn(self.learner, rollout))
             self.world, self.iteration = world, self.iteration + 1
         return self._reported(*jax.device_get((self.learner.totals, (world.totals, world.fault))))
 
@@ -111,5 +113,5 @@ class PlanningLoop(FusedLoop):
         (learner, world), plan = self.carried_shapes, self.program.schedule.plan
         rollout = self.program.rollout_shapes(plan.rollout_length, plan.num_envs)
         compile_for = functools.partial(backend.compile_for, self.device, donate=True)
-        self._collect = compile_for(self.source.collect, world, learner)
-        self._learn = compile_for(self.program.learn, learner, rollout)
+        self.compiled_collect = compile_for(self.source.collect, world, learner)
+        self.compiled_learn = compile_for(self.program.learn, learner, rollout)

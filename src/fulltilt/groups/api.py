@@ -13,8 +13,9 @@ from fulltilt.engine.request import Request, Resumption
 from fulltilt.envs.workers import cluster
 from fulltilt.groups import processes, tasks, vectorised
 from fulltilt.groups.design import Design
+from fulltilt.groups.folder import latest_summary
 from fulltilt.groups.grid import AT_ONCE
-from fulltilt.groups.group import Group, latest_summary
+from fulltilt.groups.group import Group
 from fulltilt.groups.job import Failure, Job, stop_sign
 from fulltilt.groups.tally import Tally
 from fulltilt.runs import files

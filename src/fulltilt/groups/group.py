@@ -1,13 +1,10 @@
-"""A group's folder: group.json, and a run folder for each member."""
+"""A group of runs, as the user holds it."""
 
-import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from fulltilt.core.errors import InputError
 from fulltilt.groups import ranking
-from fulltilt.groups.grid import Grid, Member
-from fulltilt.runs import files, metrics
+from fulltilt.groups.folder import GroupFolder
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Limits
 
@@ -21,20 +18,13 @@ class Group:
 
     def __init__(self, path: str | os.PathLike[str], *, algo: "Algorithm | None" = None) -> None:
         """A group of an algorithm from outside the package needs `algo` again."""
-        self._folder, self._algo = RunFolder(path), algo
-        self.path = self._folder.path
-        if not self._folder.group.is_file():
-            raise InputError(
-                f"{self.path} holds no group: it has no group.json. Open one run with ft.load."
-            )
-        self._record = files.read_json(self._folder.group)
-        with files.reading(self._folder.group):
-            self._members = Grid(**self._record["grid"]).members
-            # Why each run that failed did, by the name of its folder.
-            self.failures: dict[str, str] = dict(self._record["failures"])
+        self._folder, self._algo = GroupFolder(RunFolder(path)), algo
+        self.path = self._folder.root.path
+        # Why each run that failed did, by the name of its folder.
+        self.failures = self._folder.failures
 
     def __repr__(self) -> str:
-        return f"Group({len(self._members):,} runs in {self.path})"
+        return f"Group({len(self._folder.members):,} runs in {self.path})"
 
     def runs(self) -> "dict[str, Run]":
         """Those that have been saved, by the name of their folder."""
@@ -42,16 +32,14 @@ class Group:
         from fulltilt.runs.run import load
 
         return {
-            x.name: load(self._of(x).path, algo=changed_settings(self._algo, x))
-            for x in self._members
-            if self._of(x).summary.exists()
+            x.name: load(self._folder.of(x).path, algo=changed_settings(self._algo, x))
+            for x in self._folder.members
+            if self._folder.of(x).summary.exists()
         }
 
     def ranking(self) -> list[ranking.Standing]:
         """The settings, best first."""
-        return ranking.rank(
-            [(same[0].changes, [self._curve(x) for x in same]) for same in self._settings()]
-        )
+        return self._folder.ranking()
 
     def resume(
         self,
@@ -73,23 +61,4 @@ class Group:
 
         given = Resumption(steps, source, env, self._algo, offline_data, device, cluster)
         limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
-        return api.resume(self._folder, given, limits, at_once, quiet=quiet)
-
-    def _of(self, member: Member) -> RunFolder:
-        return RunFolder(self.path / member.name)
-
-    def _settings(self) -> list[list[Member]]:
-        alike: dict[str, list[Member]] = {}
-        for member in self._members:
-            alike.setdefault(member.label, []).append(member)
-        return list(alike.values())
-
-    def _curve(self, member: Member) -> metrics.Rows:
-        path = self._of(member).metrics
-        return metrics.read(path) if path.exists() and member.name not in self.failures else []
-
-
-def latest_summary(folder: RunFolder) -> dict[str, Any]:
-    with contextlib.suppress(InputError):
-        return folder.read_summary()
-    return {"steps": 0, "status": "not begun"}
+        return api.resume(self._folder.root, given, limits, at_once, quiet=quiet)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fulltilt.core.errors import InputError, counted
-from fulltilt.groups.group import Group
+from fulltilt.groups.folder import GroupFolder
 from fulltilt.groups.ranking import interquartile_mean, interval
 from fulltilt.runs import files, metrics, plots
 from fulltilt.runs.clock import PHASES
@@ -57,12 +57,12 @@ def _settings(folder: RunFolder, *, named: bool) -> list[_Setting]:
     if not folder.group.exists():
         folder.read_config()
         return [_Setting(str(folder.path), [folder], [metrics.read(folder.metrics)])]
-    group, found = Group(folder.path), []
-    alike = {repr(same[0].changes): same for same in group._settings()}
+    group, found = GroupFolder(folder), []
+    alike = {repr(same[0].changes): same for same in group.by_setting()}
     for standing in group.ranking()[:MOST_SETTINGS]:
         members = alike[repr(standing.settings)]
         label = f"{folder.path} " * (named or not members[0].label) + members[0].label
-        if runs := [(group._of(x), rows) for x in members if (rows := group._curve(x))]:
+        if runs := [(group.of(x), rows) for x in members if (rows := group.curve(x))]:
             found.append(_Setting(label.strip(), [x for x, _ in runs], [x for _, x in runs]))
     return found
 

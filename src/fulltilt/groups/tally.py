@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from fulltilt.core.errors import InputError
-from fulltilt.groups.group import latest_summary
+from fulltilt.groups.folder import latest_summary
 from fulltilt.groups.job import Failure, Job
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.progress import Display
