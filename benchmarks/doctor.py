@@ -32,7 +32,7 @@ PLANTED = {
     "large network": "ddpg Pendulum-v1 --hidden 512 512",
     "tiny updates": "ddpg Pendulum-v1 --hidden 16 16 --batch-size 8 --updates-per-step 8",
     "heavy inference": "ddpg Pendulum-v1 --hidden 999 999 --batch-size 8 --updates-per-step 0.005",
-    "slow replay": "ddpg Pendulum-v1 --hidden 16 --n-step 500 --no-twin",
+    "slow replay": "ddpg Pendulum-v1 --hidden 8 --n-step 100 --batch-size 1024 --no-twin",
     "recompiling": f"ddpg planted:Recompiling-v0 {SMALL}",
 }
 FORECAST = [

@@ -5,10 +5,12 @@ import dataclasses
 import time
 from dataclasses import dataclass
 
-from fulltilt.core.errors import InputError, WorkerError
+from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
-from fulltilt.diagnosis import causes, forecast, machine, probes, remedies, shares, trial
+from fulltilt.diagnosis import causes, contest, forecast, machine, probes, remedies, shares, trial
+from fulltilt.diagnosis.contest import Entrant
 from fulltilt.diagnosis.reduction import Reduction
+from fulltilt.diagnosis.remedies import Remedy
 from fulltilt.diagnosis.result import Advice, Diagnosis
 from fulltilt.diagnosis.trial import Trial
 from fulltilt.engine import arithmetic, assembly, backend, placement, sources
@@ -59,28 +61,22 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         _look_into_workers(seconds, env, base.episode_length)
     device = placement.place(options).learners[0]
     cause = causes.name(seconds, program, device.platform, env, computing=1)
-    advice, no_help, untried = list[Advice](), list[list[str]](), list[list[str]]()
     split = shares.of({**seconds, "compile": seconds["recompile_seconds"]})
     candidates = remedies.candidates(base.config, cause, split, has_twin=subject.has_twin)
     if refusal := _too_large(base):
         candidates = remedies.to_fit(base.config, program, backend.available_bytes(device))
-    for remedy in candidates:
-        if (started := time.perf_counter()) + cost > deadline and (advice or no_help):
-            untried.append(remedy.flags)
-            continue
-        note(f"Trying {' '.join(remedy.flags)}")
-        with contextlib.suppress(InputError, WorkerError):
-            tried = trial.run(
-                subject.request.changed(**remedy.changes), subject.reduction, _EACH * allowed
-            )
-            gain, cost = (
-                shares.total(seconds) / shares.total(whole(tried)),
-                time.perf_counter() - started,
-            )
-            if (refusal or gain >= _WORTH_SAYING) and not _too_large(tried):
-                advice.append(Advice(remedy.flags, gain, remedy.changes_learning))
-            else:
-                no_help.append(remedy.flags)
+
+    def attempt(remedy: Remedy) -> tuple[float, bool]:
+        changed = subject.request.changed(**remedy.changes)
+        tried = trial.run(changed, subject.reduction, _EACH * allowed)
+        return shares.total(whole(tried)), not _too_large(tried)
+
+    plain = Entrant(Remedy({}, changes_learning=False), [shares.total(seconds)], cost, not refusal)
+    entrants, untried = contest.hold(plain, candidates, attempt, deadline, note)
+    helping = [
+        x for x in entrants if x.fits and (refusal or plain.seconds >= _WORTH_SAYING * x.seconds)
+    ]
+    seconds = {name: x * plain.seconds / plain.forecasts[0] for name, x in seconds.items()}
     work = arithmetic.of_run(program, base.config.steps)
     return Diagnosis(
         run=assembly.describe(base.config, subject.source),
@@ -98,9 +94,12 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         gpus=base.load.gpus,
         flops=work / (shares.total(seconds) - seconds["compile"] - seconds["evaluation"]),
         peak_flops=machine.peak(device.platform, options.precision) * (options.devices or 1),
-        advice=sorted(advice, key=lambda x: -x.speedup),
-        no_help=no_help,
-        untried=untried,
+        advice=[
+            Advice(x.remedy.flags, plain.seconds / x.seconds, x.remedy.changes_learning)
+            for x in sorted(helping, key=lambda x: x.seconds)
+        ],
+        no_help=[x.remedy.flags for x in entrants if x not in helping],
+        untried=[remedy.flags for remedy in untried],
         findings=[*refusal, *machine.findings(base.load), *causes.findings(seconds)],
     )
 
