@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-all lint pytest bench
+.PHONY: demo install test test-all test-address test-thread lint pytest bench
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -18,6 +18,15 @@ test: install
 
 test-all:
 	PYTEST_ADDOPTS=--all $(MAKE) test
+
+# The kernels under GCC's sanitisers. Python and XLA are not built for those, so they are not judged.
+test-address: RUNTIME := asan
+test-thread: RUNTIME := tsan
+test-address test-thread: test-%: install
+	CXX='env -u LD_PRELOAD g++' FULLTILT_CXXFLAGS='-g -fsanitize=$*' \
+	LD_PRELOAD="$$(g++ -print-file-name=lib$(RUNTIME).so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS='halt_on_error=1 ignore_noninstrumented_modules=1' \
+	$(BIN)/python -m pytest --capture=no tests/kernels/test_values.py
 
 lint: install
 	$(BIN)/ruff check .

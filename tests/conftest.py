@@ -7,6 +7,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+from fulltilt.core.cache import private_cache
 from fulltilt.engine import backend
 
 # [batch] against [batch, 1] broadcasts in silence, the classic way for a critic not to learn.
@@ -35,8 +36,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_compile_cache(tmp_path_factory):
+def private_compile_cache(tmp_path_factory, worker_id):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    if worker_id != "master":
+        # The workers of one session build the kernels once.
+        (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
+        (private_cache() / "kernels").symlink_to(kernels)
     # With a limit, JAX looks at every entry each time that it adds one.
     backend._CACHE_BYTES = -1
 

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 from toys import Counter, Tally, assert_same_arrays, checkpoint, train
 
 import fulltilt as ft
-from fulltilt.engine import backend
+from fulltilt.core.cache import private_cache
 from fulltilt.runs import metrics
 from fulltilt.runs.folder import RunFolder
 
@@ -127,10 +127,10 @@ def test_a_config_that_cannot_be_read(text, message):
 
 def test_a_compile_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    home = backend.private_cache()
+    home = private_cache()
     assert home.stat().st_mode & 0o777 == 0o700
     home.chmod(0o777)
-    assert backend.private_cache() is None
+    assert private_cache() is None
 
 
 def test_a_damaged_sealed_file_is_written_again():

@@ -24,7 +24,7 @@ from fulltilt.maths.distributions import pick
 from fulltilt.maths.projection import project
 from fulltilt.maths.schedules import linear
 from fulltilt.maths.values import relative_error
-from fulltilt.nets.mlp import relu
+from fulltilt.nets.activations import relu
 from fulltilt.nets.noisy import Noisy, draw
 from fulltilt.nets.optimiser import Trained
 from fulltilt.nets.torsos import Builder, Torso

@@ -16,13 +16,13 @@ from fulltilt.cli import asking
 from fulltilt.cli.parsing import number
 from fulltilt.cli.report import print_list, print_table
 from fulltilt.core.memory import readable
-from fulltilt.runs.options import Device, Precision, Side
+from fulltilt.runs.options import Device, Kernels, Precision, Side
 
 if TYPE_CHECKING:
     from fulltilt.diagnosis.result import Diagnosis
 
 _BAR, _WIDTH, _MOST_CORES = 40, 100, 16
-_CHOICES = {word for kind in (Device, Precision, Side) for word in typing.get_args(kind)}
+_CHOICES = {word for kind in (Device, Kernels, Precision, Side) for word in typing.get_args(kind)}
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -22,10 +22,12 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--env", metavar="ID", help="Where to evaluate, if that was module:Id.")
     parser.add_flags(quiet="Show no progress.")
     parser.add_argument("--cluster", metavar="ADDRESS", help="The Ray cluster, if the run had one.")
-    device = [
-        f._replace(default="the run's") for f in settings.fields(Options) if f.name == "device"
+    changeable = [
+        f._replace(default="the run's")
+        for f in settings.fields(Options)
+        if f.name in ("device", "kernels")
     ]
-    parser.add_settings("options of the engine", [*device, *settings.fields(Limits)])
+    parser.add_settings("options of the engine", [*changeable, *settings.fields(Limits)])
     parser.add_argument("--at-once", type=number, metavar="N", help=AT_ONCE.help)
     given = parser.parse(arguments)
     if RunFolder(given["path"]).group.exists():

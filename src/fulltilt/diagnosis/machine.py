@@ -15,7 +15,10 @@ import psutil
 from fulltilt.core import processor
 from fulltilt.core.errors import counted
 from fulltilt.diagnosis.gpus import Gpu, Gpus
-from fulltilt.engine import backend, timings
+from fulltilt.engine import backend, native, timings
+from fulltilt.engine.program import Program
+from fulltilt.kernels import building, instructions
+from fulltilt.runs.config import Config
 
 # In cores. Less is the noise of the readings.
 _OTHER_LOAD = 0.3
@@ -100,6 +103,18 @@ def findings(load: Load) -> list[str]:
             "the run and blurs these timings."
         )
     return found
+
+
+def kernel_findings(config: Config, program: Program) -> list[str]:
+    options, best = config.options, instructions.runnable()[:1]
+    alone = options.device == "cpu" and (options.devices or 1) == 1
+    if not (best and alone and native.would_pay(program)) or options.kernels == best[0]:
+        return []
+    try:
+        building.compiler()
+    except building.BuildError as error:
+        return [f"This processor has faster kernels, which cannot be built. {error}"]
+    return [f"This processor has faster kernels than {options.kernels}: --kernels {best[0]}"]
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

@@ -53,6 +53,7 @@ def diagnose(folder: RunFolder) -> Diagnosis:
         computing = (details["block_cpu_seconds"] - others) / seconds["environment"]
     cause = causes.name(seconds, program, "cpu" if on_cpu else "gpu", None, computing=computing)
     findings = [*machine.findings(load), *causes.findings(seconds)]
+    findings += machine.kernel_findings(config, program) if config and program else []
     if record.get("loop") == "compiled":
         findings.append("A fused loop's records count its environment and acting as the learner.")
     training = wall - seconds["compile"] - seconds["evaluation"]

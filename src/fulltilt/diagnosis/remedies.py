@@ -10,6 +10,7 @@ from fulltilt.diagnosis.causes import Cause
 from fulltilt.engine import assembly, backend, compressed
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import DEFAULT_LAG
+from fulltilt.kernels import instructions
 from fulltilt.runs.config import Config
 
 Changes = dict[str, Any]
@@ -89,6 +90,7 @@ def _neutral(phase: str, config: Config, cause: Cause, *, has_twin: bool) -> Ite
         if jax.default_backend() == "gpu":
             yield {"device": "gpu" if options.device == "cpu" else "cpu"}
         if options.device == "cpu":
+            yield from ({"kernels": name} for name in instructions.runnable()[:1])
             yield from ({"threads": count} for count in (cores, 1))
         if on_host and has_twin:
             yield {"twin": True, "workers": 0}

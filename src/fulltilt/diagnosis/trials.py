@@ -100,7 +100,12 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         ],
         no_help=[x.remedy.flags for x in entrants if x not in helping],
         untried=[remedy.flags for remedy in untried],
-        findings=[*refusal, *machine.findings(base.load), *causes.findings(seconds)],
+        findings=[
+            *refusal,
+            *machine.findings(base.load),
+            *machine.kernel_findings(base.config, program),
+            *causes.findings(seconds),
+        ],
     )
 
 

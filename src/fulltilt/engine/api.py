@@ -9,7 +9,7 @@ from fulltilt.engine.call import Call
 from fulltilt.engine.request import Request, Resumption
 from fulltilt.engine.session import Callback
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import Device, Limits, Options, Precision, Side
+from fulltilt.runs.options import Device, Kernels, Limits, Options, Precision, Side
 from fulltilt.runs.progress import Display
 from fulltilt.runs.run import Run
 
@@ -30,6 +30,7 @@ def train(
     max_seconds: float | None = None,
     device: Device = Options.device,
     precision: Precision = Options.precision,
+    kernels: Kernels = Options.kernels,
     threads: int | None = Options.threads,
     act_on: Side = Options.act_on,
     devices: int | None = Options.devices,
@@ -71,6 +72,7 @@ def train(
     options = Options(
         device=device,
         precision=precision,
+        kernels=kernels,
         threads=threads,
         act_on=act_on,
         devices=devices,
@@ -116,6 +118,7 @@ def resume(
     max_seconds: float | None = None,
     device: Device | None = None,
     cluster: str | None = None,
+    kernels: Kernels | None = None,
 ) -> Run:
     """Continue a run from its latest checkpoint, to `steps` in all (default: as last asked).
 
@@ -123,7 +126,7 @@ def resume(
     objects, `module:Id` or a class of your own, and `offline_data` if it was not from a file.
     For the same reason, give the address of a `cluster` again.
     """
-    given = Resumption(steps, source, env, algo, offline_data, device, cluster)
+    given = Resumption(steps, source, env, algo, offline_data, device, cluster, kernels)
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
     with Call(RunFolder(path), Display(quiet=quiet), limits, callback) as call:
         return starting.reopen(call, given).run()

@@ -3,6 +3,7 @@
 XLA's own count takes the body of any loop once, so this one reads the traced program.
 """
 
+import dataclasses
 import functools
 import math
 import statistics
@@ -19,7 +20,7 @@ from fulltilt.engine.program import Program
 
 def of_stage(program: Program, index: int) -> float:
     """In one call. A stage that is given all of replay counts as one of its gradient steps."""
-    step = functools.partial(program.step, index, seed=np.uint32(0), counter=0)
+    step = functools.partial(_plain(program).step, index, seed=np.uint32(0), counter=0)
     return count(step, program.state_shapes, program.batch_shapes(index))
 
 
@@ -36,7 +37,7 @@ def of_acting(program: Program) -> float:
     """In one step of every environment."""
     row = program.row_shapes(program.schedule.plan.num_envs)
     policy, key = program.algo.policy(program.state_shapes), jax.random.key(0)
-    return count(program.act, policy, row.memory, row.step, np.int32(0), key, branches=max)
+    return count(_plain(program).act, policy, row.memory, row.step, np.int32(0), key, branches=max)
 
 
 def of_run(program: Program, steps: int) -> float:
@@ -53,6 +54,11 @@ def of_run(program: Program, steps: int) -> float:
 def count(function: Callable, *examples: Any, branches: Callable = statistics.mean) -> float:
     """A loop of unknown length counts once. The mean of `branches` suits a delayed actor."""
     return _within(jax.make_jaxpr(function)(*examples).jaxpr, branches)
+
+
+def _plain(program: Program) -> Program:
+    """The kernels do the same products, out of sight."""
+    return dataclasses.replace(program, kernels=None) if program.kernels else program
 
 
 def _within(jaxpr: core.Jaxpr, branches: Callable) -> float:

@@ -8,7 +8,7 @@ from fulltilt.core import memory
 from fulltilt.core.errors import counted
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
-from fulltilt.engine import backend, logged, placement
+from fulltilt.engine import backend, logged, native, placement
 from fulltilt.engine.collector import Collector
 from fulltilt.engine.compiled_world import CompiledWorld
 from fulltilt.engine.compressed import CompressedLoop
@@ -25,6 +25,7 @@ from fulltilt.envs.episodes import Episodes
 from fulltilt.envs.workers.free_running import FreeRunning
 from fulltilt.envs.workers.lockstep import Lockstep
 from fulltilt.envs.workers.pool import Pool
+from fulltilt.kernels.library import Native
 from fulltilt.replay.images import Images
 from fulltilt.replay.ring import Ring
 from fulltilt.runs import trees
@@ -49,7 +50,16 @@ def build(
         plan = dataclasses.replace(plan, random_steps=0)
     schedule, placed = schedule_of(plan, config.loop), placement.place(options)
     share, compress = options.offline_share if mixed else 0, bool(options.compress and not mixed)
-    program = Program(config.algo, task, schedule, options.precision, share, compress, placed.mesh)
+    program = Program(
+        config.algo,
+        task,
+        schedule,
+        options.precision,
+        share,
+        compress,
+        placed.mesh,
+        _kernels(config, placed),
+    )
     device, available = placed.home, backend.available_bytes(placed.learners[0])
     fused = fused or (PlanningLoop if plan.planner else FusedLoop)
     with clock.phase("replay"):
@@ -83,6 +93,11 @@ def build(
         return kind(program, device, clock, ring, collector, options.lag or 0)
 
 
+def _kernels(config: Config, placed: placement.Placement) -> Native | None:
+    options, platform = config.options, placed.learners[0].platform
+    return None if placed.mesh else native.of(options.kernels, platform, options.threads)
+
+
 def describe(config: Config, source: Source) -> str:
     """What the engine chose, in a sentence."""
     options, placed = config.options, placement.place(config.options)
@@ -108,6 +123,8 @@ def describe(config: Config, source: Source) -> str:
         place = f"each batch shared by {len(placed.learners)} devices ({place})"
     elif placed.learners[0].platform == "cpu":
         place = counted(options.threads or 1, "CPU thread")
+    if kernels := _kernels(config, placed):
+        place += f" with {kernels.instructions} kernels"
     place += ", for acting too" * (options.act_on == "learner" and not placed.inference)
     place += ", and a device for inference" * bool(placed.inference)
     place += ", large products in bfloat16" * (options.precision == "bfloat16")

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jax.sharding import Sharding, SingleDeviceSharding
 from jaxlib import xla_client
 
 from fulltilt.core import memory, processor
+from fulltilt.core.cache import private_cache
 from fulltilt.core.errors import InputError
 
 _CACHE_BYTES = 2_000_000_000
@@ -38,17 +38,6 @@ def use_compile_cache() -> None:
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         compilation_cache.reset_cache()
-
-
-def private_cache() -> Path | None:
-    """Whoever can write to a compile cache can run code here, so it must be the user's alone."""
-    with contextlib.suppress(OSError, RuntimeError):
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fulltilt"
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = home.stat()
-        if os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o022):
-            return home
-    return None
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from fulltilt.core.algorithm import Algorithm, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import backend, compressed, placement, plans, sources, tuning
+from fulltilt.engine import backend, compressed, native, placement, plans, sources, tuning
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.engine.sources import Source
@@ -55,6 +55,8 @@ def configure(
     _require_something_to_judge(algo, source, env, options)
     lag = schedule.default_lag() if options.lag is None else options.lag
     program = Program(algo, task, schedule, "float32")
+    kernels: Any = native.choose(options.kernels, program, note)
+    options = dataclasses.replace(options, kernels=kernels)
     place = tuning.for_learning(program, options, note)
     # A run from a GPU keeps "auto", so that it also resumes where there is none.
     options = dataclasses.replace(options, device="cpu") if place.platform == "cpu" else options
@@ -62,6 +64,9 @@ def configure(
     evaluations = 1 if schedule.plan.planner else 20 if options.validation else 10
     on_host = loop in ("stepped", "actors")
     automatic, idle = placement.choose(options, schedule, small=tuning.is_small(program))
+    if place.platform != "cpu" or automatic["devices"] > 1:
+        options = dataclasses.replace(options, kernels="plain")
+    program = dataclasses.replace(program, kernels=native.of(options.kernels, *place))
     automatic |= {
         "precision": tuning.precision_at(place, program, options),
         "threads": place.threads,

@@ -1,8 +1,11 @@
 """An algorithm's plan as pure functions that every loop compiles: acting, and one iteration."""
 
+import contextlib
+import dataclasses
 import enum
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,10 +30,13 @@ from fulltilt.core.algorithm import (
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.schedule import Schedule
+from fulltilt.kernels import library
+from fulltilt.kernels.library import Native
 from fulltilt.nets import products
 from fulltilt.replay import sampling, sequences
 from fulltilt.replay.ring import Ring, Rows
 from fulltilt.replay.sequences import SequenceRing, Unrolls
+from fulltilt.runs import trees
 
 
 class Stream(enum.IntEnum):
@@ -92,6 +98,7 @@ class Program:
     compress: bool = False
     # The devices that share each batch, if there are several.
     mesh: Mesh | None = None
+    kernels: Native | None = None
 
     def init(self, seed: Array) -> Learner:
         """The caller supplies any dataset."""
@@ -147,7 +154,7 @@ class Program:
         plan, like = self.schedule.plan, self.task.actions.empty(len(seen.first))
 
         def chosen() -> tuple[Array, Any, Any]:
-            with sharding.over(self.mesh if plan.planner else None):
+            with self._as_acting():
                 action, next_memory, extras = history.act(
                     self.algo, policy, memory, step, key, True
                 )
@@ -220,10 +227,27 @@ class Program:
     ) -> tuple[Any, Metrics, Array | None]:
         """One call of a stage, on observations as they are stored. Last come any new priorities."""
         stage = self.schedule.plan.stages[index]
-        with sharding.over(self.mesh), products.precision(self.precision):
+        with self._as_learning():
             key = key_for(seed, Stream.STAGES + 2 * index + 1, counter)
             state, metrics = stage.update(state, self._encoded(stage, batch), key)
         return state, {k: v for k, v in metrics.items() if k != PRIORITY}, metrics.get(PRIORITY)
+
+    @contextlib.contextmanager
+    def _as_learning(self) -> Iterator[None]:
+        with (
+            sharding.over(self.mesh),
+            products.precision(self.precision),
+            library.using(self.kernels),
+        ):
+            yield
+
+    def _as_acting(self) -> contextlib.AbstractContextManager[None]:
+        """Other policies are too small for the kernels, and may act beside a busy learner."""
+        if self.schedule.plan.planner:
+            return self._as_learning()
+        convolves = any(part.is_image for part in self.task.observations.parts)
+        alone = self.kernels and dataclasses.replace(self.kernels, threads=1)
+        return library.using(alone if convolves else None)
 
     def _encoded(self, stage: FromReplay | FromRollout, batch: Any) -> Any:
         spec = self.task.observations
@@ -272,6 +296,11 @@ class Program:
     @functools.cached_property
     def state_shapes(self) -> Any:
         return jax.eval_shape(lambda: self.algo.init(jax.random.key(0), self.task))
+
+    @property
+    def size_of_work(self) -> int:
+        """Of an update, roughly and without tracing it: its rows times the state's bytes."""
+        return self.schedule.rows(self.schedule.busiest) * trees.size_in_bytes(self.state_shapes)
 
     def row_shapes(self, count: int) -> Rollout:
         """One step of `count` environments, with observations as they are stored."""

@@ -7,7 +7,7 @@ from typing import Any, Self
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.core.settings import checked
-from fulltilt.runs.options import SEED, STEPS, Device, Options
+from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Resumption:
     offline_data: Any = None
     device: Device | None = None
     cluster: str | None = None
+    kernels: Kernels | None = None
 
 
 def _names(owner: type) -> list[str]:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+from typing import Any
 
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import checked
-from fulltilt.engine import configuration, fine_tuning, sources
+from fulltilt.engine import configuration, fine_tuning, native, sources
 from fulltilt.engine.call import Call
 from fulltilt.engine.request import Request, Resumption
 from fulltilt.engine.session import Session
@@ -49,9 +50,8 @@ def reopen(call: Call, given: Resumption) -> Session:
     config, source, env = read_config(call.folder, given.algo), given.source, given.env
     if given.steps is not None:
         config = dataclasses.replace(config, steps=checked("steps", given.steps, int, STEPS))
-    if given.device is not None:
-        options = dataclasses.replace(config.options, device=given.device)
-        config = dataclasses.replace(config, options=options)
+    with call.clock.phase("compile"):
+        config = _moved(config, given, call.display)
     config = _with_cluster(config, given.cluster)
     if source is None:
         source = recorded("source", config.source)
@@ -76,6 +76,14 @@ def recorded(argument: str, origin: Origin) -> str:
             f"--{argument}, or with {argument}= in Python."
         )
     return value
+
+
+def _moved(config: Config, given: Resumption, display: Display) -> Config:
+    """To the device and the kernels that are asked for, or that this machine has."""
+    asked = {k: v for k in ("device", "kernels") if (v := getattr(given, k)) is not None}
+    options = dataclasses.replace(config.options, **asked)
+    kernels: Any = native.on_resuming(config.options.kernels, given.kernels, display.note)
+    return dataclasses.replace(config, options=dataclasses.replace(options, kernels=kernels))
 
 
 def _with_cluster(config: Config, given: str | None) -> Config:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from fulltilt import __version__
 from fulltilt.core import processor
+from fulltilt.core.cache import private_cache
 from fulltilt.core.errors import InputError
 from fulltilt.engine import backend
 from fulltilt.runs import files
@@ -51,7 +52,7 @@ def zeros(shapes: Any) -> Any:
 
 def cached(work: object, measure: Callable[[], float]) -> float:
     """`work` says what is timed, by its repr. The machine and the versions are added to it."""
-    if (home := backend.private_cache()) is None:
+    if (home := private_cache()) is None:
         return measure()
     key = repr((work, processor.description(), processor.cores(), __version__, jax.__version__))
     path = home / "timings" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

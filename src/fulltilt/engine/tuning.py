@@ -10,13 +10,12 @@ import numpy as np
 
 from fulltilt.core import processor
 from fulltilt.core.errors import counted
-from fulltilt.engine import acting, arithmetic, backend, timings
+from fulltilt.engine import acting, arithmetic, backend, native, timings
 from fulltilt.engine.program import Program, Stream, key_for
 from fulltilt.engine.staffing import Note
-from fulltilt.runs import trees
 from fulltilt.runs.options import Options
 
-# Rows in a batch times bytes of state. Two layers of 100 at batch 64 come to a third of this.
+# Two layers of 100 at batch 64 come to a third of this.
 _SMALL_WORK = 80_000_000
 # In operations. A CPU needs half a minute for the first, and half a second for the second.
 _RUN_WORTH_TIMING, _LONGEST_CALL_TIMED = 3e12, 5e10
@@ -40,11 +39,7 @@ class Place(NamedTuple):
 
 def is_small(program: Program) -> bool:
     """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
-    rows = program.schedule.rows(program.schedule.busiest)
-    return (
-        not program.schedule.plan.planner
-        and rows * trees.size_in_bytes(program.state_shapes) < _SMALL_WORK
-    )
+    return not program.schedule.plan.planner and program.size_of_work < _SMALL_WORK
 
 
 def precision_at(place: Place, program: Program, options: Options) -> str:
@@ -74,8 +69,12 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
         return usual
 
     def seconds(place: Place) -> float:
-        precise = dataclasses.replace(program, precision=precision_at(place, program, options))
-        return _update_seconds(precise, index, place) / schedule.busiest.gradient_steps
+        there = dataclasses.replace(
+            program,
+            precision=precision_at(place, program, options),
+            kernels=native.of(options.kernels, *place),
+        )
+        return _update_seconds(there, index, place) / schedule.busiest.gradient_steps
 
     best = Place("cpu", counts[0])
     found = {best: seconds(best)}
@@ -146,4 +145,4 @@ def _identity(program: Program, place: Place) -> object:
     """Rates and coefficients are left out, so that the runs of a sweep share a timing."""
     weights = [leaf.shape for leaf in jax.tree.leaves(program.state_shapes)]
     kind = place.device.device_kind
-    return type(program.algo).__qualname__, weights, program.precision, place, kind
+    return type(program.algo).__qualname__, weights, program.precision, program.kernels, place, kind

@@ -97,7 +97,7 @@ def _drive(
     if not members:
         display.note("Every run is already complete. To extend them, give a larger total of steps.")
         return
-    changes = (total, given.device, given.algo is not None, limits)
+    changes = (total, given.device, given.kernels, given.algo is not None, limits)
     jobs = [
         Job(path, x.name, design.request_of(x), *changes, speaks=x is members[0] and not quiet)
         for x in members

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fulltilt.groups import ranking
 from fulltilt.groups.folder import GroupFolder
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import Device, Limits
+from fulltilt.runs.options import Device, Kernels, Limits
 
 if TYPE_CHECKING:
     from fulltilt.core.algorithm import Algorithm
@@ -54,11 +54,12 @@ class Group:
         device: Device | None = None,
         cluster: str | None = None,
         at_once: int | None = None,
+        kernels: Kernels | None = None,
     ) -> "Group":
         """Continue every run, and begin those that had not begun. See `ft.resume`."""
         from fulltilt.engine.request import Resumption
         from fulltilt.groups import api
 
-        given = Resumption(steps, source, env, self._algo, offline_data, device, cluster)
+        given = Resumption(steps, source, env, self._algo, offline_data, device, cluster, kernels)
         limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
         return api.resume(self._folder.root, given, limits, at_once, quiet=quiet)

@@ -22,7 +22,7 @@ from fulltilt.engine.session import Session
 from fulltilt.envs import atari, registry
 from fulltilt.runs.config import Origin
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import Device, Limits
+from fulltilt.runs.options import Device, Kernels, Limits
 from fulltilt.runs.progress import Notes
 
 
@@ -47,6 +47,7 @@ class Job:
     # What `resume` changes.
     total: int | None
     device: Device | None
+    kernels: Kernels | None
     # Whether the algorithm is the user's, as against the one that a run recorded.
     brings_algo: bool
     limits: Limits
@@ -68,7 +69,13 @@ class Job:
             return starting.begin(call, asked, self.total)
         algo = asked.algo if self.brings_algo else None
         given = Resumption(
-            self.total, asked.source, asked.env, algo, asked.offline_data, self.device
+            self.total,
+            asked.source,
+            asked.env,
+            algo,
+            asked.offline_data,
+            self.device,
+            kernels=self.kernels,
         )
         return starting.reopen(call, given)
 

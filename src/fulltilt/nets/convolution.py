@@ -12,8 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.nets import products
-from fulltilt.nets.mlp import Layer, dense, relu
+from fulltilt.nets import chain, products
+from fulltilt.nets.activations import relu
+from fulltilt.nets.chain import Link
+from fulltilt.nets.mlp import Layer, dense
+from fulltilt.nets.patches import crop, patches
 
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
@@ -25,27 +28,6 @@ _MOST_AT_ONCE, _PIECE = 128, 4
 _SMALL_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
 
 
-def patches(
-    images: Float[Array, "batch height width channel"], kernel: int, stride: int
-) -> Float[Array, "batch rows columns kernel*kernel*channel"]:
-    """Cuts the image into tiles of one stride, and joins each patch's. There is no padding."""
-    batch, height, width, channels = images.shape
-    lines = images.reshape(batch, height // stride, stride, width // stride, stride * channels)
-    if kernel == stride:
-        # XLA joins whole lines, but would transpose value by value.
-        return jnp.concatenate(jnp.unstack(lines, axis=2), axis=-1)
-    tiles = lines.swapaxes(2, 3).reshape(batch, height // stride, width // stride, -1)
-    across = kernel // stride
-    rows, columns = (size - across + 1 for size in tiles.shape[1:3])
-    corners = [(i, j) for i in range(across) for j in range(across)]
-    return jnp.concatenate([_crop(tiles, i, j, rows, columns) for i, j in corners], axis=-1)
-
-
-def _crop(images: Array, top: int, left: int, height: int, width: int) -> Array:
-    rows = jax.lax.slice_in_dim(images, top, top + height, axis=1)
-    return jax.lax.slice_in_dim(rows, left, left + width, axis=2)
-
-
 def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> Layer:
     """Weights are (out, in), so that their gradients transpose the narrow side."""
     layer = dense(key, kernel**2 * inputs, outputs)
@@ -53,6 +35,10 @@ def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> L
 
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
+    if chain.is_native([layer]):
+        link = Link("none", True, images.shape[1], images.shape[2], kernel, stride)
+        sums = chain.run(images.reshape(len(images), -1), [layer], [link])
+        return sums.reshape(len(images), *link.result, -1)
     # With lines as short as a first layer's, XLA rounds patches far slower than it multiplies them.
     if products.reduced() and images.shape[-1] >= _FEWEST_REDUCED_CHANNELS:
         sums = _by_patches(layer.weight, images, kernel, stride, products.slim_product)
@@ -120,10 +106,16 @@ class Convolutions(eqx.Module):
         self.steps = tuple((kernel, stride) for _, kernel, stride in plan)
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
-        return in_pieces(self._features, x)
+        if not chain.is_native(self.layers):
+            return in_pieces(self._features, x)
+        links, (height, width) = [], x.shape[1:3]
+        for kernel, stride in self.steps:
+            links.append(Link("relu", True, height, width, kernel, stride))
+            height, width = links[-1].result
+        return chain.run(x.reshape(len(x), -1), self.layers, links)
 
     def _features(self, x: Array) -> Array:
-        x = _crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
+        x = crop(x, 0, 0, *map(self._reach, x.shape[1:3]))
         for layer, step in zip(self.layers, self.steps, strict=True):
             x = relu(convolve(layer, x, *step))
         return x.reshape(x.shape[0], -1)

@@ -10,6 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fulltilt.nets import chain
+from fulltilt.nets.activations import swish
+from fulltilt.nets.chain import Link
 from fulltilt.nets.mlp import Layer
 from fulltilt.nets.products import head_product, product
 
@@ -23,11 +26,6 @@ def decay(weights: Sequence[Array]) -> Array:
     """Of consecutive layers, whose coefficients grow for the first three."""
     terms = [2.5e-5 * min(i + 1, 3) * jnp.sum(w * w) / 2 for i, w in enumerate(weights)]
     return sum(terms, jnp.zeros(()))
-
-
-def swish(x: Array) -> Array:
-    # XLA's tanh is quicker than its exponential and a division.
-    return 0.5 * x * (1 + jnp.tanh(0.5 * x))
 
 
 class Bounds(NamedTuple):
@@ -82,6 +80,13 @@ class Dynamics(eqx.Module):
         return cls(tuple(hidden), Layer(last.weight.T, last.bias), context, joins, heads)
 
     def __call__(self, inputs: Array, shift: Array | None) -> tuple[Array, Array]:
+        layers = [*self.hidden, self.output]
+        if chain.is_native(layers) and (shift is None or len(shift) == 1):
+            # One context for all rows is only another bias.
+            weight, bias = layers[self.joins].weight, layers[self.joins].bias
+            layers[self.joins] = Layer(weight, bias if shift is None else bias + shift[0])
+            links = [Link("swish")] * len(self.hidden) + [Link(outputs_first=True)]
+            return self._halves(chain.run(inputs, layers, links))
         mediator = self.mediator(inputs)
         return self.finish(mediator if shift is None else mediator + shift)
 
@@ -95,8 +100,7 @@ class Dynamics(eqx.Module):
 
     def finish(self, x: Array) -> tuple[Array, Array]:
         """From that sum to the means and the raw log variances, with axes (row, head, value)."""
-        x = self._rest(x).reshape(len(x), 2, self.heads, -1)
-        return x[:, 0], x[:, 1]
+        return self._halves(self._rest(x))
 
     def means(self, x: Array) -> Float[Array, "row head*value"]:
         """Half of `finish`, for half of the last product."""
@@ -110,6 +114,10 @@ class Dynamics(eqx.Module):
                 [weights[self.joins].ravel(), self.context.ravel()]
             )
         return decay(weights[:-1]) + 1e-4 * jnp.sum(weights[-1] ** 2) / 2
+
+    def _halves(self, x: Array) -> tuple[Array, Array]:
+        x = x.reshape(len(x), 2, self.heads, -1)
+        return x[:, 0], x[:, 1]
 
     def _rest(self, x: Array) -> Array:
         for index in range(self.joins + 1, len(self.hidden) + 1):

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.maths.distributions import pick
-from fulltilt.nets.mlp import MLP, Draw, Layer, dense, redrawn, relu
+from fulltilt.nets.activations import relu
+from fulltilt.nets.mlp import MLP, Draw, Layer, dense, redrawn
 from fulltilt.nets.products import product
 
 

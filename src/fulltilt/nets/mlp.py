@@ -10,23 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.nets.products import head_product, product
+from fulltilt.nets import chain
+from fulltilt.nets.chain import Link
 
 Activation = Literal["relu", "tanh"]
 # From a key and the shape (in, out) to weights.
 Draw = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
-
-
-@jax.custom_jvp
-def relu(x: Array) -> Array:
-    return jnp.maximum(x, 0)
-
-
-@relu.defjvp
-def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The slope is read from the output, which the next layer keeps anyway, not from the input.
-    y = relu(primals[0])
-    return y, jnp.where(y > 0, tangents[0], 0)
 
 
 class Layer(eqx.Module):
@@ -97,11 +86,11 @@ class MLP(eqx.Module):
             x = jnp.concatenate([x, action], axis=-1)
         batch_shape = x.shape[:-1]
         x = x.reshape(-1, x.shape[-1])
-        activate = relu if self.activation == "relu" else jnp.tanh
-        for layer in self.hidden:
-            x = activate(product(x, layer.weight) + layer.bias[None])
-            x = normalised(x) if self.layer_norm else x
-        x = head_product(x, self.head.weight) + self.head.bias[None]
+        layers = [*self.hidden, self.head]
+        links = [Link(self.activation)] * len(self.hidden) + [Link(outputs_first=True)]
+        while self.layer_norm and len(layers) > 1:
+            x = normalised(chain.run(x, [layers.pop(0)], [links.pop(0)]))
+        x = chain.run(x, layers, links)
         return x.reshape(*batch_shape, x.shape[-1])
 
 

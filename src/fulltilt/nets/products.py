@@ -33,6 +33,11 @@ def reduced() -> bool:
     return _precision.get() == "bfloat16"
 
 
+def suits_reducing(weight: Array, *, slim: bool) -> bool:
+    """For the native kernels. A narrow layer, as at either end of an MLP, keeps float32."""
+    return reduced() and min(weight.shape) >= (_SLIM if slim else _SMALLEST_REDUCED)
+
+
 def product(x: Float[Array, "rows in"], weight: Float[Array, "in out"]) -> Float[Array, "rows out"]:
     if reduced() and min(len(x), *weight.shape) >= _SMALLEST_REDUCED:
         return _reduced_product(x, weight)

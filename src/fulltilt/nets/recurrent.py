@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.nets.mlp import Layer, dense, relu
+from fulltilt.nets.activations import relu
+from fulltilt.nets.mlp import Layer, dense
 from fulltilt.nets.products import product
 from fulltilt.nets.torsos import Builder
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fulltilt.nets.activations import relu
 from fulltilt.nets.convolution import convolve, in_pieces, kernel_layer
-from fulltilt.nets.mlp import Layer, relu
+from fulltilt.nets.mlp import Layer
 
 _CHANNELS, _BLOCKS = (16, 32, 32), 2
 

@@ -97,7 +97,8 @@ class Config:
             data["loop"],
             data["seed"],
             data["steps"],
-            Options(**data["options"]),
+            # A run from before there were kernels keeps its rounding.
+            Options(**{"kernels": "plain", **data["options"]}),
             data["start"],
             Origin(**data["offline_data"]) if data["offline_data"] else None,
         )

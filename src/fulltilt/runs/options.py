@@ -9,6 +9,7 @@ from fulltilt.envs.atari import Rules
 
 Device = Literal["auto", "cpu", "gpu"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Kernels = Literal["auto", "plain", "avx2", "avx512", "avx512-bf16"]
 Side = Literal["auto", "cpu", "learner"]
 
 STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=2**31 - 1)
@@ -25,6 +26,13 @@ class Options:
         Setting(
             "Operands of large matrix products while learning (auto: bfloat16 for large "
             "off-policy networks on a CPU with instructions for it)."
+        ),
+    ] = "auto"
+    kernels: Annotated[
+        Kernels,
+        Setting(
+            "Native code for networks on a CPU, or plain JAX (auto: the best that the processor "
+            "has, unless the network is tiny or there is no C++ compiler)."
         ),
     ] = "auto"
     threads: Annotated[

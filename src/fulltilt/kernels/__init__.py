@@ -1,0 +1,1 @@
+"""Optional native code, and what lets JAX call, differentiate and batch it."""

@@ -1,0 +1,82 @@
+"""Calling the kernels, and the switch that tells networks to."""
+
+import contextlib
+import contextvars
+import ctypes
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from fulltilt.core import processor
+from fulltilt.kernels import building
+
+# The work that repays a further thread, in operations of a matrix product.
+_WORK_OF_A_THREAD = 1_000_000
+
+_loaded: dict[str, ctypes.CDLL] = {}
+
+
+class Kernel(enum.IntEnum):
+    CHAIN, CHAIN_GRADIENT, NOISY, NOISY_GRADIENT, ADAM, TRACK = range(6)
+
+
+def load(instructions: str, announce: Callable[[], None] = lambda: None) -> str:
+    """Returns the name that XLA knows them by, or raises `BuildError`."""
+    target = f"fulltilt-{instructions}"
+    if instructions not in _loaded:
+        _loaded[instructions] = library = building.load(instructions, announce)
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.handler), platform="cpu")
+    # Threads beyond the cores would only take turns. The results are the same without them.
+    _loaded[instructions].limit_helpers(ctypes.c_int64(processor.cores() - 1))
+    return target
+
+
+@dataclass(frozen=True)
+class Native:
+    instructions: str
+    threads: int
+
+    def call(
+        self,
+        kernel: Kernel,
+        work: float,
+        settings: Sequence[int],
+        inputs: Sequence[Array],
+        outputs: Sequence[Sequence[int]],
+        *,
+        in_place: bool = False,
+    ) -> list[Array]:
+        """`outputs` are shapes. If `in_place`, they take the memory of the first inputs."""
+        threads = max(1, min(self.threads, int(work // _WORK_OF_A_THREAD)))
+        call = jax.ffi.ffi_call(
+            load(self.instructions),
+            [jax.ShapeDtypeStruct(shape, np.float32) for shape in outputs],
+            input_output_aliases={i: i for i in range(len(outputs) * in_place)},
+        )
+        return list(call(*inputs, settings=np.array([kernel, threads, *settings], np.int64)))
+
+
+_native = contextvars.ContextVar[Native | None]("native", default=None)
+
+
+@contextlib.contextmanager
+def using(native: Native | None) -> Iterator[None]:
+    """For what is traced inside."""
+    token = _native.set(native)
+    try:
+        yield
+    finally:
+        _native.reset(token)
+
+
+def for_arrays(arrays: Sequence[Any], fewest: int) -> Native | None:
+    """The kernels in use, if they take these arrays and those hold so many values."""
+    if (native := _native.get()) is None:
+        return None
+    taken = all(x.dtype == np.float32 and x.size for x in arrays)
+    return native if taken and sum(x.size for x in arrays) >= fewest else None

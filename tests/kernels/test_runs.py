@@ -1,0 +1,78 @@
+"""Choosing the kernels, keeping them, and doing without."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from toys import small, train
+
+import fulltilt as ft
+from fulltilt.core import processor
+from fulltilt.kernels import instructions, library
+from fulltilt.runs import files
+
+ALGO = small("bc", hidden=(128, 128), batch_size=128)
+RNG = np.random.default_rng(0)
+DATA = ft.Dataset.from_arrays(
+    observations=RNG.normal(size=(200, 3)),
+    actions=RNG.uniform(-1, 1, (200, 1)),
+    rewards=np.zeros(200),
+    terminations=np.arange(200) % 50 == 49,
+    truncations=np.zeros(200, bool),
+)
+
+
+def path_of(folder):
+    return files.read_json(Path(folder, "config.json"))["options"]["kernels"]
+
+
+def actions(run):
+    return run.policy(DATA.observations)
+
+
+def test_resuming_is_exact_on_fewer_cores_and_close_on_the_plain_path(monkeypatch, capsys):
+    whole = actions(train(ALGO, DATA, 30, threads=2))
+    train(ALGO, DATA, 10, threads=2, out="run")
+    assert path_of("run") == instructions.runnable()[0]
+    monkeypatch.setattr(processor, "cores", lambda: 1)
+    np.testing.assert_array_equal(actions(ft.resume("run", steps=30, source=DATA)), whole)
+
+    ft.resume("run", steps=35, source=DATA, kernels="plain")
+    assert "are now plain, so rounding will differ" in capsys.readouterr().err
+    assert any("faster kernels" in text for text in ft.doctor("run").findings)
+    moved = ft.resume("run", steps=40, source=DATA, kernels="auto")
+    assert path_of("run") != "plain"
+    np.testing.assert_allclose(actions(moved), actions(train(ALGO, DATA, 40, threads=2)), atol=1e-3)
+
+
+def test_a_run_from_before_the_kernels_stays_plain():
+    train(ALGO, DATA, 5, out="run", kernels="plain")
+    record = files.read_json(Path("run/config.json"))
+    del record["options"]["kernels"]
+    Path("run/config.json").write_text(json.dumps(record))
+    ft.resume("run", steps=6, source=DATA)
+    assert path_of("run") == "plain"
+
+
+@pytest.mark.parametrize(
+    ("compiler", "said"), [("absent++", "no absent"), ("false", "false failed")]
+)
+def test_with_no_working_compiler_a_run_is_plain(compiler, said, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("CXX", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_loaded", {})
+    train(ALGO, DATA, 5, out="run", quiet=False)
+    assert path_of("run") == "plain"
+    assert said in capsys.readouterr().err
+    with pytest.raises(ft.InputError, match=said):
+        train(ALGO, DATA, 5, kernels="avx2")
+
+
+def test_another_processor_has_the_plain_path(monkeypatch):
+    train(ALGO, DATA, 5, out="run")
+    monkeypatch.setattr(processor, "description", lambda: "flags : sse2 avx2")
+    ft.resume("run", steps=6, source=DATA)
+    assert path_of("run") == "plain"
+    with pytest.raises(ft.InputError, match="this processor lacks"):
+        train(ALGO, DATA, 5, kernels="avx2")
