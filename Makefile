@@ -41,7 +41,7 @@ bench: install
 	$(BIN)/python benchmarks/speed.py
 
 # scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
-# generalisation, doctor or placement
+# generalisation, doctor, placement, sharing or precision
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

@@ -1,20 +1,16 @@
 """Whether the doctor is right, and what groups gain. Name parts, as in PARTS, for only those."""
 
-import contextlib
 import cProfile
 import json
 import os
 import pstats
 import statistics
 import sys
-import tempfile
 import time
 import timeit
-from collections.abc import Iterator
-from pathlib import Path
 
 import pages
-from training import fulltilt, summary, words
+from training import cold, fulltilt, summary, words
 
 import fulltilt as ft
 from fulltilt.cli import asking
@@ -51,15 +47,6 @@ CASES = {
     "A planner": "ria VariedPendulum-v0 --preset small",
 }
 SEEDS = "ppo CartPole-v1 --steps 1000000 --eval-every 0"
-
-
-@contextlib.contextmanager
-def cold() -> Iterator[Path]:
-    """An empty compile cache, and a folder for runs."""
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"] = scratch
-        yield Path(scratch)
-        del os.environ["XDG_CACHE_HOME"]
 
 
 def publish(name: str, header: list[str], rows: list[list[str]]) -> None:

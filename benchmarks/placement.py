@@ -1,6 +1,6 @@
-"""The default placement beside every other, on the workloads of speed.py. Name some for only those.
+"""The default placement beside every other, and beside plain JAX, on the workloads of speed.py.
 
-A run is planned for a million steps, and timed for its first few seconds.
+Name some for only those. A run is planned for a million steps, and timed for its first few seconds.
 """
 
 import itertools
@@ -20,6 +20,7 @@ from common import Stopwatch
 from run_fulltilt import workload
 
 CHOICES = ("threads", "workers", "act_on")
+PLAIN = {"kernels": "plain"}
 
 
 def timed(name: str, placed: dict, steps: int) -> tuple[float, dict]:
@@ -53,21 +54,33 @@ def described(placed: dict) -> str:
     return f"`{' '.join(words + ['--act-on learner'] * (placed['act_on'] != 'cpu'))}`"
 
 
-def measure(name: str) -> list[str]:
-    """After one turn of all, the default and the best other one take the rest."""
+def measure(name: str) -> tuple[list[str], list[str]]:
+    """After one turn of all, the default, the best other one and plain JAX take the rest."""
     steps = WORK[name].short_steps
     rate, config = timed(name, {}, steps)
     default = {choice: config["options"][choice] for choice in CHOICES}
     others = [(timed(name, x, steps)[0], x) for x in by_hand(name, config) if x != default]
     first, other = max(others, key=lambda pair: pair[0])
-    turns = [(rate, first)]
-    turns += [(timed(name, {}, steps)[0], timed(name, other, steps)[0]) for _ in range(TURNS - 1)]
-    ours, theirs = map(statistics.median, zip(*turns, strict=True))
-    return [WORK[name].title, described(default), described(other), f"**{ours / theirs:.2f}**"]
+    turns = [[rate, first, timed(name, PLAIN, steps)[0]]]
+    turns += [[timed(name, x, steps)[0] for x in ({}, other, PLAIN)] for _ in range(TURNS - 1)]
+    print(name, turns, file=sys.stderr)
+    ours, theirs, plain = map(statistics.median, zip(*turns, strict=True))
+    gain = [
+        config["options"]["kernels"],
+        f"{plain:,.0f}",
+        f"{ours:,.0f}",
+        f"**{ours / plain:.2f}x**",
+    ]
+    return [described(default), described(other), f"**{ours / theirs:.2f}**"], gain
 
 
 if __name__ == "__main__":
-    header = ["Work", "The default", "The best other", "Default over other", "Machine"]
+    headers = {
+        "placement": ["The default", "The best other", "Default over other"],
+        "kernels": ["Its kernels", "Plain, steps/s", "The default", "Gain"],
+    }
+    titles = [x.title for x in WORK.values()]
     for name in sys.argv[1:] or WORK:
-        rows, titles = [[*measure(name), pages.machine()]], [x.title for x in WORK.values()]
-        pages.publish("benchmarks.md", "placement", header, rows, titles)
+        for (table, header), cells in zip(headers.items(), measure(name), strict=True):
+            row = [WORK[name].title, *cells, pages.machine()]
+            pages.publish("benchmarks.md", table, ["Work", *header, "Machine"], [row], titles)

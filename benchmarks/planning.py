@@ -4,22 +4,22 @@ import dataclasses
 import os
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pages
 from speed import CORES, passes, peak_flops
-from training import fulltilt
+from training import cold, fulltilt
 
 import fulltilt as ft
 from fulltilt import cli
 from fulltilt.core.experience import TimeStep
-from fulltilt.engine import backend
+from fulltilt.engine import backend, native
 from fulltilt.engine.schedule import Schedule
+from fulltilt.kernels import library
+from fulltilt.kernels.instructions import PLAIN, runnable
 from fulltilt.runs import metrics
 
 sys.path.append(str(pages.ROOT / "tests"))
@@ -28,11 +28,16 @@ from planning_toys import Unfactorised, random_steps, state_and_batch, task_of
 ALGO, TASK = ft.RIA.preset("paper"), task_of("VariedPendulum-v0")
 # The training set and four test sets, in ten episodes each.
 EVALUATED = 5 * 10 * 200
+# Environments. They are planned for one after another, so a few show the cost of each.
+PLANNED = 2
 
 
-def seconds(function: Callable, *arguments: object, turns: int) -> float:
+def seconds(function: Callable, *arguments: object, turns: int, plain: bool = False) -> float:
     device, found = backend.cpu(CORES, "learning"), []
-    compiled = backend.compile_for(device, function, *arguments)
+    path = PLAIN if plain else [*runnable(), PLAIN][0]
+    with library.using(native.of(path, "cpu", CORES)):
+        # A new function, since JAX would reuse its trace of the old one.
+        compiled = backend.compile_for(device, lambda *given: function(*given), *arguments)
     arguments = jax.device_put(arguments, device)
     for _ in range(turns + 1):
         start = time.perf_counter()
@@ -49,8 +54,8 @@ def plan(model: object, seen: jax.Array) -> jax.Array:
 
 def small_run() -> list[str]:
     """From the start of the process to its end, with an empty compile cache."""
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["XDG_CACHE_HOME"], folder, start = scratch, Path(scratch, "ria"), time.time()
+    with cold() as scratch:
+        folder, start = scratch / "ria", time.time()
         fulltilt("train", "ria", "VariedPendulum-v0", "--preset=small", "--out", folder)
         minutes, last = (time.time() - start) / 60, metrics.read(folder / "metrics.csv")[-1]
         os.chdir(scratch)
@@ -63,7 +68,9 @@ def small_run() -> list[str]:
 def main() -> None:
     peak, stored = peak_flops(), random_steps(TASK, 200, ALGO.num_envs)
     state, batch = jax.jit(lambda x: state_and_batch(ALGO, TASK, x))(stored)
-    action = seconds(plan, ALGO.policy(state), stored.observation[0], turns=3) / ALGO.num_envs
+    given = (plan, ALGO.policy(state), stored.observation[0, :PLANNED])
+    turns = [[seconds(*given, turns=1, plain=x) / PLANNED for x in (False, True)] for _ in range(3)]
+    action, plain_action = map(statistics.median, zip(*turns, strict=True))
     rows = ALGO.search_iterations * ALGO.candidates * ALGO.members * ALGO.particles * ALGO.horizon
     flops = passes(4, *ALGO.hidden, 6, rows=rows, forward=1, inputs=0, weights=0) / action
     update = seconds(ALGO.descend, state, batch, None, turns=21)
@@ -78,7 +85,8 @@ def main() -> None:
         [
             "A planned action of `paper`",
             f"{action:.2f} s",
-            f"**{flops / peak:.0%}** of {peak / 1e9:.0f} GFLOP/s",
+            f"**{flops / peak:.0%}** of {peak / 1e9:.0f} GFLOP/s, "
+            f"and **{plain_action / action:.2f}x** plain JAX",
         ],
         [
             "An update of `paper`",

@@ -13,7 +13,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import NamedTuple
 
 import pages
 from speed_chart import draw
+from training import cold
 
 HERE = Path(__file__).resolve().parent
 PEERS = Path(os.environ.get("FULLTILT_PEERS", HERE / ".peers"))
@@ -193,12 +193,8 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
     library, _, variant = who.partition(", ")
     if library in RUNNERS:
         python, runner = python_for(RUNNERS[library][0]), RUNNERS[library][1]
-    with tempfile.TemporaryDirectory() as scratch:
-        env = {
-            **os.environ,
-            "XDG_CACHE_HOME": scratch,
-            "PJRT_NPROC": str(threads),
-        }
+    with cold() as scratch:
+        env = {**os.environ, "PJRT_NPROC": str(threads)}
         command = [
             *OFFLINE * (who == "RLlib"),
             python,

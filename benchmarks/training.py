@@ -1,19 +1,39 @@
 """Runs from the command line. They are kept in benchmarks/.runs, and continued, not repeated."""
 
+import contextlib
 import json
 import os
 import queue
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pages
+
+from fulltilt.core.cache import private_cache
 
 RUNS = pages.ROOT / "benchmarks" / ".runs"
 RESULTS = pages.ROOT / "benchmarks" / "results"
 DATA = Path(os.environ.get("FULLTILT_DATA", ".")).resolve()
+
+
+@contextlib.contextmanager
+def cold() -> Iterator[Path]:
+    """An empty compile cache for child processes, and a folder for their runs.
+
+    The native kernels stay, since a machine builds them once for all programs.
+    """
+    (kernels := private_cache() / "kernels").mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=scratch),
+    ):
+        (private_cache() / "kernels").symlink_to(kernels)
+        yield Path(scratch)
 
 
 def fulltilt(*arguments: object) -> str:

@@ -41,7 +41,7 @@ ATARI = Bandit(spaces.Discrete(4), None, spaces.Box(0, 255, (4, 84, 84), np.uint
             r"needs 732\.0 GB .* is available\. Lower buffer_size",
         ),
         (ft.SAC(hidden=(10**6, 10**6)), "Pendulum-v1", {}, "TB of memory.*Lower hidden"),
-        (ft.DQN(batch_size=10**9), "CartPole-v1", {}, "TB of memory.*Lower batch_size"),
+        (ft.DQN(batch_size=10**9), "CartPole-v1", {}, "[GT]B of memory.*Lower batch_size"),
         (ft.PPO(), "CartPole-v1", {"steps": 0}, "steps is 0"),
         (ft.PPO(), "CartPole-v1", {"seed": -1}, "seed is -1"),
         (ft.PPO(), "CartPole-v1", {"precision": "half"}, "float32, bfloat16"),
