@@ -1,47 +1,73 @@
 """The default placement beside every other, and beside plain JAX, on the workloads of speed.py.
 
-Name some for only those. A run is planned for a million steps, and timed for its first few seconds.
+Name some for only those. A shared machine's speed wanders by more than the differences sought, so
+all contestants stay open, planned for a million steps, and take short turns.
 """
 
+import contextlib
 import itertools
 import statistics
 import sys
-import tempfile
+import time
 from pathlib import Path
 
 import pages
-from speed import CORES, TURNS, WORK
+from speed import CORES, WORK
 
-import fulltilt as ft
-from fulltilt.runs import files
+from fulltilt.engine import starting
+from fulltilt.engine.call import Call
+from fulltilt.engine.interrupts import Interrupts
+from fulltilt.engine.request import Request
+from fulltilt.runs.config import Config
+from fulltilt.runs.options import STEPS, Limits
+from fulltilt.runs.progress import Notes
 
 sys.path.append(str(Path(__file__).parent / "runners"))
-from common import Stopwatch
 from run_fulltilt import workload
 
 CHOICES = ("threads", "workers", "act_on")
-PLAIN = {"kernels": "plain"}
+HEATS, TURNS, SECONDS = 3, 11, 0.3
 
 
-def timed(name: str, placed: dict, steps: int) -> tuple[float, dict]:
-    """The steady rate, and the run's configuration."""
-    watch = Stopwatch(steps)
+class Contestant:
+    def __init__(self, stack: contextlib.ExitStack, name: str, **placed: object) -> None:
+        given = workload(name) | placed | {"steps": 1_000_000}
+        call = stack.enter_context(Call(None, Notes(quiet=given.pop("quiet")), Limits()))
+        request = Request.of(given.pop("algo"), given.pop("source"), given)
+        session = starting.begin(call, request, total=int(STEPS.high))
+        self.config, self._loop = session.config, session.loop
+        self._blocks = session.blocks(Interrupts())
+        while self._loop.iteration <= self._loop.program.schedule.first_replay_iteration:
+            next(self._blocks)
+        self.turn()
 
-    def tick(row: dict) -> bool:
-        watch.tick(row["steps"])
-        return row["steps"] >= steps
+    def turn(self) -> float:
+        """Steps a second."""
+        if self.config.loop in ("stepped", "actors"):
+            # Work that ran ahead during the pause, or that another left running, is not timed.
+            next(self._blocks)
+        first, started = self._loop.iteration, time.perf_counter()
+        while (seconds := time.perf_counter() - started) < SECONDS:
+            next(self._blocks)
+        steps = (self._loop.iteration - first) * self._loop.program.schedule.steps_per_iteration
+        return steps / seconds
 
-    with tempfile.TemporaryDirectory() as scratch:
-        options = {"log_every": steps // 4, "callback": tick, "out": scratch, **placed}
-        ft.train(**workload(name), steps=1_000_000, **options)
-        return watch.rate(), files.read_json(Path(scratch, "config.json"))
+
+def rates(contestants: list[Contestant], turns: int) -> list[list[float]]:
+    return [
+        list(x) for x in zip(*([c.turn() for c in contestants] for _ in range(turns)), strict=True)
+    ]
 
 
-def by_hand(name: str, config: dict) -> list[dict]:
-    plan, on_host = workload(name)["algo"].plan(), config["loop"] in ("stepped", "actors")
+def ratio(ours: list[float], theirs: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def by_hand(config: Config) -> list[dict]:
+    plan, on_host = config.algo.plan(), config.loop in ("stepped", "actors")
     workers = {0, 1, CORES} if on_host and plan.num_envs > 1 else {0}
     places = [(threads, "cpu") for threads in {1, CORES}]
-    places += [(CORES, "learner")] * (on_host and "ALE/" in config["source"]["name"])
+    places += [(CORES, "learner")] * (on_host and "ALE/" in config.source.name)
     return [
         {"threads": threads, "workers": count, "act_on": side}
         for (threads, side), count in itertools.product(places, workers)
@@ -55,23 +81,23 @@ def described(placed: dict) -> str:
 
 
 def measure(name: str) -> tuple[list[str], list[str]]:
-    """After one turn of all, the default, the best other one and plain JAX take the rest."""
-    steps = WORK[name].short_steps
-    rate, config = timed(name, {}, steps)
-    default = {choice: config["options"][choice] for choice in CHOICES}
-    others = [(timed(name, x, steps)[0], x) for x in by_hand(name, config) if x != default]
-    first, other = max(others, key=lambda pair: pair[0])
-    turns = [[rate, first, timed(name, PLAIN, steps)[0]]]
-    turns += [[timed(name, x, steps)[0] for x in ({}, other, PLAIN)] for _ in range(TURNS - 1)]
-    print(name, turns, file=sys.stderr)
-    ours, theirs, plain = map(statistics.median, zip(*turns, strict=True))
+    """The other placements have heats, and the best of them meets the default and plain JAX."""
+    with contextlib.ExitStack() as stack:
+        default, plain = Contestant(stack, name), Contestant(stack, name, kernels="plain")
+        chosen = {choice: getattr(default.config.options, choice) for choice in CHOICES}
+        placements = [x for x in by_hand(default.config) if x != chosen]
+        others = [Contestant(stack, name, **x) for x in placements]
+        heats = list(map(statistics.median, rates(others, HEATS))) if others[1:] else [0]
+        best = heats.index(max(heats))
+        ours, theirs, without = rates([default, others[best], plain], TURNS)
     gain = [
-        config["options"]["kernels"],
-        f"{plain:,.0f}",
-        f"{ours:,.0f}",
-        f"**{ours / plain:.2f}x**",
+        default.config.options.kernels,
+        *(f"{statistics.median(x):,.0f}" for x in (without, ours)),
     ]
-    return [described(default), described(other), f"**{ours / theirs:.2f}**"], gain
+    return (
+        [described(chosen), described(placements[best]), f"**{ratio(ours, theirs):.2f}**"],
+        [*gain, f"**{ratio(ours, without):.2f}x**"],
+    )
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def test_products_are_counted_through_loops_and_convolutions():
         ("cpu", {1: 8, 2: 5, 4: 4.8, 8: 1}, Place("cpu", 2)),
         ("cpu", {1: 8, 2: 4, 4: 2, 8: 1}, Place("cpu", 8)),
         ("gpu", {1: 1, 2: 1, "gpu": 3}, Place("cpu", 1)),
-        ("gpu", {1: 8, 2: 8, "gpu": 3}, Place("gpu", 8)),
+        ("gpu", {1: 8, 2: 8, "gpu": 3}, Place("gpu", 1)),
     ],
 )
 def test_hardware_is_added_while_it_pays(platform, seconds, expected, monkeypatch):
@@ -54,11 +54,18 @@ def test_hardware_is_added_while_it_pays(platform, seconds, expected, monkeypatc
         backend, "find_devices", lambda _: [types.SimpleNamespace(platform=platform)]
     )
     monkeypatch.setattr(tuning, "_update_seconds", timed)
-    said, program = [], program_of(ft.DDPG(), 1_000_000)
+    said, program = [], program_of(ft.DDPG(hidden=(64, 64), batch_size=64), 10_000_000)
     assert tuning.for_learning(program, Options(), said.append) == expected
     assert said[0].endswith(f"so it runs on {expected}.")
     chosen = Options(device=platform, threads=3)
     assert tuning.for_learning(program, chosen, said.append) == Place(platform, 3)
+
+
+def test_a_large_update_has_a_second_thread_whatever_a_timing_says(monkeypatch):
+    monkeypatch.setattr(processor, "cores", lambda: 4)
+    monkeypatch.setattr(tuning, "_update_seconds", lambda *_: 1.0)
+    place = tuning.for_learning(program_of(ft.DDPG(), 1_000_000), Options(), print)
+    assert place == Place("cpu", 2)
 
 
 def test_a_timing_is_taken_once_for_settings_that_cost_the_same(monkeypatch, tmp_path):

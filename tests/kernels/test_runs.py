@@ -9,6 +9,10 @@ from toys import small, train
 
 import fulltilt as ft
 from fulltilt.core import processor
+from fulltilt.core.algorithm import Task
+from fulltilt.engine import native, sources
+from fulltilt.engine.program import Program
+from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import instructions, library
 from fulltilt.runs import files
 
@@ -44,6 +48,17 @@ def test_resuming_is_exact_on_fewer_cores_and_close_on_the_plain_path(monkeypatc
     moved = ft.resume("run", steps=40, source=DATA, kernels="auto")
     assert path_of("run") != "plain"
     np.testing.assert_allclose(actions(moved), actions(train(ALGO, DATA, 40, threads=2)), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("algo", "threads"),
+    [(ft.TD3(), 1), (ft.TRPO(), 2), (ft.PPO(memory="lstm", hidden=(32,), rollout_length=64), 2)],
+)
+def test_xla_keeps_its_threads_where_it_has_work(algo, threads):
+    task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), 1)
+    schedule = Schedule(algo.plan(), offline=False)
+    program = Program(algo, task, schedule, "float32", kernels=library.Native("avx2", 2))
+    assert native.threads_for_xla(program, 2) == threads
 
 
 def test_a_run_from_before_the_kernels_stays_plain():

@@ -90,7 +90,7 @@ def run(
         schedule = schedule_of(algo.plan(), session.config.loop)
         return Trial(
             dataclasses.replace(session.config, algo=algo, steps=session.config.task.steps),
-            dataclasses.replace(loop.program, algo=algo, schedule=schedule),
+            dataclasses.replace(loop.program.plain, algo=algo, schedule=schedule),
             loop.program.schedule,
             start,
             steady,

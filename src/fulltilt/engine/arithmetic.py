@@ -1,9 +1,9 @@
 """Counting the operations in matrix products and convolutions, a multiply-add as two.
 
-XLA's own count takes the body of any loop once, so this one reads the traced program.
+XLA's own count takes the body of any loop once, so this one reads the traced program. What a
+program leaves to native kernels is not counted.
 """
 
-import dataclasses
 import functools
 import math
 import statistics
@@ -16,11 +16,12 @@ from jax.extend import core
 
 from fulltilt.core.algorithm import FromAll
 from fulltilt.engine.program import Program
+from fulltilt.kernels.operation import PRIMITIVE
 
 
 def of_stage(program: Program, index: int) -> float:
     """In one call. A stage that is given all of replay counts as one of its gradient steps."""
-    step = functools.partial(_plain(program).step, index, seed=np.uint32(0), counter=0)
+    step = functools.partial(program.step, index, seed=np.uint32(0), counter=0)
     return count(step, program.state_shapes, program.batch_shapes(index))
 
 
@@ -37,7 +38,7 @@ def of_acting(program: Program) -> float:
     """In one step of every environment."""
     row = program.row_shapes(program.schedule.plan.num_envs)
     policy, key = program.algo.policy(program.state_shapes), jax.random.key(0)
-    return count(_plain(program).act, policy, row.memory, row.step, np.int32(0), key, branches=max)
+    return count(program.act, policy, row.memory, row.step, np.int32(0), key, branches=max)
 
 
 def of_run(program: Program, steps: int) -> float:
@@ -56,11 +57,6 @@ def count(function: Callable, *examples: Any, branches: Callable = statistics.me
     return _within(jax.make_jaxpr(function)(*examples).jaxpr, branches)
 
 
-def _plain(program: Program) -> Program:
-    """The kernels do the same products, out of sight."""
-    return dataclasses.replace(program, kernels=None) if program.kernels else program
-
-
 def _within(jaxpr: core.Jaxpr, branches: Callable) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
@@ -73,6 +69,8 @@ def _within(jaxpr: core.Jaxpr, branches: Callable) -> float:
             else:
                 terms = math.prod(right) // right[params["dimension_numbers"].rhs_spec[0]]
             total += 2 * terms * math.prod(result)
+        elif equation.primitive is PRIMITIVE and not params["operation"].is_native:
+            total += count(params["operation"].plain, *(x.aval for x in equation.invars))
         elif inner := [_within(x, branches) for x in core.jaxprs_in_params(params)]:
             total += branches(inner) if name == "cond" else sum(inner) * params.get("length", 1)
     return total

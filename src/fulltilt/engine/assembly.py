@@ -60,6 +60,9 @@ def build(
         placed.mesh,
         _kernels(config, placed),
     )
+    with clock.phase("compile"):
+        threads = native.threads_for_xla(program, options.threads or 1)
+    placed = placement.place(dataclasses.replace(options, threads=threads))
     device, available = placed.home, backend.available_bytes(placed.learners[0])
     fused = fused or (PlanningLoop if plan.planner else FusedLoop)
     with clock.phase("replay"):

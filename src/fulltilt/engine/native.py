@@ -1,15 +1,18 @@
 """Whether a run uses the native kernels, and with which instructions."""
 
 from fulltilt.core.errors import InputError
+from fulltilt.engine import arithmetic
 from fulltilt.engine.program import Program
 from fulltilt.engine.staffing import Note
 from fulltilt.kernels import instructions, library
 from fulltilt.kernels.building import BuildError
 from fulltilt.kernels.instructions import PLAIN
 from fulltilt.kernels.library import Native
+from fulltilt.runs.options import STEPS
 
 # Two layers of 64 at batch 64 come to twice this.
 _LEAST_WORK = 3_000_000
+_LITTLE = 0.05
 
 
 def would_pay(program: Program) -> bool:
@@ -49,6 +52,18 @@ def on_resuming(recorded: str, asked: str | None, note: Note) -> str:
 def of(name: str, platform: str, threads: int | None) -> Native | None:
     usable = platform == "cpu" and name not in (PLAIN, "auto")
     return Native(name, threads or 1) if usable else None
+
+
+def threads_for_xla(program: Program, threads: int) -> int:
+    """With a pool of its own, XLA passes calls between threads, which is a loss if it has no work.
+
+    Scaling and transposing images is work enough.
+    """
+    has_images = any(part.is_image for part in program.task.observations.parts)
+    if threads == 1 or program.kernels is None or has_images or program.schedule.plan.planner:
+        return threads
+    left, whole = (arithmetic.of_run(x, int(STEPS.high)) for x in (program, program.plain))
+    return 1 if left < _LITTLE * whole else threads
 
 
 def _best(names: list[str], note: Note) -> str:

@@ -298,6 +298,10 @@ class Program:
         return jax.eval_shape(lambda: self.algo.init(jax.random.key(0), self.task))
 
     @property
+    def plain(self) -> "Program":
+        return dataclasses.replace(self, kernels=None) if self.kernels else self
+
+    @property
     def size_of_work(self) -> int:
         """Of an update, roughly and without tracing it: its rows times the state's bytes."""
         return self.schedule.rows(self.schedule.busiest) * trees.size_in_bytes(self.state_shapes)

@@ -57,7 +57,10 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     schedule, platform = program.schedule, backend.find_devices(options.device)[0].platform
     usual = Place(platform, options.threads or (1 if is_small(program) else processor.cores()))
     index = schedule.plan.stages.index(schedule.busiest)
-    counts = [options.threads] if options.threads else list(_doubling(processor.cores()))
+    # A large update gains from a second thread. On a shared machine a short timing may miss that.
+    fewest = 1 if is_small(program) else min(2, processor.cores())
+    counts = [n for n in _doubling(processor.cores()) if n >= fewest]
+    counts = [options.threads] if options.threads else counts
     on_cpu = platform == "cpu"
     shared = (options.devices or 1) > 1 or options.inference_device
     settled = len(counts) == 1 if on_cpu else options.device != "auto"
@@ -118,10 +121,17 @@ def _update_seconds(program: Program, index: int, place: Place) -> float:
     def update(state: Any, batch: Any, counter: Any) -> Any:
         return program.step(index, state, batch, np.uint32(0), counter)[0]
 
-    work = ("update", _identity(program, place), arithmetic.of_stage(program, index), shapes[1])
-    return timings.cached(
-        work, lambda: timings.in_a_loop(place.device, update, *timings.zeros(shapes))
+    def measure() -> float:
+        device = place._replace(threads=native.threads_for_xla(program, place.threads)).device
+        return timings.in_a_loop(device, update, *timings.zeros(shapes))
+
+    work = (
+        "update",
+        _identity(program, place),
+        arithmetic.of_stage(program.plain, index),
+        shapes[1],
     )
+    return timings.cached(work, measure)
 
 
 def _action_seconds(program: Program, place: Place) -> float:

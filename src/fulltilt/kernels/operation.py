@@ -34,6 +34,10 @@ class Operation(ABC):
     def native(self, *arrays: Array) -> list[Array]:
         return self.plain(*arrays)
 
+    @property
+    def is_native(self) -> bool:
+        return type(self).native is not Operation.native
+
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
         """A tangent that is None is zero."""
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
