@@ -33,11 +33,11 @@ PLANTED = {
 }
 FORECAST = [
     "sac Pendulum-v1 --steps 10000",
-    "ppo HalfCheetah-v5 --steps 300000",
+    "ppo HalfCheetah-v5 --steps 150000",
     "ppo planted:Waiting-v0 --num-envs 8 --rollout-length 256 --workers 0 --eval-episodes 2 "
-    "--steps 20480",
+    "--steps 10240",
     "td3bc d3rlpy_pendulum.h5 --batch-size 1024 --steps 4000",
-    "rainbow ALE/Qbert-v5 --preset data-efficient --eval-every 0 --steps 6000",
+    "rainbow ALE/Qbert-v5 --preset data-efficient --eval-every 0 --steps 4000",
 ]
 CASES = {
     "A small network at batch 1024": "td3 Pendulum-v1 --hidden 64 64 --batch-size 1024",
@@ -85,15 +85,17 @@ def forecasts() -> None:
     for command in FORECAST:
         with cold():
             found = json.loads(fulltilt("doctor", *words(command), "--json"))
-        real, remedy = trained(*words(command)), ["None found", ""]
-        if found["advice"]:
-            top = found["advice"][0]
-            gain = real["wall_seconds"] / trained(*words(command), *top["flags"])["wall_seconds"]
-            remedy = [f"`{' '.join(top['flags'])}`", compared(top["speedup"], gain, ".2f")]
+        top, remedy = found["advice"][:1], ["None found", ""]
+        flags = [[], *(x["flags"] for x in top)]
+        turns = [[trained(*words(command), *x) for x in flags] for _ in range(TURNS)]
+        real = sorted((turn[0] for turn in turns), key=lambda x: x["wall_seconds"])[TURNS // 2]
+        if top:
+            gain = statistics.median(a["wall_seconds"] / b["wall_seconds"] for a, b in turns)
+            remedy = [f"`{' '.join(flags[1])}`", compared(top[0]["speedup"], gain, ".2f")]
         seconds = compared(found["seconds"], real["wall_seconds"], ".0f")
         memory = compared(*(x["peak_memory_bytes"] / 1e6 for x in (found, real)), ",.0f")
         rows.append([f"`{command}`", seconds, memory, *remedy])
-        print(*rows[-1], found["shares"], real["phase_seconds"], file=sys.stderr)
+        print(*rows[-1], [[x["wall_seconds"] for x in turn] for turn in turns], file=sys.stderr)
     publish("forecasts", ["Run", "Seconds", "Memory, MB", "Top remedy", "Its gain"], rows)
 
 

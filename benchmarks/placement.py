@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).parent / "runners"))
 from run_fulltilt import workload
 
 CHOICES = ("threads", "workers", "act_on")
-HEATS, TURNS, SECONDS = 3, 11, 0.3
+HEATS, FINALISTS, TURNS, SECONDS = 3, 2, 11, 0.3
 
 
 class Contestant:
@@ -81,15 +81,16 @@ def described(placed: dict) -> str:
 
 
 def measure(name: str) -> tuple[list[str], list[str]]:
-    """The other placements have heats, and the best of them meets the default and plain JAX."""
+    """The other placements have heats, and the best of them meet the default and plain JAX."""
     with contextlib.ExitStack() as stack:
         default, plain = Contestant(stack, name), Contestant(stack, name, kernels="plain")
         chosen = {choice: getattr(default.config.options, choice) for choice in CHOICES}
         placements = [x for x in by_hand(default.config) if x != chosen]
         others = [Contestant(stack, name, **x) for x in placements]
-        heats = list(map(statistics.median, rates(others, HEATS))) if others[1:] else [0]
-        best = heats.index(max(heats))
-        ours, theirs, without = rates([default, others[best], plain], TURNS)
+        heats = rates(others, HEATS) if others[FINALISTS:] else [[0]] * len(others)
+        finalists = sorted(range(len(others)), key=lambda i: -min(heats[i]))[:FINALISTS]
+        ours, without, *rest = rates([default, plain, *(others[i] for i in finalists)], TURNS)
+    best, theirs = min(zip(finalists, rest, strict=True), key=lambda pair: ratio(ours, pair[1]))
     gain = [
         default.config.options.kernels,
         *(f"{statistics.median(x):,.0f}" for x in (without, ours)),

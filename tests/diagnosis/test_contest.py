@@ -5,27 +5,27 @@ import pytest
 from fulltilt.diagnosis import contest
 from fulltilt.diagnosis.remedies import Remedy
 
-PLAIN, SLOW, QUICK = (Remedy(x, False) for x in ({}, {"threads": 1}, {"threads": 2}))
+SLOW, QUICK = (Remedy({"threads": count}, False) for count in (1, 2))
 
 
 @pytest.mark.parametrize(
-    ("deadline", "order", "plain_seconds"),
+    ("deadline", "seconds", "gains", "untried"),
     [
-        (0, [SLOW], 60),
-        (25, [SLOW, QUICK], 60),
-        (45, [SLOW, QUICK, QUICK, PLAIN], 70),
-        (1000, [SLOW, QUICK, *[QUICK, PLAIN] * 3], 75),
+        (0, 60, [(SLOW, 0.5)], [QUICK]),
+        (25, 60, [(QUICK, 3), (SLOW, 0.5)], []),
+        (45, 80, [(QUICK, 2), (SLOW, 0.5)], []),
     ],
 )
-def test_spare_time_goes_to_the_best_and_the_plain_run(deadline, order, plain_seconds, monkeypatch):
+def test_spare_time_goes_to_the_best_remedy(deadline, seconds, gains, untried, monkeypatch):
     asked = []
 
-    def attempt(remedy):
-        asked.append(remedy)
-        return {None: 80, 1: 90, 2: 30}[remedy.changes.get("threads")], True
+    def attempt(remedies, until):
+        asked.append(remedies)
+        found = (
+            [80, 40] if remedies == [contest.AS_IT_IS, QUICK] else [120 if SLOW in remedies else 20]
+        )
+        return [contest.Forecast(x, True) for x in found]
 
     monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=lambda: 10 * len(asked)))
-    plain = contest.Entrant(PLAIN, [60], 10, fits=True)
-    _, untried = contest.hold(plain, [SLOW, QUICK], attempt, deadline, print)
-    assert (asked, plain.seconds) == (order, plain_seconds)
-    assert untried == [QUICK] * (QUICK not in order)
+    outcome = contest.hold(60, [SLOW, QUICK], attempt, deadline, print)
+    assert outcome == (seconds, [(*pair, True) for pair in gains], untried)

@@ -1,64 +1,62 @@
 """Sharing the doctor's time between a run and its remedies."""
 
 import contextlib
-import itertools
-import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from fulltilt.core.errors import InputError, WorkerError
 from fulltilt.diagnosis.remedies import Remedy
 from fulltilt.engine.staffing import Note
 
-_MOST_REPEATS = 6
+AS_IT_IS = Remedy({}, changes_learning=False)
 
 
-@dataclass
-class Entrant:
-    remedy: Remedy
-    # The forecast of the whole run from each trial, and the seconds that the last trial took.
-    forecasts: list[float]
-    cost: float
+class Forecast(NamedTuple):
+    seconds: float
     fits: bool
 
-    @property
-    def seconds(self) -> float:
-        return statistics.mean(self.forecasts)
+
+class Entrant(NamedTuple):
+    remedy: Remedy
+    gain: float
+    fits: bool
 
 
-# From a remedy to a forecast, and whether the run would fit in memory.
-Attempt = Callable[[Remedy], tuple[float, bool]]
+class Outcome(NamedTuple):
+    # Of the run as it is.
+    seconds: float
+    # The best first.
+    tried: list[Entrant]
+    untried: list[Remedy]
+
+
+# Tries remedies in turns, briefly or until a time.
+Attempt = Callable[[list[Remedy], float], list[Forecast]]
 
 
 def hold(
-    plain: Entrant, remedies: list[Remedy], attempt: Attempt, deadline: float, note: Note
-) -> tuple[list[Entrant], list[Remedy]]:
-    """Those that were tried, and those that there was no time for. One is tried in any case.
-
-    A machine's speed wanders, so any time that is left goes to the best and the plain run in turn.
-    """
-    tried, untried = list[Entrant](), list[Remedy]()
+    seconds: float, remedies: list[Remedy], attempt: Attempt, deadline: float, note: Note
+) -> Outcome:
+    """One remedy is tried in any case. With time left, the best then meets the run as it is."""
+    tried, untried, cost = list[Entrant](), list[Remedy](), 0.0
     for remedy in remedies:
-        if tried and time.perf_counter() + tried[-1].cost > deadline:
+        if (started := time.perf_counter()) + cost > deadline and tried:
             untried.append(remedy)
             continue
         note(f"Trying {' '.join(remedy.flags)}")
         with contextlib.suppress(InputError, WorkerError):
-            tried.append(_again(Entrant(remedy, [], 0, fits=True), attempt))
-    leaders = sorted((x for x in tried if x.fits), key=lambda x: x.seconds)[:1]
-    for turn, entrant in zip(range(_MOST_REPEATS), itertools.cycle([*leaders, plain])):
-        if time.perf_counter() + entrant.cost > deadline:
-            break
-        if not turn:
-            note("Timing again, to be surer.")
-        _again(entrant, attempt)
-    return tried, untried
+            (found,) = attempt([remedy], 0)
+            tried.append(Entrant(remedy, seconds / found.seconds, found.fits))
+            cost = time.perf_counter() - started
+    tried.sort(key=_rank)
+    if tried and tried[0].fits and time.perf_counter() + 2 * cost < deadline:
+        note("Timing the best of those and the run as it is, in turns.")
+        with contextlib.suppress(InputError, WorkerError):
+            plain, best = attempt([AS_IT_IS, tried[0].remedy], deadline)
+            seconds, tried[0] = plain.seconds, tried[0]._replace(gain=plain.seconds / best.seconds)
+    return Outcome(seconds, sorted(tried, key=_rank), untried)
 
 
-def _again(entrant: Entrant, attempt: Attempt) -> Entrant:
-    started = time.perf_counter()
-    forecast, entrant.fits = attempt(entrant.remedy)
-    entrant.forecasts.append(forecast)
-    entrant.cost = time.perf_counter() - started
-    return entrant
+def _rank(entrant: Entrant) -> tuple[bool, float]:
+    return not entrant.fits, -entrant.gain

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.diagnosis import causes, contest, forecast, machine, probes, remedies, shares, trial
-from fulltilt.diagnosis.contest import Entrant
+from fulltilt.diagnosis.contest import Forecast
 from fulltilt.diagnosis.reduction import Reduction
 from fulltilt.diagnosis.remedies import Remedy
 from fulltilt.diagnosis.result import Advice, Diagnosis
@@ -40,12 +40,8 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
     backend.use_compile_cache()
     deadline, subject = time.perf_counter() + allowed, _subject(request)
     note("Trying the run as it is.")
-    started = time.perf_counter()
-    base = trial.run(
-        subject.request, subject.reduction, _FIRST * allowed, subject.evaluated_in, thorough=True
-    )
+    base = trial.run(subject.request, subject.reduction, _FIRST * allowed, subject.evaluated_in)
     disk_rate, options, program = forecast.disk_rate(), base.config.options, base.program
-    cost = time.perf_counter() - started
 
     def whole(tried: Trial) -> dict[str, float]:
         # Whether the compile cache has a trial's program is chance, so all are charged alike.
@@ -66,17 +62,15 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
     if refusal := _too_large(base):
         candidates = remedies.to_fit(base.config, program, backend.available_bytes(device))
 
-    def attempt(remedy: Remedy) -> tuple[float, bool]:
-        changed = subject.request.changed(**remedy.changes)
-        tried = trial.run(changed, subject.reduction, _EACH * allowed)
-        return shares.total(whole(tried)), not _too_large(tried)
+    def attempt(tried: list[Remedy], until: float) -> list[Forecast]:
+        requests = [subject.request.changed(**remedy.changes) for remedy in tried]
+        found = trial.in_turns(requests, subject.reduction, _EACH * allowed, until)
+        return [Forecast(shares.total(whole(x)), not _too_large(x)) for x in found]
 
-    plain = Entrant(Remedy({}, changes_learning=False), [shares.total(seconds)], cost, not refusal)
-    entrants, untried = contest.hold(plain, candidates, attempt, deadline, note)
-    helping = [
-        x for x in entrants if x.fits and (refusal or plain.seconds >= _WORTH_SAYING * x.seconds)
-    ]
-    seconds = {name: x * plain.seconds / plain.forecasts[0] for name, x in seconds.items()}
+    first = shares.total(seconds)
+    outcome = contest.hold(first, candidates, attempt, deadline, note)
+    helping = [x for x in outcome.tried if x.fits and (refusal or x.gain >= _WORTH_SAYING)]
+    seconds = {name: x * outcome.seconds / first for name, x in seconds.items()}
     work = arithmetic.of_run(program, base.config.steps)
     return Diagnosis(
         run=assembly.describe(base.config, subject.source),
@@ -94,12 +88,9 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         gpus=base.load.gpus,
         flops=work / (shares.total(seconds) - seconds["compile"] - seconds["evaluation"]),
         peak_flops=machine.peak(device.platform, options.precision) * (options.devices or 1),
-        advice=[
-            Advice(x.remedy.flags, plain.seconds / x.seconds, x.remedy.changes_learning)
-            for x in sorted(helping, key=lambda x: x.seconds)
-        ],
-        no_help=[x.remedy.flags for x in entrants if x not in helping],
-        untried=[remedy.flags for remedy in untried],
+        advice=[Advice(x.remedy.flags, x.gain, x.remedy.changes_learning) for x in helping],
+        no_help=[x.remedy.flags for x in outcome.tried if x not in helping],
+        untried=[remedy.flags for remedy in outcome.untried],
         findings=[
             *refusal,
             *machine.findings(base.load),
