@@ -22,6 +22,7 @@ from fulltilt.runs.policy import Actor
 _USUAL_EPISODE = 1_000
 # The seconds of checks and sums around each step of an evaluation.
 _BOOKKEEPING = 30e-6
+_LONGEST_CALL_REPEATED = 3.0
 
 
 class Simulator(NamedTuple):
@@ -107,9 +108,11 @@ def evaluation(
         np.zeros((copies, *x.shape), x.dtype) for x in session.config.task.observations.parts
     )
     started = time.perf_counter()
-    actor._next(seen, 0.0)
+    with accounting.compiling() as compiled:
+        actor._next(seen, 0.0)
     first = time.perf_counter() - started
-    call = timings.of_call(lambda: actor._next(seen, 0.0), turns=1) if first < 3 else first
+    if (call := first - compiled.seconds) < _LONGEST_CALL_REPEATED:
+        call = timings.of_call(lambda: actor._next(seen, 0.0), turns=1)
     turns = -(-session.config.options.eval_episodes // copies)
     each = turns * (length * (call + _BOOKKEEPING + copies * timed.step) + copies * timed.reset)
     return Evaluating(each, max(0, first - call))
