@@ -55,9 +55,10 @@ def publish(name: str, header: list[str], rows: list[list[str]]) -> None:
 
 
 def planted() -> None:
-    """Each try has a seed of its own, and a short time, which makes it harder."""
-    rows = []
-    for cause, command in PLANTED.items():
+    """Each try has a seed of its own, and a short time, which makes it harder. Causes may be named."""
+    header = ["Planted", "`fulltilt doctor ...`", "Named rightly", "Its share", "Machine"]
+    for cause in [x for x in PLANTED if x in sys.argv] or PLANTED:
+        command = PLANTED[cause]
         given = asking.parse(asking.parser_for("doctor", command.split()), command.split())
         found = [
             ft.doctor(**given, seed=seed, eval_every=0, seconds=3, quiet=True)
@@ -65,9 +66,9 @@ def planted() -> None:
         ]
         right = sum(x.cause == cause for x in found)
         share = statistics.median(x.shares[x.bottleneck] for x in found)
-        rows.append([cause.capitalize(), f"`{command}`", f"**{right}** of {TRIES}", f"{share:.0%}"])
-        print(*rows[-1], {x.cause for x in found}, file=sys.stderr)
-    publish("planted", ["Planted", "`fulltilt doctor ...`", "Named rightly", "Its share"], rows)
+        row = [cause.capitalize(), f"`{command}`", f"**{right}** of {TRIES}", f"{share:.0%}"]
+        order = list(map(str.capitalize, PLANTED))
+        pages.publish("benchmarks.md", "planted", header, [[*row, pages.machine()]], order)
 
 
 def trained(*arguments: str) -> dict:

@@ -1,5 +1,6 @@
 """Timing parts of a run alone, where the run's own clock cannot tell them apart."""
 
+import functools
 import time
 from typing import Any, NamedTuple
 
@@ -23,6 +24,8 @@ _USUAL_EPISODE = 1_000
 # The seconds of checks and sums around each step of an evaluation.
 _BOOKKEEPING = 30e-6
 _LONGEST_CALL_REPEATED = 3.0
+
+_in_a_loop = functools.partial(timings.in_a_loop, timer=timings.typical)
 
 
 class Simulator(NamedTuple):
@@ -59,12 +62,12 @@ def fused_parts(loop: FusedLoop) -> dict[str, float]:
         def collect(carried: Any, learner: Any, index: Array) -> Any:
             return source.collect(carried[0], learner._replace(iteration=learner.iteration + index))
 
-        stepping = timings.in_a_loop(loop.device, step, world.envs, world.seen.last_action)
+        stepping = _in_a_loop(loop.device, step, world.envs, world.seen.last_action)
         parts["environment"] = plan.rollout_length * stepping
         if not plan.planner:
             rollout = timings.zeros(program.rollout_shapes(plan.rollout_length, plan.num_envs))
             acting = learner._replace(replay=None, data=None)
-            both = timings.in_a_loop(loop.device, collect, (world, rollout), acting)
+            both = _in_a_loop(loop.device, collect, (world, rollout), acting)
             parts["inference"] = max(0, both - parts["environment"])
     return parts
 
@@ -82,8 +85,24 @@ def sampling(loop: Loop) -> float:
                 return program.sample(index, rings[0], rings[1], np.uint32(0), counter)[0]
 
             batch = timings.zeros(jax.eval_shape(sample, None, rings, jnp.int32(0)))
-            seconds = timings.in_a_loop(loop.device, sample, batch, rings)
+            seconds = _in_a_loop(loop.device, sample, batch, rings)
             total += float(program.schedule.rate(stage)) * seconds
+    return total
+
+
+def updating(loop: Loop) -> float:
+    """The seconds in an iteration of updates on given batches, or 0 if not all are from replay."""
+    program, total = loop.program, 0.0
+    for index, stage in enumerate(program.schedule.plan.stages):
+        if not isinstance(stage, FromReplay) or isinstance(stage, FromAll):
+            return 0.0
+
+        def update(state: Any, batch: Any, counter: Array, index: int = index) -> Any:
+            return program.step(index, state, batch, np.uint32(0), counter)[0]
+
+        batch = timings.zeros(program.batch_shapes(index))
+        seconds = _in_a_loop(loop.device, update, loop.learner.state, batch)
+        total += float(program.schedule.rate(stage)) * seconds
     return total
 
 

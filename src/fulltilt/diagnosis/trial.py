@@ -25,6 +25,8 @@ from fulltilt.runs.progress import Notes
 # The share of a trial that is let pass first, while blocks grow and caches fill.
 _SETTLING = 0.2
 _TURN_SECONDS = 0.5
+# Sampling is dearer inside a block than alone. From this share on, the updates are timed alone too.
+_NOTABLE = 0.2
 
 
 class Span(NamedTuple):
@@ -54,6 +56,7 @@ class Trial:
     # These are measured only for the run as it was asked for.
     fused_parts: dict[str, float] = field(default_factory=dict)
     sampling: float = 0
+    updating: float = 0
     evaluating: probes.Evaluating | None = None
 
 
@@ -116,7 +119,11 @@ def run(
             length = found.episode_length
             evaluating = probes.evaluation(session, running.evaluator, evaluated_in, length)
         sampling = probes.sampling(session.loop)
-    return dataclasses.replace(found, fused_parts=parts, sampling=sampling, evaluating=evaluating)
+        iteration = found.steady.seconds["block_seconds"] / (found.steady.last - found.steady.first)
+        updating = probes.updating(session.loop) if sampling > _NOTABLE * iteration else 0
+    return dataclasses.replace(
+        found, fused_parts=parts, sampling=sampling, updating=updating, evaluating=evaluating
+    )
 
 
 def in_turns(

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +34,18 @@ def of_call(call: Callable[[], Any], turns: int = _TURNS) -> float:
     return best
 
 
-def in_a_loop(device: Any, body: Callable[[Any, Any, Array], Any], start: Any, given: Any) -> float:
+def typical(call: Callable[[], Any]) -> float:
+    """For comparing with a run's clock, which has other work's delays in it too."""
+    return statistics.mean(of_call(call, turns=1) for _ in range(2 * _TURNS))
+
+
+def in_a_loop(
+    device: Any,
+    body: Callable[[Any, Any, Array], Any],
+    start: Any,
+    given: Any,
+    timer: Callable[[Callable[[], Any]], float] = of_call,
+) -> float:
     """The seconds of `carried = body(carried, given, index)` inside a compiled loop."""
 
     def repeated(carried: Any, given: Any, count: Array) -> Any:
@@ -43,7 +55,7 @@ def in_a_loop(device: Any, body: Callable[[Any, Any, Array], Any], start: Any, g
     start, given = jax.device_put((start, given), device)
     once = of_call(lambda: compiled(start, given, np.int32(1)), turns=1)
     count = 1 + int(_SECONDS_A_TURN / once)
-    return of_call(lambda: compiled(start, given, np.int32(count))) / count
+    return timer(lambda: compiled(start, given, np.int32(count))) / count
 
 
 def zeros(shapes: Any) -> Any:
