@@ -55,7 +55,7 @@ def publish(name: str, header: list[str], rows: list[list[str]]) -> None:
 
 
 def planted() -> None:
-    """Each try has a seed of its own, and a short time, which makes it harder. Causes may be named."""
+    """Each try has a seed of its own, and little time. Name causes for only those."""
     header = ["Planted", "`fulltilt doctor ...`", "Named rightly", "Its share", "Machine"]
     for cause in [x for x in PLANTED if x in sys.argv] or PLANTED:
         command = PLANTED[cause]

@@ -143,3 +143,12 @@ def test_a_second_start_finds_its_programs_compiled(tmp_path):
         return {path.name for path in tmp_path.rglob("jit_block*")}
 
     assert entries_after(0) == entries_after(1) != set()
+
+
+def test_a_reader_that_stops_early_gets_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-u", "-m", "fulltilt", "--help"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, b"")

@@ -1,5 +1,6 @@
 """The `fulltilt` command. Each subcommand parses, calls the Python interface and prints."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -41,6 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except WorkerError as error:
         print(f"fulltilt: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        # A reader such as `head` has had enough. Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Interrupted as interruption:
         print(f"{interruption} `fulltilt resume` continues it.", file=sys.stderr)

@@ -36,7 +36,11 @@ def seconds(trial: Trial, evaluating: Evaluating | None, disk_rate: float) -> di
     total = shares.on_critical_path(total)
     # Drawing batches is part of the learner's block, and is timed alone.
     if busy := max(split["learner"], split["learner_beside_seconds"]):
-        both = trial.sampling + trial.updating if trial.updating else busy / (steady.last - steady.first)
+        both = (
+            trial.sampling + trial.updating
+            if trial.updating
+            else busy / (steady.last - steady.first)
+        )
         drawing = total["learner"] * min(1, trial.sampling / both)
         total["learner"], total["replay"] = total["learner"] - drawing, total["replay"] + drawing
     for name in _ACTING:
