@@ -2,7 +2,7 @@ import pytest
 
 from fulltilt.core import processor
 from fulltilt.kernels import instructions, library
-from fulltilt.nets import chain, noisy, optimiser, products
+from fulltilt.nets import chain, products
 
 RUNNABLE = instructions.runnable()
 PATHS = RUNNABLE + ["portable"] * (RUNNABLE == ["avx2"])
@@ -21,10 +21,8 @@ def path(request):
         patch.setattr(processor, "cores", lambda: 3)
         for module, name in (
             (library, "_WORK_OF_A_THREAD"),
-            (chain, "_FEWEST_WEIGHTS"),
+            (library, "_FEWEST_WEIGHTS"),
             (chain, "_FEWEST_ROWS"),
-            (noisy, "_FEWEST_NATIVE_WEIGHTS"),
-            (optimiser, "_FEWEST_NATIVE_WEIGHTS"),
             (products, "_SMALLEST_REDUCED"),
             (products, "_SLIM"),
         ):

@@ -153,6 +153,10 @@ class ObservationSpec:
 
         return nest([(part.path, value) for part, value in zip(self.parts, parts, strict=True)])
 
+    @property
+    def has_image(self) -> bool:
+        return any(part.is_image for part in self.parts)
+
     def encode_history(self, parts: Parts) -> Any:
         """From leading axes (batch, step) to one row of features for each item of the batch."""
         batch, steps = parts[0].shape[:2]

@@ -27,8 +27,7 @@ _ROUND_BYTES = 32_000_000
 
 
 def suits(plan: Plan, observations: ObservationSpec) -> bool:
-    has_image = any(part.is_image for part in observations.parts)
-    return has_image and len(plan.stages) == 1 and not plan.on_policy
+    return observations.has_image and len(plan.stages) == 1 and not plan.on_policy
 
 
 def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:

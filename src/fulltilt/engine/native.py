@@ -59,7 +59,7 @@ def threads_for_xla(program: Program, threads: int) -> int:
 
     Scaling and transposing images is work enough.
     """
-    has_images = any(part.is_image for part in program.task.observations.parts)
+    has_images = program.task.observations.has_image
     if threads == 1 or program.kernels is None or has_images or program.schedule.plan.planner:
         return threads
     left, whole = (arithmetic.of_run(x, int(STEPS.high)) for x in (program, program.plain))

@@ -245,9 +245,8 @@ class Program:
         """Other policies are too small for the kernels, and may act beside a busy learner."""
         if self.schedule.plan.planner:
             return self._as_learning()
-        convolves = any(part.is_image for part in self.task.observations.parts)
         alone = self.kernels and dataclasses.replace(self.kernels, threads=1)
-        return library.using(alone if convolves else None)
+        return library.using(alone if self.task.observations.has_image else None)
 
     def _encoded(self, stage: FromReplay | FromRollout, batch: Any) -> Any:
         spec = self.task.observations

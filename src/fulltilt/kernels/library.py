@@ -17,6 +17,8 @@ from fulltilt.kernels import building
 
 # The work that repays a further thread, in operations of a matrix product.
 _WORK_OF_A_THREAD = 1_000_000
+# With fewer, XLA's own code is as quick.
+_FEWEST_WEIGHTS = 1_000
 
 _loaded: dict[str, ctypes.CDLL] = {}
 
@@ -74,9 +76,9 @@ def using(native: Native | None) -> Iterator[None]:
         _native.reset(token)
 
 
-def for_arrays(arrays: Sequence[Any], fewest: int) -> Native | None:
-    """The kernels in use, if they take these arrays and those hold so many values."""
+def for_arrays(arrays: Sequence[Any]) -> Native | None:
+    """The kernels in use, if they take these arrays and those hold enough values."""
     if (native := _native.get()) is None:
         return None
     taken = all(x.dtype == np.float32 and x.size for x in arrays)
-    return native if taken and sum(x.size for x in arrays) >= fewest else None
+    return native if taken and sum(x.size for x in arrays) >= _FEWEST_WEIGHTS else None

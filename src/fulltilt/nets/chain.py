@@ -15,10 +15,10 @@ from fulltilt.kernels.gradients import Differentiable, Tangents
 from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
 from fulltilt.nets import activations, products
-from fulltilt.nets.patches import patches
+from fulltilt.nets.patches import crop, patches
 
-# With fewer weights or rows, XLA's own code is as quick.
-_FEWEST_WEIGHTS, _FEWEST_ROWS = 1_000, 8
+# With fewer, XLA's own code is as quick.
+_FEWEST_ROWS = 8
 
 
 class Link(NamedTuple):
@@ -47,19 +47,19 @@ class Link(NamedTuple):
         if self.height * self.width > 1:
             sides = ((n - 1) * self.stride + self.kernel for n in self.result)
             images = x.reshape(x.shape[0], self.height, self.width, -1)
-            cut = patches(images[:, : next(sides), : next(sides)], self.kernel, self.stride)
+            cut = patches(crop(images, 0, 0, *sides), self.kernel, self.stride)
             x = cut.reshape(-1, cut.shape[-1])
         return (products.head_product if self.outputs_first else products.product)(x, weight)
 
 
 def is_native(layers: Sequence[Any]) -> bool:
-    return library.for_arrays(_arrays(layers), _FEWEST_WEIGHTS) is not None
+    return library.for_arrays(_arrays(layers)) is not None
 
 
 def run(x: Float[Array, "row in"], layers: Sequence[Any], links: Sequence[Link]) -> Array:
     """Each layer has a `weight` and a `bias`. Images are flat, with their channels last."""
     arrays = _arrays(layers)
-    native = library.for_arrays(arrays, _FEWEST_WEIGHTS)
+    native = library.for_arrays(arrays)
     if native is None or x.dtype != jnp.float32 or not x.size:
         return _outputs(links, x, arrays)[-1]
     reduced = tuple(

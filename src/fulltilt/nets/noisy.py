@@ -22,7 +22,6 @@ from fulltilt.nets.products import head_product, slim_product, suits_reducing
 
 # A value for each of a layer's inputs, and one for each of its outputs.
 Noise = tuple[Float[Array, "rows in"], Float[Array, "rows out"]]
-_FEWEST_NATIVE_WEIGHTS = 1_000
 
 
 class Noisy(eqx.Module):
@@ -54,7 +53,7 @@ class Noisy(eqx.Module):
             return self
         arrays = (self.mean.weight, self.spread.weight, *noise)
         bias = self.mean.bias + self.spread.bias * noise[1][0]
-        if native := library.for_arrays(arrays, _FEWEST_NATIVE_WEIGHTS):
+        if native := library.for_arrays(arrays):
             return Drawn(arrays, bias, native)
         return Noisy(Layer(_drawn(*arrays), bias), None)
 

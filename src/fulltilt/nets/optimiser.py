@@ -15,7 +15,6 @@ from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
 
 Net = TypeVar("Net")
-_FEWEST_NATIVE_WEIGHTS = 1_000
 # The time that a weight's step takes, in operations of a matrix product.
 _ADAM_WORK, _TRACK_WORK = 64, 16
 
@@ -49,7 +48,7 @@ class Trained(eqx.Module, Generic[Net]):
         gradient, aux = jax.grad(loss, has_aux=True)(self.net)
         arrays, structure = jax.tree.flatten((self.net, self.mean, self.square))
         gradients, steps = jax.tree.leaves(gradient), optax.safe_increment(self.steps)
-        if native := library.for_arrays(gradients, _FEWEST_NATIVE_WEIGHTS):
+        if native := library.for_arrays(gradients):
             numbers = jnp.array([steps, learning_rate, epsilon, decay, max_norm], jnp.float32)
             arrays = _Adam(native, bool(max_norm), bool(decay))(*arrays, *gradients, numbers)
         else:
@@ -62,7 +61,7 @@ class Trained(eqx.Module, Generic[Net]):
 def track(target: Net, online: Net, share: ArrayLike) -> Net:
     """Move a target network by `share` of the way to the online one."""
     arrays, structure = jax.tree.flatten(target)
-    native = library.for_arrays(arrays, _FEWEST_NATIVE_WEIGHTS)
+    native = library.for_arrays(arrays)
     move = _Track(native) if native else _tracked
     moved = move(*arrays, *jax.tree.leaves(online), jnp.asarray(share, jnp.float32))
     return jax.tree.unflatten(structure, moved)

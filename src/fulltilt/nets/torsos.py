@@ -130,8 +130,7 @@ class Builder:
     def _torso(self, key: PRNGKeyArray) -> Any:
         spec = self.task.observations
         if self.encoder is None:
-            has_image = any(part.is_image for part in spec.parts)
-            return Pictures(spec, self.history, self.torso, key) if has_image else None
+            return Pictures(spec, self.history, self.torso, key) if spec.has_image else None
         part = spec.parts[0]
         whole = len(spec.parts) == 1 and part.kind != "discrete" and part.shape
         steps = (self.history,) * (self.history > 1)
