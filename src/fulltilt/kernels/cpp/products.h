@@ -108,21 +108,25 @@ inline void pack_transposed(const Matrix x, const Panels to, Size first = 0) {
 using Tile = Floats[kHeight][2];
 
 template <bool Reduced, int Vectors, int Rows>
-void sum_tile(const Left& left, const float* line, Size depth, Tile& tile) {
+void sum_tile(const Left& left, const float* panel, Size depth, Tile& tile) {
   Floats sums[Rows][Vectors] = {};
-  const float* words = left.at;
   const Size row_step = left.row_step, word_step = left.word_step;
-  for (const float* end = line + depth * kWidth; line != end; line += kWidth, words += word_step) {
-    Floats right[Vectors];
 #pragma GCC unroll 2
-    for (int v = 0; v < Vectors; ++v) right[v] = load(line + v * LANES);
+  for (int pass = 0; pass < (Reduced ? kPasses : 1); ++pass) {
+    const auto taken = [pass](Floats x) { return Reduced ? share(x, pass) : x; };
+    const float *words = left.at, *line = panel, *end = panel + depth * kWidth;
+    for (; line != end; line += kWidth, words += word_step) {
+      Floats right[Vectors];
+#pragma GCC unroll 2
+      for (int v = 0; v < Vectors; ++v) right[v] = taken(load(line + v * LANES));
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) {
-      const Floats word = splat(words[row * row_step]);
+      for (int row = 0; row < Rows; ++row) {
+        const Floats word = taken(splat(words[row * row_step]));
 #pragma GCC unroll 2
-      for (int v = 0; v < Vectors; ++v)
-        sums[row][v] =
-            Reduced ? add_pairs(sums[row][v], word, right[v]) : sums[row][v] + word * right[v];
+        for (int v = 0; v < Vectors; ++v)
+          sums[row][v] =
+              Reduced ? add_shares(sums[row][v], word, right[v]) : sums[row][v] + word * right[v];
+      }
     }
   }
 #pragma GCC unroll 8

@@ -138,7 +138,10 @@ INLINE Floats pair_lanes(Floats low, Floats high) {
   const Halves in_turn = (Halves)pair_neighbours(low, high);
   return (Floats)interleaved(in_turn, std::make_index_sequence<2 * LANES>{});
 }
-INLINE Floats add_pairs(Floats sum, Floats a, Floats b) {
+// Pairs are multiplied in so many passes, each of which takes its `share` of both operands.
+constexpr int kPasses = 1;
+INLINE Floats share(Floats pairs, int) { return pairs; }
+INLINE Floats add_shares(Floats sum, Floats a, Floats b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
@@ -153,10 +156,11 @@ INLINE Floats pair_neighbours(Floats first, Floats second) {
   const Floats even = alternate(first, second, 0, EachLane{});
   return pair_lanes(even, alternate(first, second, 1, EachLane{}));
 }
-// Adds the product of the high halves, and then that of the low ones.
-INLINE Floats add_pairs(Floats sum, Floats a, Floats b) {
-  sum += (Floats)((Words)a & 0xffff0000u) * (Floats)((Words)b & 0xffff0000u);
-  return sum + (Floats)((Words)a << 16) * (Floats)((Words)b << 16);
+// The high halves, and then the low ones. Both at once would not fit in the registers.
+constexpr int kPasses = 2;
+INLINE Floats share(Floats pairs, int pass) {
+  return (Floats)(pass ? (Words)pairs << 16 : (Words)pairs & 0xffff0000u);
 }
+INLINE Floats add_shares(Floats sum, Floats a, Floats b) { return sum + a * b; }
 
 #endif
