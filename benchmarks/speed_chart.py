@@ -7,22 +7,24 @@ from pages import Row
 
 
 def draw(table: list[Row], out: Path) -> None:
+    """A bar for each workload, against the fastest of its peers."""
     workloads: dict[str, dict[str, float]] = {}
     for title, who, rate, *_ in table:
         workloads.setdefault(title, {})[who] = float(rate.split()[0].replace(",", ""))
-    heights = [len(rates) for rates in workloads.values()]
-    figure = Figure(figsize=(7.5, 0.27 * sum(heights) + 0.4 * len(heights)), layout="constrained")
-    panels = figure.subplots(len(workloads), height_ratios=heights, squeeze=False)[:, 0]
-    for axes, (title, rates) in zip(panels, workloads.items(), strict=True):
-        colours = [
-            "#d9480f" if who == "fulltilt" else "#f4a582" if "fulltilt" in who else "0.65"
-            for who in rates
-        ]
-        bars = axes.barh(list(rates), rates.values(), color=colours)
-        axes.bar_label(bars, fmt="{:,g}", padding=4)
-        axes.set_title(f"{title}: steps a second", loc="left", fontsize=10, fontweight="bold")
-        axes.set(xticks=[], xlim=(0, 1.12 * max(rates.values())))
-        axes.invert_yaxis()
-        axes.tick_params(length=0)
-        axes.spines[:].set_visible(False)
+    bars = []
+    for title, rates in workloads.items():
+        peer = max((who for who in rates if "fulltilt" not in who), key=rates.__getitem__)
+        bars.append((rates["fulltilt"] / rates[peer], title, peer))
+    ratios, titles, peers = zip(*sorted(bars), strict=True)
+
+    figure = Figure(figsize=(7.5, 0.22 * len(bars) + 0.5), layout="constrained")
+    axes = figure.subplots()
+    drawn = axes.barh(titles, ratios, color=["#d9480f" if x >= 1 else "0.65" for x in ratios])
+    labels = [f"{ratio:.1f}x {peer}" for ratio, peer in zip(ratios, peers, strict=True)]
+    axes.bar_label(drawn, labels, padding=8, fontsize=9)
+    axes.axvline(1, color="0.2", linewidth=0.8)
+    axes.set_title("Steps a second, over the fastest peer's", loc="left", fontsize=10)
+    axes.set(xticks=[1], xticklabels=["level"], xlim=(0, 1.45 * ratios[-1]), ymargin=0.01)
+    axes.tick_params(length=0, labelsize=9)
+    axes.spines[:].set_visible(False)
     figure.savefig(out, dpi=120)
