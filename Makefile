@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALLER ?= $(BIN)/python -m pip
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-all test-address test-thread lint pytest bench
+.PHONY: demo install test test-all test-install test-address test-thread lint pytest bench
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -18,6 +19,9 @@ test: install
 
 test-all:
 	PYTEST_ADDOPTS=--all $(MAKE) test
+
+test-install: | $(BIN)/python
+	$(BIN)/python tests/installing.py $(PYTHONS)
 
 # The kernels under GCC's sanitisers. Python and XLA are not built for those, so they are not judged.
 test-address: RUNTIME := asan
@@ -49,9 +53,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.package: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALLER) install --quiet --editable .
 	@touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev,atari,minari,mujoco,onnx,ray,render]'
+	$(INSTALLER) install --quiet --no-compile --editable '.[dev,atari,minari,mujoco,onnx,ray,render]'
 	@touch $@ .venv/.package

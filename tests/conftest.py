@@ -1,21 +1,13 @@
 import collections
-import gc
 import os
 from pathlib import Path
 
-import jax
+import haste
 import pytest
 from hypothesis import settings
 
 from fulltilt.core.cache import private_cache
-from fulltilt.engine import backend
 
-# [batch] against [batch, 1] broadcasts in silence, the classic way for a critic not to learn.
-jax.config.update("jax_numpy_rank_promotion", "raise")
-# Nearly all of the tests' time is tracing and compiling, which these three make cheaper.
-jax.config.update("jax_traceback_in_locations_limit", 0)
-gc.set_threshold(50_000, 20, 20)
-os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} --xla_cpu_parallel_codegen_split_count=1"
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -42,25 +34,23 @@ def private_compile_cache(tmp_path_factory, worker_id):
         # The workers of one session build the kernels once.
         (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
         (private_cache() / "kernels").symlink_to(kernels)
-    # With a limit, JAX looks at every entry each time that it adds one.
-    backend._CACHE_BYTES = -1
 
 
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    folders = (Path(__file__).parents[1] / name for name in ("tests", "examples"))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)))
 
 
 @pytest.fixture(autouse=True)
-def compile_in_haste(request, monkeypatch):
-    """Most tests take a few steps, and would spend their time in the optimiser of XLA."""
-    optimised, learns = map(request.node.get_closest_marker, ("optimised", "learns"))
-    jax.config.update("jax_disable_most_optimizations", not (optimised or learns))
-    if not optimised:
-        # XLA's older code generator takes half the time.
-        options = {"xla_cpu_use_fusion_emitters": False} if learns else backend._HASTY_OPTIONS
-        monkeypatch.setattr(backend, "_CPU_OPTIONS", options)
+def compile_in_haste(request):
+    haste.compile_for(*map(request.node.get_closest_marker, ("optimised", "learns")))
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--all")
 
 
 @pytest.fixture

@@ -1,13 +1,21 @@
+import functools
+import itertools
 import re
+import shutil
 from pathlib import Path
 
+import manual
+import numpy as np
 import pytest
+import surface
+from manual import PAGES, ROOT
+from toys import small, train
 
-from fulltilt import algos
+import fulltilt as ft
+from fulltilt import algos, extend
+from fulltilt.cli import main
+from fulltilt.cli.parsing import Parser
 from fulltilt.core import settings
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def settings_rows(name):
@@ -31,9 +39,84 @@ def test_links_lead_somewhere(page):
             assert heading in [re.sub(r"[^\w-]", "", x.replace(" ", "-")) for x in titles]
 
 
-@pytest.mark.learns
-def test_the_python_in_the_manual_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/running.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert (names["action"].shape, len(names["data"])) == ((1,), 3000)
+def test_the_references_name_everything():
+    commands, python, extending = (
+        (ROOT / "docs" / f"{name}.md").read_text() for name in ("commands", "python", "extending")
+    )
+    rows = {x.split()[1][1:]: x for x in commands.splitlines() if re.match(r"\| `\w", x)}
+    shared = commands.partition("## train")[2]
+    for label, flags in surface.commands():
+        said = rows[label.split()[1]]
+        said += shared * bool(re.search("Below|Reading|Those of", said))
+        either = (re.sub("^--(no-)?", "`--(no-)?", flag) + "`" for flag in flags)
+        assert [x for x in either if not re.search(x, said)] == []
+    assert [x for x in ft.__all__ if not re.search(rf"`ft\.{x}\b", python)] == []
+    assert [x for x in extend.__all__ if not re.search(rf"`{x}\b", extending)] == []
+
+
+def pages_with(find):
+    """The tutorial has a test of its own."""
+    pages = [page for page in PAGES if list(find(page)) and page.name != "tutorial.md"]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@pages_with(lambda page: manual.blocks(page, "python"))
+@pytest.mark.every(4)
+def test_its_python_runs(page, monkeypatch):
+    monkeypatch.setattr(ft, "sweep", functools.partial(ft.sweep, steps=2048))
+    for code in manual.blocks(page, "python"):
+        names = {}
+        exec(re.sub(r"steps=\d\d+_000", "steps=4096", code), names)
+        assert names["run"].summary["updates"] > 0
+
+
+class ParsedError(Exception):
+    pass
+
+
+@pages_with(manual.commands)
+def test_its_commands_are_understood(page, monkeypatch):
+    def parse_alone(parser, arguments, parse=Parser.parse):
+        raise ParsedError(parse(parser, arguments))
+
+    monkeypatch.setattr(Parser, "parse", parse_alone)
+    monkeypatch.setattr(ft, "doctor", lambda path: parse_alone(Parser("doctor"), []))
+    for program, *words in manual.commands(page):
+        # `installing.py` runs pip's, and `two_hosts.py` Ray's.
+        assert program in ("fulltilt", "make", "pip", "ray")
+        if program == "make":
+            assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+        if program == "fulltilt":
+            with pytest.raises(ParsedError):
+                main(words)
+
+
+def provide(name, request):
+    """What a page takes the reader to have."""
+    if name.endswith(".h5"):
+        shutil.copy(request.getfixturevalue("real_data") / name, name)
+    elif name.endswith(".csv"):
+        data = ft.collect("random", "Pendulum-v1", steps=2000, out=Path(name).stem)
+        table = np.column_stack(
+            [np.arange(2000) // 200, data.observations, data.actions, data.rewards]
+        )
+        np.savetxt(name, table, delimiter=",", header="episode,x,y,spin,action,reward", comments="")
+    elif name == "runs/sac":
+        train(small("sac"), "Pendulum-v1", 30, out=name)
+    elif name in ("runs/bc", "runs/cql"):
+        data = ft.collect("random", "Pendulum-v1", steps=30, out=Path(name).name)
+        train(small(Path(name).name), data, 2, out=name)
+
+
+@pages_with(lambda page: manual.commands(page, "fulltilt"))
+@pytest.mark.every(99)
+def test_its_commands_run(page, request, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    for _, *words in manual.commands(page, "fulltilt"):
+        for before, word in itertools.pairwise(words):
+            if before != "--out" and not Path(word).exists():
+                provide(word, request)
+        # `two_hosts.py` has a cluster.
+        if "--cluster" not in words:
+            assert main(manual.made_quick(*words)) == 0, capsys.readouterr().err
+            assert capsys.readouterr().out

@@ -1,15 +1,22 @@
 import runpy
+import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
+from gymnasium import spaces
+from munchausen import MunchausenDQN
+from toys import Bandit, train
 
 import fulltilt as ft
+from fulltilt.cli import main
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def test_an_environment_of_ones_own():
+def test_a_jax_environment_of_ones_own():
     # Standing still earns about -30, and the straight way about -1.3.
     assert runpy.run_path(f"{EXAMPLES}/own_jax_env.py")["result"].mean > -2.5
 
@@ -30,7 +37,7 @@ def test_a_transformer_as_encoder_learns_loads_and_exports():
     assert (actions == (histories[:, 0, 0] > 0)).all()
 
     saved = ft.train(algo, result["data"], steps=1, out="run")
-    with pytest.raises(ft.InputError, match="encoder of its own"):
+    with pytest.raises(ft.InputError, match="its own encoder"):
         ft.load("run")
     assert (ft.load("run", algo=algo).q_values(histories) == saved.q_values(histories)).all()
 
@@ -42,3 +49,55 @@ def test_cue_recall_pays_for_the_cue_after_eight_blank_steps():
         lights, rewards, ends, *_ = zip(*(env.step(cue ^ mistake) for _ in range(10)), strict=True)
         assert [x.tolist() for x in lights[:9]] == [[0] * 5] * 8 + [[0, 0, 0, 0, 1]]
         assert (rewards, ends) == ((0,) * 9 + (1 - mistake,), (False,) * 9 + (True,))
+
+
+def test_a_gymnasium_environment_of_ones_own():
+    assert runpy.run_path(f"{EXAMPLES}/own_gym_env.py")["inflow"] == pytest.approx(15, abs=1.5)
+
+
+def test_munchausen_dqn_reaches_the_values_worked_by_hand():
+    # The worse action's log policy is clipped at -1, and the better one's is 0.
+    env = Bandit(spaces.Discrete(2), lambda _, action: 2.0 * action)
+    algo = MunchausenDQN(hidden=(8,), learning_starts=100, learning_rate=0.01, epsilon=0.5)
+    arrays = train(algo, env, 1500).policy.arrays
+    hidden = np.maximum(arrays["hidden.0.weight"][0] + arrays["hidden.0.bias"], 0)
+    assert arrays["head.weight"] @ hidden + arrays["head.bias"] == pytest.approx(
+        [-0.9, 2], abs=0.02
+    )
+
+
+def test_an_algorithm_of_ones_own_on_the_command_line(capsys, monkeypatch):
+    shutil.copy(EXAMPLES / "munchausen.py", "mine.py")
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    own = "mine:MunchausenDQN"
+    assert (
+        main(f"train {own} CartPole-v1 --steps 8 --hidden 4 --eval-every 0 --out run".split()) == 0
+    )
+    assert main(["resume", "run", "--steps", "9"]) == 2
+    assert "--algo module:Class" in capsys.readouterr().err
+    assert (
+        main(["eval", "run", "--algo", "mine:State"])
+        == main(["eval", "run", "--algo", "no:X"])
+        == 2
+    )
+    assert main(["resume", "run", "--steps", "9", "--algo", own]) == 0
+    assert main(["eval", "run", "--algo", own]) == 0
+    assert ft.load("run", algo=MunchausenDQN).algo.hidden == (4,)
+    ft.resume("run", steps=10, algo=MunchausenDQN(hidden=(4,), alpha=0.5), quiet=True)
+    assert "alpha was 0.9 and is now 0.5" in capsys.readouterr().err
+
+
+@pytest.mark.learns
+def test_optuna_prunes_through_the_callback():
+    trials = runpy.run_path(f"{EXAMPLES}/tune_with_optuna.py")["study"].trials
+    assert {trial.state.name for trial in trials} <= {"COMPLETE", "PRUNED"}
+    for trial in trials:
+        assert (len(trial.intermediate_values) == 4) or trial.state.name == "PRUNED"
+
+
+def test_weights_and_biases_is_given_each_row(monkeypatch):
+    # So it starts no service, and keeps the last of each value.
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    names = runpy.run_path(f"{EXAMPLES}/log_to_wandb.py")
+    assert names["tracked"].summary["steps"] == names["run"].summary["steps"]

@@ -13,7 +13,7 @@ from fulltilt import algos
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan, Task
 from fulltilt.engine import assembly, configuration, sources
-from fulltilt.runs import files
+from fulltilt.runs import files, metrics
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Options
@@ -59,8 +59,17 @@ def make_loop(algo, source, pool=None, begun=True, **options):
     return loop
 
 
+def actions_of(folder, observations):
+    return ft.load(folder).policy(observations)
+
+
 def checkpoint(path):
     return files.read_arrays(max(RunFolder(path).checkpoints.iterdir()))[0]
+
+
+def untimed(path):
+    rows = metrics.read(RunFolder(path).metrics)
+    return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
 
 
 def assert_same_arrays(left, right):

@@ -25,12 +25,14 @@ STEADY = {**QUICK, "gamma": 0.9, "buffer_size": 1000}
     ],
     ids=["sac", "td3", "dqn"],
 )
+@pytest.mark.fault("time limit")
 def test_a_time_limit_is_not_an_ending(algo, action_space):
     rows = []
     train(algo, Constant(action_space), 4000, callback=rows.append)
     assert rows[-1]["q"] == pytest.approx(10, abs=0.2)
 
 
+@pytest.mark.fault("both end flags")
 def test_a_step_with_both_flags_is_an_ending():
     rows = []
     env = Constant(box(1, -1, 1), terminates=True)
@@ -39,6 +41,7 @@ def test_a_step_with_both_flags_is_an_ending():
     assert rows[-1]["q"] == pytest.approx(1 / 0.28, abs=0.3)
 
 
+@pytest.mark.fault("time limit")
 def test_ppo_values_a_time_limit_by_what_would_follow():
     loop = make_loop(ft.PPO(**QUICK_PPO, gamma=0.9), Constant(spaces.Discrete(2)))
     loop.advance(60)
@@ -51,6 +54,7 @@ def test_ppo_values_a_time_limit_by_what_would_follow():
     [ft.SAC(**QUICK), ft.TD3(**QUICK), ft.DDPG(**QUICK), ft.PPO(**QUICK_PPO)],
     ids=["sac", "td3", "ddpg", "ppo"],
 )
+@pytest.mark.fault("uneven bounds")
 def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
     low, high, best = np.array([0.0, -10]), np.array([1.0, 30]), np.array([0.2, -4])
     env = Bandit(
@@ -72,6 +76,7 @@ def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
     ids=["dqn", "plain-dqn", "ppo"],
 )
 @pytest.mark.every(2)
+@pytest.mark.fault("discrete start")
 def test_discrete_spaces_that_start_below_zero(algo):
     three = spaces.Discrete(3, start=-1)
     run = train(algo, Bandit(three, lambda seen, action: float(action == -seen), three), 1500)
@@ -81,12 +86,14 @@ def test_discrete_spaces_that_start_below_zero(algo):
 
 @pytest.mark.parametrize("best", [[1, 3], [[1, 0], [3, 2]]])
 @pytest.mark.every(2)
+@pytest.mark.fault("multi-discrete")
 def test_ppo_chooses_each_value_of_a_multi_discrete_action(best):
     space = spaces.MultiDiscrete([2, 5] if np.ndim(best) == 1 else [[2, 3], [4, 5]])
     run = train(ft.PPO(**QUICK_PPO), Bandit(space, lambda _, action: np.sum(action == best)), 2000)
     assert run.policy([1.0]).tolist() == best
 
 
+@pytest.mark.fault("dtypes")
 def test_every_kind_of_observation_is_read_and_images_stay_bytes():
     seen = spaces.Dict(
         {

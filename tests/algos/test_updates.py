@@ -79,6 +79,7 @@ def test_epsilon_falls_over_its_share_of_the_planned_steps(elapsed, epsilon):
     assert np.sort(shares)[:3] == pytest.approx([epsilon / 4] * 3, abs=0.025)
 
 
+@pytest.mark.fault("exploration noise")
 def test_exploration_noise_is_drawn_and_clipped_for_each_dimension():
     algo = ft.TD3(hidden=(4,), exploration_noise=2.0)
     actions = explore(algo, start(algo, box(2, -1, 1)))

@@ -72,6 +72,7 @@ def test_a_malformed_file_is_refused_by_name(changes, message):
         (lambda data: pickle.dumps({"rewards": [1]}), "not a format"),
     ],
 )
+@pytest.mark.fault("malformed dataset")
 def test_a_broken_file_is_refused(spoil, message):
     path = write()
     path.write_bytes(spoil(path.read_bytes()))

@@ -18,6 +18,7 @@ def log(**changes):
     }
 
 
+@pytest.mark.fault("ends in a dataset")
 def test_without_final_observations_only_the_timed_out_step_is_lost():
     data = ft.Dataset.from_arrays(**log())
     assert data.observations[:, 0].tolist() == [0, 1, 2, 3, 4]
@@ -28,6 +29,7 @@ def test_without_final_observations_only_the_timed_out_step_is_lost():
     assert (data.action_spec.low, data.action_spec.high) == ((-2,), (3,))
 
 
+@pytest.mark.fault("ends in a dataset")
 def test_with_final_observations_every_step_is_kept_and_termination_wins():
     following = np.arange(6.0)[:, None] + 0.5
     data = ft.Dataset.from_arrays(
@@ -64,6 +66,7 @@ def test_statistics():
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
 @pytest.mark.parametrize("field", ["observations", "actions", "rewards"])
+@pytest.mark.fault("bad value in a file")
 def test_a_value_that_is_not_finite_is_refused_by_field_and_row(field, value):
     arrays = log()
     arrays[field][4] = value

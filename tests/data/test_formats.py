@@ -86,6 +86,36 @@ def test_d3rlpy_v2_counts_its_episodes_upward():
     assert data.episode_returns.tolist() == list(range(1, 13))
 
 
+@pytest.mark.fault("malformed dataset")
+def test_an_episode_that_is_one_observation_short_is_refused_by_its_number():
+    arrays = {"columns": [b"observations"], "num_episodes": 2}
+    for i, seen in enumerate((SEEN[0][:-1], SEEN[1][:-2])):
+        episode = {
+            "observations": seen,
+            "actions": ACTIONS[i],
+            "rewards": REWARDS[i],
+            "terminated": 0,
+        }
+        arrays |= {f"{name}_{i}": array for name, array in episode.items()}
+    with pytest.raises(ft.InputError, match="log: episode 1 has 3 rewards"):
+        from_hdf5(arrays)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda file: file.create_group("observations"), "empty Dict"),
+        (lambda file: file.create_dataset("observations", (10**8,), "f4"), "stores only 0.0 kB"),
+    ],
+)
+def test_observations_that_hold_nothing_are_refused(spoil, message):
+    with h5py.File("log", "w") as file:
+        file.update(less("observations"))
+        spoil(file)
+    with pytest.raises(ft.InputError, match=message):
+        ft.Dataset.load("log")
+
+
 def test_npz_flat_with_final_rows_and_padded():
     assert_whole(from_npz(FLAT), "npz")
     assert_whole(from_npz(less("next_observations") | {"observations": np.vstack(SEEN)}), "npz")
@@ -108,6 +138,7 @@ def test_npz_from_several_environments():
     assert data.next_observations[:, 0].tolist() == [2, 4, 3, 5]
 
 
+@pytest.mark.fault("unsafe loading")
 def test_npz_objects_are_never_unpickled():
     with pytest.raises(ft.InputError, match="never unpickled"):
         from_npz(FLAT | {"observations": np.array([Trap()] * 5)})

@@ -91,6 +91,7 @@ def test_a_failed_worker_loses_only_its_open_unroll(tmp_path, capsys):
     assert sum(row["lost_steps"] for row in rows) == 1
 
 
+@pytest.mark.fault("actors outrun the learner")
 def test_workers_stop_while_the_learner_is_paused():
     pool = staffing.start(Environment(Ticker), 5, Options(workers=5), print)
     with contextlib.closing(pool):
@@ -145,6 +146,7 @@ ft.train(algo, source, steps=10**9, workers=2, out="run", log_every=200, eval_ev
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 @pytest.mark.every(2)
+@pytest.mark.fault("signals")
 def test_a_script_needs_no_guard_and_leaves_nothing_behind(name, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     Path("script.py").write_text(SCRIPT)

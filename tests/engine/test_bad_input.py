@@ -50,6 +50,7 @@ ATARI = Bandit(spaces.Discrete(4), None, spaces.Box(0, 255, (4, 84, 84), np.uint
         (ft.TD3BC(), DATA, {"env": "Pendulum-v1"}, r"shape \(4,\).*Pendulum-v1 has .* \(3,\)"),
     ],
 )
+@pytest.mark.fault("unbounded actions, or too large a buffer")
 def test_a_mistake_is_refused_before_anything_is_written(algo, source, options, message):
     with pytest.raises(ft.InputError, match=message):
         ft.train(algo, source, out="run", **options)
@@ -81,6 +82,7 @@ class Spoiled(Counter):
         (lambda spoil: JaxCounter(100, spoil), (50, 0.0, np.inf), "reward"),
     ],
 )
+@pytest.mark.fault("bad value from an environment")
 def test_a_bad_value_from_the_environment_stops_the_run_and_is_never_saved(make, spoil, field):
     with pytest.raises(ft.InputError, match=rf"\(environment 0\) .* as the {field} at step 50\."):
         train(ft.DDPG(**SMALL), make(spoil), 80, out="run", checkpoint_seconds=0, log_every=10)
@@ -105,6 +107,7 @@ def test_a_discrete_observation_out_of_range_is_refused():
         train(Tally(), env, 10)
 
 
+@pytest.mark.fault("bad value in a file")
 def test_a_loss_that_blows_up_stops_the_run_and_keeps_the_last_checkpoint():
     data = ft.Dataset.from_arrays(**LOG, rewards=[1, 1, 1, 1e30])
     with pytest.raises(ft.InputError, match=r"diverged: bellman_error .* Lower learning_rate"):

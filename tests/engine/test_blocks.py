@@ -78,6 +78,7 @@ def test_the_stepped_loop_dispatches_for_each_round_and_not_for_each_step(tmp_pa
 @pytest.mark.parametrize("rollout_length", [1, 5])
 @pytest.mark.optimised
 @pytest.mark.every(3)
+@pytest.mark.fault("copied buffer")
 def test_replay_is_written_in_place(twin, rollout_length):
     algo = ft.TD3(**{**SMALL, "buffer_size": 400_003}, rollout_length=rollout_length, n_step=2)
     loop = make_loop(algo, "Pendulum-v1", twin=twin)
@@ -92,6 +93,15 @@ def test_replay_is_written_in_place(twin, rollout_length):
     loop.close()
 
 
+@pytest.mark.fault("shared memory")
+def test_an_array_that_is_placed_shares_no_memory_with_numpys():
+    for size in range(4096, 4112):
+        placed = backend.place(host := np.zeros(size, np.float32), backend.cpu(1, "learning"))
+        host[:] = 1
+        assert not np.asarray(placed).any()
+
+
+@pytest.mark.fault("memory growth")
 def test_nothing_piles_up_over_many_blocks():
     loop = loop_of("td3bc")
 

@@ -17,11 +17,10 @@ from toys import (
     checkpoint,
     small,
     train,
+    untimed,
 )
 
 import fulltilt as ft
-from fulltilt.runs import metrics
-from fulltilt.runs.folder import RunFolder
 
 
 def random_log(seed=0):
@@ -54,11 +53,6 @@ CASES = {
 }
 
 
-def untimed(path):
-    rows = metrics.read(RunFolder(path).metrics)
-    return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
-
-
 AS_FOR_USERS = dict.fromkeys(("sac-fused", "td3bc-dataset", "td3-lagged"), pytest.mark.optimised)
 
 
@@ -84,6 +78,7 @@ def test_an_interrupted_run_ends_bit_for_bit_as_an_unbroken_one(case):
 
 @pytest.mark.parametrize("twin", [True, False], ids=["fused", "stepped"])
 @pytest.mark.every(2)
+@pytest.mark.fault("seeding")
 def test_the_seed_alone_decides_the_result(twin):
     def result(seed, **options):
         rows = []

@@ -23,6 +23,7 @@ def one_game(env_id, **rules):
     return np.array(told), episodes
 
 
+@pytest.mark.fault("Atari score")
 def test_a_lost_life_ends_only_the_bootstrap_and_the_score_is_the_raw_whole_game():
     told, episodes = one_game("ALE/MsPacman-v5")
     raw, plain = one_game("ALE/MsPacman-v5", life_loss=False, clip_rewards=False)
@@ -44,12 +45,14 @@ def test_breakout_loses_five_lives_in_one_game_and_then_starts_afresh():
     ]
 
 
+@pytest.mark.fault("frame skip")
 def test_a_step_is_four_frames_and_the_cap_is_a_truncation(monkeypatch):
     monkeypatch.setattr(atari.Game, "max_episode_steps", 50)
     told, _ = one_game("ALE/Skiing-v5", noops=0)
     assert (len(told), told[-1, 1:].tolist()) == (50, [0, 1])
 
 
+@pytest.mark.fault("frame skip")
 def test_sticky_actions_change_the_game_only_when_asked_for():
     lengths = [
         len(one_game("ALE/Qbert-v5", **rules)[0])
@@ -91,10 +94,11 @@ def test_an_unknown_game_gets_the_nearest_names(env_id, message):
 
 def test_a_missing_extra_gets_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
-    with pytest.raises(ft.InputError, match=r"pip install '\.\[atari\]'"):
+    with pytest.raises(ft.InputError, match=r"pip install 'ale-py>=[\d.]+'$"):
         train(ft.Rainbow(), "ALE/Pong-v5", 1)
 
 
+@pytest.mark.fault("too large a buffer")
 def test_a_billion_frames_are_refused_with_their_size():
     with pytest.raises(ft.InputError, match=r"needs 7\d\d\.\d GB .* Lower buffer_size"):
         train(ft.Rainbow(buffer_size=10**9), "ALE/Pong-v5", 1)

@@ -25,6 +25,7 @@ def assert_counts_up(data, steps):
 
 @pytest.mark.parametrize("wrap", [lambda env: env, VectorWrapper], ids=["plain", "wrapped"])
 @pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.fault("autoreset")
 def test_a_reset_is_never_learned_from(mode, wrap):
     run = train(Tally(), wrap(SyncVectorEnv(MAKERS, autoreset_mode=mode)), 120)
     data = run.dataset()
@@ -55,6 +56,7 @@ def test_a_natively_vectorised_environment():
     assert (data.rewards == 1).all()
 
 
+@pytest.mark.fault("autoreset")
 def test_an_unknown_way_of_resetting_is_refused():
     env = gym.make_vec("CartPole-v1", 2)
     env.metadata = {}
@@ -75,6 +77,7 @@ class Reusing(Counter):
 @pytest.mark.parametrize(
     "wrap", [lambda make: make(), lambda make: SyncVectorEnv([make], copy=False)]
 )
+@pytest.mark.fault("reused array")
 def test_an_environment_may_reuse_its_array(wrap):
     reused, fresh = (train(Tally(), wrap(make), 40).dataset() for make in (Reusing, Counter))
     assert_counts_up(reused, 40)
@@ -82,6 +85,7 @@ def test_an_environment_may_reuse_its_array(wrap):
 
 
 @pytest.mark.parametrize("source", [Counter, JaxCounter], ids=["stepped", "fused"])
+@pytest.mark.fault("repeated seeds")
 def test_starts_differ_between_environments_and_episodes(source):
     data = train(Tally(num_envs=4), source, 80).dataset()
     assert_counts_up(data, 80)
@@ -101,6 +105,7 @@ def test_a_function_must_make_new_environments():
         train(Tally(num_envs=2), lambda: env, 10)
 
 
+@pytest.mark.fault("memory growth")
 def test_an_endless_episode_takes_bounded_memory_and_is_begun_anew(monkeypatch):
     monkeypatch.setattr(episodes, "LONGEST_REPLAYED", 10)
 

@@ -64,6 +64,7 @@ def test_a_worker_loads_no_jax_and_makes_an_id_that_only_the_learner_registered(
         ("freeze", r"no answer for 1 s.*in fail"),
     ],
 )
+@pytest.mark.fault("dead or hung worker")
 def test_a_failed_worker_is_named_and_restarted_so_many_times(how, said):
     warnings, source = [], functools.partial(Faulty, how)
     with episodes_of(source, 2, 1, warnings.append, timeout=1) as episodes:

@@ -22,6 +22,7 @@ def flags(*values):
         (1, 1, [2 - 0.25 * 2, -2, 5]),
     ],
 )
+@pytest.mark.fault("time limit")
 def test_advantages_around_an_ending(terminated, truncated, expected):
     reward, value, next_value = jnp.array([[1.0, 2, 3], [1, 4, 2], [4, 6, 8]])
     endings = flags(0, terminated, 0), flags(0, truncated, 0)
@@ -39,6 +40,7 @@ def test_advantages_around_an_ending(terminated, truncated, expected):
         ((0, 0, 1), (1, 0, 0), (1, 0.5, 0)),
     ],
 )
+@pytest.mark.fault("time limit")
 def test_an_n_step_sum_stops_at_the_first_ending(terminated, cut, expected):
     got = n_step_return(jnp.array([1.0, 2, 4]), flags(*terminated), flags(*cut), gamma=0.5)
     assert tuple(map(float, got)) == expected

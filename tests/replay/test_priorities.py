@@ -35,6 +35,7 @@ def test_draws_at_either_end_land_on_filled_slots(filled, capacity):
     assert find(tree, np.float32([0, 1, 1.0001])).tolist() == [0, filled - 1, filled - 1]
 
 
+@pytest.mark.fault("priorities")
 def test_no_priority_can_break_the_tree():
     tree = assign(holding([2, 2, 2, 2]), np.arange(4), np.float32([0, np.nan, np.inf, 3]))
     assert tree.of(jnp.arange(4)).tolist() == pytest.approx([1e-6, 2, 2, 3])
@@ -50,6 +51,7 @@ def test_sums_do_not_drift():
 
 
 @pytest.mark.parametrize("size", [1, 32, 512])
+@pytest.mark.fault("priorities")
 def test_sampling_returns_when_the_newest_step_holds_nearly_all_priority(size):
     shapes = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), 333, 1)
     stage = FromReplay(None, size, 0.5, n_step=20, prioritised=True)

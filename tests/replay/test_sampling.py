@@ -2,7 +2,8 @@
 
 import jax
 import numpy as np
-from hypothesis import given
+import pytest
+from hypothesis import example, given
 from hypothesis import strategies as st
 from toys import box
 
@@ -35,7 +36,9 @@ def episode_around(t, endings):
     return [other for other in held if sum(endings[:other]) == sum(endings[:t])]
 
 
+@example([False] * 20)
 @given(ENDINGS)
+@pytest.mark.fault("ring wrap")
 def test_a_history_and_a_next_action_stay_within_their_episode(endings):
     batch = drawn(endings, FromReplay(None, DRAWS, 1, n_step=3, next_action=True), 4)
     for i, t in enumerate(batch.action[:, 0].astype(int)):

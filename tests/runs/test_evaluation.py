@@ -1,7 +1,8 @@
+import forks
 import gymnasium as gym
 import numpy as np
 import pytest
-from toys import Bandit, Counter, JaxCounter, Tally, assert_same_arrays, box, train
+from toys import Bandit, Counter, JaxCounter, Tally, actions_of, assert_same_arrays, box, train
 
 import fulltilt as ft
 from fulltilt.runs import evaluation
@@ -26,6 +27,7 @@ def test_the_best_policy_is_kept_beside_the_latest():
     [
         ({"stop_at_return": -1}, "reached the return", 20),
         ({"callback": lambda row: row["steps"] >= 30}, "stopped by the callback", 30),
+        ({"callback": lambda row: np.greater(row["steps"], 29)}, "stopped by the callback", 30),
         ({"max_seconds": 0}, "out of time", 1),
     ],
 )
@@ -35,6 +37,7 @@ def test_stopping_early(options, status, steps):
     assert (summary["status"], summary["steps"]) == (status, steps)
 
 
+@pytest.mark.fault("endless episode")
 def test_an_episode_that_never_ends_is_capped(monkeypatch):
     monkeypatch.setattr(evaluation, "STEP_CAP", 70)
     run = train(Tally(), Counter, 1)
@@ -62,6 +65,7 @@ def test_evaluating_in_the_only_environment_leaves_training_as_it_was():
     assert evaluated.dataset().checksum() == plain.dataset().checksum()
 
 
+@pytest.mark.fault("normaliser")
 def test_a_normaliser_is_saved_frozen_and_returns_stay_raw():
     env = Bandit(
         box(1, -1, 1), lambda seen, a: -100 * abs(seen[0] - 1000 - a[0]), box(1, 999, 1001)
@@ -70,6 +74,8 @@ def test_a_normaliser_is_saved_frozen_and_returns_stay_raw():
     algo = ft.PPO(hidden=(16,), normalise_observations=True, normalise_rewards=True, **settings)
     trained, loaded = train(algo, env, 5000, out="run"), ft.load("run")
     assert -15 < ft.evaluate(loaded, env, episodes=50).mean < -0.5
+    seen = np.float32([[999.5], [1000.5]])
+    assert (forks.result_of(actions_of, "run", seen) == trained.policy(seen)).all()
     assert_same_arrays(loaded.policy.arrays, trained.policy.arrays)
     assert loaded.policy.arrays["observation_moments.mean"] == pytest.approx([1000], abs=0.1)
     with pytest.raises(ft.InputError, match="no replay"):

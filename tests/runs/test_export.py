@@ -46,6 +46,7 @@ def exported(run):
     ids=lambda value: type(value).__name__,
 )
 @pytest.mark.every(3)
+@pytest.mark.fault("export")
 def test_onnxruntime_gives_the_librarys_actions(algo, seen, taken):
     source, history = Bandit(taken, lambda *_: 1.0, seen), algo.plan().history
     if seen in (FAR, NESTED) or algo.needs_dataset:

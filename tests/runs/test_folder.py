@@ -71,6 +71,7 @@ def test_a_folder_in_use_is_refused():
         train(Tally(), Counter, 10, out=".")
 
 
+@pytest.mark.fault("full disk")
 def test_a_full_disk_leaves_the_last_checkpoint_and_resume_goes_on_from_it(monkeypatch):
     train(Tally(), Counter, 10, out="run", log_every=5)
 
@@ -88,7 +89,16 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_resume_goes_on_from_it(monke
     assert [row["steps"] for row in metrics.read(FOLDER.metrics)] == [5, 10, 15, 20]
 
 
-@pytest.mark.parametrize("spoil", [lambda data: data[:-9], lambda data: data[:-1] + b"\x07"])
+SPOILS = {
+    "cut short": lambda data: data[:-9],
+    "a value": lambda data: data[:-1] + b"\x07",
+    "a total": lambda data: data.replace(b'steps\\": 10', b'steps\\": 11'),
+    "a name": lambda data: data.replace(b"learner.seed", b"learner.sees"),
+    "a type": lambda data: data.replace(b'"F32"', b'"I32"'),
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILS.values(), ids=SPOILS)
 def test_a_damaged_checkpoint_is_passed_over(spoil, capsys):
     train(Tally(), Counter, 10, out="run", checkpoint_seconds=0)
     before, newest = checkpoint("run"), max(FOLDER.checkpoints.iterdir())
@@ -99,11 +109,31 @@ def test_a_damaged_checkpoint_is_passed_over(spoil, capsys):
     assert len(list(FOLDER.checkpoints.iterdir())) == 2
 
 
+@pytest.mark.parametrize("name", ["policy.safetensors", "summary.json"])
+def test_resuming_mends_what_the_checkpoint_can_give_again(name):
+    train(Tally(), Counter, 10, out="run")
+    (FOLDER.path / name).write_text("{}")
+    with pytest.raises(ft.InputError, match=f"{name} is damaged.*fulltilt resume"):
+        ft.load("run", algo=Tally)
+    resume(None)
+    assert ft.load("run", algo=Tally).policy.arrays["updates"] == 10
+
+
+def test_a_run_opens_and_goes_on_without_a_damaged_best_policy():
+    train(Tally(), Counter, 10, out="run", eval_every=10)
+    FOLDER.best_policy.write_text("cut")
+    with pytest.warns(UserWarning, match="best_policy.safetensors is damaged"):
+        assert ft.load("run", algo=Tally).summary["steps"] == 10
+        resume(20)
+    assert ft.load("run", algo=Tally).best().policy.arrays["updates"] == 20
+
+
 class Trap:
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)
 
 
+@pytest.mark.fault("unsafe loading")
 def test_a_pickle_is_refused_unopened():
     train(Tally(), Counter, 10, out="run")
     for path in FOLDER.path.rglob("*.safetensors"):
@@ -125,6 +155,7 @@ def test_a_config_that_cannot_be_read(text, message):
         ft.load("run")
 
 
+@pytest.mark.fault("unsafe loading")
 def test_a_compile_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     home = private_cache()

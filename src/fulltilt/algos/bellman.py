@@ -20,8 +20,7 @@ NumCritics = Annotated[int, Setting("Independent estimates of Q.", low=1, high=1
 def bellman_loss(q: Float[Array, "member batch"], target: Array) -> tuple[Array, Metrics]:
     """The squared error, summed over the critics."""
     error = jnp.mean((q - target[None]) ** 2, axis=1).sum()
-    relative = values.relative_error(q, target)
-    return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
+    return error, values.critic_metrics(error, q, target)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from fulltilt.core.algorithm import Metrics
 from fulltilt.core.experience import Transitions
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import epsilon_greedy, pick
-from fulltilt.maths.values import relative_error
+from fulltilt.maths.values import critic_metrics
 from fulltilt.nets.heads import Critics
 from fulltilt.nets.mlp import MLP
 
@@ -54,7 +54,6 @@ def double_q_loss(
     def loss(table: Float[Array, "member batch choice"]) -> tuple[Array, Metrics]:
         q = pick(table, chooser.actions.to_choice(batch.action)[None])
         error = optax.huber_loss(q - target[None]).mean(1).sum()
-        relative = relative_error(q, target)
-        return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
+        return error, critic_metrics(error, q, target)
 
     return loss

@@ -15,7 +15,7 @@ from fulltilt.core.experience import TimeStep, Transitions
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import epsilon_greedy, pick
 from fulltilt.maths.schedules import annealed, linear
-from fulltilt.maths.values import relative_error
+from fulltilt.maths.values import critic_metrics
 from fulltilt.nets.heads import ActionValues
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.optimiser import Trained, copy_if
@@ -106,8 +106,8 @@ class DQN(OffPolicy):
 
         def loss(net: ActionValues) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)
-            error, relative = self.errors(q, target).mean(), relative_error(q[None], target)
-            return error, {"critic_loss": error, "bellman_error": relative, "q": q.mean()}
+            error = self.errors(q, target).mean()
+            return error, critic_metrics(error, q[None], target)
 
         return self.descend(state, loss)
 

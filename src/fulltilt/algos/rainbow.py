@@ -23,7 +23,7 @@ from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import pick
 from fulltilt.maths.projection import project
 from fulltilt.maths.schedules import linear
-from fulltilt.maths.values import relative_error
+from fulltilt.maths.values import critic_metrics
 from fulltilt.nets.activations import relu
 from fulltilt.nets.noisy import Noisy, draw
 from fulltilt.nets.optimiser import Trained
@@ -168,9 +168,7 @@ class Rainbow(DQN):
                 wanted = project(chances, batch.reward, batch.discount, *net.support[:2])
                 losses = surprise = optax.softmax_cross_entropy(taken, wanted)
             return jnp.mean(weights * losses), {
-                "critic_loss": losses.mean(),
-                "bellman_error": relative_error(q[None], target),
-                "q": q.mean(),
+                **critic_metrics(losses.mean(), q[None], target),
                 PRIORITY: jnp.clip(surprise, 0, _LARGEST_LOSS) ** self.priority_exponent,
             }
 

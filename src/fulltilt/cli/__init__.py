@@ -1,9 +1,11 @@
 """The `fulltilt` command. Each subcommand parses, calls the Python interface and prints."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from fulltilt import __version__
 from fulltilt.core.errors import InputError, Interrupted, WorkerError, nearest
@@ -31,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command == "--version":
             print(f"fulltilt {__version__}")
         elif command in COMMANDS:
+            # `module:Name` may be a file in this folder. Coming last, it shadows nothing.
+            if any(re.fullmatch(r"(--[\w-]+=)?[\w.]+:[A-Za-z][\w./-]*", x) for x in arguments):
+                sys.path.append(str(Path.cwd()))
             return import_module(f"{__name__}.{command}").main(arguments) or 0
         else:
             raise InputError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import fulltilt as ft
 from fulltilt import algos
+from fulltilt.cli import parsing
 from fulltilt.cli.parsing import Parser, number, taken
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
@@ -24,12 +25,12 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         _algorithms(command).parse(
             [argument for argument in arguments if argument in ("-h", "--help")]
         )
-    algorithm = algos.named(arguments[0])
+    algorithm = parsing.algorithm(arguments[0])
 
     parser = Parser(command, description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
     parser.add_argument("source", metavar="SOURCE", help="An environment id, module:Id or a file.")
-    steps = "from iterations" if hasattr(algorithm, "iterations") else settings.DEFAULT_STEPS
+    steps = f"{settings.DEFAULT_STEPS}, or a planner's iterations"
     parser.add_argument("--steps", type=number, metavar="N", help=f"{STEPS.help} Default: {steps}.")
     parser.add_argument("--seed", type=number, metavar="N", help=f"{SEED.help} Default: 0.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
@@ -71,7 +72,7 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
 
 def parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     """As keywords for the Python interface."""
-    algorithm, given = algos.named(arguments[0]), parser.parse(arguments[1:])
+    algorithm, given = parsing.algorithm(arguments[0]), parser.parse(arguments[1:])
     if "over" in given:
         given["over"] = _swept(given["over"], algorithm, given)
     chosen = taken(given, algorithm)
@@ -112,7 +113,8 @@ def _value(text: str, kind: Any) -> Any:
 
 
 def _inherited(folder: str | None, algorithm: type) -> dict[str, Any]:
-    earlier = vars(ft.load(folder).algo) if folder else {}
+    own = None if algorithm.__module__.startswith(algos.__name__) else algorithm
+    earlier = vars(ft.load(folder, algo=own).algo) if folder else {}
     return {f.name: earlier[f.name] for f in settings.fields(algorithm) if f.name in earlier}
 
 
@@ -125,6 +127,8 @@ def _algorithms(command: str) -> Parser:
         epilog=f"algorithms:\n{listing}\n\n`fulltilt {command} ALGO --help` lists every flag.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("ALGO", default=None, help="The algorithm. It comes first.")
+    parser.add_argument(
+        "ALGO", default=None, help="One of those below, or module:Class. It comes first."
+    )
     parser.add_argument("SOURCE", default=None, help="An environment id, module:Id or a file.")
     return parser

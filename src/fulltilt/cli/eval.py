@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, number
+from fulltilt.cli.parsing import Parser, number, taken_run
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -20,14 +20,15 @@ def main(arguments: Sequence[str]) -> None:
         "--max-steps": "Cut an episode here. Default: the time limit, or 30000 if there is none.",
     }.items():
         parser.add_argument(flag, type=number, metavar="N", help=text)
-    parser.add_flags(best="Use the best policy, not the latest.", json="Print the result as JSON.")
+    parser.add_run()
+    parser.add_flags(json="Print the result as JSON.")
     given = parser.parse(arguments)
 
-    path, best, as_json = given.pop("path"), given.pop("best", False), given.pop("json", False)
+    as_json = given.pop("json", False)
     # An environment may print, and standard output is for the result alone.
     with contextlib.redirect_stdout(sys.stderr):
-        run = ft.load(path)
-        result = ft.evaluate(run.best() if best else run, **given)
+        run = taken_run(given)
+        result = ft.evaluate(run, **given)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
         return

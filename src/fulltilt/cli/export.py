@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser
+from fulltilt.cli.parsing import Parser, taken_run
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("export")
     parser.add_argument("path", metavar="DIR", help="The run folder.")
     parser.add_argument("--out", metavar="FILE.onnx", help="Default: policy.onnx in the folder.")
-    parser.add_flags(best="Use the best policy, not the latest.")
+    parser.add_run()
     given = parser.parse(arguments)
 
-    run, out = ft.load(given["path"]), given.get("out", Path(given["path"], "policy.onnx"))
-    ft.export(run.best() if "best" in given else run, out)
+    out = given.get("out", Path(given["path"], "policy.onnx"))
+    ft.export(taken_run(given), out)
     print(f"Wrote {out}")

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, taken
+from fulltilt.cli.parsing import Parser, opened, taken
 from fulltilt.cli.report import print_list
 from fulltilt.core import settings
 from fulltilt.data.reading import Reading
@@ -23,13 +23,13 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("ope")
     parser.add_argument("paths", metavar="DIR", nargs="+", help="Run folders.")
     parser.add_argument("data", metavar="FILE", help="The log, best of episodes not trained on.")
-    parser.add_flags(best="Use each run's best policy.", json="Print the result as JSON.")
+    parser.add_run()
+    parser.add_flags(json="Print the result as JSON.")
     parser.add_settings("the estimate", settings.fields(Estimating))
     parser.add_reading()
     given = parser.parse(arguments)
 
-    runs = [ft.load(path) for path in given["paths"]]
-    runs = [run.best() for run in runs] if "best" in given else runs
+    runs = [opened(path, given) for path in given["paths"]]
     reading = taken(given, Reading)
     data = ft.Dataset.load(given["data"], **reading) if reading else given["data"]
     reports = ft.estimate(runs, data, **taken(given, Estimating))

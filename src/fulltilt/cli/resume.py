@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, number
+from fulltilt.cli.parsing import Parser, algorithm, number
 from fulltilt.cli.report import print_ending, print_group
 from fulltilt.core import settings
 from fulltilt.groups.grid import AT_ONCE
@@ -20,6 +20,10 @@ def main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--source", help="The source again, if it has moved or was module:Id.")
     parser.add_argument("--env", metavar="ID", help="Where to evaluate, if that was module:Id.")
+    parser.add_argument(
+        "--offline-data", metavar="FILE", help="The mixed dataset, if it has moved."
+    )
+    parser.add_algo()
     parser.add_flags(quiet="Show no progress.")
     parser.add_argument("--cluster", metavar="ADDRESS", help="The Ray cluster, if the run had one.")
     changeable = [
@@ -30,8 +34,10 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_settings("options of the engine", [*changeable, *settings.fields(Limits)])
     parser.add_argument("--at-once", type=number, metavar="N", help=AT_ONCE.help)
     given = parser.parse(arguments)
+    given["algo"] = algorithm(given["algo"]) if "algo" in given else None
     if RunFolder(given["path"]).group.exists():
-        return print_group(ft.Group(given.pop("path")).resume(**given))
+        group = ft.Group(given.pop("path"), algo=given.pop("algo"))
+        return print_group(group.resume(**given))
     if "at_once" in given:
         parser.error(f"--at-once is for a group, and {given['path']} holds none")
     with own_ending():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser
+from fulltilt.cli.parsing import Parser, taken_run
 from fulltilt.core import settings
 from fulltilt.runs.watching import Watching
 
@@ -14,11 +14,11 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("path", metavar="DIR", help="The run folder.")
     parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
     parser.add_argument("--out", metavar="FILE", help="A .gif or .webp. Default: play.gif in DIR.")
-    parser.add_flags(best="Use the best policy, not the latest.")
+    parser.add_run()
     parser.add_settings("the film", settings.fields(Watching))
     given = parser.parse(arguments)
 
-    path = given.pop("path")
-    run, out = ft.load(path), given.setdefault("out", Path(path, "play.gif"))
-    earned = ft.watch(run.best() if given.pop("best", False) else run, **given)
+    out = given.setdefault("out", Path(given["path"], "play.gif"))
+    run = taken_run(given)
+    earned = ft.watch(run, **given)
     print(f"Wrote {out}, in which the policy earns {earned:,.1f}.")

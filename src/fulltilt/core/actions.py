@@ -56,7 +56,12 @@ class ActionSpec:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        return cls(**{name: tuples(value) for name, value in data.items()})
+        spec = cls(**{name: tuples(value) for name, value in data.items()})
+        rebuilt, labelled = cls.of(spec.space()), tuple(map(len, spec.labels))
+        same = (rebuilt.kind, rebuilt.shape) == (spec.kind, spec.shape)
+        if not same or (labelled and labelled != spec.counts):
+            raise ValueError("its actions contradict themselves")
+        return spec
 
     @property
     def size(self) -> int:

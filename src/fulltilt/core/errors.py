@@ -3,6 +3,12 @@
 import difflib
 from collections.abc import Iterable
 
+# What Python raises when a value from a file has another type, size or shape than it should.
+MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError),
+    *(ArithmeticError, AssertionError, RecursionError, MemoryError),
+)
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the remedy."""

@@ -1,25 +1,20 @@
 """Spreading a batch over the devices that an update is being compiled for."""
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fulltilt.core.context import Scope, holding
 
 AXIS = "batch"
 
 _mesh = contextvars.ContextVar[Mesh | None]("mesh", default=None)
 
 
-@contextlib.contextmanager
-def over(mesh: Mesh | None) -> Iterator[None]:
-    token = _mesh.set(mesh)
-    try:
-        yield
-    finally:
-        _mesh.reset(token)
+def over(mesh: Mesh | None) -> Scope:
+    return holding(_mesh, mesh)
 
 
 def spread(batch: Any, axis: int = 0) -> Any:

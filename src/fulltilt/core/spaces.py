@@ -108,12 +108,20 @@ class ObservationSpec:
 
     @classmethod
     def of(cls, space: spaces.Space) -> Self:
-        return cls(tuple(_parts(space, ())))
+        if not (parts := _parts(space, ())):
+            raise InputError(
+                "The observation is an empty Dict or Tuple. Give it at least one array."
+            )
+        return cls(tuple(parts))
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         parts = (Part(**{k: tuples(v) for k, v in part.items()}) for part in data["parts"])
-        return cls(tuple(parts), tuples(data.get("columns", [])))
+        spec = cls(tuple(parts), tuples(data.get("columns", [])))
+        spec.join(spec.empty(0))
+        if spec.columns and sum(width for _, width in spec.columns) != spec.size:
+            raise ValueError("its columns do not add up to an observation")
+        return spec
 
     @property
     def size(self) -> int:

@@ -96,6 +96,8 @@ class Dataset:
             fields = transitions(readers.read(found, how), how)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
+        except MemoryError as error:
+            raise InputError(f"{path}: memory ran out. Use fewer episodes.") from error
         return cls(**fields, path=found.resolve(), reading=how.given())
 
     def __len__(self) -> int:

@@ -10,6 +10,8 @@ JSON_LINE_BYTES = 256_000_000
 NESTING = 16
 # Compressed text may grow to this many times its size, once it is past the floor.
 EXPANSION, EXPANSION_FLOOR = 200, 64_000_000
+# The same for an array. This is twice what gzip can reach.
+ARRAY_EXPANSION = 2_000
 
 
 def require(amount: int, limit: int, what: str, remedy: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gzip
+import lzma
 import os
 import re
 import zipfile
@@ -21,6 +22,10 @@ from fulltilt.data.tables.table import Table
 from fulltilt.data.tables.text import Text
 
 _SHARDS = r"[^._].*\.(csv|tsv|json|jsonl|ndjson|parquet|pq|arrow|feather)(\.gz)?"
+_OF_DECODERS = (
+    *(OSError, EOFError, UnicodeError, NotImplementedError),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
+)
 _ANY_FORMAT = {
     "action_kind",
     "action_count",
@@ -46,9 +51,9 @@ def read(path: Path, reading: Reading) -> Log:
             return _read_folder(path, reading) if path.is_dir() else _read(path, reading, stack)
     except PermissionError as error:
         raise InputError(f"it cannot be opened ({error}). Check its permissions.") from error
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+    except _OF_DECODERS as error:
         raise InputError(
-            f"the file is damaged or cut short ({error}). Save or download it again."
+            f"the file is damaged or cut short ({error!s:.200}). Save or download it again."
         ) from error
 
 

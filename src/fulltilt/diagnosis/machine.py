@@ -14,6 +14,7 @@ import psutil
 
 from fulltilt.core import processor
 from fulltilt.core.errors import counted
+from fulltilt.core.extras import install_command
 from fulltilt.diagnosis.gpus import Gpu, Gpus
 from fulltilt.engine import backend, native, timings
 from fulltilt.engine.program import Program
@@ -89,7 +90,7 @@ def findings(load: Load) -> list[str]:
             for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES")
             if os.environ.get(name) in ("cpu", "", "-1")
         ]
-        remedy = "Install its CUDA build from fulltilt's folder: pip install '.[cuda]'"
+        remedy = f"Install its CUDA build: {install_command('cuda')}"
         remedy = f"{hiding[0]}. Unset that." if hiding else remedy
         found.append(f"The machine has {load.gpus[0].name}, which JAX cannot see. {remedy}")
     if (quota := processor.quota()) < cores:

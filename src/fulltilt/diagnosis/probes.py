@@ -12,8 +12,8 @@ from jaxtyping import Array
 from fulltilt.core.algorithm import FromAll, FromReplay
 from fulltilt.engine import accounting, timings
 from fulltilt.engine.fused import FusedLoop
+from fulltilt.engine.keys import Stream, key_for
 from fulltilt.engine.loop import Loop
-from fulltilt.engine.program import Stream, key_for
 from fulltilt.engine.session import Session
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
@@ -96,12 +96,8 @@ def updating(loop: Loop) -> float:
     for index, stage in enumerate(program.schedule.plan.stages):
         if not isinstance(stage, FromReplay) or isinstance(stage, FromAll):
             return 0.0
-
-        def update(state: Any, batch: Any, counter: Array, index: int = index) -> Any:
-            return program.step(index, state, batch, np.uint32(0), counter)[0]
-
-        batch = timings.zeros(program.batch_shapes(index))
-        seconds = _in_a_loop(loop.device, update, loop.learner.state, batch)
+        state = loop.learner.state
+        seconds = timings.of_update(loop.device, program, index, state, timings.typical)
         total += float(program.schedule.rate(stage)) * seconds
     return total
 

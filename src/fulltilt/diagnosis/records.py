@@ -21,7 +21,7 @@ _LOOKS, _SECONDS_BETWEEN_LOOKS = 4, 0.25
 
 
 def diagnose(folder: RunFolder) -> Diagnosis:
-    record, summary = folder.read_config(), folder.read_summary()
+    record, summary = folder.read_config(), folder.read_progress()
     config = program = None
     # Without a class of the user's own, the phases can still be read.
     with contextlib.suppress(InputError):

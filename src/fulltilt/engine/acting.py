@@ -11,7 +11,8 @@ from jaxtyping import Array
 from fulltilt.core.errors import diverged
 from fulltilt.core.experience import Rollout
 from fulltilt.engine import backend, to_numpy
-from fulltilt.engine.program import Program, Stream, key_for
+from fulltilt.engine.keys import Stream, key_for
+from fulltilt.engine.program import Program
 
 # Above this many multiplications a step, XLA's fixed cost no longer matters.
 _MOST_WORK_FOR_NUMPY = 4_000_000

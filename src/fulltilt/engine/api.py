@@ -8,6 +8,7 @@ from fulltilt.engine import starting
 from fulltilt.engine.call import Call
 from fulltilt.engine.request import Request, Resumption
 from fulltilt.engine.session import Callback
+from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Kernels, Limits, Options, Precision, Side
 from fulltilt.runs.progress import Display
@@ -110,7 +111,7 @@ def resume(
     steps: int | None = None,
     source: Any = None,
     env: Any = None,
-    algo: Algorithm | None = None,
+    algo: GivenAlgorithm = None,
     offline_data: Any = None,
     callback: Callback | None = None,
     quiet: bool = False,
@@ -124,7 +125,8 @@ def resume(
 
     A folder cannot name code, so give `source`, `env` and `algo` again if they were functions,
     objects, `module:Id` or a class of your own, and `offline_data` if it was not from a file.
-    For the same reason, give the address of a `cluster` again.
+    For the same reason, give the address of a `cluster` again. A class is given the recorded
+    settings, and an instance keeps its own.
     """
     given = Resumption(steps, source, env, algo, offline_data, device, cluster, kernels)
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)

@@ -160,7 +160,8 @@ def require_memory(program: Program, data: Ring | None, available: int) -> None:
     if not offline and plan.uses_replay:
         size = replay_bytes(program)
         available = memory.available_bytes() if program.compress else available
-        remedy = f"Lower buffer_size to {buffer_that_fits(program, available):,} or less."
-        memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
+        if size > available:
+            remedy = f"Lower buffer_size to {buffer_that_fits(program, available):,} or less."
+            memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
     state = trees.size_in_bytes(program.state_shapes)
     memory.require(state, available, "The networks' state", "Lower hidden.")

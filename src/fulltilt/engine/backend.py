@@ -15,6 +15,7 @@ from jaxlib import xla_client
 from fulltilt.core import memory, processor
 from fulltilt.core.cache import private_cache
 from fulltilt.core.errors import InputError
+from fulltilt.core.extras import install_command
 
 _CACHE_BYTES = 2_000_000_000
 _CPU_OPTIONS: dict[str, Any] = {
@@ -70,8 +71,8 @@ def find_devices(name: str) -> list[Any]:
         return jax.devices(None if name == "auto" else name)
     except RuntimeError as error:
         raise InputError(
-            "JAX sees no GPU. Use --device cpu, or install its CUDA build from fulltilt's folder: "
-            "pip install '.[cuda]'"
+            "JAX sees no GPU. Use --device cpu, or install its CUDA build: "
+            + install_command("cuda")
         ) from error
 
 

@@ -10,7 +10,8 @@ from jaxtyping import Array
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import Parts
-from fulltilt.engine.program import Learner, Program, Seen, Stream, key_for
+from fulltilt.engine.keys import Stream, key_for
+from fulltilt.engine.program import Learner, Program, Seen
 from fulltilt.envs.jax_env import Batched, JaxEnv, Timed, where_rows
 
 

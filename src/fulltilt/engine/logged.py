@@ -12,6 +12,7 @@ from fulltilt.core.algorithm import FromEpisodes, FromReplay
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import backend
+from fulltilt.engine.keys import sampling_key
 from fulltilt.engine.program import Program
 from fulltilt.maths.returns import returns_to_go
 from fulltilt.replay import sampling
@@ -51,7 +52,7 @@ class Chunks:
 
     def __init__(self, program: Program, ring: Ring, most: int = _CHUNK_UPDATES) -> None:
         self._program, self._rows, self._stages = program, ring.rows, _stages(program)
-        one = jax.eval_shape(functools.partial(program.batches, 0, np.uint32(0)), ring)
+        one = jax.eval_shape(lambda x: self._gather(x.rows, self._one(x, np.uint32(0), 0)), ring)
         self.length = max(1, min(most, _CHUNK_BYTES // trees.size_in_bytes(one)))
         self.shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self.length, *x.shape), x.dtype), one
@@ -65,9 +66,18 @@ class Chunks:
 
     def __call__(self, seed: int, number: int) -> list[Any]:
         picks = self._pick(self._light, np.uint32(seed), np.int32(number * self.length))
-        stages = zip(jax.device_get(picks), self._stages, strict=True)
-        return [sampling.gather(self._rows, picked, stage) for picked, stage in stages]
+        return self._gather(self._rows, jax.device_get(picks))
+
+    def _gather(self, rows: Rows, picks: list[sampling.Picks]) -> list[Any]:
+        return [sampling.gather(rows, *pair) for pair in zip(picks, self._stages, strict=True)]
 
     def _picks(self, ring: Ring, seed: Array, first: Array) -> list[sampling.Picks]:
-        picks = functools.partial(self._program.picks, seed=seed, data=ring)
-        return jax.lax.map(picks, first + jnp.arange(self.length))
+        return jax.lax.map(lambda i: self._one(ring, seed, i), first + jnp.arange(self.length))
+
+    def _one(self, ring: Ring, seed: Any, iteration: Any) -> list[sampling.Picks]:
+        """What each stage would sample from the dataset if that were on the device."""
+        history = self._program.schedule.plan.history
+        return [
+            sampling.pick(ring, x, history, x.batch_size, sampling_key(seed, index, iteration))
+            for index, x in enumerate(self._stages)
+        ]

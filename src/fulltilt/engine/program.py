@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import enum
 import functools
 import math
 from collections.abc import Iterator
@@ -29,6 +28,8 @@ from fulltilt.core.algorithm import (
 )
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.spaces import Parts
+from fulltilt.engine.encoding import encoded
+from fulltilt.engine.keys import Stream, key_for, sampling_key, update_key
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
@@ -37,23 +38,6 @@ from fulltilt.replay import sampling, sequences
 from fulltilt.replay.ring import Ring, Rows
 from fulltilt.replay.sequences import SequenceRing, Unrolls
 from fulltilt.runs import trees
-
-
-class Stream(enum.IntEnum):
-    INIT, ACT, START, STEP, RESET = range(5)
-    # Stage i samples from STAGES + 2 * i, and updates with the stream after that.
-    STAGES = 5
-
-
-def key_for(seed: Array, stream: int, counter: Any = 0) -> PRNGKeyArray:
-    """Keys come from counters, not from earlier keys, so a run can be cut anywhere.
-
-    Philox is built to give unrelated numbers for any two keys, so the counters need no hashing.
-    Unlike JAX's default generator, it compiles to straight code on a CPU.
-    """
-    spaced = np.uint32(stream * 0x9E3779B9 % 2**32)
-    words = jnp.stack([seed + spaced, jnp.asarray(counter, jnp.uint32)])
-    return jax.random.wrap_key_data(words, impl="philox4x32")
 
 
 class Totals(NamedTuple):
@@ -191,23 +175,10 @@ class Program:
                 learner = self._run_stage(index, learner, given)
         return learner._replace(iteration=learner.iteration + 1)
 
-    def picks(self, iteration: Any, seed: Any, data: Ring) -> list[sampling.Picks]:
-        """What each stage samples in one iteration on a dataset."""
-        plan, stages = self.schedule.plan, list[Any](self.schedule.plan.stages)
-        keys = [key_for(seed, Stream.STAGES + 2 * i, iteration) for i in range(len(stages))]
-        return [
-            sampling.pick(data, stage, plan.history, stage.batch_size, key)
-            for stage, key in zip(stages, keys, strict=True)
-        ]
-
-    def batches(self, iteration: Any, seed: Any, data: Ring) -> list[Any]:
-        stages = zip(self.picks(iteration, seed, data), self.schedule.plan.stages, strict=True)
-        return [sampling.gather(data.rows, *pair) for pair in list[Any](stages)]
-
     def sample(self, index: int, replay: Any, data: Any, seed: Any, counter: Any) -> Any:
         """A stage's batch from replay, a dataset or both, and the slots that it came from."""
         stage: Any = self.schedule.plan.stages[index]
-        key = key_for(seed, Stream.STAGES + 2 * index, counter)
+        key = sampling_key(seed, index, counter)
 
         def draw(ring: Ring, size: int, key: Array) -> tuple[Any, Array]:
             return sampling.sample(ring, stage, self.schedule.plan.history, size, key)
@@ -228,8 +199,8 @@ class Program:
         """One call of a stage, on observations as they are stored. Last come any new priorities."""
         stage = self.schedule.plan.stages[index]
         with self._as_learning():
-            key = key_for(seed, Stream.STAGES + 2 * index + 1, counter)
-            state, metrics = stage.update(state, self._encoded(stage, batch), key)
+            batch = encoded(self.task.observations, stage, batch)
+            state, metrics = stage.update(state, batch, update_key(seed, index, counter))
         return state, {k: v for k, v in metrics.items() if k != PRIORITY}, metrics.get(PRIORITY)
 
     @contextlib.contextmanager
@@ -247,24 +218,6 @@ class Program:
             return self._as_learning()
         alone = self.kernels and dataclasses.replace(self.kernels, threads=1)
         return library.using(alone if self.task.observations.has_image else None)
-
-    def _encoded(self, stage: FromReplay | FromRollout, batch: Any) -> Any:
-        spec = self.task.observations
-        if isinstance(stage, FromSequences):
-            seen, led_to = sharding.spread((batch.observation, batch.next_observation), axis=1)
-            batch = batch._replace(observation=seen, next_observation=led_to)
-            return batch.sequences(spec, stage.burn_in)
-        if isinstance(stage, FromAll):
-            seen, led_to = map(spec.encode, (batch.observation, batch.next_observation))
-            return batch._replace(observation=seen, next_observation=led_to)
-        batch = sharding.spread(batch, axis=isinstance(stage, FromRollout))
-        if isinstance(stage, FromEpisodes):
-            return batch._replace(observation=spec.encode(batch.observation))
-        if isinstance(stage, FromReplay):
-            seen, next_seen = map(spec.encode_history, (batch.observation, batch.next_observation))
-            return batch._replace(observation=seen, next_observation=next_seen)
-        step = batch.step._replace(observation=spec.encode(batch.step.observation))
-        return batch._replace(step=step, next_observation=spec.encode(batch.next_observation))
 
     def _run_stage(self, index: int, learner: Learner, given: Any) -> Learner:
         stage, replay, seed = self.schedule.plan.stages[index], learner.replay, learner.seed

@@ -7,6 +7,7 @@ from typing import Any, Self
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.core.settings import checked
+from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
 
 
@@ -64,7 +65,7 @@ class Resumption:
     steps: int | None = None
     source: Any = None
     env: Any = None
-    algo: Algorithm | None = None
+    algo: GivenAlgorithm = None
     offline_data: Any = None
     device: Device | None = None
     cluster: str | None = None

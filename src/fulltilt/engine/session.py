@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from fulltilt.core.errors import Interrupted, diverged
 from fulltilt.engine import accounting
 from fulltilt.engine.interrupts import Interrupts
@@ -132,7 +134,8 @@ class Session:
                 stop = "stopped improving"
         row = self.recorder.log(self._counts(), values)
         self.display.record(row)
-        if self.callback and self.callback(row) is True:
+        answer = self.callback and self.callback(row)
+        if answer is True or answer is np.True_:
             stop = "stopped by the callback"
         return stop
 

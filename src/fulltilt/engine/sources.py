@@ -93,7 +93,7 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
     algo = algo.for_episodes_of(source.time_limit)
     plan = algo.plan()
     if source.game and algo.presets and algo == type(algo)():
-        presets = ", ".join(name for name in algo.presets if not name.startswith("zoo"))
+        presets = "atari" if "atari" in algo.presets else ", ".join(algo.presets)
         note(f"{name}'s defaults suit small tasks. For Atari, use --preset ({presets}).")
     if source.count not in (None, plan.num_envs):
         if plan.num_envs != getattr(type(algo), "num_envs", None):

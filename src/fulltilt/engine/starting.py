@@ -13,7 +13,7 @@ from fulltilt.engine.request import Request, Resumption
 from fulltilt.engine.session import Session
 from fulltilt.engine.sources import Source
 from fulltilt.envs.workers.cluster import LOCAL
-from fulltilt.runs.config import Config, Origin
+from fulltilt.runs.config import Config, Origin, algorithm_to_json
 from fulltilt.runs.options import STEPS
 from fulltilt.runs.progress import Display
 from fulltilt.runs.run import read_config, recorded_id
@@ -45,9 +45,12 @@ def begin(call: Call, request: Request, total: int | None = None) -> Session:
 
 def reopen(call: Call, given: Resumption) -> Session:
     assert call.folder is not None
-    call.folder.read_config()
+    record = call.folder.read_config()
     call.enter_context(call.folder.locked())
     config, source, env = read_config(call.folder, given.algo), given.source, given.env
+    for name, now in algorithm_to_json(config.algo)["settings"].items() if given.algo else ():
+        if (then := record["settings"].get(name, now)) != now:
+            call.display.warn(f"{name} was {then} and is now {now}, as the algorithm given has it.")
     if given.steps is not None:
         config = dataclasses.replace(config, steps=checked("steps", given.steps, int, STEPS))
     with call.clock.phase("compile"):

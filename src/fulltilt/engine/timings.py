@@ -16,7 +16,10 @@ from fulltilt.core import processor
 from fulltilt.core.cache import private_cache
 from fulltilt.core.errors import InputError
 from fulltilt.engine import backend
+from fulltilt.engine.program import Program
 from fulltilt.runs import files
+
+Timer = Callable[[Callable[[], Any]], float]
 
 _SECONDS_A_TURN, _TURNS = 0.03, 3
 
@@ -44,7 +47,7 @@ def in_a_loop(
     body: Callable[[Any, Any, Array], Any],
     start: Any,
     given: Any,
-    timer: Callable[[Callable[[], Any]], float] = of_call,
+    timer: Timer = of_call,
 ) -> float:
     """The seconds of `carried = body(carried, given, index)` inside a compiled loop."""
 
@@ -56,6 +59,17 @@ def in_a_loop(
     once = of_call(lambda: compiled(start, given, np.int32(1)), turns=1)
     count = 1 + int(_SECONDS_A_TURN / once)
     return timer(lambda: compiled(start, given, np.int32(count))) / count
+
+
+def of_update(
+    device: Any, program: Program, index: int, state: Any, timer: Timer = of_call
+) -> float:
+    """The seconds of one call of a stage, on a given batch."""
+
+    def update(state: Any, batch: Any, counter: Array) -> Any:
+        return program.step(index, state, batch, np.uint32(0), counter)[0]
+
+    return in_a_loop(device, update, state, zeros(program.batch_shapes(index)), timer)
 
 
 def zeros(shapes: Any) -> Any:
@@ -71,7 +85,6 @@ def cached(work: object, measure: Callable[[], float]) -> float:
     with contextlib.suppress(InputError), files.reading(path):
         return float(files.read_json(path)["seconds"])
     seconds = measure()
-    with contextlib.suppress(InputError, OSError):
-        path.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(InputError):
         files.write_json(path, {"seconds": seconds})
     return seconds

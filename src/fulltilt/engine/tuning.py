@@ -11,7 +11,8 @@ import numpy as np
 from fulltilt.core import processor
 from fulltilt.core.errors import counted
 from fulltilt.engine import acting, arithmetic, backend, native, timings
-from fulltilt.engine.program import Program, Stream, key_for
+from fulltilt.engine.keys import Stream, key_for
+from fulltilt.engine.program import Program
 from fulltilt.engine.staffing import Note
 from fulltilt.runs.options import Options
 
@@ -116,22 +117,12 @@ def _told(work: str, found: dict[Place, float], best: Place) -> str:
 
 
 def _update_seconds(program: Program, index: int, place: Place) -> float:
-    shapes = (program.state_shapes, program.batch_shapes(index))
-
-    def update(state: Any, batch: Any, counter: Any) -> Any:
-        return program.step(index, state, batch, np.uint32(0), counter)[0]
-
     def measure() -> float:
         device = place._replace(threads=native.threads_for_xla(program, place.threads)).device
-        return timings.in_a_loop(device, update, *timings.zeros(shapes))
+        return timings.of_update(device, program, index, timings.zeros(program.state_shapes))
 
-    work = (
-        "update",
-        _identity(program, place),
-        arithmetic.of_stage(program.plain, index),
-        shapes[1],
-    )
-    return timings.cached(work, measure)
+    size = (arithmetic.of_stage(program.plain, index), program.batch_shapes(index))
+    return timings.cached(("update", _identity(program, place), *size), measure)
 
 
 def _action_seconds(program: Program, place: Place) -> float:

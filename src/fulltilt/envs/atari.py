@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.extras import install_command
 from fulltilt.core.spaces import Parts
 from fulltilt.envs.atari_scores import RANDOM_AND_HUMAN
 from fulltilt.envs.simulators import Outcome
@@ -38,7 +39,7 @@ class Game:
             from ale_py import roms
         except ImportError as error:
             raise InputError(
-                f"{env_id} needs Atari. Install it from fulltilt's folder: pip install '.[atari]'"
+                f"{env_id} needs Atari. Install it: {install_command('atari')}"
             ) from error
         known = {f"ALE/{rom.title().replace('_', '')}-v5": rom for rom in roms.get_all_rom_ids()}
         if (rom := known.get(env_id.removeprefix("ale_py:"))) is None:

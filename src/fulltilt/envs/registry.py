@@ -9,6 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.extras import install_command
 
 
 def make(env_id: str, **arguments: Any) -> gym.Env:
@@ -18,7 +19,7 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
     except gym.error.DependencyNotInstalled as error:
         remedy = str(error)
         if "mujoco" in remedy.lower():
-            remedy = "Install MuJoCo from fulltilt's folder: pip install '.[mujoco]'"
+            remedy = f"Install MuJoCo: {install_command('mujoco')}"
         raise InputError(f"{env_id} needs a package that is not installed. {remedy}") from error
     except ImportError as error:
         raise InputError(

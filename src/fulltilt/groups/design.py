@@ -17,7 +17,7 @@ from fulltilt.engine.request import Request, Resumption
 from fulltilt.engine.sources import Source
 from fulltilt.groups.grid import Grid, Member
 from fulltilt.runs import config
-from fulltilt.runs.config import Origin
+from fulltilt.runs.config import GivenAlgorithm, Origin
 from fulltilt.runs.options import Options
 from fulltilt.runs.run import Run
 
@@ -86,7 +86,7 @@ class Design:
             if origin.path and isinstance(found[name], str | os.PathLike):
                 found[name] = dataclasses.replace(origin, path=str(Path(found[name]).resolve()))
         request = Request(
-            given.algo or config.algorithm_from_json(data),
+            config.algorithm_from_json(data, given.algo),
             options=Options(**data["options"]),
             steps=data["planned_steps"],
             start_from=data["start_from"],
@@ -99,9 +99,11 @@ class Design:
         return self.request.changed(**member.changes, seed=member.seed)
 
 
-def changed_settings(algo: Algorithm | None, member: Member) -> Algorithm | None:
+def changed_settings(algo: GivenAlgorithm, member: Member) -> GivenAlgorithm:
+    if not isinstance(algo, Algorithm):
+        return algo
     changes = {name: x for name, x in member.changes.items() if hasattr(algo, name)}
-    return algo and dataclasses.replace(algo, **changes)
+    return dataclasses.replace(algo, **changes)
 
 
 def _open(source: Any, options: Options, stack: contextlib.ExitStack) -> Source:

@@ -50,5 +50,5 @@ class GroupFolder:
 
 def latest_summary(folder: RunFolder) -> dict[str, Any]:
     with contextlib.suppress(InputError):
-        return folder.read_summary()
+        return folder.read_progress()
     return {"steps": 0, "status": "not begun"}

@@ -9,14 +9,14 @@ from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Kernels, Limits
 
 if TYPE_CHECKING:
-    from fulltilt.core.algorithm import Algorithm
+    from fulltilt.runs.config import GivenAlgorithm
     from fulltilt.runs.run import Run
 
 
 class Group:
     """The runs that `sweep`, `--seeds` or `--sweep` made in a folder."""
 
-    def __init__(self, path: str | os.PathLike[str], *, algo: "Algorithm | None" = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, algo: "GivenAlgorithm" = None) -> None:
         """A group of an algorithm from outside the package needs `algo` again."""
         self._folder, self._algo = GroupFolder(RunFolder(path)), algo
         self.path = self._folder.root.path

@@ -65,7 +65,6 @@ class Job:
         }
         asked = dataclasses.replace(self.request, **files)
         if not call.folder.has_begun:
-            call.folder.clear_false_start()
             return starting.begin(call, asked, self.total)
         algo = asked.algo if self.brings_algo else None
         given = Resumption(

@@ -92,7 +92,7 @@ def _draw_phases(axes: Axes, settings: Sequence[_Setting]) -> None:
         with files.reading(setting.folders[0].summary):
             return float(np.mean([x["phase_seconds"][phase] for x in summaries[setting.label]]))
 
-    summaries = {x.label: [folder.read_summary() for folder in x.folders] for x in settings}
+    summaries = {x.label: [folder.read_progress() for folder in x.folders] for x in settings}
     rows, left = np.arange(len(settings)), np.zeros(len(settings))
     for phase, colour in zip((*PHASES, "overhead"), (*_COLOURS, "#555555"), strict=True):
         if (seconds := np.array([mean(x, phase) for x in settings])).any():

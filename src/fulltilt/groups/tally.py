@@ -35,6 +35,6 @@ class Tally:
         if time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READINGS and self._open:
             for name, folder in self._open.items():
                 with contextlib.suppress(InputError):
-                    self._steps[name] = min(self._totals[name], folder.read_summary()["steps"])
+                    self._steps[name] = min(self._totals[name], folder.read_progress()["steps"])
             self._display.update(sum(self._steps.values()))
             self._read_at = time.perf_counter()

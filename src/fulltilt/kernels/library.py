@@ -1,10 +1,9 @@
 """Calling the kernels, and the switch that tells networks to."""
 
-import contextlib
 import contextvars
 import ctypes
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from fulltilt.core import processor
+from fulltilt.core.context import Scope, holding
 from fulltilt.kernels import building
 
 # The work that repays a further thread, in operations of a matrix product.
@@ -66,14 +66,9 @@ class Native:
 _native = contextvars.ContextVar[Native | None]("native", default=None)
 
 
-@contextlib.contextmanager
-def using(native: Native | None) -> Iterator[None]:
+def using(native: Native | None) -> Scope:
     """For what is traced inside."""
-    token = _native.set(native)
-    try:
-        yield
-    finally:
-        _native.reset(token)
+    return holding(_native, native)
 
 
 def for_arrays(arrays: Sequence[Any]) -> Native | None:

@@ -31,6 +31,10 @@ def relative_error(q: Float[Array, "member batch"], target: Float[Array, " batch
     return jnp.mean((q - target[None]) ** 2) / (jnp.mean(target**2) + 1e-8)
 
 
+def critic_metrics(loss: Array, q: Float[Array, "member batch"], target: Array) -> dict[str, Array]:
+    return {"critic_loss": loss, "bellman_error": relative_error(q, target), "q": q.mean()}
+
+
 def unitless_mean(q: Array) -> Array:
     """The mean over the mean size, so that a weight on it does not depend on the reward's units."""
     return q.mean() / jax.lax.stop_gradient(jnp.maximum(jnp.abs(q).mean(), 1e-12))

@@ -1,16 +1,17 @@
 """The matrix product of a dense layer: the one place that knows about precision."""
 
-import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
+
+from fulltilt.core.context import Scope, holding
 
 # Below this size on any axis, rounding the operands costs more than the faster product saves.
 _SMALLEST_REDUCED = 128
@@ -19,14 +20,9 @@ _SLIM = 32
 _precision = contextvars.ContextVar("precision", default="float32")
 
 
-@contextlib.contextmanager
-def precision(name: str) -> Iterator[None]:
+def precision(name: str) -> Scope:
     """Trace large products as `float32`, or with `bfloat16` operands that are summed in float32."""
-    token = _precision.set(name)
-    try:
-        yield
-    finally:
-        _precision.reset(token)
+    return holding(_precision, name)
 
 
 def reduced() -> bool:

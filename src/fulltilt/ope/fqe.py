@@ -19,7 +19,7 @@ from fulltilt.core.algorithm import Task
 from fulltilt.data import episodes, storage
 from fulltilt.data.statistics import statistics
 from fulltilt.engine import backend
-from fulltilt.engine.program import key_for
+from fulltilt.engine.keys import key_for
 from fulltilt.maths.distributions import pick
 from fulltilt.maths.returns import returns_to_go
 from fulltilt.nets.mlp import MLP

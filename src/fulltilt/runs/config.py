@@ -7,16 +7,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fulltilt import __version__, algos
+from fulltilt.core import settings
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
-from fulltilt.core.spaces import ObservationSpec
+from fulltilt.core.spaces import ObservationSpec, tuples
 from fulltilt.data.dataset import Dataset
 from fulltilt.envs import varied
-from fulltilt.runs.options import Options
+from fulltilt.runs.options import SEED, STEPS, Options
 
 FORMAT = 1
+LOOPS = ("dataset", "compiled", "stepped", "actors")
+
+# A class is given the recorded settings. None means the algorithm that a folder names.
+GivenAlgorithm = Algorithm | type[Algorithm] | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,11 @@ class Origin:
     checksum: int | None = None
     # How the file was read: the keywords of `Dataset.load`.
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        texts = (self.name, self.id or "", self.path or "")
+        if not all(isinstance(x, str) for x in texts) or not isinstance(self.reading, dict):
+            raise TypeError(f"{self} is no origin")
 
     def load(self, moved_to: Any = None) -> Dataset:
         path = moved_to or self.path
@@ -77,26 +87,25 @@ class Config:
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], algo: Algorithm | None) -> Self:
+    def from_json(cls, data: dict[str, Any], algo: GivenAlgorithm) -> Self:
         require_format(data)
-        algo = algo or algorithm_from_json(data)
         task = Task(
             ObservationSpec.from_json(data["observations"]),
             ActionSpec.from_json(data["actions"]),
-            data["planned_steps"],
+            settings.checked("planned_steps", data["planned_steps"], int, STEPS),
         )
         if hints := data.get("planner_hints"):
             reward = varied.reward_of(data["source"]["id"])
             planning = Planning(reward, **{name: tuple(x) for name, x in hints.items()})
             task = dataclasses.replace(task, planning=planning)
         return cls(
-            algo,
+            algorithm_from_json(data, algo),
             task,
             Origin(**data["source"]),
             Origin(**data["evaluation"]) if data["evaluation"] else None,
-            data["loop"],
-            data["seed"],
-            data["steps"],
+            LOOPS[LOOPS.index(data["loop"])],
+            settings.checked("seed", data["seed"], int, SEED),
+            settings.checked("steps", data["steps"], int, STEPS),
             # A run from before there were kernels keeps its rounding.
             Options(**{"kernels": "plain", **data["options"]}),
             data["start"],
@@ -112,28 +121,40 @@ def require_format(data: dict[str, Any]) -> None:
         )
 
 
-def algorithm_from_json(data: dict[str, Any]) -> Algorithm:
-    if data["algorithm"] not in algos.CLASSES:
+def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorithm:
+    if isinstance(given, Algorithm):
+        return given
+    if given is None and data["algorithm"] not in algos.CLASSES:
         raise InputError(
             f"The run was made with {data['algorithm']}, and fulltilt never imports code that a "
-            "folder names. Open it in Python, and give the algorithm again with algo=."
+            "folder names. Give it again with --algo module:Class, or with algo= in Python."
         )
-    if data["settings"].get("encoder"):
-        raise InputError(
-            f"The run has an encoder of its own, {data['settings']['encoder']}, and fulltilt never "
-            "imports code that a folder names. Open it in Python, and give the algorithm again "
-            "with algo=."
-        )
-    return algos.named(data["algorithm"])(**data["settings"])
+    kind = given or algos.named(data["algorithm"])
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise InputError(f"algo is {kind!r}. Give an algorithm, or its class.")
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    declared = {field.name for field in settings.fields(kind)}
+    values = {name: tuples(value) for name, value in data["settings"].items()}
+    for name in values.keys() & defaults.keys() - declared:
+        if data["settings"][name] == _plain(defaults[name]):
+            del values[name]
+        elif isinstance(values[name], str) and not isinstance(defaults[name], str):
+            raise InputError(
+                f"The run has its own {name}, {values[name]}, and fulltilt never imports code that "
+                "a folder names. Open it in Python, and give the algorithm again with algo=."
+            )
+    return kind(**values)
 
 
 def algorithm_to_json(algo: Algorithm) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return [plain(item) for item in value]
-        if isinstance(value, bool | int | float | str | None):
-            return value
-        return getattr(value, "__qualname__", None) or repr(value)
+    values = {field.name: _plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}
+    return {"algorithm": algos.name_of(algo), "settings": values}
 
-    settings = {field.name: plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}
-    return {"algorithm": algos.name_of(algo), "settings": settings}
+
+def _plain(value: Any) -> Any:
+    """Code is recorded by its name alone."""
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return getattr(value, "__qualname__", None) or repr(value)

@@ -11,6 +11,7 @@ import numpy as np
 from fulltilt import __version__
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
+from fulltilt.core.extras import install_command
 from fulltilt.runs import files
 from fulltilt.runs.policy import Policy
 from fulltilt.runs.run import Run, as_run
@@ -27,9 +28,7 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
     try:
         import onnx
     except ImportError as error:
-        raise InputError(
-            "Export needs ONNX. Install it from fulltilt's folder: pip install '.[onnx]'"
-        ) from error
+        raise InputError(f"Export needs ONNX. Install it: {install_command('onnx')}") from error
     policy = as_run(run).policy
     policy.require_no_memory("Only a feed-forward policy can be exported.")
     model = _graph(policy).model(producer_name="fulltilt", producer_version=__version__)
@@ -42,8 +41,6 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
     }
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
     onnx.checker.check_model(model, full_check=True)
-    with files.writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(out) as temporary:
         temporary.write_bytes(model.SerializeToString())
 

@@ -1,8 +1,10 @@
 """Atomic writes, and files of plain arrays and JSON. Nothing is ever pickled."""
 
 import contextlib
+import csv
 import json
 import os
+import textwrap
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,9 +14,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fulltilt.core.errors import InputError
+from fulltilt.core.errors import MALFORMED, InputError
 
 Arrays = dict[str, np.ndarray]
+
+RESTORE = "Restore it from a copy of the run."
 
 
 @contextlib.contextmanager
@@ -35,6 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path, which takes the place of `path` only once it is whole on disk."""
     temporary = path.with_name(f".{path.name}.partial")
     with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield temporary
             with temporary.open("r+b") as file:
@@ -45,17 +50,17 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, remedy: str = RESTORE) -> Iterator[None]:
+    """Turn a failure to make sense of a file into a message that names it."""
     try:
         yield
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{path} is missing. Restore it from a copy of the run.") from None
-    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
-        raise InputError(
-            f"{path} is damaged or is not fulltilt's ({error}). Restore it from a copy of the run."
-        ) from error
+        raise InputError(f"{path} is missing. {remedy}") from None
+    except (*MALFORMED, OSError, csv.Error, safetensors.SafetensorError) as error:
+        reason = textwrap.shorten(str(error), 200) or type(error).__name__
+        raise InputError(f"{path} is damaged or is not fulltilt's ({reason}). {remedy}") from error
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
@@ -63,25 +68,28 @@ def write_json(path: Path, data: Mapping[str, Any]) -> None:
         temporary.write_text(json.dumps(data, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with reading(path):
+def read_json(path: Path, remedy: str = RESTORE) -> dict[str, Any]:
+    with reading(path, remedy):
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
 
 
 def write_arrays(path: Path, arrays: Arrays, facts: Mapping[str, Any]) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(facts)
-    metadata = {"facts": text, "crc32": _checksum(arrays, text)}
+    metadata = {"facts": text, "crc32": _checksum(arrays, text), "layout": _layout(arrays)}
     with replacing(path) as temporary:
         safetensors.numpy.save_file(arrays, temporary, metadata)
 
 
-def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
-    with reading(path), safetensors.safe_open(path, "numpy") as file:
+def read_arrays(path: Path, remedy: str = RESTORE) -> tuple[Arrays, dict[str, Any]]:
+    with reading(path, remedy), safetensors.safe_open(path, "numpy") as file:
         names, metadata = file.keys(), file.metadata()
         arrays = {name: file.get_tensor(name) for name in names}
         if _checksum(arrays, metadata["facts"]) != metadata["crc32"]:
             raise ValueError("its checksum is wrong")
+        # Older files have no such sum.
+        if metadata.get("layout") not in (None, _layout(arrays)):
+            raise ValueError("the names or the shapes of its arrays have changed")
         return arrays, json.loads(metadata["facts"])
 
 
@@ -96,3 +104,8 @@ def _checksum(arrays: Arrays, text: str) -> str:
     for name in sorted(arrays):
         checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, checksum)
     return f"{checksum:08x}"
+
+
+def _layout(arrays: Arrays) -> str:
+    described = sorted((name, array.dtype.name, array.shape) for name, array in arrays.items())
+    return f"{zlib.crc32(json.dumps(described).encode()):08x}"

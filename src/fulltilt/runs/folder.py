@@ -1,6 +1,7 @@
 """The run folder: where each file is, and who may write to it."""
 
 import contextlib
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -11,10 +12,13 @@ import filelock
 
 from fulltilt.core.errors import InputError
 from fulltilt.replay.frames import SEALED
-from fulltilt.runs import files
+from fulltilt.runs import files, metrics
+from fulltilt.runs.clock import PHASES
 
 # The second one is there for when the newest turns out to be damaged.
 CHECKPOINTS_KEPT = 2
+_FROM_CHECKPOINT = "`fulltilt resume` writes it again from the latest checkpoint."
+_TOTALS = ("steps", "updates", "wall_seconds", "peak_memory_bytes")
 
 
 class RunFolder:
@@ -32,6 +36,8 @@ class RunFolder:
         self._sound: set[str] = set()
 
     def require_unused(self) -> None:
+        if self._is_false_start():
+            self._clear()
         if self.config.exists() or self.group.exists():
             raise InputError(
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
@@ -55,19 +61,43 @@ class RunFolder:
         return files.read_json(self.config)
 
     def read_summary(self) -> dict[str, Any]:
-        """While a run trains, its progress is newer than its last checkpoint."""
+        """As of the latest checkpoint."""
+        return _summary_in(self.summary)
+
+    def read_progress(self) -> dict[str, Any]:
+        """While a run trains, this is newer than its summary."""
         with contextlib.suppress(InputError):
-            return files.read_json(self.progress)
-        return files.read_json(self.summary)
+            return _summary_in(self.progress)
+        return self.read_summary()
+
+    def read_policy(self) -> files.Arrays:
+        return files.read_arrays(self.policy, _FROM_CHECKPOINT)[0]
+
+    def read_best(self, note: Callable[[str], None]) -> tuple[files.Arrays | None, dict[str, Any]]:
+        """With what made it the best. A run can do without it."""
+        try:
+            return files.read_arrays(self.best_policy, "The run is opened without it.")
+        except InputError as error:
+            if self.best_policy.exists():
+                note(str(error))
+            return None, {}
 
     @property
     def has_begun(self) -> bool:
         return self.summary.exists() or bool(self._checkpoints())
 
-    def clear_false_start(self) -> None:
-        """What a process wrote that was killed before its first checkpoint, which is of step 0."""
-        if self.config.exists() and not self.has_begun and not self.policy.exists():
-            with self.locked(), files.writing(self.path):
+    def _is_false_start(self) -> bool:
+        """What a process left that was killed before its first checkpoint, which is of step 0."""
+        with contextlib.suppress(InputError):
+            ours = {"format", "algorithm", "versions"} <= files.read_json(self.config).keys()
+            logged = self.metrics.exists() and metrics.read(self.metrics)
+            return ours and not (logged or self.has_begun or self.policy.exists())
+        return False
+
+    def _clear(self) -> None:
+        with self.locked(), files.writing(self.path):
+            # It may have been a run that was just starting.
+            if self._is_false_start():
                 shutil.rmtree(self.checkpoints, ignore_errors=True)
                 self.metrics.unlink(missing_ok=True)
                 self.config.unlink()
@@ -101,7 +131,6 @@ class RunFolder:
         path = self.checkpoints / f"step-{steps:012d}.safetensors"
         sealed = [name for name in arrays if name.startswith(SEALED)]
         with files.writing(path):
-            self.checkpoints.mkdir(exist_ok=True)
             for name in sealed:
                 if name not in self._sound or not self._sealed(name).exists():
                     files.write_arrays(self._sealed(name), {name: arrays[name]}, {})
@@ -121,7 +150,10 @@ class RunFolder:
         """The newest checkpoint that is whole."""
         paths = self._checkpoints()
         if not paths:
-            raise InputError(f"{self.checkpoints} holds no checkpoint. Start the run anew.")
+            raise InputError(
+                f"{self.checkpoints} holds no checkpoint. If the run was stopped as it began, "
+                "start it again with `fulltilt train`."
+            )
         for path in paths[:-1]:
             try:
                 return self._read(path)
@@ -141,3 +173,14 @@ class RunFolder:
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-*.safetensors"), reverse=True)
+
+
+def _summary_in(path: Path) -> dict[str, Any]:
+    summary = files.read_json(path, _FROM_CHECKPOINT)
+    with files.reading(path, _FROM_CHECKPOINT):
+        numbers = [summary[name] for name in _TOTALS]
+        numbers += [summary["phase_seconds"][name] for name in (*PHASES, "overhead")]
+        numbers += summary.get("time_details", {}).values()
+        if not all(map(math.isfinite, numbers)) or not isinstance(summary["status"], str):
+            raise ValueError("a total is not finite, or the status is not text")
+    return summary

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ Rows = list[dict[str, float]]
 
 def read(path: Path) -> Rows:
     """The rows, without their empty cells, and without a last line that a crash cut short."""
-    with files.reading(path):
+    with files.reading(path, "Correct it, or delete it to go on without the earlier rows."):
         text = path.read_text(encoding="utf-8-sig")
         reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
         if "steps" not in (reader.fieldnames or ()):
@@ -23,6 +24,8 @@ def read(path: Path) -> Rows:
                 "save it again with commas, and with the column names first."
             )
         rows = [{name: float(cell) for name, cell in row.items() if cell} for row in reader]
+        if not all("steps" in row and math.isfinite(sum(row.values())) for row in rows if row):
+            raise ValueError("a row has no steps, or a value that is not finite")
         return [row for row in rows if row]
 
 

@@ -82,8 +82,6 @@ def label(by_steps: Axes, by_time: Axes, configs: Sequence[dict[str, Any]], colu
 
 
 def save(page: Figure, out: Path) -> None:
-    with files.writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(out) as temporary:
         page.savefig(temporary, format=out.suffix.lower().lstrip("."), dpi=130)
 

@@ -1,16 +1,16 @@
 """Progress on standard error: a bar in a terminal, plain lines anywhere else."""
 
-import contextlib
 import contextvars
 import datetime
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from fulltilt.core.context import Scope, holding
 from fulltilt.runs.clock import in_a_line
 
 _SECONDS_BETWEEN_LINES = 10
@@ -19,14 +19,9 @@ _BLOCKS_IN_RATE = 20
 _says_ending = contextvars.ContextVar("says_ending", default=True)
 
 
-@contextlib.contextmanager
-def own_ending() -> Iterator[None]:
+def own_ending() -> Scope:
     """For a caller that says by itself where the time went."""
-    token = _says_ending.set(False)
-    try:
-        yield
-    finally:
-        _says_ending.reset(token)
+    return holding(_says_ending, False)
 
 
 class Display:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,10 +63,9 @@ class Recorder:
             files.write_json(folder.config, config.to_json())
             columns = list(dict.fromkeys([*_COLUMNS, *metric_names]))
             self._metrics = MetricsWriter(folder.metrics, columns, self.summary["steps"])
-            if folder.best_policy.exists():
-                # It may be newer than the checkpoint.
-                self._best, facts = files.read_arrays(folder.best_policy)
-                self.summary |= facts
+            # It may be newer than the checkpoint.
+            self._best, facts = folder.read_best(warnings.warn)
+            self.summary |= facts
 
     def policy_with(self, arrays: files.Arrays) -> Policy:
         if self._policy is None:
@@ -77,7 +77,8 @@ class Recorder:
     def keep_if_best(self, mean_return: float, steps: int) -> None:
         """Judge the policy last made. A tie goes to the one that has trained for longer."""
         assert self._policy is not None
-        if self._best is None or mean_return >= self.summary["best_return"]:
+        best = self.summary["best_return"]
+        if self._best is None or best is None or mean_return >= best:
             self._keep(self._policy.arrays, {"best_return": mean_return, "best_steps": steps})
 
     def keep_if_lowest(self, error: float, steps: int, policy: files.Arrays | None) -> None:

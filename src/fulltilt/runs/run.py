@@ -17,7 +17,7 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.runs import files, saved_replay
-from fulltilt.runs.config import Config, Origin
+from fulltilt.runs.config import Config, GivenAlgorithm, Origin
 from fulltilt.runs.evaluation import Evaluation, Evaluator, require_fit
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
@@ -78,26 +78,28 @@ class Run:
         return store.read_checkpoint(warnings.warn)[0] if isinstance(store, RunFolder) else store
 
 
-def read_config(folder: RunFolder, algo: Algorithm | None) -> Config:
+def read_config(folder: RunFolder, algo: GivenAlgorithm) -> Config:
     data = folder.read_config()
     with files.reading(folder.config):
-        return Config.from_json(data, algo)
+        try:
+            return Config.from_json(data, algo)
+        except InputError as error:
+            raise InputError(f"{folder.config}: {error}") from error
 
 
-def load(path: str | os.PathLike[str], *, algo: Algorithm | None = None, env: Any = None) -> Run:
-    """Open a run folder. A run of an algorithm from outside the package needs `algo` again.
+def load(path: str | os.PathLike[str], *, algo: GivenAlgorithm = None, env: Any = None) -> Run:
+    """Open a run folder.
 
-    To act, a planner needs the reward function of its `env`, unless that is one of fulltilt's.
+    A run of an algorithm from outside the package needs `algo` again: its class, which is given the
+    recorded settings, or an instance, which keeps its own. To act, a planner needs the reward
+    function of its `env`, unless that is one of fulltilt's.
     """
     folder = RunFolder(path)
     config = read_config(folder, algo)
-    run = Run(
-        config,
-        files.read_json(folder.summary),
-        Policy(config.algo, config.task, files.read_arrays(folder.policy)[0]),
-        files.read_arrays(folder.best_policy)[0] if folder.best_policy.exists() else None,
-        folder,
-    )
+    # The code of a user's algorithm may fail for reasons of its own.
+    with contextlib.nullcontext() if algo else files.reading(folder.config):
+        policy = Policy(config.algo, config.task, folder.read_policy())
+    run = Run(config, folder.read_summary(), policy, folder.read_best(warnings.warn)[0], folder)
     return run if env is None else as_run(run, env)
 
 

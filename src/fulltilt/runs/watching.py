@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.extras import install_command
 from fulltilt.core.settings import Setting, validate
 from fulltilt.envs import atari, registry
 from fulltilt.envs import episodes as host
@@ -64,8 +65,6 @@ def watch(
             earned, picture = earned + float(step.outcome.reward[0]), camera(step)
             if number % every == 0:
                 pictures.append(_small(picture))
-    with files.writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(out) as temporary:
         duration = max(_SHORTEST_FRAME, round(100 * every / rate) * 10)
         pictures[0].save(
@@ -124,7 +123,7 @@ def _rendered(env: gym.Env) -> Any:
         return env.render()
     except gym.error.DependencyNotInstalled as error:
         raise InputError(
-            "Drawing needs pygame. Install it from fulltilt's folder: pip install '.[render]'"
+            f"Drawing needs pygame. Install it: {install_command('render')}"
         ) from error
     except Exception as error:
         if not hasattr(env.unwrapped, "mujoco_renderer"):

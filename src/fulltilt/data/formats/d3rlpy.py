@@ -65,7 +65,7 @@ def read_v2(file: h5py.File, reading: Reading) -> Log:
         terminated = bool(hdf5.array(file, f"terminated_{i}").any())
         return Episode(parts or (stored(f"observations_{i}"),), actions, rewards, terminated)
 
-    count = int(hdf5.array(file, "num_episodes").max())
+    count = int(arrays.numeric("num_episodes", hdf5.array(file, "num_episodes").ravel()).max())
     log = stacked("d3rlpy v2", map(episode, range(count)))
     if not hdf5.has(file, "observations_0_0"):
         (log.observations,) = log.observations

@@ -8,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from fulltilt.core import memory
 from fulltilt.core.errors import InputError
 from fulltilt.data import limits, storage
 
@@ -25,18 +26,18 @@ def opened(path: Path) -> Iterator[h5py.File]:
 
 def has(group: h5py.Group, path: str) -> bool:
     name, _, rest = path.partition("/")
-    if group.get(name, getlink=True) is None:
+    if not isinstance(group, h5py.Group) or group.get(name, getlink=True) is None:
         return False
-    return not rest or (isinstance(inner := item(group, name), h5py.Group) and has(inner, rest))
+    return not rest or has(item(group, name), rest)
 
 
 def item(group: h5py.Group, path: str) -> Any:
     """A group or an array that is stored in the file itself."""
     name, _, rest = path.partition("/")
-    link, full = group.get(name, getlink=True), f"{group.name}/{name}".lstrip("/")
-    if link is None:
+    full = f"{group.name}/{name}".lstrip("/")
+    if not has(group, name):
         raise InputError(f"it has no {full!r}. Save it again with every array.")
-    found = group[name] if isinstance(link, h5py.HardLink) else None
+    found = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
     if found is None or (isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)):
         raise InputError(f"{full!r} is a link. Store the array in the file itself.")
     return item(found, rest) if rest else found
@@ -46,6 +47,13 @@ def numbers(found: Any) -> h5py.Dataset:
     if not isinstance(found, h5py.Dataset) or found.shape is None or found.dtype.kind not in "biuf":
         held = getattr(found, "dtype", "a group")
         raise InputError(f"{found.name.lstrip('/')!r} holds {held}. Store plain numbers.")
+    # What was never written reads as zeros, however large it is declared to be.
+    large = found.nbytes > limits.EXPANSION_FLOOR
+    if large and found.nbytes > limits.ARRAY_EXPANSION * (stored := found.id.get_storage_size()):
+        raise InputError(
+            f"{found.name.lstrip('/')!r} needs {memory.readable(found.nbytes)}, and the file "
+            f"stores only {memory.readable(stored)} of it. Save it again with every row written."
+        )
     return found
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
+from fulltilt.core.extras import install_command
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.data import limits, storage
 from fulltilt.data.formats import hdf5, minari_spaces
@@ -43,8 +44,8 @@ def fetch(dataset_id: str) -> Path:
         from minari.storage.datasets_root_dir import get_dataset_path
     except ImportError as error:
         raise InputError(
-            "there is no such file. If it is a Minari id, install that extra from fulltilt's "
-            "folder: pip install '.[minari]'"
+            "there is no such file. If it is a Minari id, install Minari: "
+            + install_command("minari")
         ) from error
     path = Path(get_dataset_path(dataset_id))
     if data_folder(path) is None:
@@ -150,6 +151,7 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
     try:
         paths = sorted(folder.glob("part-*"))
         table = pa.concat_tables([_arrow_table(path) for path in paths])
+        table.validate(full=True)
         columns = {name: table[name].combine_chunks() for name in table.column_names}
         parts = []
         for part in spec.parts:

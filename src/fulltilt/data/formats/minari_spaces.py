@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.errors import InputError
+from fulltilt.core.errors import MALFORMED, InputError
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data import limits
 
@@ -31,14 +31,7 @@ def declared(
         )
     except InputError:
         raise
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        AssertionError,
-        RecursionError,
-    ) as e:
+    except MALFORMED as e:
         raise InputError(f"its metadata is damaged ({e!r}). Save or download it again.") from e
 
 

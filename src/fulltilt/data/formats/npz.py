@@ -1,6 +1,7 @@
 """NumPy's .npz. It has no schema, so arrays are matched by name and layouts told by length."""
 
 import math
+import tokenize
 import zipfile
 from typing import Any
 
@@ -140,17 +141,21 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
             old = npy.read_magic(file) == (1, 0)
             header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
             shape, fortran, dtype = header(file)
-        except (ValueError, SyntaxError, TypeError) as error:
+        except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
             raise InputError(f"{name} is damaged ({error}). Save the file again.") from error
         if dtype.kind not in "biuf" or not shape:
             raise InputError(
                 f"{name} holds {dtype} of shape {shape}, and objects are never unpickled. Save "
                 "flat arrays of numbers, with a row for each step."
             )
-        if math.prod(shape) * dtype.itemsize > archive.getinfo(f"{name}.npy").file_size:
-            raise InputError(f"{name} is cut short. Save the file again.")
+        cut_short = InputError(f"{name} is cut short. Save the file again.")
+        stored = archive.getinfo(f"{name}.npy").file_size
+        if min(shape) < 0 or math.prod(max(n, 1) for n in shape) * dtype.itemsize > stored + 2**20:
+            raise cut_short
         array = storage.allocate(shape[::-1] if fortran else shape, dtype.newbyteorder("="))
         for piece in storage.pieces(array.shape):
             target = array[piece]
-            target[...] = np.frombuffer(file.read(target.nbytes), dtype).reshape(target.shape)
+            if len(data := file.read(target.nbytes)) < target.nbytes:
+                raise cut_short
+            target[...] = np.frombuffer(data, dtype).reshape(target.shape)
     return array.T if fortran else array

@@ -57,6 +57,8 @@ class ArrowTable:
             batches = map(file.get_batch, range(file.num_record_batches))
         first = 1
         for batch in batches:
+            # Arrow trusts a file's offsets unless it is asked to check them.
+            batch.validate(full=True)
             columns = dict(_leaves(batch.schema.names, batch.columns))
             if rllib.holds_batches(columns):
                 for index, record in enumerate(pa.table(columns).to_pylist()):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.extras import install_command
 from fulltilt.envs.workers.pool import Pool, Terms
 from fulltilt.envs.workers.processes import ENVIRONMENT
 from fulltilt.envs.workers.worker import RESET, Failure, Recipe, Worker
@@ -32,9 +33,7 @@ def connected(address: str) -> Iterator[int]:
     try:
         import ray
     except ImportError as error:
-        raise InputError(
-            "A cluster needs Ray. Install it from fulltilt's folder: pip install '.[ray]'"
-        ) from error
+        raise InputError(f"A cluster needs Ray. Install it: {install_command('ray')}") from error
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             stack.callback(ray.shutdown)

@@ -1,0 +1,34 @@
+"""Every random key of a run."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+
+class Stream(enum.IntEnum):
+    INIT, ACT, START, STEP, RESET = range(5)
+    # From here on, each stage has two.
+    STAGES = 5
+
+
+def key_for(seed: Array, stream: int, counter: Any = 0) -> PRNGKeyArray:
+    """Keys come from counters, not from earlier keys, so a run can be cut anywhere.
+
+    Philox is built to give unrelated numbers for any two keys, so the counters need no hashing.
+    Unlike JAX's default generator, it compiles to straight code on a CPU.
+    """
+    spaced = np.uint32(stream * 0x9E3779B9 % 2**32)
+    words = jnp.stack([seed + spaced, jnp.asarray(counter, jnp.uint32)])
+    return jax.random.wrap_key_data(words, impl="philox4x32")
+
+
+def sampling_key(seed: Array, stage: int, counter: Any) -> PRNGKeyArray:
+    return key_for(seed, Stream.STAGES + 2 * stage, counter)
+
+
+def update_key(seed: Array, stage: int, counter: Any) -> PRNGKeyArray:
+    return key_for(seed, Stream.STAGES + 2 * stage + 1, counter)

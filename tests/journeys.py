@@ -1,0 +1,159 @@
+"""What a user may ask of any algorithm. `test_features.py` holds each to the manual's table."""
+
+import functools
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import forks
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from munchausen import MunchausenDQN
+from toys import SMALL, assert_same_arrays, box, checkpoint, small, train
+
+import fulltilt as ft
+from fulltilt import algos
+
+STEPS = 64
+ACTIONS = {
+    "Box": box(2, -2, 3),
+    "Unbounded": box(2),
+    "Discrete": spaces.Discrete(3),
+    "Multi": spaces.MultiDiscrete([2, 3]),
+}
+SEEN = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
+
+
+class Drift(ft.JaxEnv):
+    """A point that any kind of action pushes, and that is paid for staying near the origin."""
+
+    observation_space, max_episode_steps = box(2), 8
+
+    def __init__(self, action_space):
+        self.action_space = action_space
+
+    def reset(self, key):
+        return (jax.random.normal(key, (2,)),) * 2
+
+    def step(self, state, action, key):
+        state = state + (jnp.sum(action) - 1) / 4
+        return state, state, -jnp.abs(state).sum(), False
+
+    def planner_reward(self, observation, action, next_observation):
+        return -jnp.abs(next_observation).sum(-1)
+
+
+def log_of(space):
+    random = np.random.default_rng(0)
+    space.seed(0)
+    return ft.Dataset.from_arrays(
+        observations=random.normal(size=(40, 2)),
+        actions=[space.sample() for _ in range(40)],
+        rewards=random.normal(size=40),
+        terminations=np.arange(40) % 8 == 7,
+        action_space=space,
+    )
+
+
+def load_and_evaluate(folder, kind, env):
+    run = ft.load(folder, algo=kind, env=env)
+    return run.actor().step(SEEN), ft.evaluate(run, env, episodes=2).returns
+
+
+def train_on_two_devices(algo, source):
+    jax.config.update("jax_num_cpu_devices", 2)
+    train(algo, source, STEPS, devices=2, out="shared")
+
+
+class Journey:
+    """One algorithm on the source that it is meant for. Each public method is a feature."""
+
+    def __init__(self, name, actions, home):
+        own = name not in algos.CLASSES
+        self.algo = MunchausenDQN(**SMALL) if own else small(name)
+        self.kind, self.home, self.space = type(self.algo) if own else None, home, ACTIONS[actions]
+        self.offline, self.env = "for datasets" in algos.SUMMARIES.get(name, ""), Drift(self.space)
+        self.source = log_of(self.space) if self.offline else self.env
+
+    def learn_from(self, space=None, offline=None):
+        space, offline = space or self.space, self.offline if offline is None else offline
+        if (space, offline) == (self.space, self.offline):
+            run = self._whole
+        else:
+            run = train(self.algo, (log_of if offline else Drift)(space), STEPS)
+        assert run.summary["updates"] > 0
+        assert all(map(space.contains, run.actor().step(SEEN)))
+
+    def resume(self):
+        shutil.copytree(self._halfway.path, "resumed")
+        run = ft.resume("resumed", source=self.source, algo=self.kind, quiet=True)
+        assert run.summary["updates"] > self._halfway.summary["updates"] > 0
+        assert_same_arrays(checkpoint("resumed"), checkpoint(self._whole.path))
+
+    def evaluate(self):
+        run = self._whole
+        actions, returns = forks.result_of(load_and_evaluate, run.path, self.kind, self.env)
+        np.testing.assert_array_equal(actions, run.actor().step(SEEN))
+        assert len(set(returns)) == 2
+        assert max(returns) < 0
+
+    def seeds(self):
+        options = {"steps": STEPS, "eval_every": 0, "quiet": True, "vectorise": True}
+        group = ft.sweep(self.algo, self.source, seeds=2, out="group", **options)
+        assert not group.failures
+        first, second = map(self._distance, group.runs().values())
+        assert first < 0.1 < second
+
+    def two_devices(self):
+        forks.result_of(train_on_two_devices, self.algo, self.source)
+        run = ft.load("shared", algo=self.kind)
+        assert run._config.options.devices == 2
+        assert self._distance(run) < 0.1
+
+    def doctor_on_its_folder(self):
+        found = ft.doctor(self._whole.path)
+        assert (found.status, found.steps) == ("finished", STEPS)
+        assert sum(found.shares.values()) == pytest.approx(1)
+
+    def doctor(self):
+        found = ft.doctor(self.algo, self.source, seconds=1, steps=10**4, eval_every=0, quiet=True)
+        assert found.status == "forecast"
+        assert found.shares[found.bottleneck] > 0
+        assert found.flops > 0
+
+    def export(self):
+        import onnxruntime
+
+        ft.export(self._whole, "policy.onnx")
+        (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": SEEN})
+        np.testing.assert_allclose(actions, self._whole.policy(SEEN), atol=1e-4)
+
+    @functools.cached_property
+    def _whole(self):
+        return train(self.algo, self.source, STEPS, out=Path(self.home, "whole"), log_every=16)
+
+    @functools.cached_property
+    def _halfway(self):
+        def interrupt(row):
+            if row["steps"] == 48:
+                os.kill(os.getpid(), signal.SIGINT)
+
+        out = Path(self.home, "halfway")
+        with pytest.raises(KeyboardInterrupt):
+            train(self.algo, self.source, STEPS, out=out, log_every=16, callback=interrupt)
+        return ft.load(out, algo=self.kind)
+
+    def _distance(self, run):
+        """From the whole run's policy, over how far that moved in its last steps."""
+
+        def to_whole(other):
+            pairs = (
+                (x, other.policy.arrays[name]) for name, x in self._whole.policy.arrays.items()
+            )
+            return sum(np.abs(x.astype(float) - y).sum() for x, y in pairs)
+
+        return to_whole(run) / to_whole(self._halfway)

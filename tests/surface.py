@@ -1,0 +1,100 @@
+"""Every public name, keyword and flag. Run as a script, this prints them."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import re
+
+import fulltilt as ft
+from fulltilt import algos, cli, extend
+from fulltilt.core import settings
+from fulltilt.data.inspection import Inspection
+from fulltilt.data.reading import Reading
+from fulltilt.diagnosis.result import Advice, Diagnosis
+from fulltilt.groups.ranking import Standing
+from fulltilt.ope.results import Estimate, Estimating, Report
+from fulltilt.runs.collection import Collecting
+from fulltilt.runs.evaluation import Evaluation
+from fulltilt.runs.policy import Actor
+from fulltilt.runs.watching import Watching
+
+RESULTS = (Actor, Advice, Diagnosis, Estimate, Evaluation, Inspection, Report, Standing)
+# The user makes these.
+MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting"}
+# Of `extend`'s classes, what only fulltilt's own algorithms may rely on.
+INTERNAL = {"for_episodes_of", "predictions", "planning", "statistics", "holding", "torso"}
+INTERNAL |= {"unrolls", "raw_games", "planner", "sequences", "early", "on_policy", "uses_replay"}
+# What a function's `**` stands for.
+KEYWORDS = {"collect": Collecting, "watch": Watching, "estimate": Estimating, "load": Reading}
+
+
+def parameters(function):
+    """One that may be given by position has its place too."""
+    found = []
+    for place, (name, x) in enumerate(inspect.signature(function).parameters.items()):
+        if x.kind is x.VAR_KEYWORD and function.__name__ in KEYWORDS:
+            found += [field.name for field in settings.fields(KEYWORDS[function.__name__])]
+        elif x.kind is not x.VAR_KEYWORD and name not in {"self", *INTERNAL}:
+            found.append(name if x.kind is x.KEYWORD_ONLY else f"{name}@{place}")
+    return found
+
+
+def members(label, kind):
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind)]
+    else:
+        fields = list(vars(kind).get("__annotations__", ()))
+    own = {x: getattr(kind, x) for x in vars(kind) if x[0] != "_" and x not in {*fields, *INTERNAL}}
+    if kind in (ft.Run, ft.Group):
+        fields = sorted(set(re.findall(r"self\.([a-z]\w*)", inspect.getsource(kind.__init__))))
+    if kind.__name__ in MADE:
+        yield f"{label}()", parameters(kind)
+    yield label, [x for x in (*fields, *own) if x not in INTERNAL]
+    yield from ((f"{label}.{x}", parameters(y)) for x, y in own.items() if inspect.isroutine(y))
+
+
+def flags(*words):
+    with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
+        cli.main([*words, "--help"])
+    lines = re.findall(r"^  (--\S.*?)(?:  |$)", text.getvalue(), re.MULTILINE)
+    return re.findall(r"--[\w-]+", " ".join(lines))
+
+
+def python():
+    for prefix, module in (("ft", ft), ("extend", extend)):
+        for name in sorted(set(module.__all__) - set(algos.CLASSES.values())):
+            found, label = getattr(module, name), f"{prefix}.{name}"
+            yield from (
+                members(label, found) if inspect.isclass(found) else [(label, parameters(found))]
+            )
+    for kind in RESULTS:
+        yield from members(kind.__name__, kind)
+
+
+def algorithms():
+    for name, kind in algos.CLASSES.items():
+        assert getattr(ft, kind) is algos.named(name)
+        yield f"ft.{kind}", [field.name for field in dataclasses.fields(getattr(ft, kind))]
+        yield f"{name} --preset", list(getattr(ft, kind).presets)
+
+
+def commands():
+    """Less the flags that are an algorithm's settings."""
+    own = {field.name.replace("_", "-") for field in settings.fields(ft.BC)}
+    for command in cli.COMMANDS:
+        asks = command in ("train", "doctor")
+        found = flags(command, *["bc"] * asks)
+        yield (
+            f"fulltilt {command}",
+            [x for x in found if not (asks and x.removeprefix("--").removeprefix("no-") in own)],
+        )
+
+
+def everything():
+    return dict([*python(), *algorithms(), *commands()])
+
+
+if __name__ == "__main__":
+    for label, items in everything().items():
+        print(f"{label}:", *items)
