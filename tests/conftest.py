@@ -8,6 +8,8 @@ from hypothesis import settings
 
 from fulltilt.core.cache import private_cache
 
+pytest.register_assert_rewrite("journeys", "toys")
+
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -20,8 +22,8 @@ def pytest_collection_modifyitems(config, items):
     seen, kept, left_out = collections.Counter(), [], []
     for item in items:
         mark, test = item.get_closest_marker("every"), item.nodeid.partition("[")[0]
-        skipped = mark and seen[test] % mark.args[0] and not config.getoption("--all")
-        (left_out if skipped else kept).append(item)
+        skipped = item.get_closest_marker("dear") or (mark and seen[test] % mark.args[0])
+        (left_out if skipped and not config.getoption("--all") else kept).append(item)
         seen[test] += 1
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

@@ -25,6 +25,8 @@ ACTIONS = {
     "Discrete": spaces.Discrete(3),
     "Multi": spaces.MultiDiscrete([2, 3]),
 }
+# V-MPO's policy is its target. On so few samples, TRPO's solver would magnify rounding.
+CHANGES = {"vmpo": {"target_period": 1}, "trpo": {"cg_damping": 0.1}}
 SEEN = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
 
 
@@ -74,7 +76,7 @@ class Journey:
 
     def __init__(self, name, actions, home):
         own = name not in algos.CLASSES
-        self.algo = MunchausenDQN(**SMALL) if own else small(name)
+        self.algo = MunchausenDQN(**SMALL) if own else small(name, **CHANGES.get(name, {}))
         self.kind, self.home, self.space = type(self.algo) if own else None, home, ACTIONS[actions]
         self.offline, self.env = "for datasets" in algos.SUMMARIES.get(name, ""), Drift(self.space)
         self.source = log_of(self.space) if self.offline else self.env

@@ -4,20 +4,29 @@ import collections
 import functools
 import json
 import os
-import secrets
+import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import manual
 import psutil
 
 # Its own network, and its own processes, which all end when this one does.
 HOST = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1"]
-RAY += ["--disable-usage-stats", "--object-store-memory=100000000"]
 # Addresses that are set aside for documentation.
 HEAD, OTHER = "192.0.2.1", "192.0.2.2"
+
+
+def from_the_manual(program):
+    for _, *words in manual.commands(manual.ROOT / "docs" / "workers.md", program):
+        yield [word.replace("HEAD", HEAD) for word in words]
+
+
+def ray(words, address=None):
+    small = ["--num-cpus=1", "--object-store-memory=100000000", f"--node-ip-address={address}"]
+    return shlex.join([sys.executable, "-m", "ray.scripts.scripts", *words, *small * bool(address)])
 
 
 def shell(command):
@@ -43,21 +52,23 @@ def signatures():
 
 
 def two_hosts():
-    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    make_token, start_head, start_other = from_the_manual("ray")
+    shell(ray(make_token))
     # So that the head gives a silent host up in seconds.
     os.environ.update(RAY_health_check_period_ms="500", RAY_health_check_initial_delay_ms="500")
     join = f"echo; read go; ip addr add {OTHER}/24 dev far; ip link set far up; ip link set lo up"
-    join += f"; {' '.join(RAY)} --address={HEAD}:6379 --node-ip-address={OTHER} >&2; echo; read go"
+    join += f"; {ray(start_other, OTHER)} >&2; echo; read go"
     other = subprocess.Popen(
         [*HOST, "sh", "-ec", join], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
     )
     other.stdout.readline()
     shell(f"ip link set far netns {other.pid}")
-    subprocess.run(
-        [*RAY, "--head", f"--node-ip-address={HEAD}", "--include-dashboard=false"], check=True
-    )
+    shell(ray(start_head, HEAD))
     other.stdin.write(b"\n")
     assert other.stdout.readline()
+    for words in (words for words in from_the_manual("fulltilt") if "--cluster" in words):
+        subprocess.run([sys.executable, "-m", "fulltilt", *manual.made_quick(*words)], check=True)
+
     found = {}
 
     def lose_the_other_host(row):

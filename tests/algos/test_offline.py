@@ -52,6 +52,7 @@ def random_logs(tmp_path_factory):
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.every(2)
 def test_each_value_based_learner_beats_a_log_of_random_actions(algo, discrete, random_logs):
     data = random_logs[discrete]
     assert data.episode_returns.mean() < -1.7

@@ -134,6 +134,7 @@ def test_a_signal_saves_and_another_process_goes_on_exactly(number, flag):
 
 
 @pytest.mark.optimised
+@pytest.mark.dear
 def test_a_second_start_finds_its_programs_compiled(tmp_path):
     def entries_after(seed):
         line = f"train ddpg Pendulum-v1 {SMALL} --steps 30 --eval-every 0 --seed {seed}"

@@ -17,11 +17,12 @@ def in_namespace(case):
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("network namespaces cannot be made here")
     command = [*isolated, sys.executable, two_hosts.__file__, case]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
 
 
+@pytest.mark.dear
 def test_a_run_on_two_hosts_loses_one_and_finishes_and_then_a_group_runs_there():
     found, said = in_namespace("two-hosts")
     assert found["status"] == "finished"

@@ -16,14 +16,14 @@ from fulltilt.engine.schedule import Schedule
 from fulltilt.runs.options import Options
 
 SCRIPT = """
-import json
+import json, sys
+import haste
 import numpy as np
 import fulltilt as ft
-from fulltilt.engine import backend
 from plain_envs import Ticker
 from toys import make_loop, small, train
 
-backend._CPU_OPTIONS = backend._HASTY_OPTIONS
+haste.compile_for()
 log = ft.Dataset.from_arrays(
     observations=np.eye(9), actions=np.eye(9), rewards=np.ones(9), terminations=np.zeros(9)
 )
@@ -34,7 +34,7 @@ cases = {
     "cadm": (small("cadm", context=False), "VariedPendulum-v0", (1, 4)),
 }
 found = {}
-for name, (algo, source, counts) in cases.items():
+for name, (algo, source, counts) in list(cases.items())[: int(sys.argv[1])]:
     for count in counts:
         loop = make_loop(algo, source, devices=count)
         before = loop.policy()
@@ -51,9 +51,9 @@ print(json.dumps(found))
 
 
 @pytest.mark.fault("another device")
-def test_several_devices_give_the_update_of_one_and_their_run_goes_on_with_one():
+def test_several_devices_give_the_update_of_one_and_their_run_goes_on_with_one(thorough):
     flags = {"JAX_NUM_CPU_DEVICES": "4", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    command = [sys.executable, "-c", SCRIPT]
+    command = [sys.executable, "-c", SCRIPT, "4" if thorough else "1"]
     done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name, ((alone, summed), *shared) in json.loads(done.stdout.splitlines()[-1]).items():

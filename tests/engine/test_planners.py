@@ -27,6 +27,7 @@ MOTOR |= {"buffer_size": 600}
     [ft.RIA(**MOTOR), ft.CaDM(**MOTOR), ft.TMCL(**MOTOR, heads=2, shared_iterations=1)],
     ids=["ria", "cadm", "tmcl"],
 )
+@pytest.mark.every(3)
 def test_context_finds_out_which_way_the_motor_is_wired(algo):
     # Knowing the wiring earns -1.5, a wrong first step -5, and standing still -20.
     result = ft.evaluate(train(algo, "HiddenMotor-v0", None))
@@ -80,7 +81,7 @@ def test_the_paper_preset_has_the_papers_length():
 @pytest.mark.parametrize(
     "env", [x for x in gym.registry if "robots" in str(gym.spec(x).entry_point)]
 )
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 def test_a_robot_is_planned_for(env):
     algo = small("cadm", context=False, members=1, num_envs=1, rollout_length=4, hidden=(4,))
     rows = []

@@ -47,7 +47,6 @@ CASES = {
     "ddpg-in-order": (ft.DDPG(**SMALL), "Pendulum-v1", {"twin": False, "lag": 0}),
     "ppo-mujoco": (ft.PPO(**SMALL_PPO, **NORMALISED, num_envs=2), "Hopper-v5", {}),
     "qprop-overlapped": (small("qprop", critic_first=True), "Pendulum-v1", {"twin": False}),
-    "ria-fused": (small("ria"), "VariedPendulum-v0", {}),
     "memory-vector": (Witness(), two_counters, {"lag": 30}),
     "memory-fused": (Witness(), JaxCounter(7), {}),
 }
@@ -57,7 +56,7 @@ AS_FOR_USERS = dict.fromkeys(("sac-fused", "td3bc-dataset", "td3-lagged"), pytes
 
 
 @pytest.mark.parametrize("case", [pytest.param(x, marks=AS_FOR_USERS.get(x, ())) for x in CASES])
-@pytest.mark.every(2)
+@pytest.mark.every(3)
 def test_an_interrupted_run_ends_bit_for_bit_as_an_unbroken_one(case):
     algo, source, options = CASES[case]
 

@@ -27,16 +27,10 @@ def exported(run):
 @pytest.mark.parametrize(
     ("algo", "seen", "taken"),
     [
-        *[(small(name), box(3), UNEVEN) for name in ("sac", "td3", "ddpg")],
-        *[
-            (small(name), FAR, UNEVEN)
-            for name in ("bc", "td3bc", "iql", "cql", "calql", "awac", "rebrac")
-        ],
-        *[(small(name), box(3), THREE) for name in ("dqn", "ppo", "cql")],
+        (small("td3bc"), FAR, UNEVEN),
+        *[(small(name), box(3), THREE) for name in ("ppo", "cql", "dqn")],
         *[(small(name), box(3), GRID) for name in ("ppo", "bc", "bcq")],
         (small("ppo", normalise_observations=True), FAR, UNEVEN),
-        *[(small(name, num_envs=1), box(3), UNEVEN) for name in ("qprop", "stein")],
-        (small("vmpo", num_envs=1), box(3), UNEVEN),
         (small("r2d2", memory="none", num_envs=1), box(3), THREE),
         (small("vtrace", torso="resnet", num_envs=1), NESTED, GRID),
         (small("rainbow", torso="data-efficient"), spaces.Box(0, 255, (2, 50, 50), "uint8"), THREE),

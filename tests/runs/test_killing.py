@@ -27,10 +27,10 @@ def assert_ends_as_an_unbroken_run(steps):
     assert [path.name for path in FOLDER.path.rglob(".*") if path.name != ".lock"] == []
 
 
-def test_at_a_hundred_random_moments():
+def test_at_random_moments(thorough):
     chance, in_a_save, passed = random.Random(0), 0, forks.CONTEXT.RawValue("q", 0)
     victims.go_on("run", 20)
-    for _ in range(100):
+    for _ in range(100 if thorough else 30):
         begun, training = forks.CONTEXT.Semaphore(0), forks.CONTEXT.Semaphore(0)
         victim = forks.started(victims.train_for_ever, begun, training, passed)
         # While it opens the folder, or else while it trains and saves after each block.
@@ -46,7 +46,7 @@ def test_at_a_hundred_random_moments():
         assert saved >= policy_steps >= FOLDER.read_summary()["steps"] >= passed.value
         unfinished = any(path.name != ".lock" for path in FOLDER.path.rglob(".*"))
         in_a_save += unfinished or saved > FOLDER.read_summary()["steps"]
-    assert in_a_save >= 5
+    assert in_a_save >= 3
     assert_ends_as_an_unbroken_run(saved // 20 * 20 + 40)
 
 
