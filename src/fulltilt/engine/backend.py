@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
 from jaxlib import xla_client
 
 from fulltilt.core import memory, processor
@@ -95,7 +95,7 @@ def compile_for(
     `device` may be a sharding over several. With `donate`, the first argument's buffers are written
     in place. What will run only `once` is not worth optimising.
     """
-    sharding = device if isinstance(device, Sharding) else SingleDeviceSharding(device)
+    sharding = device if isinstance(device, Sharding) else make_single_device_sharding(device)
     device = next(iter(sharding.device_set))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     jitted = jax.jit(
