@@ -14,6 +14,7 @@ from fulltilt.nets.chain import Link
 from fulltilt.nets.mlp import Layer
 from fulltilt.nets.noisy import Noisy
 from fulltilt.nets.optimiser import Trained, track
+from fulltilt.nets.planes import channels_last
 
 SIZES, THREADS = st.integers(1, 70), st.integers(1, 4)
 MOVING = st.sampled_from([(0,), (1,), (0, 1)])
@@ -61,6 +62,7 @@ def with_gradients(function, moving=(0, 1)):
     SIZES, st.lists(SIZES, min_size=2, max_size=4), THREADS, MOVING, st.booleans(), st.booleans()
 )
 @example(1, [1, 1], 2, (0, 1), False, False)
+@example(37, [32, 64, 48, 3], 2, (0, 1), False, True)
 @example(531, [33, 65, 17, 3], 2, (0, 1), False, False)
 @example(267, [35, 67, 49, 1], 3, (0, 1), True, True)
 def test_dense_layers(path, rows, widths, threads, moving, reduced, turned):
@@ -133,6 +135,15 @@ def test_adam_and_targets(path, shape, threads, max_norm, decay):
     net, mean, square, target = (arrays[i : i + 3] for i in range(0, 12, 3))
     trained = Trained(net, mean, [abs(x) for x in square], np.int32(shape[0] - 1))
     agree(step, (trained, target), Native(path, threads))
+
+
+@FEW
+@given(st.integers(1, 5), st.integers(5, 23), st.integers(5, 23), THREADS)
+@example(3, 84, 84, 2)
+def test_stacked_frames(path, images, height, width, threads):
+    (frames,) = drawn((images, 1, 4, height, width))
+    found = natively(channels_last, [frames], Native(path, threads))
+    np.testing.assert_array_equal(found, np.moveaxis(frames[:, 0], 1, -1))
 
 
 def test_a_reduced_product_rounds_its_operands_to_the_nearest(path):

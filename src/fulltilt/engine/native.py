@@ -55,12 +55,8 @@ def of(name: str, platform: str, threads: int | None) -> Native | None:
 
 
 def threads_for_xla(program: Program, threads: int) -> int:
-    """With a pool of its own, XLA passes calls between threads, which is a loss if it has no work.
-
-    Scaling and transposing images is work enough.
-    """
-    has_images = program.task.observations.has_image
-    if threads == 1 or program.kernels is None or has_images or program.schedule.plan.planner:
+    """With a pool of its own, XLA passes calls between threads: a loss if it has no work."""
+    if threads == 1 or program.kernels is None or program.schedule.plan.planner:
         return threads
     left, whole = (arithmetic.of_run(x, int(STEPS.high)) for x in (program, program.plain))
     return 1 if left < _LITTLE * whole else threads

@@ -24,7 +24,7 @@ _loaded: dict[str, ctypes.CDLL] = {}
 
 
 class Kernel(enum.IntEnum):
-    CHAIN, CHAIN_GRADIENT, NOISY, NOISY_GRADIENT, ADAM, TRACK = range(6)
+    CHAIN, CHAIN_GRADIENT, NOISY, NOISY_GRADIENT, ADAM, TRACK, INTERLEAVE = range(7)
 
 
 def load(instructions: str, announce: Callable[[], None] = lambda: None) -> str:

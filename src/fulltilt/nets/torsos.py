@@ -15,21 +15,13 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.nets.convolution import Convolutions
 from fulltilt.nets.mlp import MLP
+from fulltilt.nets.planes import channels_last
 from fulltilt.nets.resnet import ResNet
 
 Torso = Literal["canonical", "data-efficient", "resnet"]
 
 # From the shape of one input and a key, to a module that maps such an input to features.
 Encoder = Callable[[tuple[int, ...], PRNGKeyArray], Any]
-
-
-def _channels_last(frames: Float[Array, "batch step *image"]) -> Array:
-    """The steps of a history become more channels. Of two ends, the shorter is the channels."""
-    if frames.ndim == 4:
-        frames = frames[..., None]
-    channels_first = frames.shape[2] < frames.shape[4]
-    frames = frames.transpose((0, 3, 4, 1, 2) if channels_first else (0, 2, 3, 1, 4))
-    return frames.reshape(*frames.shape[:3], -1)
 
 
 class Pictures(eqx.Module):
@@ -45,7 +37,7 @@ class Pictures(eqx.Module):
             if not part.is_image:
                 return None
             frames = jax.ShapeDtypeStruct((1, history, *part.shape), jnp.float32)
-            _, height, width, channels = jax.eval_shape(_channels_last, frames).shape
+            _, height, width, channels = jax.eval_shape(channels_last, frames).shape
             if torso == "resnet":
                 return ResNet(channels, key)
             return Convolutions(height, width, channels, torso, key)
@@ -60,7 +52,7 @@ class Pictures(eqx.Module):
         features = [
             piece.reshape(x.shape[0], -1)
             if encoder is None
-            else encoder(_channels_last(piece.reshape(*x.shape[:2], *part.shape)))
+            else encoder(channels_last(piece.reshape(*x.shape[:2], *part.shape)))
             for part, encoder, piece in pieces
         ]
         return jnp.concatenate(features, axis=-1)

@@ -41,10 +41,13 @@ class Layer {
   Size output_size() const { return places_ * outputs_; }
 
   Panels room_for_weights(Scratch& scratch, bool backward) const {
+    const bool as_stored = outputs_first_ == backward;
+    if (as_stored ? is_read_in_place(weight) : !backward && is_narrow()) return Panels(weight);
     return {scratch, backward ? outputs_ : inputs_, backward ? inputs_ : outputs_, reduced_};
   }
 
   void pack_weights(const Panels& to, bool backward, Size first, Size count) const {
+    if (!to.packed) return;
     (outputs_first_ == backward ? pack : pack_transposed)(weight.rows_from(first, count), to, first);
   }
 
@@ -53,10 +56,9 @@ class Layer {
     for (Size first = 0, step = rows_at_once(all.rows); first < all.rows; first += step) {
       Scratch scratch;
       const Matrix rows = all.rows_from(first, step);
-      const Left left = left_of(patches(x, first, rows.rows, scratch), reduced_, scratch);
       constexpr std::array kinds{&activate<Activation::kNone>, &activate<Activation::kRelu>,
                                  &activate<Activation::kTanh>, &activate<Activation::kSwish>};
-      kinds[std::size_t(activation)](left, weights, bias, rows);
+      kinds[std::size_t(activation)](*this, patches(x, first, rows.rows, scratch), weights, bias, rows);
     }
   }
 
@@ -68,11 +70,9 @@ class Layer {
     for (Size first = 0, step = rows_at_once(all.rows); first < all.rows; first += step) {
       Scratch scratch;
       const Matrix rows = all.rows_from(first, step);
-      const Panels before(scratch, rows.rows, inputs_, reduced_);
-      const Panels after(scratch, rows.rows, outputs_, reduced_);
-      pack(patches(x, first, rows.rows, scratch), before);
-      pack(rows, after);
-      const Panels &left = outputs_first_ ? after : before, &right = outputs_first_ ? before : after;
+      const Matrix cut = patches(x, first, rows.rows, scratch);
+      const Panels left = operand(outputs_first_ ? rows : cut, true, scratch);
+      const Panels right = operand(outputs_first_ ? cut : rows, false, scratch);
       for (Size top = 0; top < result.rows; top += kWidth)
         multiply_into(result.rows_from(top, kWidth), left.transposed(top), right, adds || first);
       add_column_sums(rows, of_bias);
@@ -108,11 +108,21 @@ class Layer {
   }
 
  private:
-  static constexpr Size kPatchValues = 32 * 1024;
+  static constexpr Size kPatchValues = 32 * 1024, kNearestCacheValues = 8 * 1024;
 
   template <Activation Kind>
-  static void activate(const Left& left, const Panels& weights, const float* bias, Matrix y) {
-    multiply(left, weights, [=](Size row, Size column, Floats sums, Size count) {
+  static void activate(const Layer& layer, Matrix x, const Panels& weights, const float* bias, Matrix y) {
+    if (layer.is_narrow()) {
+      for (Size top = 0; top < x.rows; top += LANES)
+        for (Size output = 0; output < y.columns; ++output) {
+          const Matrix rows = x.rows_from(top, LANES);
+          const Floats found = activated<Kind>(dot_products(rows, layer.weight.row(output)) + bias[output]);
+          for (Size i = 0; i < rows.rows; ++i) y.row(top + i)[output] = found[i];
+        }
+      return;
+    }
+    Scratch scratch;
+    multiply(left_of(x, layer.reduced_, scratch), weights, [=](Size row, Size column, Floats sums, Size count) {
       store(y.row(row) + column, activated<Kind>(sums + load(bias + column, count)), count);
     });
   }
@@ -129,6 +139,20 @@ class Layer {
   }
 
   bool is_dense() const { return height_ * width_ == 1; }
+  bool is_narrow() const { return outputs_first_ && !reduced_ && outputs_ <= LANES / 2; }
+
+  // Packing pays only for floats that are read many times, and do not stay in the nearest cache.
+  bool is_read_in_place(Matrix x, bool by_words = false) const {
+    const bool is_cheap = std::min(inputs_, outputs_) <= kWidth || x.size() <= kNearestCacheValues;
+    return !reduced_ && is_cheap && (by_words || x.columns % LANES == 0);
+  }
+
+  Panels operand(Matrix x, bool by_words, Scratch& scratch) const {
+    if (is_read_in_place(x, by_words)) return Panels(x);
+    const Panels packed(scratch, x.rows, x.columns, reduced_);
+    pack(x, packed);
+    return packed;
+  }
 
   Size rows_at_once(Size rows) const {
     const Size most = is_dense() ? rows : std::clamp<Size>(kPatchValues / inputs_, 32, kBlockRows);

@@ -5,6 +5,7 @@
 #include "chain.h"
 #include "noisy.h"
 #include "optimiser.h"
+#include "planes.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -19,6 +20,7 @@ constexpr void (*kKernels[])(const Call&) = {
     [](const Call& call) { Noisy(call).backward(); },
     adam,
     track,
+    interleave,
 };
 
 Matrix matrix_of(const ffi::AnyBuffer& buffer) {

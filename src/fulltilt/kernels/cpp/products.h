@@ -23,24 +23,32 @@ struct Left {
   }
 };
 
-// The right operand, in panels of a tile's width that are each read from start to end.
+// The right operand, in panels of a tile's width. Packed ones are each read from start to end.
 struct Panels {
   float* at;
-  Size depth, columns;
-  bool reduced;
+  Size depth, columns, line_step, step;
+  bool reduced = false, packed = false;
 
-  Panels(Scratch& scratch, Size terms, Size columns, bool reduced)
-      : depth(words_in(terms, reduced)), columns(columns), reduced(reduced) {
-    at = scratch.take(divided_up(columns, kWidth) * step());
-  }
   // The spare line keeps the panels from competing for the same sets of the cache.
-  Size step() const { return (depth + 1) * kWidth; }
+  Panels(Scratch& scratch, Size terms, Size columns, bool reduced)
+      : depth(words_in(terms, reduced)),
+        columns(columns),
+        line_step(kWidth),
+        step((depth + 1) * kWidth),
+        reduced(reduced),
+        packed(true) {
+    at = scratch.take(divided_up(columns, kWidth) * step);
+  }
+  // Floats where they lie. Unless they are only `transposed`, their rows must be whole vectors.
+  explicit Panels(Matrix x)
+      : at(x.at), depth(x.rows), columns(x.columns), line_step(x.step), step(kWidth) {}
+
   float* find(Size word, Size column) const {
-    return at + column / kWidth * step() + word * kWidth + column % kWidth;
+    return at + column / kWidth * step + word * line_step + column % kWidth;
   }
   // Up to a panel of columns, from one that starts it, as the rows of a left operand.
   Left transposed(Size first) const {
-    return {find(0, first), std::min(kWidth, columns - first), 1, kWidth};
+    return {find(0, first), std::min(kWidth, columns - first), 1, line_step};
   }
 };
 
@@ -61,7 +69,7 @@ inline Left left_of(Matrix x, bool reduced, Scratch& scratch) {
 // One word of every panel. `words(start, count)` gives a vector of them.
 template <class Read>
 INLINE void pack_line(float* line, const Panels& to, Read words) {
-  const Size step = to.step(), columns = to.columns;
+  const Size step = to.step, columns = to.columns;
   Size i = 0;
   for (; i + kWidth <= columns; i += kWidth, line += step) {
     store(line, words(i, Size{LANES}));
@@ -108,14 +116,14 @@ inline void pack_transposed(const Matrix x, const Panels to, Size first = 0) {
 using Tile = Floats[kHeight][2];
 
 template <bool Reduced, int Vectors, int Rows>
-void sum_tile(const Left& left, const float* panel, Size depth, Tile& tile) {
+void sum_tile(const Left& left, const float* panel, Size depth, Size line_step, Tile& tile) {
   Floats sums[Rows][Vectors] = {};
   const Size row_step = left.row_step, word_step = left.word_step;
 #pragma GCC unroll 2
   for (int pass = 0; pass < (Reduced ? kPasses : 1); ++pass) {
     const auto taken = [pass](Floats x) { return Reduced ? share(x, pass) : x; };
-    const float *words = left.at, *line = panel, *end = panel + depth * kWidth;
-    for (; line != end; line += kWidth, words += word_step) {
+    const float *words = left.at, *line = panel, *end = panel + depth * line_step;
+    for (; line != end; line += line_step, words += word_step) {
       Floats right[Vectors];
 #pragma GCC unroll 2
       for (int v = 0; v < Vectors; ++v) right[v] = taken(load(line + v * LANES));
@@ -151,7 +159,8 @@ void multiply(const Left left, const Panels right, Finish finish) {
     for (Size index = 0, top = 0; index < tiles; ++index) {
       const Size rows = fewest + (index < taller);
       Tile tile;
-      kTiles[kind + 4 * (rows - 1)](left.rows_from(top, rows), right.find(0, column), right.depth, tile);
+      kTiles[kind + 4 * (rows - 1)](left.rows_from(top, rows), right.find(0, column), right.depth,
+                                    right.line_step, tile);
       if (count >= kWidth) {
         for (Size row = 0; row < rows; ++row) {
           finish(top + row, column, tile[row][0], Size{LANES});
@@ -165,6 +174,23 @@ void multiply(const Left left, const Panels right, Finish finish) {
       top += rows;
     }
   }
+}
+
+// Lane i is the product of row i of `x` with `vector`. For a few outputs, a tile would be mostly empty.
+INLINE Floats dot_products(const Matrix x, const float* vector) {
+  Floats sums[LANES] = {};
+  each_vector(x.columns, [&](Size start, Size count) {
+    const Floats factor = load(vector + start, count);
+#pragma GCC unroll 16
+    for (Size i = 0; i < LANES; ++i)
+      if (i < x.rows) sums[i] += factor * load(x.row(i) + start, count);
+  });
+  transpose(sums);
+#pragma GCC unroll 4
+  for (Size half = LANES / 2; half; half /= 2)
+#pragma GCC unroll 8
+    for (Size i = 0; i < half; ++i) sums[i] += sums[i + half];
+  return sums[0];
 }
 
 // Writes the product to `result`, or adds it to what is there.

@@ -111,6 +111,14 @@ INLINE void transpose(Floats (&rows)[LANES]) {
   if constexpr (Side > 1) transpose<Side / 2>(rows);
 }
 
+template <std::size_t... I>
+INLINE Floats zipped(Floats a, Floats b, int half, std::index_sequence<I...>) {
+  return half ? SHUFFLE(Words, a, b, ((LANES + I) / 2 + I % 2 * LANES)...)
+              : SHUFFLE(Words, a, b, (I / 2 + I % 2 * LANES)...);
+}
+// One half of the lanes of each, in turn.
+INLINE Floats zipped(Floats a, Floats b, int half) { return zipped(a, b, half, EachLane{}); }
+
 // Below, a lane of `Floats` is a word that holds two bfloat16 values.
 
 // The upper half of each lane is its nearest bfloat16, with ties to even. NaN stays NaN.
