@@ -146,3 +146,15 @@ def test_a_time_limit_is_not_an_ending_and_mean_q_is_reported():
     algo = ft.Rainbow(**QUICK, gamma=0.9, target_period=10, value_range=(0, 20), buffer_size=500)
     env = Constant(spaces.Discrete(2))
     assert ft.evaluate(train(algo, env, 2000), env, episodes=1).mean_q == pytest.approx(10, abs=0.3)
+
+
+def test_on_a_dataset_the_learning_rate_falls_over_the_whole_run():
+    rows = np.ones((50, 1), np.float32)
+    log = ft.Dataset.from_arrays(
+        observations=rows, actions=np.arange(50) % 2, rewards=rows[:, 0], terminations=rows[:, 0]
+    )
+    algo, options = ft.DQN(hidden=(4,), updates_per_step=0.25), {"log_every": 5, "out": "run"}
+    halfway = train(algo, log, 40, callback=lambda row: row["steps"] == 20, **options)
+    whole = ft.resume("run", source=log, quiet=True)
+    assert (halfway.summary["steps"], whole.summary["steps"]) == (20, 40)
+    assert np.abs(whole.q_values([1.0]) - halfway.q_values([1.0])).max() > 1e-3

@@ -121,3 +121,10 @@ def test_an_error_in_the_environment_reaches_the_caller_and_frees_the_folder():
         train(Tally(), env, 10, out="run")
     env.pay = lambda *_: 1
     assert ft.resume("run", source=env, algo=Tally(), quiet=True).summary["steps"] == 10
+
+
+@pytest.mark.parametrize("name", ["collect", "watch", "estimate"])
+def test_an_unknown_keyword_is_named(name):
+    rest = {"data": "log.npz"} if name == "estimate" else {"out": "out.gif"}
+    with pytest.raises(ft.InputError, match=r"no option 'sead'\. Did you mean seed"):
+        getattr(ft, name)("run", sead=1, **rest)

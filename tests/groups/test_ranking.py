@@ -41,5 +41,5 @@ def test_settings_are_ranked_by_their_last_evaluation_and_lost_runs_count_agains
 
 
 def test_an_error_ranks_the_other_way():
-    settings = [({"x": x}, [[{"validation_cloning_loss": x}]]) for x in (2, 1, 3)]
-    assert [standing.score for standing in rank(settings)] == [1, 2, 3]
+    settings = [({"x": x}, [[{"misfit": x}]]) for x in (2, 1, 3)]
+    assert [standing.score for standing in rank(settings, ["absent", "misfit"])] == [1, 2, 3]

@@ -8,7 +8,7 @@ from pathlib import Path
 import forks
 import pytest
 import victims
-from toys import Tally, assert_same_arrays, checkpoint, untimed
+from toys import Counter, Tally, assert_same_arrays, checkpoint, untimed
 
 import fulltilt as ft
 from fulltilt.runs import files
@@ -77,3 +77,28 @@ def test_a_config_of_another_program_is_not_taken_for_a_false_start():
     with pytest.raises(ft.InputError, match="already holds"):
         victims.go_on("run", 20)
     assert Path("run/config.json").read_text() == '{"format": 1}'
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_not_passed_over(monkeypatch):
+    victims.go_on("run", 20)
+    read, newest = files.safetensors.safe_open, max(FOLDER.checkpoints.glob("step-*"))
+
+    def failing(path, *rest):
+        if path == newest:
+            raise OSError(24, "Too many open files")
+        return read(path, *rest)
+
+    monkeypatch.setattr(files.safetensors, "safe_open", failing)
+    with pytest.raises(ft.InputError, match=r"Cannot read .*Too many open files"):
+        ft.resume("run", steps=40, algo=Tally, source=Counter)
+
+
+def test_a_folder_is_opened_only_with_the_class_that_made_it():
+    victims.go_on("run", 20)
+    with pytest.raises(ft.InputError, match="made with Tally, not SAC"):
+        ft.load("run", algo=ft.SAC)
+    record = FOLDER.read_config()
+    record["settings"]["retired"] = 1
+    files.write_json(FOLDER.config, record)
+    with pytest.raises(ft.InputError, match="setting 'retired', which Tally lacks"):
+        ft.load("run", algo=Tally)

@@ -1,16 +1,14 @@
 """Advantage-weighted actor-critic (Nair et al., 2020, arXiv:2006.09359)."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.bellman import WithCritics
+from fulltilt.algos.advantage_weighted import AdvantageWeighted
 from fulltilt.core.algorithm import Metrics, Task
-from fulltilt.core.experience import TimeStep, Transitions
-from fulltilt.core.settings import Setting
-from fulltilt.maths.values import advantage_weights
+from fulltilt.core.experience import Transitions
 from fulltilt.nets.heads import BoundedGaussian, Critics
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.optimiser import Trained, track
@@ -21,26 +19,6 @@ class State(NamedTuple):
     critics: Trained[Critics]
     target_critics: Critics
     scaler: Scaler
-
-
-@dataclass(frozen=True, kw_only=True)
-class AdvantageWeighted(WithCritics):
-    """The actor clones the logged actions, and weighs the better ones more."""
-
-    beta: Annotated[
-        float, Setting("An action's weight is exp(beta x advantage); 0 gives plain cloning.")
-    ] = 3.0
-    max_weight: Annotated[float, Setting("Limit on that weight.", low=1)] = 100.0
-
-    def choose(
-        self, net: BoundedGaussian, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> Array:
-        return net.act(step.observation, key, explore)
-
-    def cloning_loss(self, log_prob: Array, advantage: Array) -> tuple[Array, Metrics]:
-        weight = advantage_weights(self.beta * advantage, self.max_weight)
-        loss = -(weight * log_prob).mean()
-        return loss, {"actor_loss": loss, "weight": weight.mean()}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -21,11 +22,12 @@ from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.optimiser import Trained, copy_if
 
 
-class State(NamedTuple):
+class State(eqx.Module):
     online: Trained[Any]
     target: Any
     planned_steps: Array
     scaler: Scaler
+    updates_per_step: float = eqx.field(static=True)
 
 
 class Policy(NamedTuple):
@@ -75,13 +77,18 @@ class DQN(OffPolicy):
     ] = 0.5
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        q = ActionValues(self.builder(task), duelling=self.duelling, key=key)
-        return State(Trained.of(q), q, jnp.float32(task.steps), self.scaler(task))
+        return self.state_of(
+            ActionValues(self.builder(task), duelling=self.duelling, key=key), task
+        )
+
+    def state_of(self, q: Any, task: Task) -> State:
+        pace = 1.0 if task.offline else self.updates_per_step
+        return State(Trained.of(q), q, jnp.float32(task.steps), self.scaler(task), pace)
 
     def carry_over(self, earlier: State, fresh: State) -> State:
         # The learning rate's schedule counts Adam's steps, so both begin again.
         online = Trained.of(earlier.online.net)
-        return earlier._replace(online=online, planned_steps=fresh.planned_steps)
+        return replace(earlier, online=online, planned_steps=fresh.planned_steps)
 
     def acting_net(self, state: State) -> Policy:
         return Policy(state.online.net, state.planned_steps)
@@ -117,10 +124,10 @@ class DQN(OffPolicy):
         return optax.l2_loss(q, target)
 
     def descend(self, state: State, loss: Callable[[Any], Any]) -> tuple[State, Metrics]:
-        planned = self.updates_per_step * state.planned_steps
+        planned = state.updates_per_step * state.planned_steps
         rate = self.learning_rate * annealed(self.anneal_learning_rate, state.online.steps, planned)
         online, metrics = state.online.descend(
             loss, rate, max_norm=self.max_grad_norm, epsilon=self.adam_epsilon
         )
         target_net = copy_if(online.steps % self.target_period == 0, state.target, online.net)
-        return state._replace(online=online, target=target_net), metrics
+        return replace(state, online=online, target=target_net), metrics

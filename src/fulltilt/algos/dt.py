@@ -21,7 +21,7 @@ from fulltilt.nets.mlp import MLP, Layer
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.optimiser import Trained
 from fulltilt.nets.torsos import Builder, Encoder
-from fulltilt.nets.transformer import Transformer, apply, small_layer
+from fulltilt.nets.transformer import Transformer, small_layer
 
 # Later steps share the last embedding.
 _TIMES = 1000
@@ -46,13 +46,13 @@ class Model(eqx.Module):
             action = jax.nn.one_hot(self.actions.to_choice(action), self.actions.choices)
         seen = self.observation(steps.observation.reshape(batch * length, -1))
         tokens = [
-            apply(self.return_to_go, steps.return_to_go[..., None]),
+            self.return_to_go(steps.return_to_go[..., None]),
             seen.reshape(batch, length, -1),
-            apply(self.action, action),
+            self.action(action),
         ]
         time = self.times[jnp.minimum(steps.time, _TIMES - 1)]
         sequence = (jnp.stack(tokens, axis=2) + time[:, :, None]).reshape(batch, 3 * length, -1)
-        output = apply(self.head, self.transformer(sequence, slice(1, None, 3), dropout, key))
+        output = self.head(self.transformer(sequence, slice(1, None, 3), dropout, key))
         return jnp.tanh(output) if continuous else output
 
 

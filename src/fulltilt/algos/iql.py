@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.awac import AdvantageWeighted
+from fulltilt.algos.advantage_weighted import AdvantageWeighted
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import Transitions
 from fulltilt.core.settings import Setting

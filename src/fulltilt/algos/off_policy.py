@@ -90,7 +90,7 @@ class OffPolicy(Sampled):
             self.batch_size,
             self.gamma,
             self.updates_per_step,
-            self.n_step,
+            n_step=self.n_step,
             **dict.fromkeys(self.reads, True),
         )
         return Plan(

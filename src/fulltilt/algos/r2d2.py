@@ -107,8 +107,8 @@ class R2D2(Unrolled):
             (stage,),
             self.num_envs,
             self.rollout_length,
-            self.buffer_size,
-            self.learning_starts,
+            buffer_size=self.buffer_size,
+            learning_starts=self.learning_starts,
             unrolls=min(self.batch_size, self.num_envs),
             raw_games=self.raw_games,
         )

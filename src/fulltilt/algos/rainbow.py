@@ -23,10 +23,9 @@ from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import pick
 from fulltilt.maths.projection import project
 from fulltilt.maths.schedules import linear
-from fulltilt.maths.values import critic_metrics
+from fulltilt.maths.values import critic_metrics, duelling
 from fulltilt.nets.activations import relu
 from fulltilt.nets.noisy import Noisy, draw
-from fulltilt.nets.optimiser import Trained
 from fulltilt.nets.torsos import Builder, Torso
 
 _ATARI = {
@@ -71,7 +70,7 @@ class Returns(eqx.Module):
                 x = layer(relu(x) if depth else x, next(noise, None))
             ends.append(x.reshape(x.shape[0], -1, self.support[2] if self.support else 1))
         advantage, *value = ends
-        return value[0] + advantage - advantage.mean(1, keepdims=True) if value else advantage
+        return duelling(value[0], advantage) if value else advantage
 
     def values(self, outputs: Float[Array, "*batch atom"]) -> Float[Array, "*batch"]:
         if self.support is None:
@@ -142,8 +141,8 @@ class Rainbow(DQN):
         outputs = [task.actions.counts[0]] + [1] * self.duelling
         low, high = self.value_range
         support = (low, high, atoms) if self.distributional else None
-        q: Any = Returns(torso, tuple(stream(*pair) for pair in enumerate(outputs)), support)
-        return State(Trained.of(q), q, jnp.float32(task.steps), self.scaler(task))
+        streams = tuple(stream(*pair) for pair in enumerate(outputs))
+        return self.state_of(Returns(torso, streams, support), task)
 
     def choose(self, net: Policy, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
         if explore and self.noisy:

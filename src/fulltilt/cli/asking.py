@@ -7,7 +7,7 @@ from typing import Any
 
 import fulltilt as ft
 from fulltilt import algos
-from fulltilt.cli import parsing
+from fulltilt.cli import opening
 from fulltilt.cli.parsing import Parser, number, taken
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
@@ -25,7 +25,7 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         _algorithms(command).parse(
             [argument for argument in arguments if argument in ("-h", "--help")]
         )
-    algorithm = parsing.algorithm(arguments[0])
+    algorithm = opening.algorithm(arguments[0])
 
     parser = Parser(command, description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
@@ -72,7 +72,7 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
 
 def parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     """As keywords for the Python interface."""
-    algorithm, given = parsing.algorithm(arguments[0]), parser.parse(arguments[1:])
+    algorithm, given = opening.algorithm(arguments[0]), parser.parse(arguments[1:])
     if "over" in given:
         given["over"] = _swept(given["over"], algorithm, given)
     chosen = taken(given, algorithm)

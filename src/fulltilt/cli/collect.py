@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, taken_run
+from fulltilt.cli.opening import taken_run
+from fulltilt.cli.parsing import Parser
 from fulltilt.core import settings
 from fulltilt.runs.collection import Collecting
 

@@ -42,6 +42,8 @@ def main(arguments: Sequence[str]) -> None:
         )
         given = asking.parse(parser, words)
         found = ft.doctor(**{k: v for k, v in given.items() if k not in asking.FOR_GROUPS})
+        if given.keys() & asking.FOR_GROUPS:
+            found.findings.append("This is of one run, with none of the changes of a sweep.")
         command = ["fulltilt", "train", *_without(words, ["--seconds"])]
     if "--json" in arguments:
         print(json.dumps(dataclasses.asdict(found)))

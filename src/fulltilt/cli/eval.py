@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, number, taken_run
+from fulltilt.cli.opening import taken_run
+from fulltilt.cli.parsing import Parser, number
 
 
 def main(arguments: Sequence[str]) -> None:

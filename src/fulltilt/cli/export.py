@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, taken_run
+from fulltilt.cli.opening import taken_run
+from fulltilt.cli.parsing import Parser
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, opened, taken
+from fulltilt.cli.opening import opened
+from fulltilt.cli.parsing import Parser, taken
 from fulltilt.cli.report import print_list
 from fulltilt.core import settings
 from fulltilt.data.reading import Reading

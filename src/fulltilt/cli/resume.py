@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser, algorithm, number
+from fulltilt.cli.opening import algorithm
+from fulltilt.cli.parsing import Parser, number
 from fulltilt.cli.report import print_ending, print_group
 from fulltilt.core import settings
 from fulltilt.groups.grid import AT_ONCE

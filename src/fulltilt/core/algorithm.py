@@ -43,6 +43,8 @@ class Task:
     steps: int
     statistics: Statistics | None = None
     planning: Planning | None = None
+    # On a dataset, a step is one update of each stage.
+    offline: bool = False
 
 
 @dataclass(frozen=True)

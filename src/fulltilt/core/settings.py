@@ -7,11 +7,13 @@ import numbers
 import types
 import typing
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from fulltilt.core.errors import InputError
+from fulltilt.core.errors import InputError, nearest
 
 DEFAULT_STEPS = 100_000
+
+Owner = TypeVar("Owner")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,14 @@ def fields(owner: type) -> tuple[Field, ...]:
             kind = typing.get_args(kind)[0] if optional else kind
             found.append(Field(field.name, kind, optional, field.default, setting))
     return tuple(found)
+
+
+def from_keywords(owner: type[Owner], given: dict[str, Any]) -> Owner:
+    known = [field.name for field in fields(typing.cast(type, owner))]
+    for name in sorted(given.keys() - known):
+        hint = nearest(name, known) or f" The choices are {', '.join(known)}."
+        raise InputError(f"There is no option {name!r}.{hint}")
+    return owner(**given)
 
 
 def validate(settings: Any) -> None:

@@ -45,7 +45,7 @@ def build(
     options, task, plan = config.options, config.task, config.algo.plan()
     data = source if isinstance(source, Dataset) else mixed
     if data is not None:
-        task = dataclasses.replace(task, statistics=statistics(data))
+        task = dataclasses.replace(task, statistics=statistics(data), offline=data is source)
     if config.start:
         plan = dataclasses.replace(plan, random_steps=0)
     schedule, placed = schedule_of(plan, config.loop), placement.place(options)

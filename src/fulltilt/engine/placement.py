@@ -32,8 +32,8 @@ def choose(options: Options, schedule: Schedule, *, small: bool) -> tuple[dict[s
     count = len(backend.find_devices(options.device))
     if options.inference_device and not schedule.actors:
         raise InputError(
-            "inference_device is for V-trace, V-MPO and R2D2 with workers and no set lag. Leave it "
-            "out here."
+            "inference_device is for workers that keep their own pace, which this run does not "
+            "have. Leave it out."
         )
     apart = options.inference_device
     if apart is None:

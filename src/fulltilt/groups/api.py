@@ -54,6 +54,7 @@ def sweep(
     given = Resumption(algo=algo, cluster=request.options.cluster)
     with folder.locked():
         folder.require_unused()
+        folder.config.unlink(missing_ok=True)
         try:
             _drive(folder, design, design.to_json(), given, limits, at_once, quiet=quiet)
         except InputError:

@@ -92,7 +92,8 @@ class Design:
             start_from=data["start_from"],
             **found,
         )
-        request = request.changed(device=given.device or request.options.device)
+        moved = {name: x for name in ("device", "kernels") if (x := getattr(given, name))}
+        request = request.changed(**moved)
         return cls(request, Grid(**data["grid"]), origins, data["vectorised"])
 
     def request_of(self, member: Member) -> Request:

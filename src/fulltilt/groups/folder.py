@@ -36,8 +36,10 @@ class GroupFolder:
         return metrics.read(path) if path.exists() and member.name not in self.failures else []
 
     def ranking(self) -> list[ranking.Standing]:
+        names = (name for x in self.members for name in self.of(x).validation_metrics())
         return ranking.rank(
-            [(same[0].changes, [self.curve(x) for x in same]) for same in self.by_setting()]
+            [(same[0].changes, [self.curve(x) for x in same]) for same in self.by_setting()],
+            [f"validation_{name}" for name in dict.fromkeys(names)],
         )
 
     def phase_seconds(self) -> dict[str, float]:

@@ -8,13 +8,8 @@ import numpy as np
 from fulltilt.runs.metrics import Rows
 
 _RESAMPLES = 2_000
-# In order of preference, with whether more is better.
-_MEASURES = {
-    "eval_return": True,
-    "episode_return": True,
-    "validation_bellman_error": False,
-    "validation_cloning_loss": False,
-}
+# In order of preference.
+_RETURNS = ("eval_return", "episode_return")
 
 
 class Standing(NamedTuple):
@@ -42,10 +37,15 @@ def interval(values: np.ndarray) -> np.ndarray:
     return np.percentile([interquartile_mean(values[draw]) for draw in draws], (2.5, 97.5), axis=0)
 
 
-def rank(settings: Sequence[tuple[Mapping[str, Any], Sequence[Rows]]]) -> list[Standing]:
-    """A setting that lost runs comes last, since those that survive would flatter it."""
+def rank(
+    settings: Sequence[tuple[Mapping[str, Any], Sequence[Rows]]], errors: Sequence[str] = ()
+) -> list[Standing]:
+    """By returns, or else by the lowest of the first of `errors` that was logged.
+
+    A setting that lost runs comes last, since those that survive would flatter it.
+    """
     present = {name for _, curves in settings for rows in curves for row in rows for name in row}
-    measure = next((name for name in _MEASURES if name in present), None)
+    measure = next((name for name in (*_RETURNS, *errors) if name in present), None)
     standings = []
     for changes, curves in settings:
         scores = [x for rows in curves if measure and (x := _score(rows, measure)) is not None]
@@ -55,7 +55,7 @@ def rank(settings: Sequence[tuple[Mapping[str, Any], Sequence[Rows]]]) -> list[S
             values = [float(interquartile_mean(array)), *interval(array).tolist()]
         missing = len(curves) - len(scores)
         standings.append(Standing._make([dict(changes), measure, *values, scores, missing]))
-    sign = -1 if _MEASURES.get(measure or "") else 1
+    sign = -1 if measure in _RETURNS else 1
     return sorted(standings, key=lambda x: (x.missing, sign * (x.score or 0)))
 
 

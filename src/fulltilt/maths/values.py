@@ -16,6 +16,10 @@ def reduce(values: Float[Array, "member *batch"], how: Reduction) -> Float[Array
     return getattr(values, how)(0)
 
 
+def duelling(value: Array, advantage: Float[Array, "batch action *atom"]) -> Array:
+    return value + advantage - advantage.mean(1, keepdims=True)
+
+
 def expectile_loss(error: Array, expectile: ArrayLike) -> Array:
     """The squared error, with weight `expectile` where the target lies above the estimate."""
     return jnp.where(error > 0, expectile, 1 - jnp.asarray(expectile)) * error**2

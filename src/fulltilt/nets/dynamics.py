@@ -14,7 +14,7 @@ from fulltilt.nets import chain
 from fulltilt.nets.activations import swish
 from fulltilt.nets.chain import Link
 from fulltilt.nets.mlp import Layer
-from fulltilt.nets.products import head_product, product
+from fulltilt.nets.products import head_product
 
 
 def truncated(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
@@ -127,4 +127,4 @@ class Dynamics(eqx.Module):
     def _layer(self, index: int, x: Array) -> Array:
         if index == len(self.hidden):
             return head_product(x, self.output.weight) + self.output.bias[None]
-        return product(x, self.hidden[index].weight) + self.hidden[index].bias[None]
+        return self.hidden[index](x)

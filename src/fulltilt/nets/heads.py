@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
+from fulltilt.maths import values
 from fulltilt.maths.distributions import Categorical, Gaussian, Independent
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.torsos import Builder
@@ -51,8 +52,7 @@ class ActionValues(eqx.Module):
         output = self.mlp(observation)
         if not self.duelling:
             return output
-        value, advantage = jnp.split(output, [1], axis=-1)
-        return value + advantage - advantage.mean(-1, keepdims=True)
+        return values.duelling(*jnp.split(output, [1], axis=-1))
 
 
 def wide_gaussian(actor: MLP, observation: Array) -> Gaussian:

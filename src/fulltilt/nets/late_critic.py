@@ -12,7 +12,6 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.maths.distributions import pick
 from fulltilt.nets.activations import relu
 from fulltilt.nets.mlp import MLP, Draw, Layer, dense, redrawn
-from fulltilt.nets.products import product
 
 
 class LateCritic(eqx.Module):
@@ -58,4 +57,4 @@ class LateCritic(eqx.Module):
     def _features(self, observation: Array) -> Array:
         if self.first is None:
             return observation
-        return relu(product(observation, self.first.weight) + self.first.bias[None])
+        return relu(self.first(observation))

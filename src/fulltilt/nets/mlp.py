@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets import chain
 from fulltilt.nets.chain import Link
+from fulltilt.nets.products import product
 
 Activation = Literal["relu", "tanh"]
 # From a key and the shape (in, out) to weights.
@@ -21,6 +22,11 @@ Draw = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
 class Layer(eqx.Module):
     weight: Array
     bias: Array
+
+    def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+        """In plain JAX, for a weight that is (in, out)."""
+        rows = product(x.reshape(-1, x.shape[-1]), self.weight) + self.bias[None]
+        return rows.reshape(*x.shape[:-1], rows.shape[-1])
 
     def redrawn(self, draw: Draw, key: PRNGKeyArray) -> "Layer":
         return Layer(draw(key, self.weight.shape), jnp.zeros_like(self.bias))

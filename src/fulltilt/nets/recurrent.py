@@ -40,7 +40,7 @@ class LSTM(eqx.Module):
 
     def drive(self, x: Array) -> Array:
         """The input's part of the gates. A whole unroll's is one product."""
-        return product(x, self.inputs.weight) + self.inputs.bias[None]
+        return self.inputs(x)
 
     def __call__(self, memory: Cells, drive: Array) -> tuple[Array, Cells]:
         gates = drive + product(memory.output, self.recurrent)
@@ -83,7 +83,7 @@ class Trunk(eqx.Module):
     def perceive(self, observation: Array) -> Array:
         x = observation if self.torso is None else self.torso(observation)
         for layer in self.layers:
-            x = relu(product(x, layer.weight) + layer.bias[None])
+            x = relu(layer(x))
         return x
 
     def unroll(self, memory: Any, steps: TimeStep) -> tuple[Float[Array, "time batch size"], Any]:

@@ -9,16 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.nets.mlp import Layer, normalised
-from fulltilt.nets.products import product
 
 
 def small_layer(key: PRNGKeyArray, inputs: int, outputs: int) -> Layer:
     return Layer(0.02 * jax.random.normal(key, (inputs, outputs)), jnp.zeros(outputs))
-
-
-def apply(layer: Layer, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-    rows = product(x.reshape(-1, x.shape[-1]), layer.weight) + layer.bias[None]
-    return rows.reshape(*x.shape[:-1], -1)
 
 
 class Block(eqx.Module):
@@ -60,11 +54,11 @@ class Transformer(eqx.Module):
         x, causal = drop(normalised(x)), np.tri(x.shape[1], dtype=bool)
         for block in self.blocks:
             kept = read if block is self.blocks[-1] else slice(None)
-            mixed = apply(block.attend, normalised(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+            mixed = block.attend(normalised(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
             queries, targets, values = jnp.split(mixed.swapaxes(1, 2), 3, axis=1)
             scores = queries[:, :, kept] @ targets.swapaxes(2, 3) / math.sqrt(values.shape[-1])
             weights = jax.nn.softmax(jnp.where(causal[None, None, kept], scores, -jnp.inf))
             x = x[:, kept]
-            x += drop(apply(block.merge, (weights @ values).swapaxes(1, 2).reshape(x.shape)))
-            x += drop(apply(block.narrow, jax.nn.gelu(apply(block.widen, normalised(x)))))
+            x += drop(block.merge((weights @ values).swapaxes(1, 2).reshape(x.shape)))
+            x += drop(block.narrow(jax.nn.gelu(block.widen(normalised(x)))))
         return normalised(x)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import stats
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.settings import from_keywords
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import backend
@@ -35,7 +36,7 @@ def estimate(
     Gives a `Report`. For a list of runs it gives a list, in which each also has its differences
     from the first. The keywords are the flags of `fulltilt ope --help`.
     """
-    how, single = Estimating(**settings), isinstance(runs, Run | str | os.PathLike)
+    how, single = from_keywords(Estimating, settings), isinstance(runs, Run | str | os.PathLike)
     listed: Any = [runs] if single else runs
     opened = [as_run(run) for run in listed]
     if not opened:

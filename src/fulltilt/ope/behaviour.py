@@ -16,7 +16,7 @@ class Behaviour:
         run = train(algo, decisions.data, steps=2000, seed=seed, validation=0.2, quiet=True)
         self._decisions, policy = decisions, run.best().policy
         if decisions.continuous:
-            saved = policy._tree(0, policy.weights)
+            saved = policy.tree(0, policy.weights)
             encode = policy.task.observations.encode_history
             self._fitted = decisions.over_rows(
                 lambda window: np.stack(saved.net(saved.scaler(encode(window))), axis=1)

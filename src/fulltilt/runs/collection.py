@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
-from fulltilt.core.settings import Setting, validate
+from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.formats.minari_writer import Writer
@@ -50,7 +50,7 @@ def collect(
     The keywords are the flags of `fulltilt collect --help`. For discrete actions, the chance of
     each one taken is recorded too, which is what importance sampling needs.
     """
-    how, out = Collecting(**settings), Path(out).expanduser().absolute()
+    how, out = from_keywords(Collecting, settings), Path(out).expanduser().absolute()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists, and would be overwritten. Choose another name.")
     if run == "random" and env is None:

@@ -71,6 +71,7 @@ class Config:
             "evaluation": dataclasses.asdict(self.evaluation) if self.evaluation else None,
             "start": self.start,
             "offline_data": dataclasses.asdict(self.offline_data) if self.offline_data else None,
+            "validation_metric": self.algo.validation_metric,
             "loop": self.loop,
             "seed": self.seed,
             "steps": self.steps,
@@ -132,9 +133,17 @@ def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorith
     kind = given or algos.named(data["algorithm"])
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise InputError(f"algo is {kind!r}. Give an algorithm, or its class.")
+    recorded = algos.CLASSES.get(data["algorithm"], data["algorithm"]).rpartition(".")[2]
+    if kind.__name__ != recorded:
+        raise InputError(f"The run was made with {recorded}, not {kind.__name__}. Give that class.")
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     declared = {field.name for field in settings.fields(kind)}
     values = {name: tuples(value) for name, value in data["settings"].items()}
+    if unknown := sorted(values.keys() - defaults.keys()):
+        raise InputError(
+            f"The run has a setting {unknown[0]!r}, which {recorded} lacks. Use the version of "
+            "the code that made the run."
+        )
     for name in values.keys() & defaults.keys() - declared:
         if data["settings"][name] == _plain(defaults[name]):
             del values[name]

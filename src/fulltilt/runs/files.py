@@ -21,6 +21,10 @@ Arrays = dict[str, np.ndarray]
 RESTORE = "Restore it from a copy of the run."
 
 
+class DamageError(InputError):
+    """The fault is in the file, and not in this attempt to read it."""
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failure to write into a message that names the file."""
@@ -57,10 +61,13 @@ def reading(path: Path, remedy: str = RESTORE) -> Iterator[None]:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{path} is missing. {remedy}") from None
-    except (*MALFORMED, OSError, csv.Error, safetensors.SafetensorError) as error:
+        raise DamageError(f"{path} is missing. {remedy}") from None
+    except (OSError, MemoryError) as error:
+        reason = getattr(error, "strerror", None) or str(error) or "there is too little memory"
+        raise InputError(f"Cannot read {path}: {reason}. Put that right, and try again.") from error
+    except (*MALFORMED, csv.Error, safetensors.SafetensorError) as error:
         reason = textwrap.shorten(str(error), 200) or type(error).__name__
-        raise InputError(f"{path} is damaged or is not fulltilt's ({reason}). {remedy}") from error
+        raise DamageError(f"{path} is damaged or is not fulltilt's ({reason}). {remedy}") from error
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:

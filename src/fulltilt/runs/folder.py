@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,9 @@ class RunFolder:
         self._sound: set[str] = set()
 
     def require_unused(self) -> None:
+        """A false start holds nothing, and may be written over."""
         if self._is_false_start():
-            self._clear()
+            return
         if self.config.exists() or self.group.exists():
             raise InputError(
                 f"{self.path} already holds a run. Choose another folder, or continue that run "
@@ -59,6 +59,13 @@ class RunFolder:
                 "wrote."
             )
         return files.read_json(self.config)
+
+    def validation_metrics(self) -> list[str]:
+        """What may judge its fit. Older folders do not say."""
+        with contextlib.suppress(InputError):
+            if isinstance(name := self.read_config().get("validation_metric"), str):
+                return [name]
+        return ["bellman_error", "cloning_loss"]
 
     def read_summary(self) -> dict[str, Any]:
         """As of the latest checkpoint."""
@@ -91,16 +98,9 @@ class RunFolder:
         with contextlib.suppress(InputError):
             ours = {"format", "algorithm", "versions"} <= files.read_json(self.config).keys()
             logged = self.metrics.exists() and metrics.read(self.metrics)
-            return ours and not (logged or self.has_begun or self.policy.exists())
+            holds = any(path.exists() for path in (self.policy, self.best_policy, self.group))
+            return ours and not (logged or holds or self.has_begun)
         return False
-
-    def _clear(self) -> None:
-        with self.locked(), files.writing(self.path):
-            # It may have been a run that was just starting.
-            if self._is_false_start():
-                shutil.rmtree(self.checkpoints, ignore_errors=True)
-                self.metrics.unlink(missing_ok=True)
-                self.config.unlink()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -157,7 +157,7 @@ class RunFolder:
         for path in paths[:-1]:
             try:
                 return self._read(path)
-            except InputError:
+            except files.DamageError:
                 note(f"{path} is damaged, so the checkpoint before it is used.")
         return self._read(paths[-1])
 

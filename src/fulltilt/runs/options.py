@@ -72,8 +72,8 @@ class Options:
         int | None,
         Setting(
             "Most updates by which acting may trail learning in a Gymnasium environment; 0 gives "
-            "the strict order (default: 64 off-policy, 0 on-policy; for V-trace, V-MPO and R2D2, "
-            "workers then keep their own pace)."
+            "the strict order (default: 64 off-policy, 0 on-policy; with an algorithm that learns "
+            "from unrolls, workers then keep their own pace)."
         ),
     ] = None
     eval_every: Annotated[

@@ -89,7 +89,7 @@ def save(page: Figure, out: Path) -> None:
 def columns_to_draw(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:
     present = [dict.fromkeys(name for row in rows for name in row) for rows in curves]
     returns = [name for name in _RETURNS if any(name in names for names in present)]
-    judged = [name for name in present[0] if name in ("bellman_error", "cloning_loss")]
+    judged = [name for name in present[0] if name in folders[0].validation_metrics()]
     columns = returns or (judged or [name for name in present[0] if "loss" in name])[:1]
     for folder, names in zip(folders, present, strict=True):
         if not any(column in names for column in columns):

@@ -102,25 +102,25 @@ class Policy:
         last_action = jnp.zeros((count, *like.shape[1:]), like.dtype)
         step = self._step(features, last_action, jnp.zeros(count), jnp.ones(count, bool))
         memory = self.algo.init_memory(self.task, count)
-        return self.algo.act(self._tree(0, weights), memory, step, jax.random.key(0), False)[0]
+        return self.algo.act(self.tree(0, weights), memory, step, jax.random.key(0), False)[0]
 
     def _act(
         self, weights: list[Array], memory: Any, seen: tuple, draw: Array, explore: bool
     ) -> Any:
         step = self._step(self.task.observations.encode(seen[0]), *seen[1:])
         key: PRNGKeyArray = jax.random.wrap_key_data(draw, impl="threefry2x32")
-        return history.act(self.algo, self._tree(0, weights), memory, step, key, explore)[:2]
+        return history.act(self.algo, self.tree(0, weights), memory, step, key, explore)[:2]
 
     def _logits(self, weights: list[Array], window: Parts) -> Array:
         features = self.task.observations.encode_history(window)
-        return self.algo.logits(self._tree(0, weights), features)
+        return self.algo.logits(self.tree(0, weights), features)
 
     def _values(self, weights: list[Array], window: Parts, action: Array) -> Array:
         features = self.task.observations.encode_history(window)
-        return self.algo.q_values(self._tree(1 if self._critic else 0, weights), features, action)
+        return self.algo.q_values(self.tree(1 if self._critic else 0, weights), features, action)
 
     def _predictions(self, weights: list[Array], stored: Stored) -> Predictions:
-        return self.algo.predictions(self._tree(0, weights), stored)
+        return self.algo.predictions(self.tree(0, weights), stored)
 
     def _step(self, features: Array, last_action: Array, reward: Array, first: Array) -> TimeStep:
         count = first.shape[0]
@@ -135,7 +135,7 @@ class Policy:
         state = self.algo.init(jax.random.key(0), self.task)
         return self.algo.policy(state), self.algo.critic(state)
 
-    def _tree(self, which: int, weights: list[Array]) -> Any:
+    def tree(self, which: int, weights: list[Array]) -> Any:
         return jax.tree.unflatten(self._structures[which], weights)
 
     def _set(self, arrays: Arrays) -> None:

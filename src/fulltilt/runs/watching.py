@@ -16,7 +16,7 @@ from PIL import Image
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.extras import install_command
-from fulltilt.core.settings import Setting, validate
+from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.envs import atari, registry
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
@@ -51,7 +51,7 @@ def watch(
 
     An environment of your own must have `render_mode="rgb_array"`.
     """
-    how, out, run = Watching(**settings), Path(out).expanduser(), as_run(run, env)
+    how, out, run = from_keywords(Watching, settings), Path(out).expanduser(), as_run(run, env)
     kind = out.suffix.lower().lstrip(".")
     if kind not in FORMATS:
         raise InputError(f"Cannot write {out}. End its name with .{' or .'.join(FORMATS)}.")

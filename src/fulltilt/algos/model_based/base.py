@@ -136,7 +136,7 @@ class ModelBased(Algorithm):
             (stage,),
             self.num_envs,
             self._span,
-            self.buffer_size,
+            buffer_size=self.buffer_size,
             planner=True,
             steps=self.iterations * steps,
         )
