@@ -20,7 +20,7 @@ TABLE = {
     for row in ROWS
 }
 
-# Each check, with its column. Every algorithm takes the first four in every run of the tests.
+# Each check, with its column. Every run of the tests has the first four, and a sample of the rest.
 CHECKS = {
     "resume": ("Resume", Journey.resume),
     "evaluate": ("Evaluate", Journey.evaluate),
@@ -34,10 +34,12 @@ CHECKS = {
     **{k.lower(): (k, functools.partial(Journey.learn_from, space=x)) for k, x in ACTIONS.items()},
 }
 ALWAYS = list(CHECKS)[:4]
+# These are slow to compile, and share their loop with one that is always checked.
+SAMPLED = ("cadm", "tmcl", "calql", "ipg")
 
 
 def case(name, check):
-    dear = check not in ALWAYS and TABLE[name][CHECKS[check][0]]
+    dear = (check not in ALWAYS or name in SAMPLED) and TABLE[name][CHECKS[check][0]]
     return pytest.param(name, check, marks=[pytest.mark.every(19)] * dear)
 
 
