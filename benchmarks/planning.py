@@ -1,4 +1,4 @@
-"""The speed of RIA: a whole `small` run, and the parts of a `paper` one."""
+"""The speed of RIA: a whole `small` run, and the parts of a `paper` one. Name one for it alone."""
 
 import dataclasses
 import os
@@ -65,7 +65,7 @@ def small_run() -> list[str]:
     return ["A whole `small` run", f"**{minutes:.1f} minutes**", f"A return of {returns}"]
 
 
-def main() -> None:
+def paper_parts() -> list[list[str]]:
     peak, stored = peak_flops(), random_steps(TASK, 200, ALGO.num_envs)
     state, batch = jax.jit(lambda x: state_and_batch(ALGO, TASK, x))(stored)
     given = (plan, ALGO.policy(state), stored.observation[0, :PLANNED])
@@ -80,8 +80,7 @@ def main() -> None:
     updates = schedule.updates_after(ALGO.iterations)
     actions = schedule.plan.steps - schedule.steps_per_iteration + EVALUATED
     hours = (updates * update / 3600, actions * action / 3600)
-    table = [
-        small_run(),
+    return [
         [
             "A planned action of `paper`",
             f"{action:.2f} s",
@@ -99,9 +98,12 @@ def main() -> None:
             f"{hours[0]:.0f} for {updates:,} updates, and {hours[1]:.0f} for {actions:,} actions",
         ],
     ]
-    table = [[*row, pages.machine() * (not i)] for i, row in enumerate(table)]
-    pages.publish("benchmarks.md", "planner", ["Work", "Time", "Which is", "Machine"], table)
 
 
 if __name__ == "__main__":
-    main()
+    order = [row[0] for row in pages.read("benchmarks.md", "planner")]
+    parts = {"small": lambda: [small_run()], "paper": paper_parts}
+    for name in sys.argv[1:] or parts:
+        rows = [[*row, pages.machine() * (not i)] for i, row in enumerate(parts[name]())]
+        header = ["Work", "Time", "Which is", "Machine"]
+        pages.publish("benchmarks.md", "planner", header, rows, order)

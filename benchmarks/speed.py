@@ -231,11 +231,18 @@ def peak_flops() -> float:
     import numpy as np
 
     matrix, seconds = np.ones((2048, 2048), np.float32), []
-    for _ in range(12):
+    for _ in range(36):
         start = time.perf_counter()
         matrix @ matrix
         seconds.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(seconds)
+
+
+def reduced_peak_flops() -> float:
+    """The same for bfloat16, which NumPy lacks and XLA has."""
+    from fulltilt.diagnosis import machine
+
+    return max(machine.peak("cpu", "bfloat16") for _ in range(12))
 
 
 def main(names: list[str]) -> None:
@@ -249,13 +256,17 @@ def main(names: list[str]) -> None:
         "Machine",
     ]
     peak, titles = peak_flops(), [work.title for work in WORK.values()]
-    machine = f"{pages.machine()}; {peak / 1e9:.0f} GFLOP/s"
+    machine, reduced_peak = f"{pages.machine()}; {peak / 1e9:.0f} GFLOP/s", peak
+    if "bf16" in pages.machine():
+        reduced_peak = reduced_peak_flops()
+        machine += f", and {reduced_peak / 1e9:.0f} in bfloat16"
     for name in names or WORK:
         work, results, rows = WORK[name], measure(name), []
         rates = {who: statistics.median(result[0]) for who, result in results.items()}
         for who, (turns, seconds) in results.items():
             ratios = (f"**{rates[who] / rates[peer]:.2f}x** {peer}" for peer in work.peers)
             flops = work.variants.get(who.partition(", ")[2], work.flops)
+            limit = reduced_peak if work.reduced and who == "fulltilt" else peak
             digits = int(rates[who] < 100)
             middle, low, high = (f"{x:,.{digits}f}" for x in (rates[who], min(turns), max(turns)))
             rows.append(
@@ -264,7 +275,7 @@ def main(names: list[str]) -> None:
                     who,
                     f"{middle} ({low} to {high})",
                     "" if who in work.peers else "; ".join(ratios),
-                    f"{flops * rates[who] / peak:.0%}",
+                    f"{flops * rates[who] / limit:.0%}",
                     f"{seconds:.0f} s for {work.realistic_steps:,}",
                     machine if who == "fulltilt" else "",
                 ]
