@@ -21,12 +21,12 @@ from fulltilt.algos.policy_gradient import (
     Objective,
     Samples,
     State,
+    adam_step,
     sampled_term,
     spread_of,
     standardised,
 )
 from fulltilt.algos.trpo import TRPO
-from fulltilt.algos.vpg import adam_step
 from fulltilt.core import settings, sharding
 from fulltilt.core.algorithm import FromReplay, FromRollout, Metrics, Plan, Task
 from fulltilt.core.experience import Transitions

@@ -21,7 +21,7 @@ from fulltilt.maths.returns import episode_times, gae
 from fulltilt.nets.baselines import LinearBaseline, NeuralBaseline
 from fulltilt.nets.heads import StochasticPolicy
 from fulltilt.nets.mlp import MLP, redrawn
-from fulltilt.nets.optimiser import Trained
+from fulltilt.nets.optimiser import Trained, if_finite
 
 Actor = Trained[StochasticPolicy]
 Objective = Callable[[StochasticPolicy], Array]
@@ -94,6 +94,15 @@ def refuse_images(algo: Algorithm, task: Task) -> None:
             f"{type(algo).__name__} works on a whole rollout at once, which is too much for "
             "images. Use ppo or vtrace."
         )
+
+
+def adam_step(
+    actor: Actor, objective: Objective, seen: Array, rate: float
+) -> tuple[Actor, Metrics]:
+    stepped, _ = actor.descend(lambda net: (-objective(net), None), rate)
+    stepped, finite = if_finite(stepped, actor)
+    kl = actor.net(seen).kl(stepped.net(seen)).mean()  # type: ignore[arg-type]
+    return stepped, {"kl": kl, "nan_count": jnp.float32(~finite)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from fulltilt.algos.model_based.base import (
     Nets,
     State,
     encoder_decay,
-    gaussian_loss,
+    losses_each_way,
 )
 from fulltilt.algos.model_based.model import Member
 from fulltilt.algos.model_based.windows import Steps
@@ -104,18 +104,13 @@ class RIA(ModelBased):
         self, member: Member, bounds: tuple[Bounds, ...], batch: Batch
     ) -> tuple[Array, tuple[Metrics, Array]]:
         context, same = member.context(batch.history), _same(batch)
-        errors, distances = [], []
-        for model, bound, (inputs, target) in zip(
-            member.dynamics, bounds, batch.examples, strict=True
-        ):
-            mean, raw = model(inputs, model.shift(context))
-            errors.append(gaussian_loss(mean, bound(raw), target).mean())
-            if self.intervention:
-                distances.append(self.distances(model, inputs, context))
+        errors = [x.mean() for x in losses_each_way(member, bounds, batch, context)]
         loss = errors[0] + BACKWARD_WEIGHT * errors[1] + sum(x.decay() for x in member.dynamics)
         metrics = {"forward_loss": errors[0], "backward_loss": errors[1]}
         if not self.intervention:
             return loss, (metrics, jnp.zeros_like(same))
+        ways = zip(member.dynamics, batch.examples, strict=True)
+        distances = [self.distances(model, inputs, context) for model, (inputs, _) in ways]
         metrics["distance_loss"] = jnp.mean(same * (distances[0] + BACKWARD_WEIGHT * distances[1]))
         similarity = relations.similarities((distances[0] + distances[1]) / 2, self.temperature)
         return loss + metrics["distance_loss"], (metrics, similarity)

@@ -15,7 +15,7 @@ from fulltilt.algos.model_based.base import (
     ModelBased,
     Nets,
     State,
-    gaussian_loss,
+    losses_each_way,
 )
 from fulltilt.algos.model_based.model import Member
 from fulltilt.algos.model_based.windows import Steps
@@ -89,10 +89,4 @@ class TMCL(ModelBased):
     def errors(
         self, member: Member, bounds: tuple[Bounds, ...], batch: Batch
     ) -> Float[Array, "row direction head"]:
-        context, found = member.context(batch.history), []
-        for model, bound, (inputs, target) in zip(
-            member.dynamics, bounds, batch.examples, strict=True
-        ):
-            mean, raw = model(inputs, model.shift(context))
-            found.append(gaussian_loss(mean, bound(raw), target))
-        return jnp.stack(found, axis=1)
+        return jnp.stack(losses_each_way(member, bounds, batch, member.context(batch.history)), 1)

@@ -73,6 +73,17 @@ def gaussian_loss(mean: Array, log_variance: Array, target: Array) -> Array:
     return jnp.mean((mean - target[:, None]) ** 2 * jnp.exp(-log_variance) + log_variance, axis=-1)
 
 
+def losses_each_way(
+    member: Member, bounds: tuple[Bounds, ...], batch: Batch, context: Any
+) -> list[Array]:
+    """Of the forward model, and then of the backward one."""
+    found = []
+    for model, bound, (inputs, target) in zip(member.dynamics, bounds, batch.examples, strict=True):
+        mean, raw = model(inputs, model.shift(context))
+        found.append(gaussian_loss(mean, bound(raw), target))
+    return found
+
+
 def encoder_decay(encoder: MLP) -> Array:
     return dynamics.decay([layer.weight for layer in (*encoder.hidden, encoder.head)])
 
