@@ -25,7 +25,7 @@ CASES = {
     "td3bc": Case("td3bc d3rlpy_pendulum.h5 --steps 10000", "Pendulum-v1"),
     "cql": Case("cql d3rlpy_pendulum.h5 --steps 5000 --action-samples 1", "Pendulum-v1"),
     "discrete-cql": Case("cql d3rlpy_cartpole.h5 --steps 10000", "CartPole-v1"),
-    "cheetah": Case("sac HalfCheetah-v5 --steps 100000", "HalfCheetah-v5", 1, 20),
+    "cheetah": Case("sac HalfCheetah-v5 --steps 100000", "HalfCheetah-v5", 2, 20),
     "atari": Case(
         "rainbow ALE/RoadRunner-v5 --preset data-efficient --steps 100000",
         "ALE/RoadRunner-v5",
