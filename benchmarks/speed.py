@@ -56,8 +56,8 @@ class Work(NamedTuple):
     realistic_steps: int
     short_steps: int
     peers: tuple[str, ...]
-    # Where fulltilt's default is bfloat16, float32 is timed beside it.
-    reduced: bool = False
+    # Where there are instructions for bfloat16, this precision is timed beside the default.
+    other: str = ""
     # The matrix products of one step, with a multiply-add as two operations.
     flops: float = 0
     # Other ways to run fulltilt, with the operations of each.
@@ -72,7 +72,7 @@ def passes(*widths: int, rows: int, forward: float, inputs: float, weights: floa
 
 
 def offline(title: str, realistic_steps: int, short_steps: int, flops: float) -> Work:
-    return Work(title, realistic_steps, short_steps, ("d3rlpy",), reduced=True, flops=flops)
+    return Work(title, realistic_steps, short_steps, ("d3rlpy",), other="float32", flops=flops)
 
 
 def rainbow_flops(first: float, rest: float, steps_per_update: int) -> float:
@@ -108,7 +108,7 @@ WORK = {
         3_200,
         1_200,
         ("bare PyTorch",),
-        reduced=True,
+        other="bfloat16",
         flops=rainbow_flops(0.72e6, 1.23e6, 1),
     ),
     "rainbow-canonical": Work(
@@ -116,7 +116,7 @@ WORK = {
         2_000,
         800,
         ("bare PyTorch",),
-        reduced=True,
+        other="bfloat16",
         flops=rainbow_flops(3.28e6, 11.25e6, 4),
     ),
     "vtrace-cartpole": Work(
@@ -138,7 +138,7 @@ WORK = {
         5_000,
         1_200,
         ("Rejax", "SBX"),
-        reduced=True,
+        other="bfloat16",
         flops=passes(3, 256, 256, 2, rows=256, forward=2, inputs=0, weights=1)
         + passes(4, 256, 256, 1, rows=256, forward=6, inputs=2, weights=2),
     ),
@@ -216,7 +216,7 @@ def run(who: str, work: str, steps: int, threads: int) -> tuple[float, float]:
 def measure(name: str) -> dict[str, tuple[list[float], float]]:
     """Each contestant's rates and wall time. A peer gets the thread count that suits it best."""
     work = WORK[name]
-    variants = [*work.variants, *["float32"] * (work.reduced and "bf16" in pages.machine())]
+    variants = [*work.variants, *[work.other] * bool(work.other and "bf16" in pages.machine())]
     threads = dict.fromkeys(["fulltilt", *(f"fulltilt, {x}" for x in variants)], CORES)
     for peer in work.peers:
         trials = {n: run(peer, name, work.short_steps * 2 // 3, n)[0] for n in {1, CORES}}
@@ -266,7 +266,8 @@ def main(names: list[str]) -> None:
         for who, (turns, seconds) in results.items():
             ratios = (f"**{rates[who] / rates[peer]:.2f}x** {peer}" for peer in work.peers)
             flops = work.variants.get(who.partition(", ")[2], work.flops)
-            limit = reduced_peak if work.reduced and who == "fulltilt" else peak
+            reduced = who.endswith("bfloat16") or (who, work.other) == ("fulltilt", "float32")
+            limit = reduced_peak if reduced else peak
             digits = int(rates[who] < 100)
             middle, low, high = (f"{x:,.{digits}f}" for x in (rates[who], min(turns), max(turns)))
             rows.append(

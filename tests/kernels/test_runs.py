@@ -10,11 +10,12 @@ from toys import small, train
 import fulltilt as ft
 from fulltilt.core import processor
 from fulltilt.core.algorithm import Task
-from fulltilt.engine import native, sources
+from fulltilt.engine import backend, native, sources, tuning
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import instructions, library
 from fulltilt.runs import files
+from fulltilt.runs.options import Options
 
 ALGO = small("bc", hidden=(128, 128), batch_size=128)
 RNG = np.random.default_rng(0)
@@ -59,6 +60,14 @@ def test_xla_keeps_its_threads_where_it_has_work(algo, threads):
     schedule = Schedule(algo.plan(), offline=False)
     program = Program(algo, task, schedule, "float32", kernels=library.Native("avx2", 2))
     assert native.threads_for_xla(program, 2) == threads
+
+
+@pytest.mark.parametrize(("offline", "precision"), [(True, "bfloat16"), (False, "float32")])
+def test_bfloat16_is_the_default_only_on_a_dataset(offline, precision, monkeypatch):
+    monkeypatch.setattr(backend, "has_fast_bfloat16", lambda: True)
+    task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), 1)
+    program = Program(ft.SAC(), task, Schedule(ft.SAC().plan(), offline), "float32")
+    assert tuning.precision_at(tuning.Place("cpu", 2), program, Options()) == precision
 
 
 def test_a_run_from_before_the_kernels_stays_plain():

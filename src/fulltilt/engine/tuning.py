@@ -47,9 +47,8 @@ def precision_at(place: Place, program: Program, options: Options) -> str:
     """Never from a timing, since it changes the arithmetic."""
     if options.precision != "auto":
         return options.precision
-    # An on-policy ratio compares what the learner computes with what the actor did, so the two
-    # keep one precision. So do a model's fit and the plans that are made with it.
-    full = is_small(program) or program.schedule.plan.on_policy or program.schedule.plan.planner
+    # Only on datasets has bfloat16 been seen to learn as well as float32.
+    full = is_small(program) or not program.schedule.offline
     reduced = place.platform == "cpu" and backend.has_fast_bfloat16() and not full
     return "bfloat16" if reduced else "float32"
 

@@ -25,7 +25,7 @@ class Options:
         Precision,
         Setting(
             "Operands of large matrix products while learning (auto: bfloat16 for large "
-            "off-policy networks on a CPU with instructions for it)."
+            "networks that learn from a dataset, on a CPU with instructions for it)."
         ),
     ] = "auto"
     kernels: Annotated[
