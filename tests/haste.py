@@ -17,6 +17,7 @@ if (_FLAG := "--xla_cpu_parallel_codegen_split_count=1") not in os.getenv("XLA_F
     os.environ["XLA_FLAGS"] = f"{os.getenv('XLA_FLAGS', '')} {_FLAG}"
 # With a limit, JAX looks at every entry each time that it adds one.
 backend._CACHE_BYTES = -1
+backend.drop_unfinished_programs = lambda compiled: None
 
 
 def compile_for(optimised=False, learns=False):

@@ -7,6 +7,7 @@ from pathlib import Path
 from toys import Counter, Tally, train
 
 import fulltilt as ft
+from fulltilt.runs import files
 from fulltilt.runs.folder import RunFolder
 
 
@@ -43,3 +44,17 @@ def die_before(name):
 
     Path.replace = replace_or_die
     go_on("run", 20)
+
+
+def die_while_writing(name):
+    """As safetensors would, with a file of a random name beside its target."""
+    save = files.safetensors.numpy.save_file
+
+    def save_or_die(arrays, path, metadata):
+        if name in path.name:
+            path.with_name(".tmpRaNd0m").write_bytes(b"half")
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(arrays, path, metadata)
+
+    files.safetensors.numpy.save_file = save_or_die
+    go_on("run", 40)

@@ -8,9 +8,11 @@ from pathlib import Path
 import forks
 import pytest
 import victims
+from jax._src.lru_cache import LRUCache
 from toys import Counter, Tally, assert_same_arrays, checkpoint, untimed
 
 import fulltilt as ft
+from fulltilt.core.cache import drop_unfinished_programs
 from fulltilt.runs import files
 from fulltilt.runs.folder import RunFolder
 
@@ -58,6 +60,24 @@ def test_just_before_each_of_the_first_files_is_in_place(file):
     with pytest.raises(ft.InputError, match=r"holds no run|fulltilt (resume|train)"):
         ft.load("run", algo=Tally)
     assert_ends_as_an_unbroken_run(20)
+
+
+@pytest.mark.parametrize("file", ["step-", "policy"])
+def test_half_a_file_of_arrays_is_cleared_away(file):
+    victims.go_on("run", 20)
+    victim = forks.started(victims.die_while_writing, file)
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    assert_ends_as_an_unbroken_run(60)
+
+
+def test_half_a_compiled_program_does_not_jam_the_cache(tmp_path):
+    cache = LRUCache(str(tmp_path), max_size=1000)
+    cache.put("whole", b"program")
+    (tmp_path / "half-cache").write_bytes(b"prog")
+    drop_unfinished_programs(tmp_path)
+    cache.put("later", b"another")
+    assert [cache.get(x) for x in ("whole", "half", "later")] == [b"program", None, b"another"]
 
 
 def test_a_second_process_is_refused_until_the_first_is_gone():

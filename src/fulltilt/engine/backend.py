@@ -13,7 +13,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxlib import xla_client
 
 from fulltilt.core import memory, processor
-from fulltilt.core.cache import private_cache
+from fulltilt.core.cache import drop_unfinished_programs, private_cache
 from fulltilt.core.errors import InputError
 from fulltilt.core.extras import install_command
 
@@ -35,6 +35,7 @@ _HASTY_OPTIONS: dict[str, Any] = {
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has set up a cache of their own."""
     if jax.config.jax_compilation_cache_dir is None and (home := private_cache()):  # type: ignore[attr-defined]
+        drop_unfinished_programs(home / "compiled")
         jax.config.update("jax_compilation_cache_dir", str(home / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

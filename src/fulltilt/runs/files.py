@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import os
+import shutil
 import textwrap
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from fulltilt.core.errors import MALFORMED, InputError
 Arrays = dict[str, np.ndarray]
 
 RESTORE = "Restore it from a copy of the run."
+SCRATCH = ".scratch"
 
 
 class DamageError(InputError):
@@ -84,8 +86,15 @@ def write_arrays(path: Path, arrays: Arrays, facts: Mapping[str, Any]) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(facts)
     metadata = {"facts": text, "crc32": _checksum(arrays, text), "layout": _layout(arrays)}
+    # safetensors first writes under a random name. In this folder, what a kill left is found again.
+    scratch = path.with_name(f".{path.name}{SCRATCH}")
     with replacing(path) as temporary:
-        safetensors.numpy.save_file(arrays, temporary, metadata)
+        scratch.mkdir(exist_ok=True)
+        try:
+            safetensors.numpy.save_file(arrays, scratch / path.name, metadata)
+            (scratch / path.name).rename(temporary)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def read_arrays(path: Path, remedy: str = RESTORE) -> tuple[Arrays, dict[str, Any]]:

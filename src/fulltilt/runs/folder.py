@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,10 @@ class RunFolder:
                     sealed += files.read_facts(other).get("sealed", [])
             ours = (self.checkpoints.glob(x) for x in (".*", f"{SEALED}*", "step-*.safetensors"))
             for other in set().union(*ours) - {*kept, *map(self._sealed, sealed)}:
-                other.unlink()
+                if not other.is_dir():
+                    other.unlink()
+                elif other.suffix == files.SCRATCH:
+                    shutil.rmtree(other)
 
     def read_checkpoint(self, note: Callable[[str], None]) -> tuple[files.Arrays, dict[str, Any]]:
         """The newest checkpoint that is whole."""
