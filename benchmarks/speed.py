@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -226,23 +227,20 @@ def measure(name: str) -> dict[str, tuple[list[float], float]]:
     return {who: ([turn[who][0] for turn in turns], turns[0][who][1]) for who in threads}
 
 
-def peak_flops() -> float:
-    """The best float32 rate that NumPy's matrix product reaches on all cores."""
+def peak_flops(precision: str = "float32") -> float:
+    """The best rate of a large product on all cores, by XLA or by NumPy.
+
+    NumPy has no bfloat16, and its OpenBLAS uses only AVX2 on a processor that it does not know.
+    """
     import numpy as np
 
-    matrix, seconds = np.ones((2048, 2048), np.float32), []
-    for _ in range(36):
-        start = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - start)
-    return 2 * 2048**3 / min(seconds)
-
-
-def reduced_peak_flops() -> float:
-    """The same for bfloat16, which NumPy lacks and XLA has."""
     from fulltilt.diagnosis import machine
 
-    return max(machine.peak("cpu", "bfloat16") for _ in range(12))
+    rates = [machine.peak.__wrapped__("cpu", precision) for _ in range(36)]
+    if precision == "float32":
+        matrix = np.ones((2048, 2048), np.float32)
+        rates.append(2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=36)))
+    return max(rates)
 
 
 def main(names: list[str]) -> None:
@@ -258,7 +256,7 @@ def main(names: list[str]) -> None:
     peak, titles = peak_flops(), [work.title for work in WORK.values()]
     machine, reduced_peak = f"{pages.machine()}; {peak / 1e9:.0f} GFLOP/s", peak
     if "bf16" in pages.machine():
-        reduced_peak = reduced_peak_flops()
+        reduced_peak = peak_flops("bfloat16")
         machine += f", and {reduced_peak / 1e9:.0f} in bfloat16"
     for name in names or WORK:
         work, results, rows = WORK[name], measure(name), []
