@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import fulltilt as ft
 from fulltilt.cli.opening import taken_run
 from fulltilt.cli.parsing import Parser, number
+from fulltilt.core.figures import figure
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -34,13 +35,14 @@ def main(arguments: Sequence[str]) -> None:
         print(json.dumps(dataclasses.asdict(result)))
         return
     print(
-        f"Mean return {result.mean:,.1f} over {len(result.returns)} episodes (standard deviation "
-        f"{result.std:,.1f}, from {min(result.returns):,.1f} to {max(result.returns):,.1f})."
+        f"Mean return {figure(result.mean)} over {len(result.returns)} episodes (standard "
+        f"deviation {figure(result.std)}, from {figure(min(result.returns))} to "
+        f"{figure(max(result.returns))})."
     )
     if result.normalised is not None:
         print(f"Human-normalised score {result.normalised:.3f} (random play is 0, a human 1).")
     if result.mean_q is not None:
-        print(f"Mean Q {result.mean_q:,.4g} on states from random play.")
+        print(f"Mean Q {figure(result.mean_q)} on states from random play.")
     if result.prediction_error is not None:
         other = result.swapped_prediction_error
         swapped = "" if other is None else f", and {other:.3g} with another episode's history"
@@ -48,6 +50,6 @@ def main(arguments: Sequence[str]) -> None:
     for index, mean in enumerate(result.test_sets or ()):
         errors = result.test_prediction_errors
         error = f", prediction error {errors[index]:.3g}" if errors else ""
-        print(f"Test set {index + 1}: mean return {mean:,.1f}{error}.")
+        print(f"Test set {index + 1}: mean return {figure(mean)}{error}.")
     if result.capped:
         print(f"The step cap cut {result.capped} of them short. --max-steps raises it.")

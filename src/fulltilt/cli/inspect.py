@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import fulltilt as ft
 from fulltilt.cli.parsing import Parser
 from fulltilt.cli.report import print_list
+from fulltilt.core.figures import figure
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -22,9 +23,7 @@ def main(arguments: Sequence[str]) -> None:
         print(json.dumps(dataclasses.asdict(found)))
         return
 
-    def spread(values: dict[str, float]) -> str:
-        return ", ".join(f"{name} {value:,.6g}" for name, value in values.items())
-
+    returns = ", ".join(f"{name} {figure(x, digits=6)}" for name, x in found.returns.items())
     lines = {
         "Format": found.format,
         "Transitions": f"{found.transitions:,}",
@@ -32,8 +31,8 @@ def main(arguments: Sequence[str]) -> None:
         f"{found.truncated:,} truncated)",
         "Observation": found.observation,
         "Action": found.action + "; with probabilities" * found.has_probabilities,
-        "Return": f"mean {found.mean_return:,.6g}; {spread(found.returns)}",
-        "Length": spread(found.lengths),
+        "Return": f"mean {figure(found.mean_return, digits=6)}; {returns}",
+        "Length": ", ".join(f"{name} {x:,.10g}" for name, x in found.lengths.items()),
     }
     for name, text in lines.items():
         print(f"{name:13}{text}")

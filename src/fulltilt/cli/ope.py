@@ -9,6 +9,7 @@ from fulltilt.cli.opening import opened
 from fulltilt.cli.parsing import Parser, taken
 from fulltilt.cli.report import print_list
 from fulltilt.core import settings
+from fulltilt.core.figures import figure
 from fulltilt.data.reading import Reading
 from fulltilt.ope.results import Estimate, Estimating, Report
 
@@ -41,21 +42,22 @@ def main(arguments: Sequence[str]) -> None:
     first = reports[0]
     span = f"the first {first.horizon:,} steps" if first.horizon else "whole episodes"
     print(f"Return over {span}, discounted by {first.gamma}, with 95% intervals.")
-    print(f"The log's own: {first.logged_return:,.4g}, over {first.episodes:,} episodes.")
+    print(f"The log's own: {figure(first.logged_return)}, over {first.episodes:,} episodes.")
     for report in reports:
         _print(report, first.run)
 
 
 def _print(report: Report, first: str) -> None:
-    def shown(found: Estimate, sign: str = "") -> str:
-        return f"{found.value:>{sign}10,.4g}  ({found.low:{sign},.4g} to {found.high:{sign},.4g})"
+    def shown(found: Estimate, *, signed: bool = False) -> str:
+        value, low, high = (figure(x, signed=signed) for x in (found.value, found.low, found.high))
+        return f"{value:>10}  ({low} to {high})"
 
     print(f"\n{report.run}")
     for name, title in _TITLES.items():
         found, change = report.estimates.get(name), report.differences.get(name)
         if found or report.effective_sample_size is not None:
             text = shown(found) if found else "no support"
-            compared = f"{shown(change, '+')} on {first}" if change else ""
+            compared = f"{shown(change, signed=True)} on {first}" if change else ""
             print(f"  {title:26}{text:36}{compared}".rstrip())
     if report.effective_sample_size is not None:
         print(f"  {'Effective sample size':26}{report.effective_sample_size:10,.1f}  episodes")

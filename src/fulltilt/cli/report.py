@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fulltilt.core.figures import figure
 from fulltilt.runs.clock import in_a_line
 
 if TYPE_CHECKING:
@@ -33,11 +34,12 @@ def print_ending(run: "Run") -> None:
     )
     print(in_a_line(summary["phase_seconds"]))
     if summary["best_return"] is not None:
-        print(f"Best evaluation: {summary['best_return']:,.1f} at step {summary['best_steps']:,}.")
+        best = figure(summary["best_return"])
+        print(f"Best evaluation: {best} at step {summary['best_steps']:,}.")
     if "best_validation" in summary:
         print(
-            f"Best validation: {run.algo.validation_metric} {summary['best_validation']:.4g} at "
-            f"step {summary['best_validation_steps']:,}."
+            f"Best validation: {run.algo.validation_metric} {figure(summary['best_validation'])} "
+            f"at step {summary['best_validation_steps']:,}."
         )
     print(f"Saved in {run.path}")
 
@@ -73,4 +75,4 @@ def print_group(group: "Group") -> int:
 
 
 def _shown(score: float | None) -> str:
-    return "" if score is None else f"{score:,.1f}" if abs(score) >= 10 else f"{score:.3g}"
+    return "" if score is None else figure(score)

@@ -7,6 +7,7 @@ import fulltilt as ft
 from fulltilt.cli.opening import taken_run
 from fulltilt.cli.parsing import Parser
 from fulltilt.core import settings
+from fulltilt.core.figures import figure
 from fulltilt.runs.watching import Watching
 
 
@@ -22,4 +23,4 @@ def main(arguments: Sequence[str]) -> None:
     out = given.setdefault("out", Path(given["path"], "play.gif"))
     run = taken_run(given)
     earned = ft.watch(run, **given)
-    print(f"Wrote {out}, in which the policy earns {earned:,.1f}.")
+    print(f"Wrote {out}, in which the policy earns {figure(earned)}.")

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
+from fulltilt.core.figures import figure
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data import alignment, episodes, storage
 from fulltilt.data.log import Log
@@ -106,7 +107,7 @@ class Dataset:
     def __repr__(self) -> str:
         return (
             f"Dataset({len(self):,} transitions, {len(self.episode_returns):,} episodes, "
-            f"mean return {self.episode_returns.mean():,.1f})"
+            f"mean return {figure(self.episode_returns.mean())})"
         )
 
     def split(self, share: float, *, seed: int = 0) -> tuple[Self, Self]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fulltilt.core.figures import figure
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
 from fulltilt.ope.results import Report
@@ -74,8 +75,8 @@ def _about_fqe(report: Report, data: Dataset) -> Iterator[str]:
     slack = 0.05 * (high - low) + 0.01
     if fitted is None or not low - slack <= fitted.value <= high + slack:
         yield (
-            f"FQE diverged: the logged rewards allow only {low:,.4g} to {high:,.4g}. Ignore it and "
-            "doubly robust, or try a shorter horizon."
+            f"FQE diverged: the logged rewards allow only {figure(low)} to {figure(high)}. Ignore "
+            "it and doubly robust, or try a shorter horizon."
         )
     sampled = report.estimates.get("self_normalised_is")
     trusted = (report.effective_sample_size or 0) >= _FEWEST_EPISODES

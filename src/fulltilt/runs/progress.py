@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from fulltilt.core.context import Scope, holding
+from fulltilt.core.figures import figure
 from fulltilt.runs.clock import in_a_line
 
 _SECONDS_BETWEEN_LINES = 10
@@ -63,7 +64,7 @@ class Display:
             return
         rate = (steps - steps_then) / (now - then)
         left = datetime.timedelta(seconds=round((self._total - steps) / rate))
-        returns = "".join(f"  {label} {value:,.1f}" for label, value in self._returns.items())
+        returns = "".join(f"  {label} {figure(value)}" for label, value in self._returns.items())
         line = f"{steps:,}/{self._total:,}  {rate:,.0f} {self._unit}/s  {left} left{returns}"
         if self._bar:
             self._bar.update(TaskID(0), completed=steps, description=line)
