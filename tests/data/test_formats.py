@@ -145,10 +145,11 @@ def test_npz_objects_are_never_unpickled():
     assert not Path("unpickled").exists()
 
 
-def save_with_minari(seen, observation_space, **style):
+def save_with_minari(seen, observation_space, infos=(None, None), **style):
     episodes = [
         EpisodeBuffer(
             id=i,
+            infos=infos[i],
             observations=seen[i],
             actions=ACTIONS[i],
             rewards=list(REWARDS[i]),
@@ -180,6 +181,20 @@ class TestWhatMinariWrites:
         data = save_with_minari(SEEN, spaces.Box(-99, 99, (1,)), data_format=style)
         assert_whole(data, "Minari")
         assert data.action_spec.high == (2,)
+
+    @pytest.mark.parametrize("form", [list, np.float32, lambda x: np.array(x)[:, None]])
+    def test_logged_probabilities_follow_the_reset(self, style, form):
+        logged = ([0.0, -1, -2], [0.0, -3, -4, -5])
+        infos = [{"action_log_prob": form(x), "other": np.ones(len(x))} for x in logged]
+        data = save_with_minari(SEEN, spaces.Box(-99, 99, (1,)), infos, data_format=style)
+        assert_whole(data, "Minari")
+        assert data.log_probabilities.tolist() == [-1, -2, -3, -4, -5]
+
+    def test_probabilities_that_an_episode_lacks_are_left_out_with_a_note(self, style):
+        infos = [{"action_log_prob": [0.0, -1, -2]}, {"other": np.ones(4)}]
+        data = save_with_minari(SEEN, spaces.Box(-99, 99, (1,)), infos, data_format=style)
+        assert data.log_probabilities is None
+        assert "Left out the logged probabilities" in data.notes[0]
 
     def test_nested_spaces_and_jpeg(self, style):
         space = spaces.Dict(

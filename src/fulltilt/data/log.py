@@ -8,6 +8,10 @@ import numpy as np
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.spaces import ObservationSpec
 
+UNUSABLE_PROBABILITIES = (
+    "Left out the logged probabilities, as some steps do not have exactly one finite value."
+)
+
 
 @dataclass(kw_only=True)
 class Log:

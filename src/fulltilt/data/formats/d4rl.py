@@ -5,7 +5,7 @@ import numpy as np
 
 from fulltilt.data import arrays, continuity
 from fulltilt.data.formats import hdf5
-from fulltilt.data.log import Log
+from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 from fulltilt.data.reading import Reading
 
 
@@ -23,8 +23,11 @@ def read(file: h5py.File, reading: Reading) -> Log:
         next_observations=optional("next_observations"),
     )
     chances = optional("infos/action_log_probs")
-    if isinstance(chances, np.ndarray) and chances.size == len(log.rewards):
-        log.log_probabilities = chances if np.isfinite(chances).all() else None
+    fits = isinstance(chances, np.ndarray) and chances.size == len(log.rewards)
+    if chances is not None and fits and np.isfinite(chances).all():
+        log.log_probabilities = chances
+    elif chances is not None:
+        log.notes.append(UNUSABLE_PROBABILITIES)
     if log.truncations is None and log.next_observations is None and not reading.time_limit:
         log.notes.append(
             "The file has no timeouts, so only terminations end episodes. If the task has a time "

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.errors import InputError
+from fulltilt.core.errors import MALFORMED, InputError
 from fulltilt.core.extras import install_command
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.data import limits, storage
@@ -88,8 +88,7 @@ def read_hdf5(file: h5py.File, reading: Reading) -> Log:
             parts.append(_decoded(found, part) if encoded else hdf5.numbers(found))
         rewards, chances = hdf5.array(group, "rewards"), None
         if hdf5.has(group, f"infos/{LOG_PROBABILITY}"):
-            chances = hdf5.array(group, f"infos/{LOG_PROBABILITY}").reshape(-1)[1:]
-            chances = chances if len(chances) == rewards.size else None
+            chances = hdf5.array(group, f"infos/{LOG_PROBABILITY}")
         terminated = bool(hdf5.array(group, "terminations").reshape(-1)[-1:].any())
         return Episode(tuple(parts), hdf5.array(group, "actions"), rewards, terminated, chances)
 
@@ -164,13 +163,16 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
             )
         taken = values(columns["actions"], actions.shape)[:-1]
         rewards, ends = (values(columns[name], ())[:-1] for name in ("rewards", "terminations"))
+        infos, chances = columns.get("infos"), None
+        if infos is not None and LOG_PROBABILITY in (field.name for field in infos.type):
+            chances = values(infos.field(LOG_PROBABILITY), (-1,)).astype(np.float64)
     except InputError:
         raise
-    except (pa.ArrowException, OSError, LookupError, ValueError, AttributeError) as error:
+    except (pa.ArrowException, OSError, *MALFORMED) as error:
         raise InputError(
             f"episode {folder.name} is damaged ({error}). Save or download it again."
         ) from error
-    return Episode(tuple(parts), taken, rewards, bool(ends[-1:].any()))
+    return Episode(tuple(parts), taken, rewards, bool(ends[-1:].any()), chances)
 
 
 def _arrow_table(path: Path) -> pa.Table:

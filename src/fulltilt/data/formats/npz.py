@@ -10,7 +10,7 @@ from numpy.lib import format as npy
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import arrays, continuity, roles, storage
-from fulltilt.data.log import Log
+from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 from fulltilt.data.reading import Reading
 
 
@@ -41,6 +41,8 @@ def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
     if found.probability and (chances := get(found.probability)).size == columns["rewards"].size:
         with np.errstate(divide="ignore", invalid="ignore"):
             columns["log_probabilities"] = np.log(chances)
+    elif found.probability and not found.log_probability:
+        found.notes.append(UNUSABLE_PROBABILITIES)
     cuts = None
     if sum(n > 1 for n in columns["rewards"].shape) > 1:
         padding = get(extras.get("mask") or extras.get("lengths") or extras.get("episode_lengths"))

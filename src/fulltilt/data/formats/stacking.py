@@ -7,7 +7,7 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
-from fulltilt.data.log import Log
+from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 
 
 class Episode(NamedTuple):
@@ -16,6 +16,7 @@ class Episode(NamedTuple):
     actions: np.ndarray
     rewards: np.ndarray
     terminated: bool
+    # As in Minari's infos: a first value that belongs to the reset, then one for each step.
     log_probabilities: np.ndarray | None = None
 
 
@@ -23,7 +24,7 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
     """Its observations are a tuple of the parts."""
     parts: list[storage.Pile] = []
     columns: list[list[Any]] = []
-    layout = None
+    layout, has_probabilities = None, False
     for number, episode in enumerate(episodes):
         arrays = (*episode.observations, episode.actions)
         steps, rows = episode.rewards.size, {x.shape[:1] for x in episode.observations}
@@ -42,6 +43,9 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
         place = np.arange(len(episode.observations[0]))
         # A final row repeats the last step's values, as fillers.
         filled, chances = np.minimum(place, steps - 1), episode.log_probabilities
+        if chances is not None:
+            has_probabilities = True
+            chances = chances.ravel()[1:] if chances.size == steps + 1 else None
         columns.append(
             [
                 episode.actions[filled],
@@ -57,6 +61,7 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
     actions, rewards, terminated, ended, finals, chances = map(
         np.concatenate, zip(*columns, strict=True)
     )
+    usable = np.isfinite(chances).all()
     return Log(
         format=name,
         observations=tuple(pile.whole() for pile in parts),
@@ -65,5 +70,6 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
         terminations=terminated,
         truncations=ended,
         finals=finals,
-        log_probabilities=chances if np.isfinite(chances).all() else None,
+        log_probabilities=chances if usable else None,
+        notes=[UNUSABLE_PROBABILITIES] if has_probabilities and not usable else [],
     )
