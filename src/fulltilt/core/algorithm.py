@@ -18,6 +18,8 @@ from fulltilt.core.spaces import ObservationSpec
 Metrics = dict[str, Array]
 # Under this name a prioritised stage returns, among its metrics, a new priority for each row.
 PRIORITY = "priority"
+# The denominator of `bellman_error`. Validation pools batches with it, and it is never logged.
+BELLMAN_SCALE = "bellman_scale"
 # A row of the log has the sum of a metric whose name ends so, and the mean of any other.
 COUNT = "_count"
 

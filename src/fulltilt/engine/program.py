@@ -16,6 +16,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import history, sharding
 from fulltilt.core.algorithm import (
+    BELLMAN_SCALE,
     PRIORITY,
     Algorithm,
     FromAll,
@@ -197,11 +198,18 @@ class Program:
         self, index: int, state: Any, batch: Any, seed: Any, counter: Any
     ) -> tuple[Any, Metrics, Array | None]:
         """One call of a stage, on observations as they are stored. Last come any new priorities."""
+        state, metrics = self.update(index, state, batch, seed, counter)
+        logged = {k: v for k, v in metrics.items() if k not in (PRIORITY, BELLMAN_SCALE)}
+        return state, logged, metrics.get(PRIORITY)
+
+    def update(
+        self, index: int, state: Any, batch: Any, seed: Any, counter: Any
+    ) -> tuple[Any, Metrics]:
+        """Like `step`, but with every metric that the stage returns."""
         stage = self.schedule.plan.stages[index]
         with self._as_learning():
             batch = encoded(self.task.observations, stage, batch)
-            state, metrics = stage.update(state, batch, update_key(seed, index, counter))
-        return state, {k: v for k, v in metrics.items() if k != PRIORITY}, metrics.get(PRIORITY)
+            return stage.update(state, batch, update_key(seed, index, counter))
 
     @contextlib.contextmanager
     def _as_learning(self) -> Iterator[None]:

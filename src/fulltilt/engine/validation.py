@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fulltilt.core.algorithm import Metrics
+from fulltilt.core.algorithm import BELLMAN_SCALE, PRIORITY, Metrics
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import backend, logged
 from fulltilt.engine.program import Program
@@ -31,7 +31,20 @@ class Validator:
         def of(batches: list[Any]) -> Metrics:
             metrics: Metrics = {}
             for index, batch in enumerate(batches):
-                metrics |= self._program.step(index, state, batch, jnp.uint32(0), 0)[1]
-            return metrics
+                metrics |= self._program.update(index, state, batch, jnp.uint32(0), 0)[1]
+            return {name: value for name, value in metrics.items() if name != PRIORITY}
 
-        return jax.tree.map(jnp.mean, jax.lax.map(of, chunk))
+        return pooled(jax.lax.map(of, chunk))
+
+
+def pooled(by_batch: Metrics) -> Metrics:
+    """The mean of each metric over the batches.
+
+    The Bellman error is a ratio, so it is the total error over the total scale. A plain mean would
+    count a batch that holds no reward as much as one that holds them all.
+    """
+    means = {name: jnp.mean(values) for name, values in by_batch.items() if name != BELLMAN_SCALE}
+    if BELLMAN_SCALE in by_batch:
+        scale = by_batch[BELLMAN_SCALE]
+        means["bellman_error"] = jnp.average(by_batch["bellman_error"], weights=scale)
+    return means

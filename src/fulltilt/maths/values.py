@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from fulltilt.core.algorithm import BELLMAN_SCALE
+
 Reduction = Literal["min", "mix", "mean", "max"]
 
 
@@ -30,13 +32,15 @@ def advantage_weights(scaled_advantage: Array, limit: float) -> Array:
     return jax.lax.stop_gradient(jnp.exp(jnp.minimum(scaled_advantage, jnp.log(limit))))
 
 
-def relative_error(q: Float[Array, "member batch"], target: Float[Array, " batch"]) -> Array:
-    """The squared error over the target's own square, which does not grow as the values do."""
-    return jnp.mean((q - target[None]) ** 2) / (jnp.mean(target**2) + 1e-8)
-
-
 def critic_metrics(loss: Array, q: Float[Array, "member batch"], target: Array) -> dict[str, Array]:
-    return {"critic_loss": loss, "bellman_error": relative_error(q, target), "q": q.mean()}
+    """The critics' loss, their mean value, and their Bellman error relative to the values' size.
+
+    The size is the mean square of the targets, or of the estimates where that is larger. With rare
+    rewards every target in a batch can be 0, and the ratio to the targets alone has no bound.
+    """
+    scale = jnp.maximum(jnp.mean(target**2), jnp.mean(q**2)) + 1e-8
+    error = jnp.mean((q - target[None]) ** 2) / scale
+    return {"critic_loss": loss, "bellman_error": error, BELLMAN_SCALE: scale, "q": q.mean()}
 
 
 def unitless_mean(q: Array) -> Array:
