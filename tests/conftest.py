@@ -6,6 +6,7 @@ import haste
 import pytest
 from hypothesis import settings
 
+from fulltilt.core import fallbacks
 from fulltilt.core.cache import private_cache
 
 pytest.register_assert_rewrite("journeys", "toys")
@@ -48,6 +49,11 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def compile_in_haste(request):
     haste.compile_for(*map(request.node.get_closest_marker, ("optimised", "learns")))
+
+
+@pytest.fixture(autouse=True)
+def no_fallback_reported_yet(monkeypatch):
+    monkeypatch.setattr(fallbacks, "_reported", set())
 
 
 @pytest.fixture

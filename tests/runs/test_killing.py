@@ -8,11 +8,9 @@ from pathlib import Path
 import forks
 import pytest
 import victims
-from jax._src.lru_cache import LRUCache
 from toys import Counter, Tally, assert_same_arrays, checkpoint, untimed
 
 import fulltilt as ft
-from fulltilt.core.cache import drop_unfinished_programs
 from fulltilt.runs import files
 from fulltilt.runs.folder import RunFolder
 
@@ -69,15 +67,6 @@ def test_half_a_file_of_arrays_is_cleared_away(file):
     victim.join()
     assert victim.exitcode == -signal.SIGKILL
     assert_ends_as_an_unbroken_run(60)
-
-
-def test_half_a_compiled_program_does_not_jam_the_cache(tmp_path):
-    cache = LRUCache(str(tmp_path), max_size=1000)
-    cache.put("whole", b"program")
-    (tmp_path / "half-cache").write_bytes(b"prog")
-    drop_unfinished_programs(tmp_path)
-    cache.put("later", b"another")
-    assert [cache.get(x) for x in ("whole", "half", "later")] == [b"program", None, b"another"]
 
 
 def test_a_second_process_is_refused_until_the_first_is_gone():

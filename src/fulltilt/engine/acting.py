@@ -1,6 +1,5 @@
 """Choosing actions for environments on the host, in NumPy where that is quicker than XLA."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from fulltilt.core import fallbacks
 from fulltilt.core.errors import diverged
 from fulltilt.core.experience import Rollout
+from fulltilt.core.jax_internals import UnavailableError
 from fulltilt.engine import backend, to_numpy
 from fulltilt.engine.keys import Stream, key_for
 from fulltilt.engine.program import Program
@@ -46,9 +47,10 @@ class Acting:
         self._policy: list[np.ndarray] | None = None
         self._first_ahead = -1
         self.split: to_numpy.Split | None = None
+        # Why a policy that would be quicker in NumPy runs in XLA, for the run to print.
+        self.note: str | None = None
         if device is None and is_light(program, len(row.reward)):
-            with contextlib.suppress(to_numpy.UntranslatableError):
-                self.split = to_numpy.Split(self.act, weights, inputs)
+            self.split = self._in_numpy(weights, inputs)
         # On the learner's own CPU device, acting would queue behind learning.
         device = device or backend.cpu(threads=1, name="acting")
         if self.split:
@@ -57,6 +59,18 @@ class Acting:
         else:
             self._compiled = backend.compile_for(device, self.act, weights, np.uint32(0), inputs)
         self._device = device
+
+    def _in_numpy(self, weights: list[Any], inputs: list[Any]) -> to_numpy.Split | None:
+        slower = "Acting calls XLA on each step, which is slower than NumPy for a small policy."
+        try:
+            return to_numpy.Split(self.act, weights, inputs)
+        except to_numpy.TooLongError:
+            pass
+        except to_numpy.UntranslatableError as error:
+            self.note = f"{slower} The policy uses {error}, which has no NumPy form here."
+        except UnavailableError as error:
+            fallbacks.report(f"{slower} {error}")
+        return None
 
     def act(self, weights: list[Array], tick: Array, inputs: list[Array]) -> list[Array]:
         seed, policy = jax.tree.unflatten(self._weights_structure, weights)

@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
+from fulltilt.core import jax_internals
 from fulltilt.core.algorithm import FromAll
 from fulltilt.engine.program import Program
-from fulltilt.kernels.operation import PRIMITIVE
+from fulltilt.kernels.operation import PRIMITIVE_NAME
 
 
 def of_stage(program: Program, index: int) -> float:
@@ -54,23 +54,25 @@ def of_run(program: Program, steps: int) -> float:
 
 def count(function: Callable, *examples: Any, branches: Callable = statistics.mean) -> float:
     """A loop of unknown length counts once. The mean of `branches` suits a delayed actor."""
-    return _within(jax.make_jaxpr(function)(*examples).jaxpr, branches)
+    traced = jax.make_jaxpr(function)(*examples)
+    with jax_internals.relied_on():
+        return _within(traced.jaxpr, branches)
 
 
-def _within(jaxpr: core.Jaxpr, branches: Callable) -> float:
+def _within(jaxpr: jax_internals.Jaxpr, branches: Callable) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
         if name in ("dot_general", "conv_general_dilated"):
-            variables = list[Any]([*equation.invars, *equation.outvars])
+            variables = [*equation.invars, *equation.outvars]
             left, right, result = (x.aval.shape for x in variables)
             if name == "dot_general":
                 terms = math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
             else:
                 terms = math.prod(right) // right[params["dimension_numbers"].rhs_spec[0]]
             total += 2 * terms * math.prod(result)
-        elif equation.primitive is PRIMITIVE and not params["operation"].is_native:
+        elif name == PRIMITIVE_NAME and not params["operation"].is_native:
             total += count(params["operation"].plain, *(x.aval for x in equation.invars))
-        elif inner := [_within(x, branches) for x in core.jaxprs_in_params(params)]:
+        elif inner := [_within(x, branches) for x in jax_internals.inner_jaxprs(equation)]:
             total += branches(inner) if name == "cond" else sum(inner) * params.get("length", 1)
     return total

@@ -13,6 +13,7 @@ from fulltilt.engine.fused import FusedLoop
 from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Callback, Session
 from fulltilt.engine.sources import Source
+from fulltilt.engine.stepped import SteppedLoop
 from fulltilt.engine.validation import PREFIX, Validator
 from fulltilt.envs import atari
 from fulltilt.envs.environment import Environment
@@ -111,6 +112,8 @@ class Call(contextlib.ExitStack):
         loop = assembly.build(config, source, clock, mixed, pool, self._fused)
         self.callback(loop.close)
         display.note(assembly.describe(config, source))
+        if isinstance(loop, SteppedLoop) and loop.collector.acting.note:
+            display.note(loop.collector.acting.note)
         with clock.phase("compile"):
             validator = Validator(loop.program, loop.device, held_out) if held_out else None
         with clock.phase("evaluation"):

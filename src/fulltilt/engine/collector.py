@@ -6,6 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from fulltilt.core.experience import Rollout
+from fulltilt.engine.acting import Acting
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.files import Arrays
 
@@ -14,6 +15,7 @@ Weights = list[np.ndarray]
 
 
 class Collector(ABC):
+    acting: Acting
     clock: Clock
     seed: int
     metric_names: tuple[str, ...] = ()

@@ -1,6 +1,8 @@
 """Whether a run uses the native kernels, and with which instructions."""
 
+from fulltilt.core import fallbacks
 from fulltilt.core.errors import InputError
+from fulltilt.core.jax_internals import UnavailableError
 from fulltilt.engine import arithmetic
 from fulltilt.engine.program import Program
 from fulltilt.engine.staffing import Note
@@ -58,7 +60,11 @@ def threads_for_xla(program: Program, threads: int) -> int:
     """With a pool of its own, XLA passes calls between threads: a loss if it has no work."""
     if threads == 1 or program.kernels is None or program.schedule.plan.planner:
         return threads
-    left, whole = (arithmetic.of_run(x, int(STEPS.high)) for x in (program, program.plain))
+    try:
+        left, whole = (arithmetic.of_run(x, int(STEPS.high)) for x in (program, program.plain))
+    except UnavailableError as error:
+        fallbacks.report(f"XLA keeps threads that it may have no work for. {error}")
+        return threads
     return 1 if left < _LITTLE * whole else threads
 
 

@@ -1,6 +1,5 @@
 """Short timings of compiled work, and the cache that keeps them."""
 
-import contextlib
 import hashlib
 import statistics
 import time
@@ -12,12 +11,9 @@ import numpy as np
 from jaxtyping import Array
 
 from fulltilt import __version__
-from fulltilt.core import processor
-from fulltilt.core.cache import private_cache
-from fulltilt.core.errors import InputError
+from fulltilt.core import cache, processor
 from fulltilt.engine import backend
 from fulltilt.engine.program import Program
-from fulltilt.runs import files
 
 Timer = Callable[[Callable[[], Any]], float]
 
@@ -78,13 +74,12 @@ def zeros(shapes: Any) -> Any:
 
 def cached(work: object, measure: Callable[[], float]) -> float:
     """`work` says what is timed, by its repr. The machine and the versions are added to it."""
-    if (home := private_cache()) is None:
+    if (home := cache.private_cache()) is None:
         return measure()
     key = repr((work, processor.description(), processor.cores(), __version__, jax.__version__))
-    path = home / "timings" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-    with contextlib.suppress(InputError), files.reading(path):
-        return float(files.read_json(path)["seconds"])
+    path = home / "timings" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    if (stored := cache.read(path)) is not None:
+        return float(stored)
     seconds = measure()
-    with contextlib.suppress(InputError):
-        files.write_json(path, {"seconds": seconds})
+    cache.write(path, str(seconds).encode())
     return seconds

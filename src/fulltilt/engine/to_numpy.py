@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+
+from fulltilt.core import jax_internals
 
 # Past this many operations, one call into XLA is the cheaper way.
 _MOST_OPERATIONS = 80
@@ -29,7 +30,11 @@ _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 class UntranslatableError(Exception):
-    """The function uses an operation that has no NumPy form here, or is too long to gain."""
+    """The function uses an operation that has no NumPy form here. The message names it."""
+
+
+class TooLongError(UntranslatableError):
+    """The function has so many operations that NumPy would be the slower way."""
 
 
 class Needs(enum.IntEnum):
@@ -51,7 +56,8 @@ class Split:
         counter = jax.ShapeDtypeStruct((), np.uint32)
         self._jaxpr = jax.make_jaxpr(function)(weights, counter, inputs)
         self._names = [f"x{i}" for i in range(len(inputs))]
-        jax.eval_shape(self._translate, weights, counter)
+        with jax_internals.relied_on():
+            jax.eval_shape(self._translate, weights, counter)
         namespace: dict[str, Any] = {"np": np}
         # The text comes from the tables in this file and from shapes, and from nothing else.
         exec(self.source, namespace)
@@ -67,7 +73,7 @@ class Split:
         arguments += [Value(Needs.COUNTER, counter), *(Value(Needs.INPUTS, x) for x in self._names)]
         results = ", ".join(map(writer.name, writer.run(self._jaxpr, arguments)))
         if len(writer.lines) > _MOST_OPERATIONS:
-            raise UntranslatableError(f"{len(writer.lines)} operations")
+            raise TooLongError(f"{len(writer.lines)} operations")
         body = [f"[{', '.join(self._names)}] = inputs", *writer.lines, f"return [{results}]"]
         self.source = "\n    ".join(["def step(fixed, varying, t, inputs):", *body])
         return writer.fixed, writer.varying
@@ -92,12 +98,12 @@ class _Writer:
         self.varying.append(value.content)
         return f"varying[{len(self.varying) - 1}][t]"
 
-    def run(self, closed: core.ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
+    def run(self, closed: jax_internals.Jaxpr, arguments: Sequence[Value]) -> list[Value]:
         jaxpr, constants = closed.jaxpr, [Value(Needs.WEIGHTS, c) for c in closed.consts]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(atom: Any) -> Value:
-            if isinstance(atom, core.Var):
+            if jax_internals.is_variable(atom):
                 return known[atom]
             return Value(Needs.WEIGHTS, np.asarray(atom.val, atom.aval.dtype))
 

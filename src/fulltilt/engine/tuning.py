@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fulltilt.core import processor
+from fulltilt.core import fallbacks, processor
 from fulltilt.core.errors import counted
+from fulltilt.core.jax_internals import UnavailableError
 from fulltilt.engine import acting, arithmetic, backend, native, timings
 from fulltilt.engine.keys import Stream, key_for
 from fulltilt.engine.program import Program
@@ -66,7 +67,11 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     settled = len(counts) == 1 if on_cpu else options.device != "auto"
     if settled or shared or schedule.plan.planner:
         return usual
-    call = arithmetic.of_stage(program, index)
+    try:
+        call = arithmetic.of_stage(program, index)
+    except UnavailableError as error:
+        fallbacks.report(f"The number of threads is chosen without a timing. {error}")
+        return usual
     calls = schedule.calls_by(schedule.busiest, schedule.iterations_for(program.task.steps))
     if call > _LONGEST_CALL_TIMED or (on_cpu and call * calls < _RUN_WORTH_TIMING):
         return usual

@@ -1,6 +1,8 @@
 """Compiling the kernels, once for each machine, with the headers of the installed JAX."""
 
+import contextlib
 import ctypes
+import errno
 import hashlib
 import importlib.metadata
 import os
@@ -11,10 +13,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import filelock
 import jax
 
-from fulltilt.core.cache import private_cache
+from fulltilt.core import cache, jax_internals
 from fulltilt.kernels import instructions
 
 _SOURCES = Path(__file__).with_name("cpp")
@@ -43,35 +44,57 @@ def load(name: str, announce: Callable[[], None]) -> ctypes.CDLL:
     digest = hashlib.sha256(
         repr((sources, flags, importlib.metadata.version("jaxlib"))).encode()
     ).hexdigest()
+    home = cache.private_cache()
+    path = home and home / "kernels" / f"{name}-{digest[:16]}.so"
     try:
-        with tempfile.TemporaryDirectory() as spare:
-            path = Path(private_cache() or spare, "kernels", f"{name}-{digest[:16]}.so")
-            path.parent.mkdir(exist_ok=True)
-            with filelock.FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    command = [*compiler(), *flags]
-                    announce()
-                    _compile(command, path)
-            library = ctypes.CDLL(str(path))
+        with cache.making(path) if path else contextlib.nullcontext():
+            library = _open_cached(path) if path else None
+            if library is None:
+                command = [*compiler(), *flags]
+                announce()
+                content = _compile(command)
+                library = _open(content, path if path and cache.write(path, content) else None)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BuildError(f"They could not be built or loaded: {error}") from error
     library.is_sound.restype = ctypes.c_bool
     if not library.is_sound():
-        raise BuildError(
-            f"{path} fails its own check. Delete it, and name another compiler in CXX."
-        )
+        remedy = f"Delete {path}, and name" if path else "Name"
+        raise BuildError(f"They fail their own check. {remedy} another compiler in CXX.")
     return library
 
 
-def _compile(command: list[str], path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    files = [f"-I{jax.ffi.include_dir()}", str(_SOURCES / "library.cc"), "-o", str(partial)]
-    done = subprocess.run(
-        [*command, *files], capture_output=True, text=True, errors="replace", timeout=_SECONDS
-    )
-    if done.returncode:
-        said = next((x for x in done.stderr.splitlines() if "error" in x), done.stderr.strip())
-        raise BuildError(f"{command[0]} failed ({said[-200:]}). Install g++ 11 or newer.")
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+def _open_cached(path: Path) -> ctypes.CDLL | None:
+    """None if the library is missing or damaged, or was built against other system libraries."""
+    if (content := cache.read(path)) is not None:
+        with contextlib.suppress(OSError):
+            return _open(content, path)
+    return None
+
+
+def _open(content: bytes, cached: Path | None) -> ctypes.CDLL:
+    """Load a library from its file in the cache, or else from a temporary copy."""
+    if cached:
+        # The loader ignores the checksum at the file's end. It refuses a `noexec` file system.
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(cached))
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, "kernels.so")).write_bytes(content)
+        return ctypes.CDLL(str(copy))
+
+
+def _compile(command: list[str]) -> bytes:
+    with jax_internals.relied_on():
+        headers = jax.ffi.include_dir()
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, "kernels.so")
+        files = [f"-I{headers}", str(_SOURCES / "library.cc"), "-o", str(built)]
+        done = subprocess.run(
+            [*command, *files], capture_output=True, text=True, errors="replace", timeout=_SECONDS
+        )
+        if not done.returncode:
+            return built.read_bytes()
+    said = next((x for x in done.stderr.splitlines() if "error" in x), done.stderr.strip())
+    remedy = "Install g++ 11 or newer."
+    if os.strerror(errno.ENOSPC) in done.stderr:
+        remedy = f"Free some space in {tempfile.gettempdir()}, or set TMPDIR to another folder."
+    raise BuildError(f"{command[0]} failed ({said[-200:]}). {remedy}")

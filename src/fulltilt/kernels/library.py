@@ -3,6 +3,7 @@
 import contextvars
 import ctypes
 import enum
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.core import processor
+from fulltilt.core import jax_internals, processor
 from fulltilt.core.context import Scope, holding
-from fulltilt.kernels import building
+from fulltilt.kernels import building, operation
 
 # The work that repays a further thread, in operations of a matrix product.
 _WORK_OF_A_THREAD = 1_000_000
@@ -21,6 +22,7 @@ _WORK_OF_A_THREAD = 1_000_000
 _FEWEST_WEIGHTS = 1_000
 
 _loaded: dict[str, ctypes.CDLL] = {}
+_loading = threading.Lock()
 
 
 class Kernel(enum.IntEnum):
@@ -30,12 +32,23 @@ class Kernel(enum.IntEnum):
 def load(instructions: str, announce: Callable[[], None] = lambda: None) -> str:
     """Returns the name that XLA knows them by, or raises `BuildError`."""
     target = f"fulltilt-{instructions}"
-    if instructions not in _loaded:
-        _loaded[instructions] = library = building.load(instructions, announce)
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.handler), platform="cpu")
+    with _loading:
+        if instructions not in _loaded:
+            _loaded[instructions] = _register(instructions, target, announce)
     # Threads beyond the cores would only take turns. The results are the same without them.
     _loaded[instructions].limit_helpers(ctypes.c_int64(processor.cores() - 1))
     return target
+
+
+def _register(instructions: str, target: str, announce: Callable[[], None]) -> ctypes.CDLL:
+    try:
+        operation.primitive()
+        library = building.load(instructions, announce)
+        with jax_internals.relied_on():
+            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library.handler), platform="cpu")
+    except jax_internals.UnavailableError as error:
+        raise building.BuildError(str(error)) from error
+    return library
 
 
 @dataclass(frozen=True)

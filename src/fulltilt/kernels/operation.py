@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-PRIMITIVE = Primitive("fulltilt_kernel")
-PRIMITIVE.multiple_results = True
+from fulltilt.core import jax_internals
+from fulltilt.core.once import once_per_process
+
+PRIMITIVE_NAME = "fulltilt_kernel"
 
 Shape = tuple[int, ...]
 
@@ -23,7 +23,7 @@ class Operation(ABC):
     """It is hashable, and all its arrays are float32."""
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        return PRIMITIVE.bind(*arrays, operation=self)
+        return primitive()(*arrays, operation=self)
 
     @abstractmethod
     def shapes(self, *inputs: Shape) -> Sequence[Shape]: ...
@@ -62,26 +62,7 @@ class Operation(ABC):
         return function
 
 
-def _abstract(*inputs: Any, operation: Operation) -> list[Any]:
-    shapes = operation.shapes(*(x.shape for x in inputs))
-    return [jax.core.ShapedArray(shape, inputs[0].dtype) for shape in shapes]
-
-
-def _jvp(primals: Any, tangents: Any, *, operation: Operation) -> tuple[Any, Any]:
-    return operation.jvp(primals, [None if isinstance(x, ad.Zero) else x for x in tangents])
-
-
-def _transpose(cotangents: Any, *inputs: Any, operation: Operation) -> list[Any]:
-    linear = list(map(ad.is_undefined_primal, inputs))
-    given = [
-        jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if unknown else x
-        for x, unknown in zip(inputs, linear, strict=True)
-    ]
-    found = iter(operation.transpose(list(map(ad.instantiate_zeros, cotangents)), *given))
-    return [next(found) if unknown else None for unknown in linear]
-
-
-def _batch(_: Any, arrays: Any, axes: Any, *, operation: Operation) -> tuple[Any, Any]:
+def _batch(arrays: Any, axes: Any, *, operation: Operation) -> tuple[Any, Any]:
     if all(axis is None for axis in axes):
         outputs = operation(*arrays)
         return outputs, [None] * len(outputs)
@@ -89,12 +70,15 @@ def _batch(_: Any, arrays: Any, axes: Any, *, operation: Operation) -> tuple[Any
     return outputs, [0] * len(outputs)
 
 
-PRIMITIVE.def_impl(lambda *arrays, operation: operation.plain(*arrays))
-PRIMITIVE.def_abstract_eval(_abstract)
-ad.primitive_jvps[PRIMITIVE] = _jvp
-ad.primitive_transposes[PRIMITIVE] = _transpose
-batching.fancy_primitive_batchers[PRIMITIVE] = _batch
-mlir.register_lowering(PRIMITIVE, mlir.lower_fun(lambda *x, operation: operation.plain(*x)))
-mlir.register_lowering(
-    PRIMITIVE, mlir.lower_fun(lambda *x, operation: operation.native(*x)), platform="cpu"
-)
+@once_per_process
+def primitive() -> Callable[..., list[Array]]:
+    """The function that applies an operation. A run without kernels never registers it."""
+    return jax_internals.define_primitive(
+        PRIMITIVE_NAME,
+        plain=lambda *arrays, operation: operation.plain(*arrays),
+        on_cpu=lambda *arrays, operation: operation.native(*arrays),
+        shapes=lambda *shapes, operation: operation.shapes(*shapes),
+        jvp=lambda primals, tangents, operation: operation.jvp(primals, tangents),
+        transpose=lambda *given, operation: operation.transpose(*given),
+        batch=_batch,
+    )

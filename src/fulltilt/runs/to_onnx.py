@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
-from jax.extend import core
 from onnx import helper, numpy_helper
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.jax_internals import Jaxpr, is_variable
 
 (BATCH,) = jax.export.symbolic_shape("batch")
 _OPSET, _IR_VERSION = 18, 8
@@ -69,22 +69,20 @@ class Graph:
         self._constants.append(numpy_helper.from_array(array, f"c{len(self._constants)}"))
         return self._constants[-1].name
 
-    def _run(self, closed: core.ClosedJaxpr, arguments: Sequence[Value]) -> list[Value]:
+    def _run(self, closed: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
         jaxpr = closed.jaxpr
         variables = [*jaxpr.constvars, *jaxpr.invars]
         known = dict(zip(variables, [*closed.consts, *arguments], strict=True))
 
         def read(atom: Any) -> Value:
-            return (
-                known[atom] if isinstance(atom, core.Var) else np.asarray(atom.val, atom.aval.dtype)
-            )
+            return known[atom] if is_variable(atom) else np.asarray(atom.val, atom.aval.dtype)
 
         # What the action does not need, such as a value or a random key, is left out.
-        needed, equations = {v for v in jaxpr.outvars if isinstance(v, core.Var)}, []
+        needed, equations = {v for v in jaxpr.outvars if is_variable(v)}, []
         for equation in reversed(jaxpr.eqns):
             if needed.intersection(equation.outvars):
                 equations.append(equation)
-                needed.update(v for v in equation.invars if isinstance(v, core.Var))
+                needed.update(v for v in equation.invars if is_variable(v))
         for equation in reversed(equations):
             results = self._apply(equation, [read(atom) for atom in equation.invars])
             known.update(zip(equation.outvars, results, strict=True))
@@ -95,7 +93,7 @@ class Graph:
         if primitive.name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
             return self._run(params.get("jaxpr") or params["call_jaxpr"], operands)
         if primitive.name in ("checkpoint", "remat2"):
-            return self._run(core.ClosedJaxpr(params["jaxpr"], ()), operands)
+            return self._run(Jaxpr(params["jaxpr"], ()), operands)
         sizes = (size for variable in equation.outvars for size in variable.aval.shape)
         if not any(isinstance(x, str) for x in operands) and not any(map(_varies, sizes)):
             results = primitive.bind(*operands, **params)
