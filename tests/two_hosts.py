@@ -105,7 +105,41 @@ def local():
     return {"status": status, "listening": list(listening), "left": [x.cmdline() for x in alive]}
 
 
+def tokens():
+    """What clients meet on a head that was started as the manual says."""
+    make_token, start_head, _ = from_the_manual("ray")
+    shell(ray(make_token))
+    shell(ray(start_head, HEAD))
+    # The clients' home holds no token.
+    stranger = {"HOME": str(Path.cwd())}
+    clients = {
+        "right": {},
+        "missing": stranger,
+        "wrong": stranger | {"RAY_AUTH_TOKEN": "0" * 64},
+        # Ray's client then makes no check of its own, so only the head can turn it away.
+        "unchecked": stranger | {"RAY_AUTH_MODE": "disabled"},
+    }
+    command = [sys.executable, __file__, "join"]
+    return {
+        name: subprocess.check_output(command, env=os.environ | changes, text=True)
+        for name, changes in clients.items()
+    }
+
+
+def join():
+    from fulltilt.core.errors import InputError
+    from fulltilt.envs.workers import cluster
+
+    try:
+        with cluster.connected(f"{HEAD}:6379") as cpus:
+            print(f"joined {cpus} CPU")
+    except InputError as error:
+        print(f"refused: {error}")
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "join":
+        sys.exit(join())
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     shell("mount -t tmpfs none /dev/shm; mkdir /dev/shm/ray")
     # Ray keeps a token in the home folder.
@@ -113,4 +147,4 @@ if __name__ == "__main__":
     shell(f"ip link add near type veth peer name far; ip addr add {HEAD}/24 dev near")
     # The link goes when the other host does, and the head must keep its address.
     shell(f"ip link set near up; ip link set lo up; ip addr add {HEAD}/32 dev lo")
-    print(json.dumps({"two-hosts": two_hosts, "local": local}[sys.argv[1]]()))
+    print(json.dumps({"two-hosts": two_hosts, "local": local, "tokens": tokens}[sys.argv[1]]()))

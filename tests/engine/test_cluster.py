@@ -3,13 +3,17 @@
 import json
 import subprocess
 import sys
+import types
+from unittest import mock
 
 import pytest
 import two_hosts
 
+from fulltilt.core.errors import InputError
+from fulltilt.envs.workers import cluster
+
 
 def in_namespace(case):
-
     isolated = [*two_hosts.HOST, "--map-root-user"]
     try:
         probe = [*isolated, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
@@ -41,3 +45,42 @@ def test_a_local_cluster_listens_on_loopback_alone_and_is_stopped():
         "::1",
     }
     assert found["left"] == []
+
+
+def test_a_cluster_started_as_the_manual_says_turns_away_a_client_without_its_token():
+    found, said = in_namespace("tokens")
+    assert "joined 1 CPU" in found.pop("right")
+    assert set(found) == {"missing", "wrong", "unchecked"}
+    for answer in found.values():
+        assert "refused: Cannot join the Ray cluster" in answer
+        assert "~/.ray/auth_token" in answer
+    assert "RAY_AUTH_MODE is disabled, so anyone" in said
+
+
+@pytest.fixture
+def fake_ray(monkeypatch):
+    """Stands in for the module, and only counts connections."""
+    ray = types.SimpleNamespace(__version__="2.61.0", init=mock.Mock(), shutdown=mock.Mock())
+    ray.is_initialized = lambda: ray.init.call_count > ray.shutdown.call_count
+    ray.cluster_resources = lambda: {"CPU": 2}
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    with mock.patch.dict("os.environ"):
+        yield ray
+
+
+def test_a_ray_that_asks_for_no_token_is_refused(fake_ray):
+    fake_ray.__version__ = "2.60.1"
+    with pytest.raises(InputError, match=r"no token.*pip install"), cluster.connected("local"):
+        pass
+    fake_ray.init.assert_not_called()
+
+
+def test_the_connection_lasts_until_the_last_of_overlapping_runs_ends(fake_ray):
+    first, second = cluster.connected("local"), cluster.connected("local")
+    assert first.__enter__() == second.__enter__() == 2
+    with pytest.raises(InputError, match="one at a time"), cluster.connected("127.0.0.1:6379"):
+        pass
+    first.__exit__(None, None, None)
+    assert fake_ray.is_initialized()
+    second.__exit__(None, None, None)
+    assert (fake_ray.init.call_count, fake_ray.shutdown.call_count) == (1, 1)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fulltilt.core import fallbacks
 from fulltilt.core.errors import InputError
 from fulltilt.core.extras import install_command
 from fulltilt.envs.workers.pool import Pool, Terms
@@ -18,6 +19,8 @@ from fulltilt.envs.workers.processes import ENVIRONMENT
 from fulltilt.envs.workers.worker import RESET, Failure, Recipe, Worker
 
 LOCAL = "local"
+# The first release that asks for a token by default.
+_OLDEST_RAY = (2, 61)
 # Enough to keep workers off a node with no CPUs, and so little that a lost host's fit on the rest.
 _CPU_SHARE = 0.01
 _SECONDS_FOR_STACK = 2.0
@@ -26,31 +29,83 @@ _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+class _Connection:
+    """This process's one connection to Ray, which runs in several threads share."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._address: str | None = None
+        self._users = 0
+
+    @contextlib.contextmanager
+    def shared(self, address: str) -> Iterator[Any]:
+        """Gives the `ray` module. The last user to leave closes a connection that was made here."""
+        with self._lock:
+            if self._address not in (None, address):
+                raise InputError(
+                    f"Another run in this process is using the cluster {self._address!r}, and Ray "
+                    "joins one at a time. Give the same cluster, or use another process."
+                )
+            ray = _import_ray(address)
+            if not ray.is_initialized():
+                _join(ray, address)
+                self._address = address
+            self._users += 1
+        try:
+            yield ray
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._address and not self._users:
+                    self._address = None
+                    ray.shutdown()
+
+
+_connection = _Connection()
+
+
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[int]:
     """Gives the number of the cluster's CPUs. A connection that the user made stays open."""
+    with _connection.shared(address) as ray:
+        yield int(ray.cluster_resources().get("CPU", 0))
+
+
+def _import_ray(address: str) -> Any:
     os.environ.update(_PRIVATE | (_LOOPBACK if address == LOCAL else {}))
     try:
         import ray
     except ImportError as error:
         raise InputError(f"A cluster needs Ray. Install it: {install_command('ray')}") from error
-    with contextlib.ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            own = {"_node_ip_address": "127.0.0.1", "include_dashboard": False}
-            try:
-                ray.init(
-                    address,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                    **(own if address == LOCAL else dict[str, Any]()),
-                )
-            except (ConnectionError, ValueError, RuntimeError) as error:
-                raise InputError(
-                    f"Cannot join a Ray cluster at {address!r} ({error}). Give the HOST:PORT that "
-                    "`ray start --head` printed, on a machine of that cluster, or use local."
-                ) from error
-        yield int(ray.cluster_resources().get("CPU", 0))
+    # The extra's bound does not reach a Ray that was installed by itself.
+    if tuple(map(int, ray.__version__.split(".")[:2])) < _OLDEST_RAY:
+        raise InputError(
+            f"Ray {ray.__version__} asks for no token by default, so anyone who reaches a cluster "
+            f"can run code on it. Upgrade it on every machine: {install_command('ray')}"
+        )
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        fallbacks.report(
+            "RAY_AUTH_MODE is disabled, so anyone who reaches the cluster's ports can run code on "
+            "it. Unset it, here and where the cluster is started."
+        )
+    return ray
+
+
+def _join(ray: Any, address: str) -> None:
+    own = {"_node_ip_address": "127.0.0.1", "include_dashboard": False} if address == LOCAL else {}
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(ray.shutdown)
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        except ray.exceptions.AuthenticationError as error:
+            # Ray's own message says where the token is, and where to put it.
+            raise InputError(f"Cannot join the Ray cluster at {address!r}. {error}") from error
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"Cannot join a Ray cluster at {address!r} ({error}). Give the HOST:PORT that "
+                "`ray start --head` printed, on a machine of that cluster, or use local."
+            ) from error
+        on_failure.pop_all()
 
 
 class _Remote:
