@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from fulltilt.core.errors import InputError, counted
 from fulltilt.groups.folder import GroupFolder
@@ -34,23 +34,37 @@ def plot(folders: Sequence[RunFolder], out: Path) -> None:
     settings = [x for folder in folders for x in _settings(folder, named=len(folders) > 1)]
     if not settings:
         raise InputError(f"No run in {folders[0].path} has a curve yet. Let them train for longer.")
-    column = _column(settings)
-    page = Figure(figsize=(10, 5.6 + 0.45 * len(settings)), layout="constrained")
-    heights = (4.2 + 0.15 * len(settings), 1.4 + 0.3 * len(settings))
-    above, below = page.subfigures(2, squeeze=False, height_ratios=heights)[:, 0]
-    by_steps, by_time = above.subplots(1, 2, sharey=True)
+    panels: dict[str, dict[str, _Setting]] = {}
     for index, setting in enumerate(settings):
-        _draw_band(by_steps, setting, "steps", column, f"C{index}")
-        _draw_band(by_time, setting, "wall_seconds", column, f"C{index}")
-    plots.label(by_steps, by_time, [x.folders[0].read_config() for x in settings], column)
-    above.suptitle("Interquartile mean over seeds, with its 95% bootstrap interval", size="medium")
-    names = [f"{x.label} ({counted(len(x.curves), 'seed')})" for x in settings]
-    legend = above.legend(by_steps.lines, names, loc="outside lower center", ncols=2, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+        rows = [row for curve in setting.curves for row in curve]
+        panels.setdefault(plots.measure_of(setting.folders[0], rows), {})[f"C{index}"] = setting
+    heights = [*(4.2 + 0.15 * len(x) for x in panels.values()), 1.4 + 0.3 * len(settings)]
+    page = Figure(figsize=(10, sum(heights)), layout="constrained")
+    *above, below = page.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    for figure, (measure, by_colour) in zip(above, panels.items(), strict=True):
+        _draw_panel(figure, measure, by_colour)
+    above[0].suptitle(
+        "Interquartile mean over seeds, with its 95% bootstrap interval", size="medium"
+    )
     _draw_phases(below.subplots(), settings)
     below.legend(loc="outside lower center", ncols=5, frameon=False)
     plots.save(page, out)
+
+
+def _draw_panel(figure: SubFigure, measure: str, by_colour: dict[str, _Setting]) -> None:
+    settings = list(by_colour.values())
+    column = _column(measure, settings)
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    for colour, setting in by_colour.items():
+        _draw_band(by_steps, setting, "steps", column, colour)
+        _draw_band(by_time, setting, "wall_seconds", column, colour)
+    plots.label(by_steps, by_time, [x.folders[0].read_config() for x in settings], column)
+    names = [f"{x.label} ({counted(len(x.curves), 'seed')})" for x in settings]
+    legend = figure.legend(
+        by_steps.lines, names, loc="outside lower center", ncols=2, frameon=False
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _settings(folder: RunFolder, *, named: bool) -> list[_Setting]:
@@ -67,14 +81,16 @@ def _settings(folder: RunFolder, *, named: bool) -> list[_Setting]:
     return found
 
 
-def _column(settings: Sequence[_Setting]) -> str:
-    folders = [folder for x in settings for folder in x.folders]
+def _column(measure: str, settings: Sequence[_Setting]) -> str:
     curves = [rows for x in settings for rows in x.curves]
-    columns = plots.columns_to_draw(folders, curves)
+    columns = plots.columns_of(measure, curves)
     fewest = {name: min(sum(name in row for row in rows) for rows in curves) for name in columns}
     best = max(reversed(columns), key=lambda name: min(fewest[name], _FEWEST_EVALUATIONS))
     if not fewest[best]:
-        raise InputError("These runs have no curve in common. Draw them apart.")
+        raise InputError(
+            f"These runs have no curve in common: some lack {' and some '.join(columns)}. Draw "
+            "them apart."
+        )
     return best
 
 

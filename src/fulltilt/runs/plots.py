@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
@@ -18,17 +18,28 @@ FORMATS = ("png", "svg", "pdf")
 _RETURNS = {"episode_return": "while training", "eval_return": "in evaluation"}
 _FAINT: dict = {"linewidth": 1, "alpha": 0.45}
 _MARKED: dict = {"linewidth": 2, "marker": "o", "markersize": 4}
+_COUNTERS = ("steps", "updates", "wall_seconds", "steps_per_second")
+
+
+class _Run(NamedTuple):
+    folder: RunFolder
+    config: dict[str, Any]
+    rows: Rows
+    colour: str
 
 
 def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> None:
     """Returns against steps and against time. Runs that have no returns show a loss.
 
-    One run of a model also shows its contexts, in `env` or else in its own environment.
+    Different losses cannot be compared, so each has a panel of its own. One run of a model also
+    shows its contexts, in `env` or else in its own environment.
     """
     require_format(out)
     configs = [folder.read_config() for folder in folders]
     curves = [metrics.read(folder.metrics) for folder in folders]
-    columns = columns_to_draw(folders, curves)
+    panels: dict[str, list[int]] = {}
+    for index, (folder, rows) in enumerate(zip(folders, curves, strict=True)):
+        panels.setdefault(measure_of(folder, rows), []).append(index)
 
     learned = None
     if len(folders) == 1 and configs[0].get("planner_hints"):
@@ -36,14 +47,22 @@ def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> Non
         from fulltilt.runs import contexts
 
         learned = contexts.of_run(folders[0].path, env)
-    page = Figure(figsize=(10, 8.4 if learned else 4.2), layout="constrained")
-    figure, *below = page.subfigures(2 if learned else 1, squeeze=False)[:, 0]
+    count = len(panels) + bool(learned)
+    page = Figure(figsize=(10, 4.2 * count), layout="constrained")
+    figures = page.subfigures(count, squeeze=False)[:, 0]
     if learned:
-        contexts.draw(below[0], learned)
+        contexts.draw(figures[-1], learned)
+    for figure, (measure, indices) in zip(figures, panels.items(), strict=False):
+        runs = [_Run(folders[i], configs[i], curves[i], f"C{i}") for i in indices]
+        _draw_panel(figure, measure, runs)
+    save(page, out)
+
+
+def _draw_panel(figure: SubFigure, measure: str, runs: Sequence[_Run]) -> None:
+    columns = columns_of(measure, [run.rows for run in runs])
     by_steps, by_time = figure.subplots(1, 2, sharey=True)
     handles = []
-    for index, (folder, config, rows) in enumerate(zip(folders, configs, curves, strict=True)):
-        colour = f"C{index}"
+    for folder, config, rows, colour in runs:
         for column in columns:
             _draw(by_steps, rows, "steps", column, colour, _style(column, columns))
             _draw(by_time, rows, "wall_seconds", column, colour, _style(column, columns))
@@ -54,11 +73,10 @@ def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> Non
         Line2D([], [], color="0.3", label=_label(column), **_style(column, columns))
         for column in columns
     ]
-    label(by_steps, by_time, configs, "return" if columns[0] in _RETURNS else columns[0])
+    label(by_steps, by_time, [run.config for run in runs], measure)
     legend = figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    save(page, out)
 
 
 def require_format(out: Path) -> None:
@@ -67,9 +85,9 @@ def require_format(out: Path) -> None:
 
 
 def label(by_steps: Axes, by_time: Axes, configs: Sequence[dict[str, Any]], column: str) -> None:
-    offline = all(config.get("loop") == "dataset" for config in configs)
+    units = {"updates" if config.get("loop") == "dataset" else "steps" for config in configs}
     by_steps.set(
-        xlabel="updates" if offline else "steps",
+        xlabel=" or ".join(sorted(units)),
         ylabel=f"return {_RETURNS[column]}" if column in _RETURNS else column.replace("_", " "),
         yscale="log" if column.endswith("bellman_error") else "linear",
     )
@@ -86,19 +104,25 @@ def save(page: Figure, out: Path) -> None:
         page.savefig(temporary, format=out.suffix.lower().lstrip("."), dpi=130)
 
 
-def columns_to_draw(folders: Sequence[RunFolder], curves: list[Rows]) -> list[str]:
-    present = [dict.fromkeys(name for row in rows for name in row) for rows in curves]
-    returns = [name for name in _RETURNS if any(name in names for names in present)]
-    judged = [name for name in present[0] if name in folders[0].validation_metrics()]
-    columns = returns or (judged or [name for name in present[0] if "loss" in name])[:1]
-    for folder, names in zip(folders, present, strict=True):
-        if not any(column in names for column in columns):
-            raise InputError(
-                f"{folder.path} has no {'return' if returns else 'curve'} to draw. Let it train "
-                "for longer, or with an environment to evaluate in (--env)."
-            )
-    held_out = f"validation_{columns[0]}"
-    return columns + [held_out] * any(held_out in names for names in present)
+def measure_of(folder: RunFolder, rows: Rows) -> str:
+    """What a run's curve shows: "return" if it has returns, or else the metric of its fit."""
+    present = list(dict.fromkeys(name for row in rows for name in row))
+    if any(name in _RETURNS for name in present):
+        return "return"
+    judging = folder.validation_metrics()
+    own = [name for name in present if name not in _COUNTERS]
+    if not own:
+        raise InputError(
+            f"{folder.path} has no curve to draw: no episode has ended in it, and it has made no "
+            "update. Let it train for longer."
+        )
+    return min(own, key=lambda name: (name not in judging, "loss" not in name))
+
+
+def columns_of(measure: str, curves: Sequence[Rows]) -> list[str]:
+    """The columns of a measure that any run has: from training first, and then from judging."""
+    names = _RETURNS if measure == "return" else (measure, f"validation_{measure}")
+    return [name for name in names if any(name in row for rows in curves for row in rows)]
 
 
 def _label(column: str) -> str:
@@ -114,4 +138,6 @@ def _style(column: str, columns: list[str]) -> dict:
 
 def _draw(axes: Axes, rows: Rows, x: str, y: str, colour: str, style: dict) -> None:
     points = [row for row in rows if x in row and y in row]
+    # A line through one point would show nothing.
+    style = style | {"marker": "o"} if len(points) == 1 else style
     axes.plot([row[x] for row in points], [row[y] for row in points], color=colour, **style)
