@@ -1,6 +1,5 @@
 """The `fulltilt` command. Each subcommand parses, calls the Python interface and prints."""
 
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from fulltilt import __version__
+from fulltilt.core import streams, watchdog
 from fulltilt.core.errors import InputError, Interrupted, WorkerError, nearest
 
 COMMANDS = {
@@ -25,8 +25,17 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 1 a worker or a member failed, 2 bad input, 130 interrupted."""
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """The exit status: 0 done, 2 bad input, 130 interrupted, and 1 for any other failure."""
+    with streams.forgiving() as output, watchdog.watching():
+        status = _dispatch(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+        output.flush()
+        # A reader such as `head` that has had enough needs no explanation.
+        if output.error and not streams.lost_its_reader(output):
+            print(f"fulltilt: Cannot write the output: {output.error.strerror}.", file=sys.stderr)
+        return status or int(output.error is not None)
+
+
+def _dispatch(command: str, *arguments: str) -> int:
     try:
         if command in ("-h", "--help"):
             print(_overview())
@@ -36,27 +45,23 @@ def main(argv: Sequence[str] | None = None) -> int:
             # `module:Name` may be a file in this folder. Coming last, it shadows nothing.
             if any(re.fullmatch(r"(--[\w-]+=)?[\w.]+:[A-Za-z][\w./-]*", x) for x in arguments):
                 sys.path.append(str(Path.cwd()))
-            return import_module(f"{__name__}.{command}").main(arguments) or 0
+            return import_module(f"{__name__}.{command}").main(list(arguments)) or 0
         else:
             raise InputError(
                 f"There is no command {command!r}.{nearest(command, COMMANDS)} "
                 "See `fulltilt --help`."
             )
     except InputError as error:
-        print("fulltilt:", *str(error).split(), file=sys.stderr)
+        print("fulltilt:", *str(error).split(), *getattr(error, "__notes__", ()), file=sys.stderr)
         return 2
     except WorkerError as error:
-        print(f"fulltilt: {error}", file=sys.stderr)
-        return 1
-    except BrokenPipeError:
-        # A reader such as `head` has had enough. Python would flush again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"fulltilt: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     except Interrupted as interruption:
         print(f"{interruption} `fulltilt resume` continues it.", file=sys.stderr)
         return 130
     except KeyboardInterrupt:
-        print("Stopped at once. Any earlier checkpoint is unharmed.", file=sys.stderr)
+        print(watchdog.STOPPED, file=sys.stderr)
         return 130
     return 0
 

@@ -14,12 +14,31 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class KeywordError(InputError, TypeError):
+    """An argument that is not taken. It is a TypeError too, as Python's own would be."""
+
+
+class DivergedError(InputError):
+    """A loss, a weight or an action is no longer finite, so the state must not be saved."""
+
+    def __init__(self, what: str, step: int, setting: str | None = "learning_rate") -> None:
+        super().__init__(what, step, setting)
+
+    def __str__(self) -> str:
+        what, step, setting = self.args
+        remedy = f"Lower {setting}, or scale" if setting else "Scale"
+        return (
+            f"Training diverged: {what} is not finite by step {step:,}. {remedy} very large "
+            "rewards, observations and settings down. The last checkpoint is from before this."
+        )
+
+
 class WorkerError(RuntimeError):
     """A worker failed more often than it may be restarted."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped a run at a point from which it can go on."""
+    """A signal or a closed pipe stopped a run at a point from which it can go on."""
 
 
 def nearest(name: str, known: Iterable[str], shown: str = "{}") -> str:
@@ -41,8 +60,5 @@ def non_finite_environment(name: str, index: int, step: int, field: str) -> Inpu
     )
 
 
-def diverged(what: str, step: int) -> InputError:
-    return InputError(
-        f"Training diverged: {what} is not finite by step {step:,}. Lower learning_rate, or scale "
-        "very large rewards and observations down. The last checkpoint is from before this."
-    )
+def diverged(what: str, step: int) -> DivergedError:
+    return DivergedError(what, step)

@@ -89,6 +89,10 @@ class Loop(ABC):
         """Take up the open episodes after something else has used their environments."""
         return True
 
+    def recover(self) -> bool:
+        """After an error in `advance`, go back to a state that can be saved, if there is one."""
+        return False
+
     def clear_totals(self) -> None:
         self.learner = self.learner._replace(totals=self._zeros(self.shapes.totals))
 

@@ -1,5 +1,6 @@
 """Driving a loop: cutting it into blocks, and logging, evaluating and saving between them."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt.core.errors import Interrupted, diverged
+from fulltilt.core.errors import DivergedError, InputError, Interrupted, diverged
 from fulltilt.engine import accounting
 from fulltilt.engine.interrupts import Interrupts
 from fulltilt.engine.loop import Loop, Report
@@ -23,6 +24,8 @@ Callback = Callable[[dict[str, float]], Any]
 
 # Long enough that the gap between blocks costs nothing, and short enough to answer Ctrl-C.
 _BLOCK_SECONDS = 0.4
+# A run that diverges is told to lower the first of these that its algorithm has.
+_STEP_SIZES = ("learning_rate", "max_kl")
 
 
 class Session:
@@ -42,6 +45,8 @@ class Session:
         self.limits, self.callback = limits, callback
         self.schedule, self.clock = loop.program.schedule, loop.clock
         self._block = 1
+        # Whether a block has begun and not ended, so that the loop's state may be half changed.
+        self._in_block = False
         # The mean of those that ended lately.
         self.episode_length: float | None = None
 
@@ -60,35 +65,77 @@ class Session:
         """The whole run, with a pause after each block but the last."""
         if self.recorder.folder and "status" not in self.recorder.summary:
             self.save("running")
-        options, last = self.config.options, self.schedule.iterations_for(self.config.steps)
+        last = self.schedule.iterations_for(self.config.steps)
+        self._note_rounding(last * self.schedule.steps_per_iteration)
         unit = "updates" if self.schedule.offline else "steps"
         self.display.start(self.steps, last * self.schedule.steps_per_iteration, unit)
         status = "finished" if self.loop.iteration >= last else "running"
+        if status == "finished":
+            self.save(status)
         while status == "running":
-            log_at = min(last, self._next_multiple(options.log_every))
-            evaluate_at = min(last, self._next_multiple(options.eval_every))
-            report = self._advance(min(log_at, evaluate_at))
-            if self.loop.iteration == last:
-                status = "finished"
-            elif self._out_of_time():
-                status = "out of time"
-            ending = status != "running"
-            if ending or self.loop.iteration in (log_at, evaluate_at):
-                stop = self._log(report, evaluate=ending or self.loop.iteration == evaluate_at)
-                status = stop if stop and not ending else status
-            if status == "running" and interrupts.received:
-                status = "interrupted"
-            self.display.update(self.steps)
-            if status == "running" and self.recorder.save_is_due():
-                self.save(status)
+            with self._rescuing(interrupts):
+                status = self._next_block(last, interrupts)
             if status == "running":
-                self.recorder.show_progress(self._counts())
                 yield
-        self.save(status)
-        if interrupts.received:
+        if status == "interrupted" or interrupts.received:
             folder = self.recorder.folder
             saved = f"It is saved in {folder.path}." if folder else "It had no folder to save in."
             raise Interrupted(f"The run was interrupted at step {self.steps:,}. {saved}")
+
+    def _next_block(self, last: int, interrupts: Interrupts) -> str:
+        """Train for one block, then log, evaluate and save if that is due. Returns the status."""
+        options, status = self.config.options, "running"
+        log_at = min(last, self._next_multiple(options.log_every))
+        evaluate_at = min(last, self._next_multiple(options.eval_every))
+        report = self._advance(min(log_at, evaluate_at))
+        if self.loop.iteration == last:
+            status = "finished"
+        elif self._out_of_time():
+            status = "out of time"
+        ending = status != "running"
+        if ending or self.loop.iteration in (log_at, evaluate_at):
+            stop = self._log(report, evaluate=ending or self.loop.iteration == evaluate_at)
+            status = stop if stop and not ending else status
+        self.display.update(self.steps)
+        if status == "running" and (interrupts.received or self.display.lost_its_reader):
+            status = "interrupted"
+        if status != "running" or self.recorder.save_is_due():
+            self.save(status)
+        if status == "running":
+            self.recorder.show_progress(self._counts())
+        return status
+
+    @contextlib.contextmanager
+    def _rescuing(self, interrupts: Interrupts) -> Iterator[None]:
+        """Save what was learned before an error, if the state is sound. The error goes on."""
+        try:
+            yield
+        except DivergedError as error:
+            names = (name for name in _STEP_SIZES if hasattr(self.config.algo, name))
+            error.args = (*error.args[:2], next(names, None))
+            raise
+        except BaseException as error:
+            if (folder := self.recorder.folder) and not interrupts.insisted:
+                # If saving fails too, the first error is still the one to report.
+                with contextlib.suppress(InputError):
+                    unsaved = self.steps > self.recorder.saved_steps
+                    if unsaved and (not self._in_block or self.loop.recover()):
+                        self.save("failed")
+                error.add_note(
+                    f"The run is saved in {folder.path} as of step {self.recorder.saved_steps:,}, "
+                    "and can be resumed."
+                )
+            raise
+
+    def _note_rounding(self, total: int) -> None:
+        if total >= 2 * self.config.steps and total > self.steps:
+            names = (
+                name for name in ("num_envs", "rollout_length") if hasattr(self.config.algo, name)
+            )
+            self.display.note(
+                f"steps is {self.config.steps:,}, but one rollout ({' x '.join(names)}) has "
+                f"{total:,}. The run takes them all, and can be saved only after that."
+            )
 
     def save(self, status: str) -> None:
         self._require_finite_weights()
@@ -103,8 +150,10 @@ class Session:
         elif self.loop.iteration == warm_up_ends:
             self._block = 1
         length, started = min(self._block, until - self.loop.iteration), time.perf_counter()
+        self._in_block = True
         with accounting.block(self.clock):
             report = self.loop.advance(length)
+        self._in_block = False
         seconds = time.perf_counter() - started
         if seconds > 2 * _BLOCK_SECONDS:
             self._block = max(1, self._block // 2)

@@ -25,6 +25,9 @@ from fulltilt.replay.ring import Ring
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.files import Arrays
 
+# A checkpoint has an array of this name if its last rollout was broken off by an error.
+_BROKEN_OFF = "broken_off"
+
 
 class SteppedLoop(Loop):
     def __init__(
@@ -45,6 +48,7 @@ class SteppedLoop(Loop):
         self.collector = make_collector(self.round, self._in_flight)
         # Its thread starts with the first work that it is given.
         self._thread = ThreadPoolExecutor(1, "fulltilt-learner")
+        self._preparing = self._broken_off = False
         self._compiled_early: Any = None
         if schedule.plan.early and self._in_flight == 1 and not program.compress:
             self._compiled_early = backend.compile_for(
@@ -76,7 +80,10 @@ class SteppedLoop(Loop):
         while self.iteration < end:
             count = min(end - self.iteration, self.round - self.iteration % self.round)
             early = self._compiled_early and self._thread.submit(self._learn_early)
-            work = self._prepare(self.collector.collect(self.iteration, count), count)
+            rollouts = self.collector.collect(self.iteration, count)
+            self._preparing = True
+            work = self._prepare(rollouts, count)
+            self._preparing = False
             self.iteration += count
             if early:
                 self.collector.wait(early)
@@ -99,8 +106,22 @@ class SteppedLoop(Loop):
         super().start_from(state)
         self._hand_over_policy()
 
+    def recover(self) -> bool:
+        """An environment's error leaves the learner whole. Only the rollout in hand is lost."""
+        # The thread takes its work in order, so this waits for all that it has been given.
+        self._thread.submit(lambda: None).result()
+        donated = any(
+            x.is_deleted() for x in jax.tree.leaves(self.learner) if isinstance(x, jax.Array)
+        )
+        if self._preparing or donated or int(self.learner.iteration) != self.iteration:
+            return False
+        self._hand_over_policy()
+        self._broken_off = True
+        return True
+
     def snapshot(self) -> Arrays:
-        return super().snapshot() | self.collector.snapshot()
+        mark = {_BROKEN_OFF: np.array(True)} if self._broken_off else {}
+        return super().snapshot() | self.collector.snapshot() | mark
 
     def restore(self, arrays: Arrays) -> bool:
         super().restore(arrays)
@@ -156,7 +177,12 @@ class SteppedLoop(Loop):
         return [jnp.copy(x) for x in jax.tree.leaves(self.program.algo.policy(learner.state))]
 
     def _reopen(self, arrays: Arrays) -> bool:
-        if not (continued := self.collector.restore(arrays)):
+        continued = self.collector.restore(arrays)
+        if continued and _BROKEN_OFF in arrays:
+            # The episodes are ahead of replay. Going on would join steps that did not follow on.
+            self.collector.begin()
+            continued = False
+        if not continued:
             self._cut_episodes()
         return continued
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fulltilt.core import watchdog
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, Interrupted
 from fulltilt.core.settings import checked
@@ -105,6 +106,7 @@ def _drive(
     ]
     tally, failures = Tally(jobs, display), dict[str, Failure]()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(watchdog.watching())
         stack.callback(display.close)
         cores = stack.enter_context(cluster.connected(given.cluster)) if given.cluster else 0
         interrupts = stack.enter_context(Interrupts())
@@ -118,8 +120,10 @@ def _drive(
         else:
             outcomes = processes.run(jobs, at_once, display.note)
         for ended in stack.enter_context(contextlib.closing(outcomes)):
+            interrupts.received |= display.lost_its_reader
             if interrupts.received:
-                stop_sign(path).touch()
+                with files.writing(stop_sign(path)):
+                    stop_sign(path).touch()
             if failed := {name: failure for name, failure in ended.items() if failure}:
                 failures |= failed
                 messages = {name: failure.message for name, failure in failures.items()}

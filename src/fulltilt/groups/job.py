@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import gymnasium as gym
 
-from fulltilt.core import memory, processor
+from fulltilt.core import memory, processor, streams
 from fulltilt.core.errors import InputError, Interrupted
 from fulltilt.engine import starting
 from fulltilt.engine.call import Call
@@ -137,5 +137,5 @@ def noting(failures: list[Failure], *, early: bool = False) -> Iterator[None]:
     except InputError as error:
         failures.append(Failure(str(error), before_training=early))
     except Exception as error:
-        traceback.print_exc()
+        traceback.print_exc(file=streams.standard_error())
         failures.append(Failure(f"{type(error).__name__}: {error}"))

@@ -6,10 +6,12 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from fulltilt.core import streams
 from fulltilt.core.context import Scope, holding
 from fulltilt.core.figures import figure
 from fulltilt.runs.clock import in_a_line
@@ -27,10 +29,16 @@ def own_ending() -> Scope:
 
 class Display:
     def __init__(self, *, quiet: bool) -> None:
-        self._quiet = quiet
+        self._quiet, self._stream = quiet, streams.standard_error()
+        self._output = sys.stdout
         self._bar: Progress | None = None
         self._recent: deque[tuple[float, int]] = deque(maxlen=_BLOCKS_IN_RATE)
         self._returns: dict[str, float] = {}
+
+    @property
+    def lost_its_reader(self) -> bool:
+        """Whether a pipe has closed. As is usual, that asks the program that writes to stop."""
+        return any(map(streams.lost_its_reader, (self._stream, self._output)))
 
     def note(self, text: str) -> None:
         if not self._quiet:
@@ -41,14 +49,15 @@ class Display:
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False)
         else:
-            print(text, file=sys.stderr, flush=True)
+            print(text, file=self._stream, flush=True)
 
     def start(self, steps: int, total: int, unit: str) -> None:
         self._total, self._unit, self._printed = total, unit, time.perf_counter()
         self._recent.append((time.perf_counter(), steps))
-        if not self._quiet and sys.stderr.isatty():
+        if not self._quiet and self._stream.isatty():
             columns = (BarColumn(bar_width=None), TextColumn("{task.description}", markup=False))
-            self._bar = Progress(*columns, console=Console(stderr=True), refresh_per_second=4)
+            console = Console(file=cast(TextIO, self._stream))
+            self._bar = Progress(*columns, console=console, refresh_per_second=4)
             self._bar.add_task("", total=total, completed=steps)
             self._bar.start()
 
@@ -85,6 +94,11 @@ class Display:
 
 class Notes(Display):
     """Shows no progress, for a run that is one of several."""
+
+    @property
+    def lost_its_reader(self) -> bool:
+        """The group decides when its runs stop."""
+        return False
 
     def start(self, steps: int, total: int, unit: str) -> None: ...
 

@@ -58,6 +58,8 @@ class Recorder:
         self._shown_at = self._saved_at
         if earlier:
             clock.add_earlier(earlier)
+        # Of the latest checkpoint that was written whole.
+        self.saved_steps: int = self.summary["steps"]
         self._last_row = (self.summary["steps"], clock.training())
         if folder:
             files.write_json(folder.config, config.to_json())
@@ -119,6 +121,7 @@ class Recorder:
         self.summary = self._summarised(counts, status)
         if self.folder:
             self.folder.write_checkpoint(counts["steps"], snapshot(), self.summary)
+            self.saved_steps = counts["steps"]
             files.write_arrays(self.folder.policy, policy, counts)
             files.write_json(self.folder.summary, self.summary)
             self.folder.progress.unlink(missing_ok=True)
