@@ -40,15 +40,38 @@ _ALGORITHMS = {
 CLASSES = {name: entry[0] for name, entry in _ALGORITHMS.items()}
 SUMMARIES = {name: entry[1] for name, entry in _ALGORITHMS.items()}
 
+# What Stable-Baselines3, d3rlpy and the papers call some of them.
+_FOREIGN = {
+    "recurrentppo": "ppo with --memory lstm",
+    "ppolstm": "ppo with --memory lstm",
+    "doubledqn": "dqn",
+    "td3plusbc": "td3bc",
+    "discretebc": "bc",
+    "discretebcq": "bcq",
+    "discretecql": "cql",
+    "decisiontransformer": "dt",
+    "discretedecisiontransformer": "dt",
+    "impala": "vtrace",
+    "reinforce": "vpg",
+}
+
 
 def named(name: str) -> "type[Algorithm]":
     key = name.lower().replace("+", "").replace("-", "").replace("_", "")
     if key not in CLASSES:
         raise InputError(
-            f"There is no algorithm {name!r}.{nearest(name, CLASSES)} "
-            f"The choices are {', '.join(CLASSES)}."
+            f"There is no algorithm {name!r}.{_advice(key)} The choices are {', '.join(CLASSES)}."
         )
     return getattr(import_module(f"{__name__}.{key}"), CLASSES[key])
+
+
+def _advice(key: str) -> str:
+    key = key.removesuffix("config")
+    ours = _FOREIGN.get(key, key if key in CLASSES else None)
+    if ours:
+        return f" Use {ours}."
+    # Short names are initials, so one that differs by a letter is another algorithm.
+    return nearest(key, [x for x in CLASSES if set(x) == set(key) or min(len(key), len(x)) > 4])
 
 
 def name_of(algo: "Algorithm") -> str:

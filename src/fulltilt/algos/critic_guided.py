@@ -30,7 +30,7 @@ from fulltilt.algos.trpo import TRPO
 from fulltilt.core import settings, sharding
 from fulltilt.core.algorithm import FromReplay, FromRollout, Metrics, Plan, Task
 from fulltilt.core.experience import Transitions
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.control_variates import gradient_variance, with_slope
 from fulltilt.maths.pieces import largest_divisor
 from fulltilt.nets.heads import StochasticPolicy
@@ -77,7 +77,7 @@ class CriticGuided(TRPO):
     ] = False
     policy_step: Annotated[Literal["trpo", "vpg"], Setting("How the policy steps.")] = "trpo"
     critic_hidden: Annotated[
-        tuple[int, ...], Setting("Widths of the critic's hidden layers.", low=1)
+        tuple[int, ...], Count("Widths of the critic's hidden layers.", low=1)
     ] = (100, 100)
     learning_rate: settings.LearningRate = 1e-3
     tau: settings.Tau = 0.001

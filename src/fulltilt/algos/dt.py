@@ -14,7 +14,7 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, FromEpisodes, Metrics, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Excerpts, TimeStep
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import Categorical
 from fulltilt.maths.schedules import linear
 from fulltilt.nets.mlp import MLP, Layer
@@ -87,13 +87,13 @@ class DT(Algorithm):
     validation_metric = "cloning_loss"
 
     context: Annotated[int, Setting("Steps that the model reads.", low=1, high=1000)] = 20
-    width: Annotated[int, Setting("Size of each token.", low=1)] = 128
+    width: Annotated[int, Count("Size of each token.", low=1)] = 128
     layers: Annotated[int, Setting("Blocks of attention.", low=1, high=100)] = 3
-    heads: Annotated[int, Setting("Heads of attention in each block.", low=1)] = 1
+    heads: Annotated[int, Count("Heads of attention in each block.", low=1)] = 1
     dropout: Annotated[float, Setting("Share of activations dropped.", high=0.99)] = 0.1
     batch_size: settings.BatchSize = 64
     learning_rate: settings.LearningRate = 8e-4
-    warm_up: Annotated[int, Setting("Updates over which the learning rate rises from 0.")] = 200
+    warm_up: Annotated[int, Count("Updates over which the learning rate rises from 0.")] = 200
     weight_decay: Annotated[float, Setting("Decay of the weights, apart from Adam.")] = 1e-4
     max_grad_norm: settings.MaxGradNorm = 0.25
     target_return: Annotated[

@@ -15,7 +15,7 @@ from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.control_variates import gradient_variance
 from fulltilt.maths.returns import episode_times, gae
 from fulltilt.nets.baselines import LinearBaseline, NeuralBaseline
@@ -107,7 +107,7 @@ def adam_step(
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradient(Algorithm):
-    hidden: Annotated[tuple[int, ...], Setting("Widths of the policy's hidden layers.", low=1)] = (
+    hidden: Annotated[tuple[int, ...], Count("Widths of the policy's hidden layers.", low=1)] = (
         100,
         50,
     )

@@ -13,7 +13,7 @@ from fulltilt.core import settings, sharding
 from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.returns import gae, returns_so_far
 from fulltilt.maths.schedules import annealed
@@ -106,7 +106,7 @@ class PPO(Algorithm):
     memory: settings.Memory = "none"
     memory_size: settings.MemorySize = 64
     sequence_length: Annotated[
-        int, Setting("With memory, the consecutive steps that a gradient goes back through.", low=1)
+        int, Count("With memory, the consecutive steps that a gradient goes back through.", low=1)
     ] = 16
     learning_rate: settings.LearningRate = 3e-4
     anneal_learning_rate: settings.AnnealLearningRate = False
@@ -114,8 +114,8 @@ class PPO(Algorithm):
     gae_lambda: settings.GaeLambda = 0.95
     num_envs: settings.NumEnvs = 1
     rollout_length: settings.RolloutLength = 2048
-    minibatch_size: Annotated[int, Setting("Steps in each update.", low=2)] = 64
-    epochs: Annotated[int, Setting("Passes over each rollout.", low=1)] = 10
+    minibatch_size: Annotated[int, Count("Steps in each update.", low=2)] = 64
+    epochs: Annotated[int, Count("Passes over each rollout.", low=1)] = 10
     clip: Annotated[float, Setting("How far the probability ratio may move from 1.")] = 0.2
     entropy_weight: Annotated[float, Setting("Weight of the entropy bonus.")] = 0.0
     value_weight: Annotated[float, Setting("Weight of the value loss.")] = 0.5

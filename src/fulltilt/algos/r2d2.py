@@ -13,7 +13,7 @@ from fulltilt.algos.unrolled import Unrolled, Unrolls
 from fulltilt.core import settings
 from fulltilt.core.algorithm import PRIORITY, FromSequences, Metrics, Plan, Task
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import epsilon_greedy, pick
 from fulltilt.maths.rescaling import squash, unsquash
 from fulltilt.maths.returns import n_step_targets
@@ -70,7 +70,7 @@ class R2D2(Unrolled):
     memory: settings.Memory = "lstm"
     batch_size: Unrolls = 8
     learning_rate: settings.LearningRate = 1e-3
-    burn_in: Annotated[int, Setting("Earlier steps that only bring the memory up to date.")] = 4
+    burn_in: Annotated[int, Count("Earlier steps that only bring the memory up to date.")] = 4
     n_step: NStep = 10
     buffer_size: settings.BufferSize = 50_000
     learning_starts: Annotated[int, Setting("Steps before the first update.")] = 2_000

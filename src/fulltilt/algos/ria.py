@@ -22,7 +22,7 @@ from fulltilt.algos.model_based.model import Member
 from fulltilt.algos.model_based.windows import Steps
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import Stored
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths import relations
 from fulltilt.nets import dynamics
 from fulltilt.nets.dynamics import Bounds, Dynamics
@@ -57,7 +57,7 @@ class RIA(ModelBased):
     intervention: Annotated[bool, Setting("Compare contexts by what they do to predictions.")] = (
         True
     )
-    mediators: Annotated[int, Setting("Rows of a batch that they are compared on.", low=1)] = 16
+    mediators: Annotated[int, Count("Rows of a batch that they are compared on.", low=1)] = 16
     temperature: Annotated[
         float, Setting("How far apart contexts can be and still count as similar.", low=1e-6)
     ] = 0.6

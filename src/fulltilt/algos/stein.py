@@ -20,7 +20,7 @@ from fulltilt.algos.policy_gradient import (
 from fulltilt.core import settings, sharding
 from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
 from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.control_variates import gradient_variance, stein_gradients, with_slope
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.shuffling import minibatch_indices
@@ -104,7 +104,7 @@ class Stein(Algorithm):
     ] = "released"
     hidden: Annotated[
         tuple[int, ...] | None,
-        Setting("Widths of the policy's hidden layers. Default: from the task's size.", low=1),
+        Count("Widths of the policy's hidden layers. Default: from the task's size.", low=1),
     ] = None
     learning_rate: Annotated[
         float | None, Setting("The policy's step size. Default: from its widths.", low=1e-12)
@@ -113,15 +113,15 @@ class Stein(Algorithm):
     gae_lambda: settings.GaeLambda = 0.98
     num_envs: settings.NumEnvs = 10
     rollout_length: settings.RolloutLength = 1000
-    epochs: Annotated[int, Setting("Most steps of the policy on each rollout.", low=1)] = 20
+    epochs: Annotated[int, Count("Most steps of the policy on each rollout.", low=1)] = 20
     target_kl: Annotated[
         float, Setting("The divergence for each rollout that the penalty aims at.", low=1e-12)
     ] = 0.003
-    phi_hidden: Annotated[tuple[int, ...], Setting("Widths of phi's hidden layers.", low=1)] = (
+    phi_hidden: Annotated[tuple[int, ...], Count("Widths of phi's hidden layers.", low=1)] = (
         100,
         100,
     )
-    phi_steps: Annotated[int, Setting("Steps of phi on each whole rollout.", low=1)] = 500
+    phi_steps: Annotated[int, Count("Steps of phi on each whole rollout.", low=1)] = 500
     phi_learning_rate: Annotated[float, Setting("Phi's step size.", low=1e-12)] = 5e-4
     gradient_variance: GradientVariance = False
 

@@ -10,13 +10,13 @@ from jaxtyping import Array, PRNGKeyArray
 from fulltilt.algos.bellman import WithCritics
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import TimeStep, Transitions
-from fulltilt.core.settings import LearningRate, Setting
+from fulltilt.core.settings import Count, LearningRate, Setting
 from fulltilt.nets.heads import Critics
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.optimiser import Trained, track
 
-PolicyDelay = Annotated[int, Setting("Updates for each step of the actor and the targets.", low=1)]
+PolicyDelay = Annotated[int, Count("Updates for each step of the actor and the targets.", low=1)]
 TargetNoise = Annotated[float, Setting("Standard deviation of the noise on the target's action.")]
 
 

@@ -20,7 +20,7 @@ from fulltilt.algos.model_based.base import (
 from fulltilt.algos.model_based.model import Member
 from fulltilt.algos.model_based.windows import Steps
 from fulltilt.core.algorithm import Metrics
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.nets.dynamics import Bounds
 
 _SEGMENT, _SLOTS_AT_ONCE = 10, 512
@@ -40,9 +40,7 @@ class TMCL(ModelBased):
     }
 
     heads: Annotated[int, Setting("Output layers of each model.", 1, 100)] = 3
-    shared_iterations: Annotated[
-        int, Setting("Fits in which every head learns from every row.")
-    ] = 3
+    shared_iterations: Annotated[int, Count("Fits in which every head learns from every row.")] = 3
 
     @property
     def head_count(self) -> int:

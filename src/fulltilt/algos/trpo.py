@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from fulltilt.algos.policy_gradient import Actor, Objective, PolicyGradient
 from fulltilt.core.algorithm import Metrics
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths import trust_region
 from fulltilt.nets import products
 
@@ -18,10 +18,10 @@ class TRPO(PolicyGradient):
     """Trust region policy optimisation: on-policy, for any kind of action."""
 
     max_kl: Annotated[float, Setting("Limit on the mean divergence of a step.", low=1e-12)] = 0.01
-    cg_iterations: Annotated[int, Setting("Iterations of conjugate gradient.", low=1)] = 10
+    cg_iterations: Annotated[int, Count("Iterations of conjugate gradient.", low=1)] = 10
     cg_damping: Annotated[float, Setting("Added to the diagonal of the Fisher matrix.")] = 1e-5
     line_search_tries: Annotated[
-        int, Setting("Lengths of a step that are tried, each 0.8 of the last.", low=1)
+        int, Count("Lengths of a step that are tried, each 0.8 of the last.", low=1)
     ] = 15
 
     def ascend(self, actor: Actor, objective: Objective, seen: Array) -> tuple[Actor, Metrics]:

@@ -7,12 +7,12 @@ from jaxtyping import PRNGKeyArray
 
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.nets.recurrent import Cells, Trunk
 from fulltilt.nets.torsos import Builder, Torso
 
-Unrolls = Annotated[int, Setting("Unrolls in each update.", low=1)]
-UnrollLength = Annotated[int, Setting("Steps in each unroll.", low=1)]
+Unrolls = Annotated[int, Count("Unrolls in each update.", low=1)]
+UnrollLength = Annotated[int, Count("Steps in each unroll.", low=1)]
 
 
 @dataclass(frozen=True, kw_only=True)

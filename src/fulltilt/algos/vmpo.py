@@ -15,7 +15,7 @@ from fulltilt.algos.unrolled import Unrolls
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Metrics, Task
 from fulltilt.core.experience import Rollout
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.returns import gae
 from fulltilt.nets.normalisers import PopArt
@@ -78,7 +78,7 @@ class VMPO(ActorCritic):
     batch_size: Unrolls = 8
     learning_rate: settings.LearningRate = 2e-3
     target_period: Annotated[
-        int, Setting("Updates between copies to the policy that acts.", low=1)
+        int, Count("Updates between copies to the policy that acts.", low=1)
     ] = 10
     weight_bound: Annotated[float, Setting("KL of the samples' weights from uniform.")] = 0.1
     kl_bound: Annotated[float, Setting("KL from the old policy (of a Gaussian's mean).")] = 0.01

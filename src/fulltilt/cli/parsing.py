@@ -1,13 +1,15 @@
 """Flags made from settings, and mistakes in them reported in one line."""
 
 import argparse
+import re
 import typing
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
 from fulltilt.cli import COMMANDS
 from fulltilt.core import settings
-from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.errors import InputError
+from fulltilt.core.vocabulary import hint
 from fulltilt.data.reading import Reading
 
 
@@ -24,6 +26,10 @@ def taken(given: dict[str, Any], owner: type) -> dict[str, Any]:
     return {f.name: given.pop(f.name) for f in settings.fields(owner) if f.name in given}
 
 
+def _name_of(flag: str) -> str:
+    return flag.partition("=")[0].lstrip("-").replace("-", "_")
+
+
 class Parser(argparse.ArgumentParser):
     """A flag that is not given is left out of the result, so that Python's default holds."""
 
@@ -32,6 +38,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"fulltilt {command}", allow_abbrev=False, argument_default=argparse.SUPPRESS, **details
         )
+        # By itself, argparse takes -1e3 and -inf for flags.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf|nan)", re.IGNORECASE)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(
@@ -41,8 +49,9 @@ class Parser(argparse.ArgumentParser):
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         known, unknown = self.parse_known_args(arguments)
         if unknown:
-            hint = nearest(unknown[0].split("=")[0], self._option_string_actions)
-            self.error(f"Unknown argument {unknown[0]}.{hint}")
+            word = next((x for x in unknown if x.startswith("--")), unknown[0])
+            names = [_name_of(flag) for flag in self._option_string_actions]
+            self.error(f"Unknown argument {word}.{hint(_name_of(word), names, flags=True)}")
         return vars(known)
 
     def add_algo(self) -> None:

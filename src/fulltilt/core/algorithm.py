@@ -11,6 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Predictions, Rollout, Stored, TimeStep
+from fulltilt.core.keywords import require_settings
 from fulltilt.core.planning import Planning
 from fulltilt.core.settings import DEFAULT_STEPS, validate
 from fulltilt.core.spaces import ObservationSpec
@@ -158,6 +159,11 @@ class Algorithm(ABC):
     # The metric that judges the fit on held-out episodes. Lower is better.
     validation_metric: ClassVar[str | None] = None
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    def __new__(cls, *positional: Any, **given: Any) -> Self:
+        # A dataclass writes its own __init__, whose error would give no advice.
+        require_settings(cls, positional, given)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         validate(self)

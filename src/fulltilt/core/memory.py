@@ -2,13 +2,25 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
+from fulltilt.core.context import Scope, holding
 from fulltilt.core.errors import InputError
 
+Made = TypeVar("Made")
+
+# An episode's return and length, as NumPy's numbers and then as Python's.
+_EPISODE_BYTES = 100
+# Growth below this is the allocator's noise, and says nothing of the size of one copy.
+_MEASURABLE_BYTES = 50_000_000
+
 _share = sys.maxsize
+_remedy = ContextVar("remedy", default="Use a smaller network or a smaller batch.")
 
 
 def limit(size: int) -> None:
@@ -18,24 +30,63 @@ def limit(size: int) -> None:
 
 
 def available_bytes() -> int:
-    """What this process can still take, within its container's limit if it has one."""
+    """What this process can still take, within the limits of its container and of `ulimit -v`."""
     available = min(psutil.virtual_memory().available, _share)
     for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             left = int(Path(path).read_text()) - psutil.Process().memory_info().rss
             available = min(available, max(left, 0))
+    if sys.platform == "linux":
+        process = psutil.Process()
+        if (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            available = min(available, max(most - process.memory_info().vms, 0))
     return available
 
 
 def require(needed: int, available: int, what: str, remedy: str) -> None:
     if needed > available:
+        shared = " The runs of a group share the memory, so a lower at_once helps too."
         raise InputError(
             f"{what} needs {readable(needed)} of memory, and {readable(available)} is available. "
-            f"{remedy}"
+            f"{remedy}{shared * (available == _share)}"
         )
 
 
+def advising(remedy: str) -> Scope:
+    """Give the remedy for a compiled program that is too large. Its compiler knows no settings."""
+    return holding(_remedy, remedy)
+
+
+def advice() -> str:
+    return _remedy.get()
+
+
+def require_episodes(count: int, setting: str) -> None:
+    what = f"Keeping the results of {count:,} episodes"
+    require(count * _EPISODE_BYTES, available_bytes(), what, f"Lower {setting}.")
+
+
+def copies(make: Callable[[], Made], count: int) -> list[Made]:
+    """Make `count` environments, and refuse as soon as the first ones show that all cannot fit."""
+    # The first two may load what all of them share, or may have been made already.
+    made, process = [make() for _ in range(min(count, 2))], psutil.Process()
+    first, before = len(made), process.memory_info().rss
+    while len(made) < count:
+        made.append(make())
+        measured = len(made) - first
+        # Measuring at each power of two costs nothing, however many there are.
+        if measured.bit_count() == 1:
+            grown = process.memory_info().rss - before
+            if grown > _MEASURABLE_BYTES and measured > 1:
+                what = f"Making {count:,} environments of {readable(grown / measured)} each"
+                needed = grown * count // measured
+                require(needed, available_bytes() + grown, what, "Lower num_envs.")
+    return made
+
+
 def readable(size: float) -> str:
+    if size >= 1e18:
+        return "over a million TB"
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"

@@ -4,14 +4,18 @@ import dataclasses
 import functools
 import math
 import numbers
+import sys
 import types
 import typing
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.errors import InputError
+from fulltilt.core.keywords import require_options
 
 DEFAULT_STEPS = 100_000
+# Compiled code counts in int32.
+LARGEST_COUNT = 2**31 - 1
 
 Owner = TypeVar("Owner")
 
@@ -23,6 +27,13 @@ class Setting:
     help: str
     low: float = 0
     high: float = math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Count(Setting):
+    """A whole number that compiled code holds, or that is the size of an array."""
+
+    high: float = LARGEST_COUNT
 
 
 class Field(NamedTuple):
@@ -48,10 +59,7 @@ def fields(owner: type) -> tuple[Field, ...]:
 
 
 def from_keywords(owner: type[Owner], given: dict[str, Any]) -> Owner:
-    known = [field.name for field in fields(typing.cast(type, owner))]
-    for name in sorted(given.keys() - known):
-        hint = nearest(name, known) or f" The choices are {', '.join(known)}."
-        raise InputError(f"There is no option {name!r}.{hint}")
+    require_options(given, [field.name for field in fields(typing.cast(type, owner))])
     return owner(**given)
 
 
@@ -81,22 +89,27 @@ def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
     if kind not in (int, float):
         return str(value) if kind is str else value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and isinstance(value, int) and abs(value) > sys.float_info.max:
+        # No float holds it, and Python may refuse even to print it.
+        value = math.inf if value > 0 else -math.inf
     in_range = is_number and -math.inf < value < math.inf and setting.low <= value <= setting.high
     if in_range and (kind is float or value == int(value)):
         return kind(value)
-    raise InputError(f"{name} is {value!r}. Use {_describe(kind, setting)}.")
+    too_high = is_number and value > setting.high
+    raise InputError(f"{name} is {value!r}. Use {_describe(kind, setting, too_high=too_high)}.")
 
 
-def _describe(kind: type, setting: Setting) -> str:
+def _describe(kind: type, setting: Setting, *, too_high: bool) -> str:
+    """A bound that only the machine sets is left out, unless it is the one that was passed."""
     noun = "a whole number" if kind is int else "a finite number"
-    if setting.high < math.inf:
+    if setting.high < LARGEST_COUNT or too_high:
         return f"{noun} from {setting.low:,} to {setting.high:,}"
     return f"{noun} of at least {setting.low:,}" if setting.low > -math.inf else noun
 
 
 # One idea has one name, one range and one help text in every algorithm.
-Hidden = Annotated[tuple[int, ...], Setting("Widths of each network's hidden layers.", low=1)]
-BatchSize = Annotated[int, Setting("Transitions in each update.", low=1)]
+Hidden = Annotated[tuple[int, ...], Count("Widths of each network's hidden layers.", low=1)]
+BatchSize = Annotated[int, Count("Transitions in each update.", low=1)]
 LearningRate = Annotated[float, Setting("Adam's step size.", low=1e-12)]
 AnnealLearningRate = Annotated[
     bool, Setting("Lower the learning rate linearly over the planned steps.")
@@ -105,24 +118,20 @@ Gamma = Annotated[float, Setting("Discount of future rewards.", high=1)]
 GaeLambda = Annotated[float, Setting("Decay of the advantage's trace.", high=1)]
 Tau = Annotated[float, Setting("Share by which a target network moves at each move.", high=1)]
 MaxGradNorm = Annotated[float, Setting("Limit on the norm of the gradient (0: none).")]
-BufferSize = Annotated[
-    int, Setting("Transitions that replay holds, over all environments.", low=1, high=2**31 - 1)
-]
+BufferSize = Annotated[int, Count("Transitions that replay holds, over all environments.", low=1)]
 LearningStarts = Annotated[int, Setting("Steps before the first update; at random, in a new run.")]
 UpdatesPerStep = Annotated[
     float, Setting("Updates for each environment step; may be a fraction.", low=1e-4, high=10_000)
 ]
-NumEnvs = Annotated[int, Setting("Environments stepped side by side.", low=1)]
+NumEnvs = Annotated[int, Count("Environments stepped side by side.", low=1)]
 History = Annotated[
     int, Setting("Consecutive observations that the networks see at once.", low=1, high=1000)
 ]
 ScaleObservations = Annotated[
     bool, Setting("Standardise observations by the dataset's statistics, if there is one.")
 ]
-RolloutLength = Annotated[
-    int, Setting("Steps in each environment between rounds of updates.", low=1)
-]
+RolloutLength = Annotated[int, Count("Steps in each environment between rounds of updates.", low=1)]
 Memory = Annotated[Literal["none", "lstm"], Setting("What the policy remembers an episode with.")]
-MemorySize = Annotated[int, Setting("Width of that memory.", low=1)]
+MemorySize = Annotated[int, Count("Width of that memory.", low=1)]
 AdamEpsilon = Annotated[float, Setting("Added to Adam's divisor.", low=1e-12)]
-TargetPeriod = Annotated[int, Setting("Updates between copies to the target.", low=1)]
+TargetPeriod = Annotated[int, Count("Updates between copies to the target.", low=1)]

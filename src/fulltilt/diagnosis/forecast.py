@@ -9,7 +9,7 @@ import numpy as np
 from fulltilt.diagnosis import shares
 from fulltilt.diagnosis.probes import Evaluating
 from fulltilt.diagnosis.trial import Trial
-from fulltilt.engine import assembly
+from fulltilt.engine import budget
 from fulltilt.engine.schedule import Schedule
 from fulltilt.runs import files, trees
 from fulltilt.runs.clock import PHASES
@@ -70,7 +70,7 @@ def memory_bytes(trial: Trial) -> int:
     if program.compress:
         return trial.resident_bytes + _filled_bytes(trial)
     on_host = trial.config.options.device == "cpu"
-    grown = assembly.replay_bytes(program) - trial.replay_bytes
+    grown = budget.replay_bytes(program) - trial.replay_bytes
     return trial.resident_bytes + (grown if on_host else _filled_bytes(trial))
 
 
@@ -87,7 +87,7 @@ def _filled_bytes(trial: Trial) -> int:
     if schedule.offline or not schedule.plan.uses_replay:
         return 0
     share = min(1, trial.config.steps / schedule.plan.buffer_size)
-    return int(share * assembly.replay_bytes(trial.program))
+    return int(share * budget.replay_bytes(trial.program))
 
 
 def _rows(schedule: Schedule, iterations: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import arithmetic, assembly, compressed, sources
+from fulltilt.engine import arithmetic, budget, compressed, sources
 from fulltilt.engine.configuration import schedule_of
 from fulltilt.engine.program import Program
 from fulltilt.engine.sources import Source
@@ -43,7 +43,7 @@ class Reduction:
             # This comes first, since a buffer must hold the warm-up.
             caps["learning_starts"] = max(_WARM_UP_STEPS, 2 * steps * bool(plan.sequences))
             compress = compressed.is_chosen(options.compress, plan, task.observations)
-            size = assembly.replay_bytes(dataclasses.replace(program, compress=compress))
+            size = budget.replay_bytes(dataclasses.replace(program, compress=compress))
             if size > _REPLAY_BYTES:
                 caps["buffer_size"] = max(plan.buffer_size * _REPLAY_BYTES // size, 4 * steps)
         seconds = steps * step_seconds + plan.rollout_length * arithmetic.of_acting(program) / rate

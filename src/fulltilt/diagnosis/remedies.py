@@ -7,7 +7,7 @@ import jax
 
 from fulltilt.core import processor
 from fulltilt.diagnosis.causes import Cause
-from fulltilt.engine import assembly, backend, compressed
+from fulltilt.engine import backend, budget, compressed
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import DEFAULT_LAG
 from fulltilt.kernels import instructions
@@ -62,7 +62,7 @@ def to_fit(config: Config, program: Program, available: int) -> list[Remedy]:
     if not program.compress and compressed.suits(plan, program.task.observations):
         found.append(Remedy({"compress": True}, changes_learning=False))
     if plan.uses_replay and hasattr(config.algo, "buffer_size"):
-        size = assembly.buffer_that_fits(program, available)
+        size = budget.buffer_that_fits(program, available)
         found.append(Remedy({"buffer_size": size}, changes_learning=True))
     return found
 

@@ -13,7 +13,7 @@ from fulltilt.diagnosis.reduction import Reduction
 from fulltilt.diagnosis.remedies import Remedy
 from fulltilt.diagnosis.result import Advice, Diagnosis
 from fulltilt.diagnosis.trial import Trial
-from fulltilt.engine import arithmetic, assembly, backend, placement, sources
+from fulltilt.engine import arithmetic, assembly, backend, budget, placement, sources
 from fulltilt.engine.request import Request
 from fulltilt.engine.staffing import Note
 from fulltilt.envs.environment import Environment
@@ -144,7 +144,7 @@ def _too_large(tried: Trial) -> list[str]:
     """A trial has a small replay, so it is not refused as the run would be."""
     try:
         device = placement.place(tried.config.options).learners[0]
-        assembly.require_memory(tried.program, None, backend.available_bytes(device))
+        budget.require_memory(tried.program, None, backend.available_bytes(device))
     except InputError as error:
         return [f"The run would be refused. {error}"]
     return []

@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
+from fulltilt.core import watchdog
 from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.keywords import with_advice
 from fulltilt.engine import starting
 from fulltilt.engine.call import Call
 from fulltilt.engine.request import Request, Resumption
@@ -15,6 +17,7 @@ from fulltilt.runs.progress import Display
 from fulltilt.runs.run import Run
 
 
+@with_advice
 def train(
     algo: Algorithm,
     source: Any,
@@ -68,7 +71,8 @@ def train(
     `start_from` fine-tunes an earlier run. In an environment, `offline_share` of each batch then
     comes from the dataset that the run learned from, or from `offline_data`.
 
-    Ctrl-C and SIGTERM save the run and then raise KeyboardInterrupt.
+    Ctrl-C, SIGTERM, SIGHUP and a closed pipe save the run and then raise KeyboardInterrupt. An
+    error in `callback` or in an environment saves it too.
     """
     options = Options(
         device=device,
@@ -101,10 +105,11 @@ def train(
     request = Request(algo, source, options, steps, seed, env, start_from, offline_data)
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
     folder = None if out is None else RunFolder(out)
-    with Call(folder, Display(quiet=quiet), limits, callback) as call:
+    with watchdog.watching(), Call(folder, Display(quiet=quiet), limits, callback) as call:
         return starting.begin(call, request).run()
 
 
+@with_advice
 def resume(
     path: str | os.PathLike[str],
     *,
@@ -130,5 +135,5 @@ def resume(
     """
     given = Resumption(steps, source, env, algo, offline_data, device, cluster, kernels)
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
-    with Call(RunFolder(path), Display(quiet=quiet), limits, callback) as call:
+    with watchdog.watching(), Call(RunFolder(path), Display(quiet=quiet), limits, callback) as call:
         return starting.reopen(call, given).run()

@@ -2,13 +2,10 @@
 
 import dataclasses
 
-import jax
-
-from fulltilt.core import memory
 from fulltilt.core.errors import counted
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
-from fulltilt.engine import backend, logged, native, placement
+from fulltilt.engine import backend, budget, logged, native, placement
 from fulltilt.engine.collector import Collector
 from fulltilt.engine.compiled_world import CompiledWorld
 from fulltilt.engine.compressed import CompressedLoop
@@ -26,9 +23,6 @@ from fulltilt.envs.workers.free_running import FreeRunning
 from fulltilt.envs.workers.lockstep import Lockstep
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.kernels.library import Native
-from fulltilt.replay.images import Images
-from fulltilt.replay.ring import Ring
-from fulltilt.runs import trees
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
 
@@ -69,9 +63,9 @@ def build(
         ring = None if data is None else logged.ring_of(data, program)
     with clock.phase("compile"):
         if ring and options.stream and schedule.offline:
-            require_memory(program, None, available)
+            budget.require_memory(program, None, available)
             return StreamedLoop(program, device, clock, ring, config.seed)
-        require_memory(program, ring, available)
+        budget.require_memory(program, ring, available)
         if isinstance(source, Dataset):
             return fused(program, device, clock, ring, None)
         if (compiled := source.compiled(options.twin)) is not None:
@@ -132,36 +126,3 @@ def describe(config: Config, source: Source) -> str:
     place += ", and a device for inference" * bool(placed.inference)
     place += ", large products in bfloat16" * (options.precision == "bfloat16")
     return f"{type(config.algo).__name__} on {config.source.name}: {how}; {place}."
-
-
-def replay_bytes(program: Program) -> int:
-    """Once it is full. Compressed frames are counted at a cautious size."""
-    plan, rows, frames = program.schedule.plan, program.replay_rows(), 0
-    if program.compress:
-        images = Images(program.task.observations, plan)
-        rows, frames = images.referring(rows), images.planned_step_bytes * plan.buffer_size
-    return trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
-
-
-def buffer_that_fits(program: Program, available: int) -> int:
-    """A round number that leaves about half of the memory free."""
-    size = program.schedule.plan.buffer_size * available // replay_bytes(program) // 2
-    return round(size, 2 - len(str(size)))
-
-
-def require_memory(program: Program, data: Ring | None, available: int) -> None:
-    plan, row = program.schedule.plan, trees.size_in_bytes(program.rows())
-    offline = program.schedule.offline
-    remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_share to 0."
-    memory.require(trees.size_in_bytes(data), available, "The dataset", remedy)
-    if not offline:
-        rollout = row * plan.num_envs * plan.rollout_length
-        memory.require(rollout, available, "A rollout", "Lower num_envs or rollout_length.")
-    if not offline and plan.uses_replay:
-        size = replay_bytes(program)
-        available = memory.available_bytes() if program.compress else available
-        if size > available:
-            remedy = f"Lower buffer_size to {buffer_that_fits(program, available):,} or less."
-            memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
-    state = trees.size_in_bytes(program.state_shapes)
-    memory.require(state, available, "The networks' state", "Lower hidden.")

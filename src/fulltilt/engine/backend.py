@@ -85,7 +85,7 @@ def compile_for(
             analysis.argument_size_in_bytes + analysis.temp_size_in_bytes,
             available_bytes(device),
             "Training",
-            "Lower batch_size, hidden or buffer_size.",
+            memory.advice(),
         )
     return compiled
 

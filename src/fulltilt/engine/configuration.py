@@ -7,7 +7,7 @@ from fulltilt.core.algorithm import Algorithm, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import backend, compressed, native, placement, plans, sources, tuning
+from fulltilt.engine import backend, budget, compressed, native, placement, plans, sources, tuning
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.engine.sources import Source
@@ -32,6 +32,14 @@ def schedule_of(plan: Plan, loop: str) -> Schedule:
     return Schedule(plans.in_lockstep(plan), offline=loop == "dataset")
 
 
+def require_room_to_act(algo: Algorithm, source: Source, task: Task, options: Options) -> None:
+    """Refuse rollouts, environments and workers that cannot fit, before any of them is made."""
+    twin = options.twin and not options.cluster
+    loop = loop_name(source, algo.plan(), dataclasses.replace(options, twin=twin))
+    schedule = schedule_of(algo.plan(), loop)
+    budget.require_room_to_act(algo, task, schedule, options, on_host=loop in ("stepped", "actors"))
+
+
 def configure(
     algo: Algorithm,
     source: Source,
@@ -54,7 +62,11 @@ def configure(
         env = source
     _require_something_to_judge(algo, source, env, options)
     lag = schedule.default_lag() if options.lag is None else options.lag
+    on_host = loop in ("stepped", "actors")
+    compress = on_host and compressed.is_chosen(options.compress, schedule.plan, task.observations)
     program = Program(algo, task, schedule, "float32")
+    # Before the kernels are built and the placement is timed, which can take a minute.
+    budget.require_memory(program, None, budget.most_available(options), compress=compress)
     kernels: Any = native.choose(options.kernels, program, note)
     options = dataclasses.replace(options, kernels=kernels)
     place = tuning.for_learning(program, options, note)
@@ -62,7 +74,6 @@ def configure(
     options = dataclasses.replace(options, device="cpu") if place.platform == "cpu" else options
     # Each step of a planner is dear, and its training return already is that of its policy.
     evaluations = 1 if schedule.plan.planner else 20 if options.validation else 10
-    on_host = loop in ("stepped", "actors")
     automatic, idle = placement.choose(options, schedule, small=tuning.is_small(program))
     if place.platform != "cpu" or automatic["devices"] > 1:
         options = dataclasses.replace(options, kernels="plain")
@@ -72,8 +83,7 @@ def configure(
         "threads": place.threads,
         "eval_every": -(-steps // evaluations) * bool(env or options.validation),
         "stream": isinstance(source, Dataset) and _is_large(source, place.device),
-        "compress": on_host
-        and compressed.is_chosen(options.compress, schedule.plan, task.observations),
+        "compress": compress,
         "log_every": -(-steps // 100),
     }
     if options.compress and not automatic["compress"]:

@@ -28,6 +28,7 @@ from fulltilt.core.algorithm import (
     Task,
 )
 from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.encoding import encoded
 from fulltilt.engine.keys import Stream, key_for, sampling_key, update_key
@@ -154,7 +155,8 @@ class Program:
 
         if not plan.random_steps:
             return chosen()
-        return jax.lax.cond(tick < -(-plan.random_steps // plan.num_envs), random, chosen)
+        random_ticks = min(-(-plan.random_steps // plan.num_envs), LARGEST_COUNT)
+        return jax.lax.cond(tick < random_ticks, random, chosen)
 
     def learn(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
         """One iteration. Each stage has its one of `batches`, if those are given."""

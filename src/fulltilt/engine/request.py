@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fulltilt.core.algorithm import Algorithm
-from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.errors import InputError
+from fulltilt.core.keywords import require_options
 from fulltilt.core.settings import checked
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
@@ -38,11 +39,7 @@ class Request:
     @classmethod
     def of(cls, algo: Algorithm, source: Any, keywords: dict[str, Any]) -> Self:
         options, own = _names(Options), _names(cls)[3:]
-        for name in keywords.keys() - {*options, *own}:
-            raise InputError(
-                f"There is no option {name!r}.{nearest(name, [*options, *own])} A setting of the "
-                "algorithm goes in its brackets."
-            )
+        require_options(keywords, [*options, *own], algo)
         chosen = Options(**{k: v for k, v in keywords.items() if k in options})
         return cls(algo, source, chosen, **{k: v for k, v in keywords.items() if k in own})
 

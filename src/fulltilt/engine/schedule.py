@@ -7,6 +7,7 @@ from typing import Any
 
 from fulltilt.core.algorithm import FromAll, FromReplay, FromRollout, FromSequences, Plan
 from fulltilt.core.errors import InputError
+from fulltilt.core.settings import LARGEST_COUNT
 
 DEFAULT_LAG = 64
 
@@ -50,7 +51,9 @@ class Schedule:
 
     @property
     def first_replay_iteration(self) -> int:
-        return 0 if self.offline else self.plan.learning_starts // self.steps_per_iteration
+        first = self.plan.learning_starts // self.steps_per_iteration
+        # No run gets further than this, and compiled code could not count further.
+        return 0 if self.offline else min(first, LARGEST_COUNT - 1)
 
     def iterations_for(self, steps: int) -> int:
         return -(-steps // self.steps_per_iteration)

@@ -7,7 +7,7 @@ from typing import Any
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import checked
-from fulltilt.engine import configuration, fine_tuning, native, sources
+from fulltilt.engine import budget, configuration, fine_tuning, native, sources
 from fulltilt.engine.call import Call
 from fulltilt.engine.request import Request, Resumption
 from fulltilt.engine.session import Session
@@ -28,7 +28,10 @@ def begin(call: Call, request: Request, total: int | None = None) -> Session:
         call.folder.require_unused()
     source, env = call.open(request.source, request.env, options.atari)
     algo = sources.fit(request.algo, source, call.display.note)
-    steps = request.steps or checked("steps", algo.plan().steps, int, STEPS)
+    steps = request.steps or algo.plan().steps
+    if steps > STEPS.high:
+        remedy = budget.lower(algo, ("iterations", "num_envs", "rollout_length"))
+        raise InputError(f"That is {steps:,} steps, and a run has at most {STEPS.high:,}. {remedy}")
     task, earlier, mixed = Task(*sources.spaces_of(source), steps), None, None
     planning = sources.planning_for(algo, source)
     if request.start_from is not None:
@@ -36,11 +39,13 @@ def begin(call: Call, request: Request, total: int | None = None) -> Session:
         task = fine_tuning.task_of(earlier, source, steps)
         source = fine_tuning.fitted(source, task)
     task = dataclasses.replace(task, planning=planning)
-    config = call.configure(algo, source, env, task, request.seed, options)
-    config = dataclasses.replace(config, steps=total or steps)
-    if earlier:
-        config, mixed = fine_tuning.configured(config, earlier, request.offline_data)
-    return call.session(config, source, env, resuming=False, earlier=earlier, mixed=mixed)
+    configuration.require_room_to_act(algo, source, task, options)
+    with budget.advising(algo):
+        config = call.configure(algo, source, env, task, request.seed, options)
+        config = dataclasses.replace(config, steps=total or steps)
+        if earlier:
+            config, mixed = fine_tuning.configured(config, earlier, request.offline_data)
+        return call.session(config, source, env, resuming=False, earlier=earlier, mixed=mixed)
 
 
 def reopen(call: Call, given: Resumption) -> Session:
@@ -68,8 +73,10 @@ def reopen(call: Call, given: Resumption) -> Session:
         source = fine_tuning.fitted(source, config.task)
     config = _with_same_source(config, source, call.display)
     mixed = fine_tuning.same_data(config, given.offline_data)
+    configuration.require_room_to_act(config.algo, source, config.task, config.options)
     call.join(config.options.cluster)
-    return call.session(config, source, env, resuming=True, mixed=mixed)
+    with budget.advising(config.algo):
+        return call.session(config, source, env, resuming=True, mixed=mixed)
 
 
 def recorded(argument: str, origin: Origin) -> str:

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm
-from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.errors import InputError
+from fulltilt.core.vocabulary import hint
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import backend, configuration, sources, starting
 from fulltilt.engine.request import Request, Resumption
@@ -130,7 +131,7 @@ def _checked(over: Any, algo: Algorithm) -> dict[str, list[Any]]:
         if name not in known:
             raise InputError(
                 f"{type(algo).__name__} has no setting {name!r} to sweep."
-                f"{nearest(str(name), known) or ' `fulltilt train ALGO --help` lists them.'}"
+                f"{hint(str(name), known) or ' `fulltilt train ALGO --help` lists them.'}"
             )
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"The sweep over {name} is {values!r}. Give a list of values.")

@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
-from fulltilt.core import memory, processor
+from fulltilt.core import memory, processor, streams
 from fulltilt.core.errors import counted
 from fulltilt.engine.staffing import Note
 from fulltilt.groups.job import Failure, Job, Share, run_packed, stop_sign
@@ -22,12 +22,19 @@ from fulltilt.groups.job import Failure, Job, Share, run_packed, stop_sign
 Outcomes = Generator[dict[str, Failure | None], None, None]
 SECONDS_BETWEEN_LOOKS = 0.3
 _LENGTH_BYTES = 8
+# About the least that a process takes once it has loaded JAX and compiled a small run.
+_PROCESS_BYTES = 300_000_000
 
 
 def run(jobs: Sequence[Job], at_once: int | None, note: Note) -> Outcomes:
     cores, threads = processor.cores(), jobs[0].request.options.threads or 1
-    count = min(len(jobs), at_once or max(1, cores // threads))
-    share = Share(max(1, cores // count), memory.available_bytes() // count)
+    available = memory.available_bytes()
+    fitting = max(1, available // _PROCESS_BYTES)
+    count = min(len(jobs), at_once or max(1, min(cores // threads, fitting)))
+    if count > fitting:
+        what, remedy = f"Training {count:,} runs at once", f"Lower at_once to {fitting:,} or less."
+        memory.require(count * _PROCESS_BYTES, available, what, remedy)
+    share = Share(max(1, cores // count), available // count)
     note(
         f"{counted(len(jobs), 'run')}, {count} at once (--at-once N), each with "
         f"{counted(share.cores, 'core')} and up to {memory.readable(share.memory or 0)}."
@@ -114,7 +121,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    with os.fdopen(os.dup(1), "wb", buffering=0) as output:
+    with os.fdopen(os.dup(1), "wb", buffering=0) as output, streams.forgiving():
         # What an environment prints must not be taken for a reply.
         os.dup2(2, 1)
         _serve(sys.stdin.buffer, output)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fulltilt.core import memory
 from fulltilt.core.errors import counted
 from fulltilt.engine import backend
 from fulltilt.engine.interrupts import Interrupts
@@ -80,7 +81,7 @@ def _bundle(runs: Sequence[_Open]) -> int:
         alike.setdefault(key, []).append(index)
     for indices in alike.values():
         failures = list[Failure]()
-        with noting(failures, early=True):
+        with noting(failures, early=True), memory.advising("Lower at_once."):
             Bundle([lanes[index] for index in indices], traced)
         for index in indices:
             runs[index].failures.extend(failures)

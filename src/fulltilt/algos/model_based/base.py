@@ -16,7 +16,7 @@ from fulltilt.core import settings, sharding
 from fulltilt.core.algorithm import Algorithm, FromAll, Metrics, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Predictions, Stored, TimeStep
-from fulltilt.core.settings import Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.maths import cem
 from fulltilt.nets import dynamics
 from fulltilt.nets.dynamics import Bounds, Dynamics
@@ -95,37 +95,37 @@ class ModelBased(Algorithm):
     # The layer of a dynamics model that the context joins.
     context_layer: ClassVar[int]
 
-    hidden: Annotated[tuple[int, ...], Setting("Widths of a model's hidden layers.", low=1)] = (
+    hidden: Annotated[tuple[int, ...], Count("Widths of a model's hidden layers.", low=1)] = (
         64,
         64,
         64,
     )
     encoder_hidden: Annotated[
-        tuple[int, ...], Setting("Widths of the context encoder's hidden layers.", low=1)
+        tuple[int, ...], Count("Widths of the context encoder's hidden layers.", low=1)
     ] = (128, 64)
-    context_size: Annotated[int, Setting("Values in a context.", low=1)] = 10
+    context_size: Annotated[int, Count("Values in a context.", low=1)] = 10
     context_steps: Annotated[int, Setting("Past steps that a context is made from.", 1, 1000)] = 10
     future: Future = 5
     members: Annotated[int, Setting("Models in the ensemble.", 1, 100)] = 3
     iterations: Annotated[
-        int, Setting("Rounds of collecting and fitting, unless steps is given.", low=1)
+        int, Count("Rounds of collecting and fitting, unless steps is given.", low=1)
     ] = 8
     num_envs: settings.NumEnvs = 10
     rollout_length: Annotated[
-        int | None, Setting("Steps in each environment between fits. Default: one episode.", low=1)
+        int | None, Count("Steps in each environment between fits. Default: one episode.", low=1)
     ] = None
     buffer_size: settings.BufferSize = 250_000
-    batch_size: Annotated[int, Setting("Rows that each member has in an update.", low=1)] = 128
+    batch_size: Annotated[int, Count("Rows that each member has in an update.", low=1)] = 128
     learning_rate: settings.LearningRate = 1e-3
     updates_per_iteration: Annotated[
-        int, Setting("Updates in each fit (0: as many as epochs takes).")
+        int, Count("Updates in each fit (0: as many as epochs takes).")
     ] = 1500
     epochs: Annotated[int, Setting("Passes over all rows in each such fit.", 1, 10_000)] = 50
-    horizon: Annotated[int, Setting("Steps that the planner looks ahead.", low=1)] = 30
-    candidates: Annotated[int, Setting("Plans tried in each iteration of the search.", low=1)] = 100
-    elites: Annotated[int, Setting("The best plans, which guide the next iteration.", low=1)] = 10
-    search_iterations: Annotated[int, Setting("Iterations of the search for a step.", low=1)] = 3
-    particles: Annotated[int, Setting("Futures that each member samples for a plan.", low=1)] = 1
+    horizon: Annotated[int, Count("Steps that the planner looks ahead.", low=1)] = 30
+    candidates: Annotated[int, Count("Plans tried in each iteration of the search.", low=1)] = 100
+    elites: Annotated[int, Count("The best plans, which guide the next iteration.", low=1)] = 10
+    search_iterations: Annotated[int, Count("Iterations of the search for a step.", low=1)] = 3
+    particles: Annotated[int, Count("Futures that each member samples for a plan.", low=1)] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
