@@ -10,13 +10,13 @@ from gymnasium import spaces
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part, Parts
-from fulltilt.data import storage
+from fulltilt.data import frames, storage
 
 
 def numeric(name: str, values: Any, rows: int | None = None) -> np.ndarray:
     """`values` as an array of numbers that are finite in float32."""
     try:
-        array = np.asarray(values)
+        array = frames.plain_array(values)
     except ValueError:
         raise InputError(f"The rows of {name} differ in length. Give one flat array.") from None
     if array.dtype.kind not in "biuf" or array.ndim == 0:

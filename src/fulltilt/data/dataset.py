@@ -14,7 +14,7 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.figures import figure
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.data import alignment, episodes, storage
+from fulltilt.data import alignment, episodes, frames, storage
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
 from fulltilt.data.transitions import transitions
@@ -46,6 +46,8 @@ class Dataset:
     # The arguments of `load` that give this dataset, if any do.
     path: Path | None = None
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Signs that the log was not read as it was meant. Training and `inspect` show them.
+    warnings: tuple[str, ...] = ()
 
     @classmethod
     def from_arrays(
@@ -66,7 +68,27 @@ class Dataset:
         Without `next_observations` each step leads to the following row, so the last step of an
         episode that did not terminate is dropped. Without `action_space`, integers are discrete
         actions and floats are continuous ones, bounded by the range that they cover.
+
+        The names of a data frame's columns are kept, and the trained policy reads frames by them.
         """
+        warnings = frames.row_warnings(
+            {
+                "observations": observations,
+                "actions": actions,
+                "rewards": rewards,
+                "terminations": terminations,
+                "truncations": truncations,
+                "next_observations": next_observations,
+                "log_probabilities": log_probabilities,
+            }
+        )
+        columns: frames.Columns = ()
+        # A nested space takes each of its parts from a frame by name already.
+        if not isinstance(observation_space, gym.spaces.Dict | gym.spaces.Tuple):
+            observations, columns = frames.as_array("observations", observations)
+            order = [name for name, _ in columns]
+            next_observations, _ = frames.as_array("next_observations", next_observations, order)
+        actions, action_columns = frames.as_array("actions", actions)
         log = Log(
             observations=observations,
             actions=actions,
@@ -75,6 +97,9 @@ class Dataset:
             truncations=truncations,
             next_observations=next_observations,
             log_probabilities=log_probabilities,
+            warnings=warnings,
+            observation_columns=columns,
+            action_columns=tuple(name for name, _ in action_columns),
         )
         if observation_space is not None:
             log.observation_spec = ObservationSpec.of(observation_space)
@@ -91,6 +116,11 @@ class Dataset:
         """
         from fulltilt.data import readers
 
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(
+                f"Dataset.load takes a path, not a {type(path).__name__}. Save a frame as Parquet "
+                "or CSV, or give its columns to Dataset.from_arrays."
+            )
         how = Reading.of(reading)
         try:
             found = readers.locate(path)

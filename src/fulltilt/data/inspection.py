@@ -56,7 +56,7 @@ def inspect(data: Dataset | str | os.PathLike[str], **reading: Any) -> Inspectio
         returns=_spread(returns),
         lengths=_spread(episodes.lengths(data._ended)),
         guesses=list(data.notes),
-        warnings=[warning for check in checks for warning in check(data)],
+        warnings=[*data.warnings, *(warning for check in checks for warning in check(data))],
     )
 
 

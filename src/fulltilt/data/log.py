@@ -33,3 +33,8 @@ class Log:
     mixed_endings: bool = False
     # Every guess that was made.
     notes: list[str] = field(default_factory=list)
+    # Signs that the rows do not mean what they were taken to mean.
+    warnings: list[str] = field(default_factory=list)
+    # The names of the columns, where the arrays came from data frames.
+    observation_columns: tuple[tuple[str, int], ...] = ()
+    action_columns: tuple[str, ...] = ()

@@ -16,6 +16,8 @@ from fulltilt.data.reading import Reading, flag
 Content = Literal["number", "list", "text", "empty"]
 
 _OBSERVATION = r"(obs|observations?|states?|features?)(_.+|\d+)?|[so]_?\d+"
+# What turns the name of a column into that of its value after the step.
+NEXT = r"^(next_?|new_)|_next(?=_|$)"
 # Each role's patterns, the surest first. The first that matches anything is the only one used.
 _USUAL = {
     "log_probability": [r"(action_?|behaviou?r_?)?log_?(p|probs?|probability|probabilities)"],
@@ -205,7 +207,7 @@ def _unambiguous(role: str, found: list[str]) -> list[str]:
 
 def _before_next(text: str) -> str | None:
     """The name of which this one is the next value."""
-    shorter = re.sub(r"^(next_?|new_)|_next(?=_|$)", "", text, count=1)
+    shorter = re.sub(NEXT, "", text, count=1)
     return shorter if shorter != text else None
 
 

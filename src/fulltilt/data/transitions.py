@@ -1,5 +1,6 @@
 """From a log's rows to checked transitions. Every format passes through here."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,10 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
     action = arrays.actions_within(action, action_spec)
     spec = log.observation_spec or ObservationSpec.of(arrays.observation_space_of(log.observations))
     seen = arrays.observation_parts("observations", log.observations, spec, rows)
+    if log.observation_columns and spec.parts[0].shape == (spec.size,):
+        spec = dataclasses.replace(spec, columns=log.observation_columns)
+    if len(log.action_columns) == action_spec.size:
+        action_spec = dataclasses.replace(action_spec, columns=log.action_columns)
 
     terminated = arrays.flags("terminations", log.terminations, rows)
     ended = terminated.copy()
@@ -92,4 +97,5 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
         "log_probabilities": chances,
         "format": log.format,
         "notes": (*notes, *guesses),
+        "warnings": tuple(log.warnings),
     }

@@ -51,6 +51,8 @@ class Call(contextlib.ExitStack):
         if isinstance(opened, Dataset):
             for note in opened.notes:
                 self.display.note(note)
+            for warning in opened.warnings:
+                self.display.warn(f"Warning: {warning}")
         else:
             self.callback(opened.close)
             if env is source:

@@ -6,7 +6,8 @@ import numpy as np
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.core.spaces import ObservationSpec, Part, Parts
+from fulltilt.data import frames
 
 
 def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[Parts, bool]:
@@ -19,9 +20,9 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
             f"for you), each a {spec}"
         )
     try:
-        if spec.columns and hasattr(given, "keys"):
-            given = _from_columns(spec, given)
-        arrays = [np.asarray(value, np.float32) for value in spec.split(given)]
+        if spec.columns:
+            given = _by_name(spec.columns, given)
+        arrays = [frames.plain_array(x).astype(np.float32, copy=False) for x in spec.split(given)]
     except InputError:
         raise
     except (LookupError, TypeError, ValueError) as error:
@@ -33,28 +34,51 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
             raise InputError(f"{expected}, but the {part.name} has shape {array.shape}.")
         if not part.valid(array).all():
             raise InputError(f"{expected}, but the {part.name} is NaN, infinite or out of range.")
+        if part.kind != "real" and not _fits(array, part):
+            raise InputError(
+                f"{expected}, but the {part.name} has values that {part.dtype} cannot hold. Give "
+                "whole numbers in the space's own units, such as pixels from 0 to 255."
+            )
     parts = zip(spec.parts, arrays, strict=True)
     return tuple(a.astype(p.dtype).reshape(-1, history, *p.shape) for p, a in parts), single
 
 
-def _from_columns(spec: ObservationSpec, table: Any) -> np.ndarray:
-    """From anything that is indexed by name, such as a dict or a data frame."""
-    keys = list(table.keys())
-    known = {str(key).strip().casefold(): key for key in keys}
-    columns = []
-    for name, width in spec.columns:
-        if name not in keys and name.casefold() not in known:
-            needed = ", ".join(name for name, _ in spec.columns)
-            raise InputError(f"The observation has no {name!r}. The policy takes: {needed}.")
-        value = table[name if name in keys else known[name.casefold()]]
-        column = np.asarray(value.tolist() if hasattr(value, "tolist") else value, np.float32)
-        columns.append(column if width > 1 else column[..., None])
-    return np.concatenate(columns, axis=-1)
+def _fits(array: np.ndarray, part: Part) -> bool:
+    """Whether the values survive the cast to integers. A resized picture may have fractions."""
+    limits, high = np.iinfo(part.dtype), array.max(initial=0)
+    if array.min(initial=0) < limits.min or high > limits.max:
+        return False
+    return bool(part.kind == "pixels" and high > 1) or not (array % 1).any()
+
+
+def _by_name(columns: frames.Columns, given: Any) -> Any:
+    """The policy's columns from a frame, a row or a list of rows. A bare array is unchanged."""
+    if (present := frames.names(given)) is None:
+        if isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
+            return [_by_name(columns, row) for row in given]
+        return given
+    found = frames.matched([name for name, _ in columns], present, "observation")
+    arrays = []
+    for name, (_, width) in zip(found, columns, strict=True):
+        try:
+            values = frames.column(given, name).astype(np.float32)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The observation's {name!r} is missing or is not a number ({error}). Give "
+                "numbers, with 1 for true and 0 for false."
+            ) from error
+        arrays.append(values if width > 1 else values[..., None])
+    return np.concatenate(arrays, axis=-1)
 
 
 def actions(spec: ActionSpec, given: Any, count: int) -> np.ndarray:
     """From the log's or the environment's own terms to an algorithm's."""
     expected = f"Give one action for each observation. The policy has {spec}"
+    present = frames.names(given) if len(spec.columns) == spec.size else None
+    # A pandas Series of single actions has the labels of its rows for keys.
+    if present and (spec.size > 1 or spec.columns[0] in present):
+        found = frames.matched(spec.columns, present, "action")
+        given = np.stack([frames.column(given, name).astype(object) for name in found], axis=-1)
     try:
         flat = np.asarray(given, object if spec.has_text else np.float64).reshape(count, spec.size)
         if spec.kind == "continuous":
