@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fulltilt import __version__
 from fulltilt.core import streams, watchdog
-from fulltilt.core.errors import InputError, Interrupted, WorkerError, nearest
+from fulltilt.core.errors import InputError, Interrupted, Remark, WorkerError, nearest
 
 COMMANDS = {
     "train": "Train an algorithm in an environment or on a dataset.",
@@ -52,10 +52,10 @@ def _dispatch(command: str, *arguments: str) -> int:
                 "See `fulltilt --help`."
             )
     except InputError as error:
-        print("fulltilt:", *str(error).split(), *getattr(error, "__notes__", ()), file=sys.stderr)
+        print("fulltilt:", *str(error).split(), *_remarks(error), file=sys.stderr)
         return 2
     except WorkerError as error:
-        print(f"fulltilt: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        print(f"fulltilt: {error}", *_remarks(error), sep="\n", file=sys.stderr)
         return 1
     except Interrupted as interruption:
         print(f"{interruption} `fulltilt resume` continues it.", file=sys.stderr)
@@ -64,6 +64,10 @@ def _dispatch(command: str, *arguments: str) -> int:
         print(watchdog.STOPPED, file=sys.stderr)
         return 130
     return 0
+
+
+def _remarks(error: Exception) -> list[str]:
+    return [note for note in getattr(error, "__notes__", ()) if isinstance(note, Remark)]
 
 
 def _overview() -> str:

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class Remark(str):
+    """A note on an exception that the command prints with its message, unlike a library's notes."""
+
+
 class KeywordError(InputError, TypeError):
     """An argument that is not taken. It is a TypeError too, as Python's own would be."""
 

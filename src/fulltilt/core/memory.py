@@ -17,7 +17,7 @@ Made = TypeVar("Made")
 # An episode's return and length, as NumPy's numbers and then as Python's.
 _EPISODE_BYTES = 100
 # Growth below this is the allocator's noise, and says nothing of the size of one copy.
-_MEASURABLE_BYTES = 50_000_000
+_MEASURABLE_BYTES = 20_000_000
 
 _share = sys.maxsize
 _remedy = ContextVar("remedy", default="Use a smaller network or a smaller batch.")
@@ -74,13 +74,12 @@ def copies(make: Callable[[], Made], count: int) -> list[Made]:
     while len(made) < count:
         made.append(make())
         measured = len(made) - first
-        # Measuring at each power of two costs nothing, however many there are.
-        if measured.bit_count() == 1:
-            grown = process.memory_info().rss - before
-            if grown > _MEASURABLE_BYTES and measured > 1:
-                what = f"Making {count:,} environments of {readable(grown / measured)} each"
-                needed = grown * count // measured
-                require(needed, available_bytes() + grown, what, "Lower num_envs.")
+        grown = process.memory_info().rss - before
+        # This is asked each time, since workers beside this one may be taking memory too.
+        if grown > _MEASURABLE_BYTES and measured > 1:
+            what = f"Making {count:,} environments of {readable(grown / measured)} each"
+            needed, held = grown * count // measured, grown * len(made) // measured
+            require(needed, available_bytes() + held, what, "Lower num_envs.")
     return made
 
 

@@ -1,13 +1,16 @@
 """Planning a run's memory, so that one which cannot fit is refused before anything is taken."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 
 import jax
+import psutil
 
 from fulltilt.core import memory, settings
 from fulltilt.core.algorithm import Algorithm, FromAll, FromReplay, Task
 from fulltilt.core.context import Scope
+from fulltilt.core.errors import InputError
 from fulltilt.engine import backend
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
@@ -28,9 +31,11 @@ _PROGRAM = (
     *("action_samples", "candidates", "particles", "horizon", "future", "mediators", "phi_steps"),
     *("cg_iterations", "line_search_tries", "search_iterations", "updates_per_iteration"),
 )
-# The least that each takes on the host, beside its data: a Gymnasium environment with its random
-# generator, the arrays of one step of all environments, and a worker's process.
-_ENVIRONMENT_BYTES, _STEP_BYTES, _WORKER_BYTES = 2_000, 600, 5_000_000
+# About the least that each takes on the host, beside its data: a Gymnasium environment, an Atari
+# emulator, the arrays of one step of all environments, and a worker's process.
+_ENVIRONMENT_BYTES, _EMULATOR_BYTES, _STEP_BYTES, _WORKER_BYTES = 2_000, 1_000_000, 600, 5_000_000
+# The training process holds a connection and a file for each worker.
+_FILES_PER_WORKER, _SPARE_FILES = 2, 30
 
 
 def lower(algo: Algorithm, names: Sequence[str] = _PROGRAM) -> str:
@@ -55,7 +60,7 @@ def most_available(options: Options) -> int:
 
 
 def require_room_to_act(
-    algo: Algorithm, task: Task, schedule: Schedule, options: Options, *, on_host: bool
+    algo: Algorithm, task: Task, schedule: Schedule, options: Options, *, on_host: bool, atari: bool
 ) -> None:
     """The checks that are plain arithmetic. They come before any environment or worker is made."""
     plan, host = schedule.plan, memory.available_bytes()
@@ -71,10 +76,10 @@ def require_room_to_act(
         return
     if not options.cluster:
         what = f"Making {plan.num_envs:,} environments"
-        memory.require(_ENVIRONMENT_BYTES * plan.num_envs, host, what, lower(algo, _ROLLOUT[:1]))
-        workers = min(options.workers or 0, plan.num_envs)
-        what = f"Starting {workers:,} workers"
-        memory.require(_WORKER_BYTES * workers, host, what, "Lower workers.")
+        size = plan.num_envs * (_EMULATOR_BYTES if atari else _ENVIRONMENT_BYTES)
+        memory.require(size, host, what, lower(algo, ["num_envs"]))
+        if options.workers:
+            _require_room_for_workers(min(options.workers, plan.num_envs), host)
     if options.lag and not (task.observations.has_image and options.compress is not False):
         size = 2 * schedule.round_length(options.lag) * rollout
         memory.require(size, host, "Holding the rollouts that await the learner", "Lower lag.")
@@ -122,6 +127,21 @@ def buffer_that_fits(program: Program, available: int) -> int:
     """A round number that leaves about half of the memory free."""
     size = program.schedule.plan.buffer_size * available // replay_bytes(program) // 2
     return round(size, 2 - len(str(size)))
+
+
+def _require_room_for_workers(count: int, available: int) -> None:
+    memory.require(
+        _WORKER_BYTES * count, available, f"Starting {count:,} workers", "Lower workers."
+    )
+    if sys.platform == "linux":
+        process = psutil.Process()
+        limit = process.rlimit(psutil.RLIMIT_NOFILE)[0]
+        most = max(0, (limit - process.num_fds() - _SPARE_FILES) // _FILES_PER_WORKER)
+        if count > most:
+            raise InputError(
+                f"workers is {count:,}, and a limit of {limit:,} open files allows {most:,}. Lower "
+                "workers, or raise that limit with `ulimit -n`."
+            )
 
 
 def _shorter_rollouts(algo: Algorithm) -> str:

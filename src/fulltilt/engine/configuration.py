@@ -37,7 +37,9 @@ def require_room_to_act(algo: Algorithm, source: Source, task: Task, options: Op
     twin = options.twin and not options.cluster
     loop = loop_name(source, algo.plan(), dataclasses.replace(options, twin=twin))
     schedule = schedule_of(algo.plan(), loop)
-    budget.require_room_to_act(algo, task, schedule, options, on_host=loop in ("stepped", "actors"))
+    on_host = loop in ("stepped", "actors")
+    atari = isinstance(source, Environment) and source.game is not None
+    budget.require_room_to_act(algo, task, schedule, options, on_host=on_host, atari=atari)
 
 
 def configure(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt.core.errors import DivergedError, InputError, Interrupted, diverged
+from fulltilt.core.errors import DivergedError, InputError, Interrupted, Remark, diverged
 from fulltilt.engine import accounting
 from fulltilt.engine.interrupts import Interrupts
 from fulltilt.engine.loop import Loop, Report
@@ -121,10 +121,8 @@ class Session:
                     unsaved = self.steps > self.recorder.saved_steps
                     if unsaved and (not self._in_block or self.loop.recover()):
                         self.save("failed")
-                error.add_note(
-                    f"The run is saved in {folder.path} as of step {self.recorder.saved_steps:,}, "
-                    "and can be resumed."
-                )
+                where = f"{folder.path} as of step {self.recorder.saved_steps:,}"
+                error.add_note(Remark(f"The run is saved in {where}, and can be resumed."))
             raise
 
     def _note_rounding(self, total: int) -> None:

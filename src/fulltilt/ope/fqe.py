@@ -16,6 +16,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import memory, processor
 from fulltilt.core.algorithm import Task
+from fulltilt.core.errors import counted
+from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.data import episodes, storage
 from fulltilt.data.statistics import statistics
 from fulltilt.engine import backend
@@ -34,6 +36,7 @@ MEMBERS = 10
 _BATCH, _LEARNING_RATE, _TAU = 128, 2e-3, 0.1
 # With fewer episodes than this, the halves are made of stretches of time.
 _FEWEST_GROUPS = 10
+_NARROWER = "Lower hidden."
 
 
 class Fit(NamedTuple):
@@ -82,10 +85,17 @@ class Evaluation:
             size, backend.available_bytes(devices[0]), "The dataset", "Use fewer episodes."
         )
 
+        networks = trees.size_in_bytes(
+            jax.eval_shape(lambda: Trained.of(self._network(jnp.uint32(0))))
+        )
+        what = f"Fitting {counted(workers, 'network')} at once"
+        memory.require(workers * networks, backend.available_bytes(devices[0]), what, _NARROWER)
+
         def work(worker: int) -> list[tuple[int, np.ndarray]]:
             columns = jax.device_put(self._decisions.columns, devices[worker])
             shapes = (columns, np.arange(len(data), dtype=np.int32), np.int32(0), np.uint32(0))
-            train = backend.compile_for(devices[worker], self._train, *shapes)
+            with memory.advising(_NARROWER):
+                train = backend.compile_for(devices[worker], self._train, *shapes)
             read, results = jax.jit(self._read), []
             for member in range(worker, MEMBERS, workers):
                 own = np.flatnonzero(halves[member]).astype(np.int32)
@@ -104,10 +114,13 @@ class Evaluation:
                 sums += outputs * ~halves[member]
         return Fit(values, Model(*(self._unit * sums / (MEMBERS // 2))))
 
-    def _train(self, columns: Columns, own: Array, count: Array, seed: Array) -> MLP:
+    def _network(self, seed: Array) -> MLP:
         actions = self._task.actions
         outputs, extra = (1, actions.size) if self._continuous else (actions.choices, 0)
-        first = self._build.mlp(outputs, key_for(seed, 0), extra=extra + 2)
+        return self._build.mlp(outputs, key_for(seed, 0), extra=extra + 2)
+
+    def _train(self, columns: Columns, own: Array, count: Array, seed: Array) -> MLP:
+        first = self._network(seed)
 
         def update(step: Array, state: tuple[Trained[MLP], MLP]) -> tuple[Trained[MLP], MLP]:
             (net, target), (row_key, left_key) = state, jax.random.split(key_for(seed, 1, step))
@@ -132,7 +145,7 @@ class Evaluation:
         if not self._horizon:
             return jnp.ones(_BATCH)
         # Far beyond the discount's reach, all numbers are the same.
-        most = min(self._horizon, int(5 / max(1 - self._gamma, 1e-9)))
+        most = min(self._horizon, int(5 / max(1 - self._gamma, 1e-9)), LARGEST_COUNT - 1)
         return jax.random.randint(key, (_BATCH,), 1, most + 1).astype(float)
 
     def _read(self, net: MLP, columns: Columns, rows: Array, left: Array) -> Array:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from fulltilt.core.settings import Setting, validate
+from fulltilt.core.settings import Count, Setting, validate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class Estimating:
     ] = None
     horizon: Annotated[
         int | None,
-        Setting("Steps that count; 0: all (default: the longest episode, if any is truncated)."),
+        Count("Steps that count; 0: all (default: the longest episode, if any is truncated)."),
     ] = None
     sample: Annotated[
         bool, Setting("Judge the policy drawing its discrete actions, not taking its best.")
@@ -22,9 +22,9 @@ class Estimating:
         float, Setting("Judge the policy with this chance of a random discrete action.", high=1)
     ] = 0.0
     steps: Annotated[
-        int | None, Setting("Updates of each of FQE's networks (default: from the horizon).", 1)
+        int | None, Count("Updates of each of FQE's networks (default: from the horizon).", 1)
     ] = None
-    hidden: Annotated[tuple[int, ...], Setting("Widths of FQE's hidden layers.", low=1)] = (64, 64)
+    hidden: Annotated[tuple[int, ...], Count("Widths of FQE's hidden layers.", low=1)] = (64, 64)
     seed: Annotated[int, Setting("Decides every random draw.", high=2**32 - 1)] = 0
 
     def __post_init__(self) -> None:
