@@ -37,7 +37,8 @@ class Reading:
         Literal["auto", "discrete", "continuous"], Setting("What the actions are.")
     ] = "auto"
     action_count: Annotated[
-        int | None, Setting("Discrete actions are 0 to this less 1, whichever the log holds.", 1)
+        int | None,
+        Setting("Discrete actions are 0 to this less 1, whichever the log holds.", 1, 2**24),
     ] = None
     action_bounds: Annotated[
         tuple[float, ...],
@@ -51,7 +52,8 @@ class Reading:
         ),
     ] = "auto"
     time_limit: Annotated[
-        int | None, Setting("Episodes are cut after this many steps, where nothing marks it.", 1)
+        int | None,
+        Setting("Episodes are cut after this many steps, where nothing marks it.", 1, 2**63 - 1),
     ] = None
     reward_shift: Annotated[bool, Setting("Each row holds the reward of the action before.")] = (
         False

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt import algos
+from fulltilt.core import memory
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
@@ -132,9 +133,10 @@ def evaluate(
     environment with varied dynamics is played on its training set, and then on each test set.
     """
     episodes = checked("episodes", episodes, int, Setting("", low=1))
+    memory.require_episodes(episodes, "episodes")
     seed = checked("seed", seed, int, SEED)
     if max_steps is not None:
-        max_steps = checked("max_steps", max_steps, int, Setting("", low=1))
+        max_steps = checked("max_steps", max_steps, int, Setting("", 1, 2**63 - 1))
     run = as_run(run, env)
     with contextlib.closing(environment_for(run, env)) as environment:
         evaluator = Evaluator(run._config.task, environment, episodes, seed, max_steps)
