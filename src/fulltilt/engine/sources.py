@@ -108,6 +108,6 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
     if plan.uses_replay and plan.buffer_size < plan.num_envs * plan.rollout_length:
         raise InputError(
             f"buffer_size is {plan.buffer_size:,}, less than one rollout. Raise it to at least "
-            f"{plan.num_envs * plan.rollout_length:,} (num_envs x rollout_length)."
+            f"{plan.num_envs * plan.rollout_length:,} (num_envs x rollout_length), or lower those."
         )
     return algo

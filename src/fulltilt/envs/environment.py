@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from fulltilt.core import memory
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
@@ -111,7 +112,7 @@ class Environment:
             return JaxSimulators(self._first, count)
         if isinstance(self._first, VectorEnv):
             return Vector(self._take(), self.observations)
-        return EnvList([self._take() for _ in range(self.count or count)], self.observations)
+        return EnvList(memory.copies(self._take, self.count or count), self.observations)
 
     def recipe(self) -> Recipe | None:
         """How a worker makes copies, if it can."""

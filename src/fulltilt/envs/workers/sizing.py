@@ -17,6 +17,8 @@ _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
 _WAKING, _MESSAGES, _STARTING = 100e-6, 30e-6, 1.0
 # Workers must promise to cut the time of stepping to this share.
 _WORTHWHILE = 0.7
+# Trying every count for millions of environments would itself take seconds.
+_MOST_WORKERS = 100_000
 
 
 class StepTime(NamedTuple):
@@ -67,4 +69,4 @@ def best_count(step: StepTime, envs: int, cores: int, steps: int, *, least: int 
         stepping = max(math.ceil(envs / workers) * step.wall, envs * step.busy / cores)
         return stepping + _WAKING + _MESSAGES * workers + _STARTING * envs / steps
 
-    return min(range(least, envs + 1), key=seconds)
+    return min(range(least, min(envs, _MOST_WORKERS) + 1), key=seconds)

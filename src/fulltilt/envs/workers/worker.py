@@ -8,6 +8,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from fulltilt.core import memory
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
@@ -30,7 +31,7 @@ class Recipe:
     def simulators(self, count: int) -> Simulators:
         if isinstance(self.make, atari.Game):
             return atari.Emulators(self.make, count, num_threads=1)
-        return EnvList([self.make() for _ in range(count)], self.observations)
+        return EnvList(memory.copies(self.make, count), self.observations)
 
     def board(self, count: int, buffer: object = None) -> Board:
         layout = (self.observations, self.actions, count)
