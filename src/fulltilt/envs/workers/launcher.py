@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import numpy as np
 
+from fulltilt.core import streams
 from fulltilt.envs.workers.worker import Failure, Worker
 
 # A request is a line of digits: the id of a worker to end, or 0 with the descriptors for a new one.
@@ -88,7 +89,8 @@ def _serve(connection: Connection, memory: mmap.mmap) -> None:
 
 if __name__ == "__main__":
     # A scheduler may signal every process of a job, and the learner needs its workers to save.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    with contextlib.suppress(ConnectionError):
+    # An environment that prints must not fail because the run's pipe or terminal has closed.
+    with contextlib.suppress(ConnectionError), streams.forgiving():
         launch(socket.socket(fileno=int(sys.argv[1])))
