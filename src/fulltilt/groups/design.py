@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.vocabulary import hint
 from fulltilt.data.dataset import Dataset
@@ -45,6 +45,8 @@ class Design:
             origins = {name: sources.origin_of(x) for name, x in opened.items()}
             asked = (request.changed(**x.changes) for x in grid.members if x.seed == request.seed)
             loops = {_loop_of(one, opened["source"]) for one in asked}
+            if not (grid.over or on_ray):
+                _require_room(request, opened["source"])
         # Each run reads a file for itself.
         files: dict[str, Any] = {name: x for name, x in origins.items() if x.path}
         request = dataclasses.replace(request, **files)
@@ -118,6 +120,13 @@ def _open(source: Any, options: Options, stack: contextlib.ExitStack) -> Source:
 def _loop_of(request: Request, source: Source) -> str:
     plan = sources.fit(request.algo, source, lambda _: None).plan()
     return configuration.loop_name(source, plan, request.options)
+
+
+def _require_room(request: Request, source: Source) -> None:
+    """Seeds are all of one size, so one refusal here saves a refusal from each."""
+    algo = sources.fit(request.algo, source, lambda _: None)
+    task = Task(*sources.spaces_of(source), algo.plan().steps)
+    configuration.require_room_to_act(algo, source, task, request.options)
 
 
 def _checked(over: Any, algo: Algorithm) -> dict[str, list[Any]]:
