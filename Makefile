@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLER ?= $(BIN)/python -m pip
+EXTRAS := dev,atari,minari,mujoco,onnx,ray,render
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-all test-install test-address test-thread lint pytest bench
+.PHONY: demo install test test-all test-jax test-jax-oldest test-jax-newest test-install test-address test-thread lint pytest bench
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -19,6 +20,16 @@ test: install
 
 test-all:
 	PYTEST_ADDOPTS=--all $(MAKE) test
+
+# The tests on each end of the range of JAX in pyproject.toml, which a test holds these to.
+# The newest needs Python 3.12 or later: make test-jax PYTHON=python3.12
+test-jax: test-jax-oldest test-jax-newest
+test-jax-oldest: JAX := 0.10.2
+test-jax-newest: JAX := 0.12.2
+test-jax-oldest test-jax-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --editable '.[$(EXTRAS)]' jax==$(JAX) jaxlib==$(JAX)
+	.venv-$*/bin/pytest -n 2 --dist worksteal
 
 test-install: | $(BIN)/python
 	$(BIN)/python tests/installing.py $(PYTHONS)
@@ -39,7 +50,7 @@ lint: install
 	$(BIN)/lint-imports
 
 pytest: install
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal --durations 20
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
@@ -57,5 +68,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.development: pyproject.toml | $(BIN)/python
-	$(INSTALLER) install --quiet --no-compile --editable '.[dev,atari,minari,mujoco,onnx,ray,render]'
+	$(INSTALLER) install --quiet --no-compile --editable '.[$(EXTRAS)]'
 	@touch $@ .venv/.package

@@ -1,4 +1,3 @@
-import collections
 import os
 from pathlib import Path
 
@@ -7,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from fulltilt.core import fallbacks
-from fulltilt.core.cache import private_cache
+from fulltilt.engine import backend
 
 pytest.register_assert_rewrite("journeys", "toys")
 
@@ -15,28 +14,12 @@ settings.register_profile("quick", derandomize=True, max_examples=25, deadline=N
 settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="Run every case of every test.")
-
-
-def pytest_collection_modifyitems(config, items):
-    seen, kept, left_out = collections.Counter(), [], []
-    for item in items:
-        mark, test = item.get_closest_marker("every"), item.nodeid.partition("[")[0]
-        skipped = item.get_closest_marker("dear") or (mark and seen[test] % mark.args[0])
-        (left_out if skipped and not config.getoption("--all") else kept).append(item)
-        seen[test] += 1
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = kept
-
-
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory, worker_id):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    if worker_id != "master":
-        # The workers of one session build the kernels once.
-        (kernels := tmp_path_factory.getbasetemp().parent / "kernels").mkdir(exist_ok=True)
-        (private_cache() / "kernels").symlink_to(kernels)
+    """An empty cache for each session. Its workers share it, so each program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((base if worker_id == "master" else base.parent) / "cache")
+    backend.use_compile_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -49,6 +49,13 @@ class Drift(ft.JaxEnv):
         return -jnp.abs(next_observation).sum(-1)
 
 
+class FixedStart(Drift):
+    """Its episodes can be played by hand, since they all begin at one known point."""
+
+    def reset(self, key):
+        return (jnp.asarray(SEEN[0]),) * 2
+
+
 def log_of(space):
     random = np.random.default_rng(0)
     space.seed(0)
@@ -63,7 +70,20 @@ def log_of(space):
 
 def load_and_evaluate(folder, kind, env):
     run = ft.load(folder, algo=kind, env=env)
-    return run.actor().step(SEEN), ft.evaluate(run, env, episodes=2).returns
+    sources = (env, FixedStart(env.action_space))
+    drawn, fixed = (ft.evaluate(run, source, episodes=2).returns for source in sources)
+    return run.actor().step(SEEN), drawn, fixed, returns_by_hand(run.actor())
+
+
+def returns_by_hand(actor):
+    """Of two episodes of `FixedStart`."""
+    state, reward, total = SEEN[[0, 0]], 0.0, 0.0
+    for _ in range(Drift.max_episode_steps):
+        push = np.reshape(actor.step(state, reward), (2, -1)).sum(1, keepdims=True)
+        state = state + (push - 1) / 4
+        reward = -np.abs(state).sum(1)
+        total += reward
+    return total
 
 
 def train_on_two_devices(algo, source):
@@ -74,11 +94,11 @@ def train_on_two_devices(algo, source):
 class Journey:
     """One algorithm on the source that it is meant for. Each public method is a feature."""
 
-    def __init__(self, name, actions, home):
+    def __init__(self, name, actions, offline, home):
         own = name not in algos.CLASSES
         self.algo = MunchausenDQN(**SMALL) if own else small(name, **CHANGES.get(name, {}))
         self.kind, self.home, self.space = type(self.algo) if own else None, home, ACTIONS[actions]
-        self.offline, self.env = "for datasets" in algos.SUMMARIES.get(name, ""), Drift(self.space)
+        self.offline, self.env = offline, Drift(self.space)
         self.source = log_of(self.space) if self.offline else self.env
 
     def learn_from(self, space=None, offline=None):
@@ -98,10 +118,11 @@ class Journey:
 
     def evaluate(self):
         run = self._whole
-        actions, returns = forks.result_of(load_and_evaluate, run.path, self.kind, self.env)
+        found = forks.result_of(load_and_evaluate, run.path, self.kind, self.env)
+        actions, drawn, fixed, by_hand = found
         np.testing.assert_array_equal(actions, run.actor().step(SEEN))
-        assert len(set(returns)) == 2
-        assert max(returns) < 0
+        assert len(set(drawn)) == 2
+        np.testing.assert_allclose(fixed, by_hand, rtol=1e-4)
 
     def seeds(self):
         options = {"steps": STEPS, "eval_every": 0, "quiet": True, "vectorise": True}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import optuna
 import pytest
 from gymnasium import spaces
 from munchausen import MunchausenDQN
@@ -89,10 +90,16 @@ def test_an_algorithm_of_ones_own_on_the_command_line(capsys, monkeypatch):
 
 @pytest.mark.learns
 def test_optuna_prunes_through_the_callback():
-    trials = runpy.run_path(f"{EXAMPLES}/tune_with_optuna.py")["study"].trials
-    assert {trial.state.name for trial in trials} <= {"COMPLETE", "PRUNED"}
-    for trial in trials:
-        assert (len(trial.intermediate_values) == 4) or trial.state.name == "PRUNED"
+    example = runpy.run_path(f"{EXAMPLES}/tune_with_optuna.py")
+    first = example["study"].trials[0]
+    assert first.state.name == "COMPLETE"
+    assert len(first.intermediate_values) == 4
+    # CartPole pays 500 at most, so this prunes at the first evaluation, whatever was learned.
+    strict = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(lower=501))
+    strict.enqueue_trial(first.params)
+    strict.optimize(example["objective"], n_trials=1)
+    (pruned,) = strict.trials
+    assert (pruned.state.name, len(pruned.intermediate_values)) == ("PRUNED", 1)
 
 
 def test_weights_and_biases_is_given_each_row(monkeypatch):

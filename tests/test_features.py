@@ -19,8 +19,10 @@ TABLE = {
     }
     for row in ROWS
 }
+# The algorithms that are meant for datasets, and so are checked on one.
+OFFLINE = ("bc", "td3bc", "iql", "cql", "calql", "awac", "rebrac", "bcq", "dt")
 
-# Each check, with its column. Every run of the tests has the first four, and a sample of the rest.
+# Each check, with its column.
 CHECKS = {
     "resume": ("Resume", Journey.resume),
     "evaluate": ("Evaluate", Journey.evaluate),
@@ -33,14 +35,29 @@ CHECKS = {
     "dataset": ("Dataset", functools.partial(Journey.learn_from, offline=True)),
     **{k.lower(): (k, functools.partial(Journey.learn_from, space=x)) for k, x in ACTIONS.items()},
 }
-ALWAYS = list(CHECKS)[:4]
-# These are slow to compile, and share their loop with one that is always checked.
-SAMPLED = ("cadm", "tmcl", "calql", "ipg")
+# These share one trained run, so they take their turn together, on one commit in 4.
+TOGETHER, PERIOD = list(CHECKS)[:4], 4
+# Each other "yes" runs on one in 5 of those commits. A "no" compiles little, and always runs.
+OTHERS_PERIOD = 5 * PERIOD
+# The cause that a refusal must give, for each column that has a "no".
+REFUSALS = {
+    **dict.fromkeys(["Box", "Discrete", "Multi"], r"takes [\w -]+ actions, but"),
+    "Unbounded": r"needs bounded actions|takes (?!continuous)[\w -]+ actions, but",
+    "Environment": "learns only from a dataset",
+    "Dataset": "cannot learn from a dataset|which a dataset lacks",
+    "Export": "has memory",
+}
 
 
 def case(name, check):
-    dear = (check not in ALWAYS or name in SAMPLED) and TABLE[name][CHECKS[check][0]]
-    return pytest.param(name, check, marks=[pytest.mark.every(19)] * dear)
+    row, column = list(TABLE).index(name), list(CHECKS).index(check)
+    if check in TOGETHER:
+        marks = pytest.mark.every(PERIOD, turn=row)
+    elif TABLE[name][CHECKS[check][0]]:
+        marks = pytest.mark.every(OTHERS_PERIOD, turn=row + PERIOD * column)
+    else:
+        marks = ()
+    return pytest.param(name, check, marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +65,7 @@ def journey_of(tmp_path_factory):
     @functools.lru_cache(1)
     def journey(name):
         actions = "Box" if TABLE[name]["Box"] else "Discrete"
-        return Journey(name, actions, tmp_path_factory.mktemp(name))
+        return Journey(name, actions, name in OFFLINE, tmp_path_factory.mktemp(name))
 
     return journey
 
@@ -59,11 +76,12 @@ def test_the_table_is_true(name, check, journey_of):
     if TABLE[name][column]:
         attempt(journey_of(name))
     else:
-        # One sentence for the cause, and one for what to do.
-        with pytest.raises(ft.InputError, match=r"(?s).{20}\. [A-Z].{10}"):
+        # A sentence with the cause, and then one that says what to do.
+        with pytest.raises(ft.InputError, match=rf"(?s)({REFUSALS[column]}).*\. [A-Z].{{10}}"):
             attempt(journey_of(name))
 
 
 def test_the_table_has_every_algorithm_and_no_column_goes_unchecked():
     assert list(TABLE) == [*algos.CLASSES, "munchausen"]
+    assert set(OFFLINE) <= set(TABLE)
     assert set(HEADER[1:]) == {column for column, _ in CHECKS.values()}

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # Each gets another JAX.
+        # Python 3.11 gets the oldest JAX that the package allows, and the others the newest.
         python: ["3.11", "3.12", "3.13"]
     steps:
       - uses: actions/checkout@v4

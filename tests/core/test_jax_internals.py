@@ -1,8 +1,10 @@
 """The fast paths are taken on the installed JAX, and a rename there costs only speed."""
 
+import re
 import subprocess
 import sys
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from jax._src import compilation_cache
+from manual import ROOT
 from toys import Counter, small, train
 
 from fulltilt.core import jax_internals, processor
@@ -153,3 +156,10 @@ def test_a_policy_that_numpy_cannot_run_is_named(monkeypatch, capsys):
     monkeypatch.delitem(to_numpy._UFUNCS, "tanh")
     train(small("ddpg"), Counter, 1, workers=0, quiet=False)
     assert "The policy uses tanh, which has no NumPy form" in capsys.readouterr().err
+
+
+def test_the_makefile_tests_both_ends_of_the_range_that_the_package_allows():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest, newest = re.findall(r"JAX := (.*)", (ROOT / "Makefile").read_text())
+    for name in ("jax", "jaxlib"):
+        assert any(re.fullmatch(rf"{name}>={oldest},.*<={newest}", line) for line in needed)

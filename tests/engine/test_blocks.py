@@ -39,6 +39,10 @@ def dispatches(events):
     return sum(n for name, n in events.items() if name.endswith("ExecuteHelperOnSingleDevice"))
 
 
+def transfers(events):
+    return sum(n for name, n in events.items() if name.startswith("DevicePut"))
+
+
 @pytest.mark.parametrize(
     ("name", "twin"), [*((name, True) for name in algos.CLASSES), ("sac", False), ("ppo", False)]
 )
@@ -63,8 +67,11 @@ def test_a_fused_block_is_one_dispatch_and_only_its_metrics_come_back(name, tmp_
     monkeypatch.setattr(jax, "device_get", lambda tree: fetched.append(tree) or device_get(tree))
     with jax.transfer_guard_host_to_device("disallow_explicit"):
         events = traced(lambda: loop.advance(50), tmp_path)
-    assert (dispatches(events), events["DevicePut"], len(fetched)) == (1, 0, 1)
+    assert (dispatches(events), transfers(events), len(fetched)) == (1, 0, 1)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(fetched)) <= 64
+    # A count of zero means something only while the trace has that name for a transfer.
+    control = traced(lambda: jax.device_put(np.ones(9), loop.device), tmp_path / "control")
+    assert transfers(control) > 0
 
 
 def test_the_stepped_loop_dispatches_for_each_round_and_not_for_each_step(tmp_path):
