@@ -31,6 +31,7 @@ def one_gigabyte(monkeypatch):
         (ft.VTrace(batch_size=10**8), {}, r"A rollout .* Lower batch_size\.$"),
         (ft.PPO(num_envs=10**6, rollout_length=1), {}, r"1,000,000 environments .* num_envs\.$"),
         (ft.PPO(num_envs=500), {"workers": 500}, r"500 workers .* Lower workers\.$"),
+        (ft.PPO(epochs=10**9), {}, r"32,000,000,000 updates.* Lower epochs\.$"),
         (ft.SAC(), {"lag": 10**8}, r"Lower lag\.$"),
         (ft.SAC(), {"eval_episodes": 10**10}, r"Lower eval_episodes\.$"),
         (ft.SAC(batch_size=10**8), {}, r"A batch .* Lower batch_size\.$"),

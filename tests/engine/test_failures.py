@@ -91,3 +91,15 @@ def test_a_full_disk_is_explained_and_keeps_the_last_checkpoint(monkeypatch):
         train(Tally(), Counter, 20, out="run", checkpoint_seconds=0, callback=fill_the_disk)
     assert ft.load("run", algo=Tally).summary["steps"] == 9
     assert resume(20).summary["steps"] == 20
+
+
+def test_a_log_that_cannot_be_flushed_is_reported_once_and_the_run_is_saved(monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_the_disk(row):
+        if row["steps"] == 10:
+            monkeypatch.setattr("tensorboardX.record_writer.RecordWriter.flush", fail)
+
+    with pytest.raises(ft.InputError, match=r"(?s)metrics\.csv: No space.*as of step 11,"):
+        train(Tally(), Counter, 20, out="run", callback=fill_the_disk)

@@ -38,6 +38,7 @@ class Reduction:
             *sources.spaces_of(source), plan.steps, None, sources.planning_for(algo, source)
         )
         program = Program(algo, task, schedule_of(plan, "stepped"), "float32")
+        budget.require_countable(algo, program.schedule)
         rate, steps = _USUAL_SHARE * peak, program.schedule.steps_per_iteration
         if plan.uses_replay:
             # This comes first, since a buffer must hold the warm-up.

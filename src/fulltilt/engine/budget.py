@@ -21,6 +21,7 @@ from fulltilt.runs.options import Options
 
 # The settings that decide each size, of which an algorithm has some. The usual ones come first.
 _ROLLOUT = ("num_envs", "rollout_length")
+_UPDATES = ("epochs", "updates_per_step", "updates_per_iteration", *_ROLLOUT)
 _BATCH = ("batch_size", "burn_in", "history", "context")
 _NETWORKS = (
     *("hidden", "width", "layers", "critic_hidden", "phi_hidden", "encoder_hidden", "memory_size"),
@@ -42,7 +43,7 @@ def lower(algo: Algorithm, names: Sequence[str] = _PROGRAM) -> str:
     """Advice that names those of `names` that `algo` has, and has raised if it raised any."""
     defaults = {f.name: _size(f.default) for f in settings.fields(type(algo)) if f.kind is not bool}
     own = [name for name in dict.fromkeys(names) if name in defaults]
-    growth = {name: _size(getattr(algo, name)) / max(defaults[name], 1) for name in own}
+    growth = {name: _size(getattr(algo, name)) / (defaults[name] or 1) for name in own}
     raised = sorted((name for name in own if growth[name] > 1), key=lambda name: -growth[name])
     *others, last = (raised or [name for name in own if growth[name]])[:3] or ["its size"]
     return f"Lower {', '.join(others)}{' or ' * bool(others)}{last}."
@@ -72,6 +73,7 @@ def require_room_to_act(
     rollout = plan.rollout_length * (row * plan.num_envs + _STEP_BYTES * on_host)
     available = host if on_host else most_available(options)
     memory.require(rollout, available, "A rollout", _shorter_rollouts(algo))
+    require_countable(algo, schedule)
     if not on_host:
         return
     if not options.cluster:
@@ -83,6 +85,19 @@ def require_room_to_act(
     if options.lag and not (task.observations.has_image and options.compress is not False):
         size = 2 * schedule.round_length(options.lag) * rollout
         memory.require(size, host, "Holding the rollouts that await the learner", "Lower lag.")
+
+
+def require_countable(algo: Algorithm, schedule: Schedule) -> None:
+    """That compiled code, which counts in int32, can count the work of one iteration."""
+    for count, unit, remedy in (
+        (schedule.steps_per_iteration, "steps", _shorter_rollouts(algo)),
+        (schedule.least_lag, "updates", lower(algo, _UPDATES)),
+    ):
+        if count > settings.LARGEST_COUNT:
+            raise InputError(
+                f"One rollout takes {count:,} {unit}, and the most is "
+                f"{settings.LARGEST_COUNT:,}. {remedy}"
+            )
 
 
 def require_memory(

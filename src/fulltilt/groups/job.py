@@ -99,7 +99,7 @@ def stop_sign(group: Path) -> Path:
 def run_packed(packed: bytes, orphaned: Callable[[], bool] = lambda: False) -> Failure | None:
     """In the process that `packed` was sent to. It never comes from a file."""
     failures, session = list[Failure](), None
-    with Interrupts() as interrupts, contextlib.ExitStack() as stack:
+    with Interrupts() as interrupts, noting(failures), contextlib.ExitStack() as stack:
         with noting(failures, early=True):
             job = _unpacked(packed)
             if not stop_sign(job.group).exists():

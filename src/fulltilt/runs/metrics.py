@@ -1,5 +1,6 @@
 """Learning curves on disk: metrics.csv, and the same values for TensorBoard."""
 
+import contextlib
 import csv
 import io
 import math
@@ -59,7 +60,8 @@ class MetricsWriter:
             self._events.flush()
 
     def close(self) -> None:
-        with files.writing(self.path):
+        # Each row was flushed as it was written, so an error here has been reported already.
+        with contextlib.suppress(OSError):
             self._events.close()
 
     def _cells(self, row: Mapping[str, float]) -> list[str]:
