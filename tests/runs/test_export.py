@@ -84,3 +84,18 @@ def test_a_policy_with_memory_is_refused():
     data = ft.collect("random", "CartPole-v1", steps=30, out="log")
     with pytest.raises(ft.InputError, match="Only a feed-forward policy"):
         ft.export(train(small("dt"), data, 1), "policy.onnx")
+
+
+def test_the_model_fails_on_what_the_policy_refuses():
+    space = spaces.Dict(level=box(2, -1, 1), mode=THREE)
+    run = train(small("dqn"), Bandit(THREE, lambda *_: 1.0, space), 1)
+    session = exported(run)
+
+    def act(level, mode):
+        levels, modes = np.float32([[0, 0], [0, level]]), np.int64([-1, mode])
+        return session.run(None, {"observation.level": levels, "observation.mode": modes})[0]
+
+    assert act(0.5, 1)[1] == run.policy({"level": [0, 0.5], "mode": 1})
+    for level, mode in [(np.nan, 0), (np.inf, 0), (0, 2), (0, -2), (0, 2**32)]:
+        with pytest.raises(Exception, match="NaN, infinite or out of range"):
+            act(level, mode)

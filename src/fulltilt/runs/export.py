@@ -1,5 +1,6 @@
 """A policy as an ONNX model, with its scalers inside."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -12,6 +13,7 @@ from fulltilt import __version__
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.extras import install_command
+from fulltilt.core.spaces import Part
 from fulltilt.runs import files
 from fulltilt.runs.policy import Policy
 from fulltilt.runs.run import Run, as_run
@@ -19,9 +21,14 @@ from fulltilt.runs.run import Run, as_run
 if TYPE_CHECKING:
     from fulltilt.runs.to_onnx import Graph
 
+_INVALID_INPUT = "the observation is NaN, infinite or out of range"
+
 
 def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
-    """The model maps a batch of raw observations to the actions that `run.policy` gives."""
+    """The model maps a batch of raw observations to the actions that `run.policy` gives.
+
+    Like `run.policy`, it fails on an observation that is NaN, infinite or out of range.
+    """
     out = Path(out).expanduser()
     if out.suffix.lower() != ".onnx":
         raise InputError(f"Cannot export to {out}. End its name with .onnx.")
@@ -57,14 +64,42 @@ def _graph(policy: Policy) -> "Graph":
         action = policy.decide(policy.weights, window)
         return action.reshape(BATCH, *spec.shape) if spec.labels else spec.to_env(action)
 
-    graph, inputs = Graph(), []
+    graph, inputs, faults = Graph(), [], []
     for part in parts:
         name = ".".join(["observation", *map(str, part.path)])
         shape = jax.ShapeDtypeStruct((BATCH, *steps, *part.shape), part.dtype)
         inputs.append(graph.input(name, shape, np.int64 if part.kind == "discrete" else part.dtype))
+        faults += _invalid_counts(graph, name, part)
     action, dtype = graph.call(act, inputs), np.float32 if spec.kind == "continuous" else np.int64
-    graph.output("action", *_labelled(graph, action, spec, dtype), spec.shape)
+    action, dtype = _labelled(graph, action, spec, dtype)
+    graph.output("action", _failing_if_any(graph, faults, action), dtype, spec.shape)
     return graph
+
+
+def _invalid_counts(graph: "Graph", name: str, part: Part) -> list[str]:
+    """A scalar that counts the input's values that `run.policy` refuses, if there can be any."""
+    node = graph.node
+    if part.kind == "real":
+        invalid = node("Or", node("IsNaN", name), node("IsInf", name))
+    elif part.kind == "discrete":
+        low = np.array(part.starts, np.int64).reshape(part.shape)
+        end = np.asarray(low + np.reshape(part.sizes, part.shape))
+        invalid = node("Or", node("Less", name, low), node("GreaterOrEqual", name, end))
+    else:
+        return []
+    return [node("ReduceSum", graph.cast(invalid, np.int64), keepdims=0)]
+
+
+def _failing_if_any(graph: "Graph", counts: list[str], action: str) -> str:
+    """The action, unless a count is above 0.
+
+    ONNX has no assertion, but an index out of range is an error by its specification. The runtime
+    prints the name of the node that failed, so that name says what is wrong.
+    """
+    if not counts:
+        return action
+    total = functools.reduce(lambda a, b: graph.node("Add", a, b), counts)
+    return graph.node("Gather", graph.node("Unsqueeze", action, [0]), total, label=_INVALID_INPUT)
 
 
 def _labelled(graph: "Graph", action: str, spec: ActionSpec, dtype: Any) -> tuple[str, Any]:

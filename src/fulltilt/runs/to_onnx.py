@@ -54,9 +54,9 @@ class Graph:
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **facts)
 
-    def node(self, operator: str, *values: Value, **attributes: Any) -> str:
+    def node(self, operator: str, *values: Value, label: str = "", **attributes: Any) -> str:
         names, name = [self._name(value) for value in values], f"t{len(self._nodes)}"
-        self._nodes.append(helper.make_node(operator, names, [name], **attributes))
+        self._nodes.append(helper.make_node(operator, names, [name], label, **attributes))
         return name
 
     def cast(self, value: Value, dtype: Any) -> str:
