@@ -89,7 +89,8 @@ def sampled_term(actor: Callable[[Array], Any], samples: Samples) -> Array:
 
 
 def refuse_images(algo: Algorithm, task: Task) -> None:
-    if any(part.is_image for part in task.observations.parts):
+    # Stacked and float images have always been taken, flattened, and the run says so.
+    if any(part.is_image and not part.stacked_or_float_image for part in task.observations.parts):
         raise InputError(
             f"{type(algo).__name__} works on a whole rollout at once, which is too much for "
             "images. Use ppo or vtrace."

@@ -17,7 +17,9 @@ from fulltilt.core.errors import InputError
 Parts = tuple[Any, ...]
 
 _STORED_AS = {"real": "float32", "pixels": "uint8", "binary": "uint8", "discrete": "int32"}
-_SMALLEST_SIDE = 8
+# The shortest side of an image of bytes, and of one of floats, which is more often a plain matrix.
+_SMALLEST_SIDE, _SMALLEST_FLOAT_SIDE = 8, 32
+_MOST_CHANNELS = 16
 
 
 def flat_tuple(values: Any) -> tuple[Any, ...]:
@@ -37,6 +39,9 @@ class Part:
     shape: tuple[int, ...]
     starts: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
+    # A stack of colour frames, or frames scaled to floats. It is recorded, and not derived from the
+    # shape, because the first release flattened these and its run folders keep their networks.
+    stacked_or_float_image: bool = field(default=False, compare=False)
 
     @property
     def dtype(self) -> np.dtype:
@@ -52,8 +57,22 @@ class Part:
 
     @property
     def is_image(self) -> bool:
+        """Whether it goes through convolutions, in the algorithms that have them."""
         is_picture = self.kind == "pixels" and len(self.shape) in (2, 3)
-        return is_picture and sorted(self.shape)[-2] >= _SMALLEST_SIDE
+        large_enough = is_picture and sorted(self.shape)[-2] >= _SMALLEST_SIDE
+        return large_enough or self.stacked_or_float_image
+
+    @property
+    def is_byte_image(self) -> bool:
+        """Whether replay can keep it as compressed frames."""
+        return self.is_image and self.kind == "pixels"
+
+    @property
+    def looks_like_image(self) -> bool:
+        """Whether a user might expect it to be convolved, as with a 7x7x3 grid."""
+        if len(self.shape) < 2:
+            return False
+        return sorted(self.shape)[-2] >= (_SMALLEST_SIDE if len(self.shape) == 2 else 5)
 
     def flatten(self, array: Any) -> Any:
         return array.reshape(*array.shape[: array.ndim - len(self.shape)], math.prod(self.shape))
@@ -76,6 +95,22 @@ class Part:
         low = np.broadcast_to(np.reshape(self.starts, self.shape), array.shape)
         return (array >= low) & (array < low + np.reshape(self.sizes, self.shape))
 
+    def holds(self, array: np.ndarray) -> np.ndarray:
+        """For each value of any dtype, whether it is valid and can be stored without change."""
+        if self.kind == "real":
+            return self.valid(array)
+        with np.errstate(invalid="ignore"):
+            return self.valid(array) & (array.astype(self.dtype) == array)
+
+
+def _holds_frames(shape: tuple[int, ...], smallest_side: int) -> bool:
+    """Whether a shape is a frame, with any channels first or last, or a stack of such frames."""
+    if len(shape) not in (2, 3, 4):
+        return False
+    first, middle, last = (1, *shape)[-3:]
+    sides, channels = ((middle, last), first) if first < last else ((first, middle), last)
+    return min(sides) >= smallest_side and channels <= _MOST_CHANNELS
+
 
 def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> list[Part]:
     match space:
@@ -84,8 +119,16 @@ def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> list[Part]:
         case spaces.Tuple():
             return [part for i, item in enumerate(space) for part in _parts(item, (*path, i))]
         case spaces.Box():
-            is_image = space.dtype == np.uint8 and space.high.max() == 255
-            return [Part(path, "pixels" if is_image else "real", space.shape)]
+            if 0 in space.shape:
+                return [Part(path, "real", space.shape)]
+            if space.dtype == np.uint8 and space.high.max() == 255:
+                stacked = len(space.shape) == 4 and _holds_frames(space.shape, _SMALLEST_SIDE)
+                return [Part(path, "pixels", space.shape, stacked_or_float_image=stacked)]
+            scaled = np.issubdtype(space.low.dtype, np.floating) and (
+                space.low.min() >= -1 and space.high.max() <= 1
+            )
+            is_image = bool(scaled) and _holds_frames(space.shape, _SMALLEST_FLOAT_SIDE)
+            return [Part(path, "real", space.shape, stacked_or_float_image=is_image)]
         case spaces.MultiBinary():
             return [Part(path, "binary", tuple(map(int, space.shape)))]
         case spaces.Discrete():

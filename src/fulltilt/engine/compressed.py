@@ -27,7 +27,8 @@ _ROUND_BYTES = 32_000_000
 
 
 def suits(plan: Plan, observations: ObservationSpec) -> bool:
-    return observations.has_image and len(plan.stages) == 1 and not plan.on_policy
+    has_frames = any(part.is_byte_image for part in observations.parts)
+    return has_frames and len(plan.stages) == 1 and not plan.on_policy
 
 
 def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:

@@ -17,7 +17,12 @@ _WORK = 16
 
 
 def channels_last(frames: Float[Array, "batch step *image"]) -> Array:
-    """The steps of a history become more channels. Of two ends, the shorter is the channels."""
+    """The steps of a history or a stack become more channels.
+
+    Of a frame's first and last axes, the shorter is the channels.
+    """
+    if frames.ndim == 6:
+        frames = frames.reshape(frames.shape[0], math.prod(frames.shape[1:3]), *frames.shape[3:])
     if frames.ndim == 4:
         frames = frames[..., None]
     if frames.shape[2] < frames.shape[4]:

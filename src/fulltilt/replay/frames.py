@@ -26,7 +26,8 @@ SEALED = "sealed."
 
 
 def stack_depth(part: Part) -> int:
-    return part.shape[0] if len(part.shape) == 3 and part.shape[0] < part.shape[2] else 1
+    channels_first = len(part.shape) == 3 and part.shape[0] < part.shape[2]
+    return part.shape[0] if channels_first or len(part.shape) == 4 else 1
 
 
 class _Segment(NamedTuple):

@@ -25,7 +25,7 @@ class Images:
         self._frames = {
             i: Frames(part, plan.num_envs, chunk)
             for i, part in enumerate(spec.parts)
-            if part.is_image
+            if part.is_byte_image
         }
 
     @property
