@@ -14,9 +14,9 @@ from fulltilt.data.reading import Reading
 from fulltilt.diagnosis.result import Advice, Diagnosis
 from fulltilt.groups.ranking import Standing
 from fulltilt.ope.results import Estimate, Estimating, Report
+from fulltilt.runs.actor import Actor
 from fulltilt.runs.collection import Collecting
 from fulltilt.runs.evaluation import Evaluation
-from fulltilt.runs.policy import Actor
 from fulltilt.runs.watching import Watching
 
 RESULTS = (Actor, Advice, Diagnosis, Estimate, Evaluation, Inspection, Report, Standing)

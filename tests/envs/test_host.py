@@ -11,7 +11,6 @@ from toys import Counter, JaxCounter, Tally, assert_same_arrays, box, train
 import fulltilt as ft
 from fulltilt.envs import episodes
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.simulators import SingleEpisodes
 
 MAKERS = [functools.partial(Counter, 3), functools.partial(Counter, 5)]
 
@@ -124,14 +123,3 @@ def test_an_endless_episode_takes_bounded_memory_and_is_begun_anew(monkeypatch):
     assert len(long["actions"]) <= 10
     assert not restored.restore(long)
     assert restored.first.all()
-
-
-def test_a_copy_rests_from_the_end_of_its_episode_until_all_are_reset():
-    copies = SingleEpisodes([Environment(Counter(length)).simulators(1) for length in (1, 3)])
-    for _ in range(2):
-        copies.reset({0: 0, 1: 1})
-        counts = []
-        for _ in range(3):
-            counts.append(copies.step(np.zeros((2, 1))).observation[0][:, 0].tolist())
-            copies.reset({0: 0})
-        assert counts == [[1, 1], [1, 2], [1, 3]]

@@ -1,9 +1,14 @@
+import os
+from pathlib import Path
+
+import numpy as np
 import pytest
 from PIL import Image
 from toys import Counter, Tally, train
 
 import fulltilt as ft
 from fulltilt.cli import main
+from fulltilt.envs.rendering import Camera, opened
 
 
 @pytest.mark.parametrize("out", ["film.gif", "film.webp"])
@@ -16,6 +21,54 @@ def test_a_film_is_made_with_no_display(out, monkeypatch, capsys):
         assert (film.size, film.n_frames > 6) == ((480, 480), True)
 
 
+class Drawing(Counter):
+    render_mode = "rgb_array"
+
+    def __init__(self, *frames):
+        super().__init__()
+        self.frames = list(frames)
+
+    def render(self):
+        return self.frames.pop(0) if len(self.frames) > 1 else self.frames[0]
+
+
 def test_an_environment_that_draws_nothing_is_refused():
-    with pytest.raises(ft.InputError, match="render_mode='rgb_array'"):
-        ft.watch(train(Tally(), Counter, 1), Counter, out="film.gif")
+    run = train(Tally(), Counter, 1)
+    for env, message in [
+        (Counter, "render_mode='rgb_array'"),
+        ("Counter-v0", "render_mode='rgb_array'"),
+        (Drawing(np.zeros((9, 9, 3), np.uint8)), "Every frame that Drawing drew is black"),
+    ]:
+        with pytest.raises(ft.InputError, match=message):
+            ft.watch(run, env, out="film.gif")
+    assert not Path("film.gif").exists()
+
+
+@pytest.mark.parametrize("shape", [(5, 6), (5, 6, 1), (5, 6, 3), (5, 6, 4), (3, 5, 6)])
+@pytest.mark.parametrize("grey", [np.uint8(204), 204, 204.0, 0.8, np.float32(0.8)])
+def test_a_frame_in_any_usual_form_has_its_true_colour(shape, grey):
+    frame = Camera(Drawing(np.full(shape, grey))).frame()
+    np.testing.assert_array_equal(frame, np.full((5, 6, 3), 204, np.uint8), strict=True)
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        *[[frame] for frame in (None, "#..#", [], np.ones((2, 5, 6, 3)), np.ones((5, 6, 7)))],
+        *[[np.full((5, 6), value)] for value in (np.nan, -0.5, 4000)],
+        [np.ones((5, 6)), np.ones((6, 6))],
+        [np.full((5, 6), 0.5), np.full((5, 6), 200.0)],
+    ],
+)
+def test_what_is_not_a_frame_is_refused(frames):
+    camera = Camera(Drawing(*frames))
+    with pytest.raises(ft.InputError, match=r"Drawing\.render returned"):
+        [camera.frame() for _ in frames]
+
+
+@pytest.mark.parametrize("driver", [None, "dummy"])
+def test_drawing_does_not_use_the_driver_that_turns_highway_env_off(driver, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SDL_VIDEODRIVER": driver} if driver else {})
+    with opened(Drawing(None)):
+        assert os.environ.get("SDL_VIDEODRIVER") != "dummy"
+    assert os.environ.get("SDL_VIDEODRIVER") == driver

@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
     if result.normalised is not None:
         print(f"Human-normalised score {result.normalised:.3f} (random play is 0, a human 1).")
     if result.mean_q is not None:
-        print(f"Mean Q {figure(result.mean_q)} on states from random play.")
+        print(f"Mean Q {figure(result.mean_q)} on the states of these episodes.")
     if result.prediction_error is not None:
         other = result.swapped_prediction_error
         swapped = "" if other is None else f", and {other:.3g} with another episode's history"

@@ -17,8 +17,8 @@ from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Session
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
+from fulltilt.runs.actor import Actor
 from fulltilt.runs.evaluation import Evaluator
-from fulltilt.runs.policy import Actor
 
 _USUAL_EPISODE = 1_000
 # The seconds of checks and sums around each step of an evaluation.
@@ -122,12 +122,12 @@ def evaluation(
     seen = tuple(
         np.zeros((copies, *x.shape), x.dtype) for x in session.config.task.observations.parts
     )
-    started = time.perf_counter()
+    everyone, started = np.ones(copies, bool), time.perf_counter()
     with accounting.compiling() as compiled:
-        actor._next(seen, 0.0)
+        actor._next(seen, 0.0, only=everyone)
     first = time.perf_counter() - started
     if (call := first - compiled.seconds) < _LONGEST_CALL_REPEATED:
-        call = timings.of_call(lambda: actor._next(seen, 0.0), turns=1)
+        call = timings.of_call(lambda: actor._next(seen, 0.0, only=everyone), turns=1)
     turns = -(-session.config.options.eval_episodes // copies)
     each = turns * (length * (call + _BOOKKEEPING + copies * timed.step) + copies * timed.reset)
     return Evaluating(each, max(0, first - call))

@@ -4,25 +4,27 @@ import contextlib
 import dataclasses
 from typing import Any
 
-from fulltilt.core import processor
+from fulltilt.core import forks, processor
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import assembly, backend, configuration, fine_tuning, sources, staffing
 from fulltilt.engine.fused import FusedLoop
+from fulltilt.engine.image_notes import flattened_images
 from fulltilt.engine.loop import Loop
 from fulltilt.engine.session import Callback, Session
 from fulltilt.engine.sources import Source
 from fulltilt.engine.stepped import SteppedLoop
 from fulltilt.engine.validation import PREFIX, Validator
-from fulltilt.envs import atari
+from fulltilt.envs import atari, sharing
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import cluster
 from fulltilt.runs.clock import Clock
 from fulltilt.runs.config import Config
-from fulltilt.runs.evaluation import Evaluator, gives_mean_q, require_fit
+from fulltilt.runs.evaluation import Evaluator, gives_mean_q
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Limits, Options
+from fulltilt.runs.playing import require_fit
 from fulltilt.runs.progress import Display
 from fulltilt.runs.recorder import Recorder
 from fulltilt.runs.run import Run
@@ -40,6 +42,7 @@ class Call(contextlib.ExitStack):
         fused: type[FusedLoop] | None = None,
     ) -> None:
         super().__init__()
+        forks.require_unforked()
         backend.use_compile_cache()
         self.folder, self.limits, self._on_row, self._fused = folder, limits, on_row, fused
         self.clock, self.display = Clock(), display
@@ -55,7 +58,7 @@ class Call(contextlib.ExitStack):
                 self.display.warn(f"Warning: {warning}")
         else:
             self.callback(opened.close)
-            if env is source:
+            if env is source or (isinstance(env, str) and env == opened.id):
                 return opened, opened
         if env is None:
             return opened, None
@@ -94,6 +97,7 @@ class Call(contextlib.ExitStack):
     ) -> Session:
         folder, clock, display, options = self.folder, self.clock, self.display, config.options
         env = env or (source if isinstance(source, Environment) else None)
+        given_env = env.source if env else None
         if not options.eval_every:
             env = None
         if env:
@@ -114,13 +118,14 @@ class Call(contextlib.ExitStack):
         loop = assembly.build(config, source, clock, mixed, pool, self._fused)
         self.callback(loop.close)
         display.note(assembly.describe(config, source))
+        for note in flattened_images(config.algo, loop.program.task):
+            display.note(note)
         if isinstance(loop, SteppedLoop) and loop.collector.acting.note:
             display.note(loop.collector.acting.note)
         with clock.phase("compile"):
             validator = Validator(loop.program, loop.device, held_out) if held_out else None
         with clock.phase("evaluation"):
-            episodes = options.eval_episodes
-            evaluator = Evaluator(config.task, env, episodes, config.seed) if env else None
+            evaluator = self._evaluator(config, source, env) if env else None
 
         summary = None
         if folder and resuming:
@@ -141,13 +146,34 @@ class Call(contextlib.ExitStack):
         names = loop.metric_names
         names += [PREFIX + name for name in names if validator]
         names += ["eval_normalised"] * bool(env and env.game)
-        names += ["eval_q"] * bool(env and gives_mean_q(config.algo, config.task, env))
+        names += ["eval_q"] * bool(env and gives_mean_q(config.algo, config.task))
         names += ["eval_prediction_error"] * bool(env and config.task.planning)
-        recorder = Recorder(config, folder, clock, names, loop.replay_bytes, summary, data)
+        recorder = Recorder(
+            config, folder, clock, names, loop.replay_bytes, summary, data, given_env
+        )
         self.callback(recorder.close)
         return Session(
             config, loop, recorder, evaluator, validator, display, self.limits, self._on_row
         )
+
+    def _evaluator(self, config: Config, source: Source, env: Environment) -> Evaluator:
+        in_training = list(source.in_use) if isinstance(source, Environment) else []
+        episodes = config.options.eval_episodes
+        evaluator = Evaluator(config.task, env, episodes, config.seed, training_envs=in_training)
+        if evaluator.borrows_training_env:
+            self.display.note(
+                "Evaluation shares the one instance of the environment with training. After each "
+                "evaluation, the open episode is played again if it repeats exactly from its seed, "
+                "and is otherwise truncated (--eval-every 0: no evaluation)."
+            )
+        elif wrappers := sharing.normalisers(in_training):
+            self.display.warn(
+                f"{type(wrappers[0]).__name__} keeps its statistics in each copy of the "
+                "environment, so evaluation has other statistics and the saved policy has none. "
+                "Scale by fixed constants instead, or use PPO's normalise_observations and "
+                "normalise_rewards."
+            )
+        return evaluator
 
     def _restore(self, loop: Loop, folder: RunFolder, config: Config) -> dict[str, Any]:
         with self.clock.phase("checkpoint"):

@@ -12,6 +12,7 @@ from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.keys import Stream, key_for
 from fulltilt.engine.program import Learner, Program, Seen
+from fulltilt.envs import contract
 from fulltilt.envs.jax_env import Batched, JaxEnv, Timed, where_rows
 
 
@@ -32,7 +33,7 @@ class CompiledWorld:
         self.count = program.schedule.plan.num_envs
 
     def init(self, seed: Array) -> World:
-        envs, seen = self._reset(key_for(seed, Stream.START))
+        envs, seen, _ = self._reset(key_for(seed, Stream.START))
         memory = self.program.init_memory()
         return World(
             envs, seen, memory, jnp.zeros(self.count), jnp.zeros(3), jnp.full(3, -1, "int32")
@@ -43,7 +44,7 @@ class CompiledWorld:
         policy = program.algo.policy(learner.state)
         ticks = learner.iteration * length + jnp.arange(length)
 
-        def step(world: World, tick: Array) -> tuple[World, Rollout]:
+        def step(world: World, tick: Array) -> tuple[World, tuple[Rollout, Array]]:
             act_key, step_key, reset_key = (
                 key_for(learner.seed, stream, tick)
                 for stream in (Stream.ACT, Stream.STEP, Stream.RESET)
@@ -54,6 +55,7 @@ class CompiledWorld:
                 program.task.actions.to_env(action),
                 jax.random.split(step_key, self.count),
             )
+            observation, changed = self.batched.stored(observation)
             asked = program.time_step(world.seen, tick)
             row = Rollout(
                 asked, world.memory, extras, action, reward, terminated, truncated, observation
@@ -62,27 +64,38 @@ class CompiledWorld:
             finished = jnp.stack([jnp.ones(self.count), returns, envs.steps.astype(float)], axis=1)
             totals = world.totals + jnp.where(ended[:, None], finished, 0).sum(0)
             going = (envs, Seen(observation, action, reward, jnp.zeros(self.count, bool)))
-            envs, seen = where_rows(ended, self._reset(reset_key), going)
-            return World(envs, seen, memory, jnp.where(ended, 0, returns), totals, world.fault), row
+            *fresh, changed_at_reset = self._reset(reset_key)
+            envs, seen = where_rows(ended, tuple(fresh), going)
+            world = World(envs, seen, memory, jnp.where(ended, 0, returns), totals, world.fault)
+            return world, (row, changed | changed_at_reset)
 
-        world, rollout = jax.lax.scan(step, world, ticks)
-        return world._replace(fault=self._first_fault(world.fault, rollout, ticks)), rollout
+        world, outputs = jax.lax.scan(step, world, ticks)
+        rollout, changed = outputs
+        fault = self._first_fault(world.fault, rollout, changed, ticks)
+        return world._replace(fault=fault), rollout
 
     def raise_fault(self, fault: np.ndarray) -> None:
         """A block that met a bad value is never saved, so what it did afterwards is harmless."""
         tick, env, field = fault.tolist()
         if tick >= 0:
-            names = [part.name for part in self.program.task.observations.parts]
+            parts = self.program.task.observations.parts
+            names = [part.name for part in parts]
+            if field > 2 * len(parts):
+                part = parts[field - 2 * len(parts) - 1]
+                raise contract.unrepresentable(self.name, part.name, part.kind, "other values")
             name = [*names, *names, "reward"][field]
             steps = (tick + (field >= len(names))) * self.count
             raise non_finite_environment(self.name, env, steps, name)
 
-    def _reset(self, key: Array) -> tuple[Timed, Seen]:
+    def _reset(self, key: Array) -> tuple[Timed, Seen, Array]:
         envs, observation = self.batched.reset(jax.random.split(key, self.count))
+        observation, changed = self.batched.stored(observation)
         action = jnp.asarray(self.program.task.actions.empty(self.count))
-        return envs, Seen(observation, action, jnp.zeros(self.count), jnp.ones(self.count, bool))
+        seen = Seen(observation, action, jnp.zeros(self.count), jnp.ones(self.count, bool))
+        return envs, seen, changed
 
-    def _first_fault(self, fault: Array, rollout: Rollout, ticks: Array) -> Array:
+    def _first_fault(self, fault: Array, rollout: Rollout, changed: Array, ticks: Array) -> Array:
+        """`changed` says, for each step, copy and part, whether storing it changed a value."""
         parts = self.program.task.observations.parts
 
         def invalid(observation: Parts) -> list[Array]:
@@ -92,6 +105,7 @@ class CompiledWorld:
         acted = jnp.isfinite(rollout.action).reshape(*rollout.reward.shape, -1).all(-1)
         from_reset = [x & rollout.step.first for x in invalid(rollout.step.observation)]
         from_step = [*invalid(rollout.next_observation), ~jnp.isfinite(rollout.reward)]
+        from_step += jnp.unstack(changed, axis=-1)
         bad = jnp.stack([*from_reset, *(x & acted for x in from_step)], axis=-1)
 
         def locate() -> Array:

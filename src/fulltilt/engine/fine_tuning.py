@@ -2,7 +2,10 @@
 
 import dataclasses
 import os
+import reprlib
 from typing import Any
+
+import numpy as np
 
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
@@ -12,7 +15,7 @@ from fulltilt.engine.loop import Loop
 from fulltilt.engine.sources import Source, origin_of
 from fulltilt.runs import trees
 from fulltilt.runs.config import Config, Origin
-from fulltilt.runs.evaluation import require_fit
+from fulltilt.runs.playing import require_fit
 from fulltilt.runs.run import Run, load_for
 
 
@@ -41,6 +44,27 @@ def fitted(source: Source, task: Task) -> Source:
             f"{source.name} does not. Train it on data with that environment's spaces."
         )
     return source
+
+
+def unused_actions(source: Source, task: Task) -> str | None:
+    """A warning, if the environment has actions that the earlier run's networks cannot give."""
+    if isinstance(source, Dataset):
+        return None
+    own, given = task.actions, source.actions
+    if own.kind == "continuous":
+        (low, high), (env_low, env_high) = own.bounds, given.bounds
+        has_more = not (np.allclose(low, env_low, 1e-3) and np.allclose(high, env_high, 1e-3))
+        kept = f"the bounds {low[0].tolist()} to {high[0].tolist()}"
+    else:
+        has_more = own.counts != given.counts
+        kept = f"the choices {' x '.join(reprlib.repr(x.tolist()) for x in own.values)}"
+    if not has_more:
+        return None
+    return (
+        f"{source.name} takes actions in {given.space()}, but the run keeps {kept} of the one that "
+        "it starts from, and will never take the other actions. To use them, train without "
+        "start_from, or from a dataset that has this action space."
+    )
 
 
 def task_of(earlier: Run, source: Source, steps: int) -> Task:

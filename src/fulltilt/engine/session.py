@@ -47,6 +47,8 @@ class Session:
         self._block = 1
         # Whether a block has begun and not ended, so that the loop's state may be half changed.
         self._in_block = False
+        # Whether an evaluation has used the training environment since the last block.
+        self._episodes_displaced = False
         # The mean of those that ended lately.
         self.episode_length: float | None = None
 
@@ -142,6 +144,10 @@ class Session:
 
     def _advance(self, until: int) -> Report:
         """One block. Its length doubles or halves towards the time that a block should take."""
+        # Only now, since after the last evaluation nothing needs the open episodes.
+        if self._episodes_displaced:
+            self._episodes_displaced = False
+            self.loop.reopen_episodes()
         warm_up_ends = self.schedule.first_replay_iteration
         if self.loop.iteration < warm_up_ends:
             until = min(until, warm_up_ends)
@@ -193,8 +199,7 @@ class Session:
             self.recorder.keep_if_best(result.mean, self.steps)
         if result.capped:
             self.display.note(f"The step cap cut {result.capped} evaluation episodes short.")
-        if evaluator.borrows_training_env:
-            self.loop.reopen_episodes()
+        self._episodes_displaced = evaluator.borrows_training_env
         values = {"eval_normalised": result.normalised, "eval_q": result.mean_q}
         values["eval_prediction_error"] = result.prediction_error
         values = {"eval_return": result.mean, "eval_return_std": result.std} | values

@@ -15,7 +15,7 @@ from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.reading import MINARI_ID
-from fulltilt.envs import atari
+from fulltilt.envs import atari, registry
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.runs.config import Origin
@@ -26,6 +26,8 @@ Source = Dataset | Environment
 def open_source(source: Any, rules: atari.Rules | None = None) -> Source:
     if isinstance(source, Dataset):
         return source
+    if isinstance(source, str | os.PathLike):
+        registry.refuse_code_file(os.fspath(source))
     if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
         return Dataset.load(source)
     return Environment(source, rules)

@@ -1,5 +1,6 @@
 """How many workers a run has, and starting them."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 
@@ -40,7 +41,9 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
         recipe = _recipe(source, options)
     except InputError:
         return 0
-    step = sizing.time_steps(recipe)
+    # The copy that is timed opens beside the first, which some environments do not allow.
+    timed = recipe if source.game else dataclasses.replace(recipe, make=source.another_copy)
+    step = sizing.time_steps(timed)
     if workers := sizing.best_count(step, plan.num_envs, cores, steps):
         note(
             f"A step takes {1000 * step.wall:.2g} ms, so workers is {workers} (--workers 0: none)."

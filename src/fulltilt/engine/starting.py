@@ -38,6 +38,8 @@ def begin(call: Call, request: Request, total: int | None = None) -> Session:
         earlier = fine_tuning.earlier_run(request.start_from, algo)
         task = fine_tuning.task_of(earlier, source, steps)
         source = fine_tuning.fitted(source, task)
+        if warning := fine_tuning.unused_actions(source, task):
+            call.display.warn(warning)
     task = dataclasses.replace(task, planning=planning)
     configuration.require_room_to_act(algo, source, task, options)
     with budget.advising(algo):

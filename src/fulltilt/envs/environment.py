@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from fulltilt.core import memory
 from fulltilt.core.actions import ActionSpec
@@ -16,10 +16,14 @@ from fulltilt.envs import atari, registry
 from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
 from fulltilt.envs.simulators import EnvList, Simulators
 from fulltilt.envs.twins import twin_of
-from fulltilt.envs.vector import Vector, autoreset_mode
+from fulltilt.envs.vector import Vector, require_conventions
 from fulltilt.envs.workers.worker import Recipe
 
 _KINDS = (gym.Env, VectorEnv, JaxEnv, atari.Game)
+
+
+class OneInstanceError(InputError):
+    """A second copy of the environment could not be made while the first was open."""
 
 
 class Environment:
@@ -36,15 +40,14 @@ class Environment:
             self._make = functools.partial(registry.make, source)
         elif callable(source) and not isinstance(source, _KINDS):
             self._make = source
-        self._made: list[Any] = []
-        self._first = self._new() if self._make else source
-        self.in_use = False
-        first = self._first
+        self.source = source
+        first: Any = self._make() if self._make else source
+        self._first: Any = first
+        self._made: list[Any] = [first] if self._make else []
+        # The copies that `simulators` has handed out.
+        self.in_use: list[Any] = []
         if not isinstance(first, _KINDS):
-            raise InputError(
-                f"A {type(first).__name__} is not an environment. Give an id such as "
-                "'CartPole-v1', a Gymnasium environment, a JaxEnv, or a function that makes one."
-            )
+            raise _not_an_environment(first)
         self.game = first if isinstance(first, atari.Game) else None
         self.id = source if isinstance(source, str) else None
         spec = getattr(first, "spec", None)
@@ -55,13 +58,13 @@ class Environment:
         # The number of copies, where it is not ours to choose.
         self.count: int | None = None
         if isinstance(first, VectorEnv):
-            autoreset_mode(first)
+            require_conventions(first)
             self.count, spaces = first.num_envs, "single_{}_space"
         else:
             self.count = None if self._make or isinstance(first, JaxEnv) else 1
             spaces = "{}_space"
         self.spec = spec
-        self.spaces = [getattr(first, spaces.format(name)) for name in ("observation", "action")]
+        self.spaces = [_space(first, spaces.format(name)) for name in ("observation", "action")]
         self.observations = ObservationSpec.of(self.spaces[0])
         self.actions = ActionSpec.of(self.spaces[1])
 
@@ -71,9 +74,18 @@ class Environment:
         return self._make is not None or isinstance(self._first, JaxEnv)
 
     @property
-    def cheap_to_copy(self) -> bool:
-        """A function may start a heavy simulator, so it is called no more than it must be."""
-        return self.id is not None or isinstance(self._first, JaxEnv)
+    def depends_only_on_seed(self) -> bool:
+        """Whether copies playing side by side are known to give the episodes of one copy in turn.
+
+        That holds for the ids of Gymnasium, fulltilt and Atari, and for a `JaxEnv`. Any other
+        environment may ignore its seed, carry state between episodes or allow one instance.
+        """
+        if self.game or isinstance(self._first, JaxEnv):
+            return True
+        if not (self.id and self.spec and isinstance(self.spec.entry_point, str)):
+            return False
+        known = self.spec.entry_point.startswith(("gymnasium.envs.", "fulltilt.envs."))
+        return known and not self.spec.additional_wrappers
 
     def attribute(self, name: str) -> Any:
         """From the outermost wrapper that has it, and None if none does."""
@@ -106,13 +118,31 @@ class Environment:
         return twin_of(self._first) if twin and self.id and not self.game else None
 
     def simulators(self, count: int) -> Simulators:
+        """Copies that step together. A vector environment has its own count."""
         if self.game:
             return atari.Emulators(self.game, count)
         if isinstance(self._first, JaxEnv):
             return JaxSimulators(self._first, count)
         if isinstance(self._first, VectorEnv):
-            return Vector(self._take(), self.observations)
+            return self._wrapped(self._take())
         return EnvList(memory.copies(self._take, self.count or count), self.observations)
+
+    def separate_simulators(self, count: int, *, may_share: bool = False) -> list[Simulators]:
+        """Copies that can each stop at the end of an episode, wherever they can be stepped apart.
+
+        With `may_share`, the copy that is already in use serves if no other can be made.
+        """
+        if self.game:
+            return [self.simulators(1) for _ in range(count)]
+        try:
+            together = self.simulators(count)
+        except OneInstanceError:
+            if not may_share:
+                raise
+            together = self._wrapped(self._first)
+        if isinstance(together, EnvList):
+            return [EnvList([env], self.observations) for env in together.envs]
+        return [together]
 
     def recipe(self) -> Recipe | None:
         """How a worker makes copies, if it can."""
@@ -128,19 +158,72 @@ class Environment:
             if isinstance(env, gym.Env | VectorEnv):
                 env.close()
 
-    def _take(self) -> Any:
-        if self.in_use and self._make:
-            return self._new()
-        self.in_use = True
-        return self._first
+    def _wrapped(self, env: Any) -> Simulators:
+        if not isinstance(env, VectorEnv):
+            return EnvList([env], self.observations)
+        # Stepping its copies directly is quicker, and checks each before its values are cast.
+        if type(env) is SyncVectorEnv:
+            return EnvList(env.envs, self.observations)
+        return Vector(env, self.observations)
 
-    def _new(self) -> Any:
-        assert self._make is not None
-        env = self._make()
-        if any(getattr(env, "unwrapped", env) is getattr(e, "unwrapped", e) for e in self._made):
-            raise InputError(
-                "The function returned the same environment twice. Make a new one on each call, "
-                "or pass the environment itself."
-            )
-        self._made.append(env)
+    def _take(self) -> Any:
+        env = self._first
+        if self.in_use and self._make:
+            env = self.another_copy()
+            self._made.append(env)
+        self.in_use.append(env)
         return env
+
+    def another_copy(self) -> Any:
+        """A new copy beside those that are open. The caller closes it."""
+        assert self._make is not None
+        remedy = "If there can be only one instance, set num_envs to 1."
+        try:
+            env = self._make()
+        except Exception as error:
+            raise OneInstanceError(
+                f"{self.name} was made once, but making another copy raised {error!r}. {remedy}"
+            ) from error
+        if _innermost(env) & _innermost(self._first):
+            raise OneInstanceError(
+                "The function returned the same environment twice. Make a new one on each call. "
+                + remedy
+            )
+        return env
+
+
+def _innermost(env: Any) -> set[int]:
+    """The `id` of the environment inside the wrappers, or of each one in a vector environment."""
+    base = env.unwrapped
+    copies = base.envs if isinstance(base, SyncVectorEnv) else []
+    return {id(base), *(id(copy.unwrapped) for copy in copies)}
+
+
+def _space(env: Any, name: str) -> gym.Space:
+    space = getattr(env, name, None)
+    if not isinstance(space, gym.Space):
+        raise InputError(
+            f"{type(getattr(env, 'unwrapped', env)).__name__} has no {name} from Gymnasium. Set "
+            "it in __init__, to a space such as gymnasium.spaces.Box or Discrete."
+        )
+    return space
+
+
+def _not_an_environment(given: Any) -> InputError:
+    remedy = (
+        "Give an id such as 'CartPole-v1', a Gymnasium environment, a JaxEnv, or a function that "
+        "makes one."
+    )
+    if hasattr(given, "num_envs"):
+        remedy = (
+            "For a vector environment of another library, give the function that makes one copy, "
+            "and set num_envs."
+        )
+    elif hasattr(given, "possible_agents"):
+        remedy = "Environments with several agents are not supported. Wrap it as a gymnasium.Env."
+    elif hasattr(given, "reset") and hasattr(given, "step"):
+        remedy = (
+            "Derive its class from gymnasium.Env, with reset returning (observation, info) and "
+            "step returning (observation, reward, terminated, truncated, info)."
+        )
+    return InputError(f"A {type(given).__name__} is not an environment. {remedy}")

@@ -9,6 +9,7 @@ import numpy as np
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.envs import sharing
 from fulltilt.envs.simulators import Outcome, Simulators, where_rows
 
 # Resuming plays an open episode again from a log of its actions, which is bounded by both of these.
@@ -75,6 +76,10 @@ class Episodes:
         self._returns = np.zeros(count)
         log_length = min(LONGEST_REPLAYED, _LOG_BYTES // self.last_action.nbytes + 1)
         self._log = actions.empty(log_length, count)
+        # For the episodes that began in this process: their number and their first observation.
+        self._starts: dict[int, tuple[int, Parts]] = {}
+        # False once an episode has gone differently from the same seed and actions.
+        self._repeats = True
 
     def begin(self) -> None:
         self._restart(np.ones(self.simulators.count, bool))
@@ -119,15 +124,19 @@ class Episodes:
         self.ticks, actions = int(saved["ticks"]), saved["actions"]
         self._log[np.arange(self.ticks - len(actions), self.ticks) % len(self._log)] = actions
         whole = len(actions) == self.ticks - self._opened.min()
-        if self.simulators.takes_seeds and whole and self._play_again(actions):
-            return True
+        if self.simulators.takes_seeds and whole and self._repeats:
+            with sharing.frozen_statistics(self.simulators):
+                self._repeats = self._play_again(actions)
+            if self._repeats:
+                return True
         self.begin()
         return False
 
     def _play_again(self, actions: np.ndarray) -> bool:
         """All environments step together, so each is reset when its own episode is due to open."""
-        everyone = range(self.simulators.count)
-        observation = self.simulators.reset(self._seeds(everyone))
+        observation = self.simulators.reset(self._seeds(range(self.simulators.count)))
+        if not self._start_as_before(observation):
+            return False
         for tick, action in enumerate(actions, self.ticks - len(actions) + 1):
             outcome = self.simulators.step(self.actions.to_env(action))
             ended = outcome.terminated | outcome.truncated
@@ -136,11 +145,23 @@ class Episodes:
             observation = self._reset(outcome.observation, ended | (self._opened == tick))
         return all(map(np.array_equal, observation, self.observation))
 
+    def _start_as_before(self, observation: Parts) -> bool:
+        """An environment that ignores its seed is spared the steps of a replay that must fail."""
+        # Under a normalising wrapper, the same start looks different as the statistics move.
+        return bool(sharing.normalisers(self.simulators)) or all(
+            np.array_equal(now[i], then)
+            for i, (number, start) in self._starts.items()
+            if number == self._numbers[i]
+            for now, then in zip(observation, start, strict=True)
+        )
+
     def _restart(self, mask: np.ndarray) -> None:
         self._numbers += mask
         self.observation = self._reset(self.observation, mask)
         check(self.name, self.observations, self.observation, self.ticks * len(mask))
         self._open(mask)
+        for i in np.flatnonzero(mask).tolist():
+            self._starts[i] = self._numbers[i], tuple(part[i].copy() for part in self.observation)
 
     def _reset(self, observation: Parts, mask: np.ndarray) -> Parts:
         if not mask.any():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,18 @@ from fulltilt.core.errors import InputError, nearest
 from fulltilt.core.extras import install_command
 
 
+def refuse_code_file(text: str) -> None:
+    """`my_env.py` or `my_env.py:MyEnv` is neither a table nor an id."""
+    if match := re.fullmatch(r"(.*[/\\])?([^/\\]+)\.(?:py|ipynb)(:[^/\\]*)?", text, re.I):
+        raise InputError(
+            f"{text} is Python code, not a dataset or an id. In a module, call gymnasium.register"
+            f"('MyEnv-v0', MyEnv), and give the source as module:Id, such as {match[2]}:MyEnv-v0, "
+            "from the module's folder. In Python, pass the class itself."
+        )
+
+
 def make(env_id: str, **arguments: Any) -> gym.Env:
+    refuse_code_file(env_id)
     try:
         # Its checks only warn, and the ones that matter here are made on every step.
         return gym.make(env_id, disable_env_checker=True, **arguments)
@@ -27,7 +39,17 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
         ) from error
     except gym.error.DeprecatedEnv as error:
         raise InputError(str(error)) from error
+    except TypeError as error:
+        # Gymnasium raises it for a class of the old `gym`, and for arguments that do not fit.
+        if not re.search(r"gymnasium\.Env|(keyword|positional) argument", str(error)):
+            raise
+        raise InputError(
+            f"Cannot make {env_id}: {error}. Its class must derive from gymnasium.Env, and take "
+            "the arguments that it is registered with."
+        ) from error
     except gym.error.Error as error:
+        if env_id.split(":")[-1] in gym.registry:
+            raise InputError(f"Cannot make {env_id}: {error}") from error
         raise InputError(
             f"There is no environment {env_id!r}.{nearest(env_id.split(':')[-1], gym.registry)} "
             "For one that a package registers, write module:Id."

@@ -1,13 +1,16 @@
 """Environments on the host, behind one small interface."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
 
-from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.envs import contract
+
+_NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
+_BOOLEANS = frozenset({bool, np.bool_})
 
 
 class Outcome(NamedTuple):
@@ -36,20 +39,6 @@ class Simulators(Protocol):
     def step(self, actions: np.ndarray) -> Outcome: ...
 
 
-def receive(spec: ObservationSpec, observation: Any, into: Parts, rows: Any) -> None:
-    """Copy an observation at once: environments may reuse its arrays."""
-    try:
-        for stored, value in zip(into, spec.split(observation), strict=True):
-            if np.size(value) != stored[rows].size:
-                raise ValueError(f"its shape is {np.shape(value)}")
-            stored[rows] = value
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
-        raise InputError(
-            f"The environment returned an observation that does not fit its space, {spec}: "
-            f"{error}. Correct its observation_space."
-        ) from error
-
-
 def where_rows(mask: np.ndarray, new: np.ndarray | int, old: np.ndarray) -> np.ndarray:
     return np.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
@@ -64,56 +53,36 @@ class EnvList:
         self.envs, self.spec, self.count = envs, spec, len(envs)
         self._never = np.zeros(self.count, bool)
         # Most spaces are one array, and those skip the walk through a nested observation.
-        self._shape = None if spec.parts[0].path else spec.parts[0].shape
+        first = spec.parts[0]
+        self._shape = None if first.path else first.shape
+        self._dtypes = (first.dtype, np.dtype(float)) if first.kind == "real" else (first.dtype,)
         self._layout = [((self.count, *part.shape), part.dtype) for part in spec.parts]
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:
         observation = self.spec.empty(self.count)
         for i, seed in seeds.items():
-            receive(self.spec, self.envs[i].reset(seed=seed)[0], observation, i)
+            contract.reset(self.envs[i], self.spec, observation, i, seed=seed)
         return observation
 
     def step(self, actions: np.ndarray) -> Outcome:
+        """Values of the usual types need no further checks, which keeps a cheap step cheap."""
         observation = tuple([np.empty(*layout) for layout in self._layout])
-        reward, terminated, truncated = np.empty(self.count, np.float32), self._never, self._never
+        rewards, terminations, truncations = np.empty(self.count, "f"), self._never, self._never
+        # An environment may keep its action or change it in place.
+        actions = actions.copy()
         for i, env in enumerate(self.envs):
-            seen, gained, terminal, timed_out, _ = env.step(actions[i])
-            reward[i : i + 1] = gained
-            if getattr(seen, "shape", 0) == self._shape:
-                observation[0][i] = seen
+            value, reward, terminated, truncated, _ = contract.step(env, actions[i])
+            rewards[i] = reward if type(reward) in _NUMBERS else contract.rewards(env, reward, 1)[0]
+            if getattr(value, "shape", 0) == self._shape and value.dtype in self._dtypes:
+                observation[0][i] = value
             else:
-                receive(self.spec, seen, observation, i)
-            if terminal or timed_out:
-                terminated, truncated = terminated.copy(), truncated.copy()
-                terminated[i], truncated[i] = terminal, timed_out
-        return Outcome(observation, reward, terminated, truncated, terminated is not self._never)
-
-
-class SingleEpisodes:
-    """Copies that each rest from the end of an episode until all are reset.
-
-    One game can last fifty times as long as the others, which would all be emulated meanwhile.
-    """
-
-    takes_seeds = True
-    resetting: np.ndarray | None = None
-
-    def __init__(self, copies: Sequence[Simulators]) -> None:
-        self._copies, self.count = copies, len(copies)
-
-    def reset(self, seeds: Mapping[int, int]) -> Parts:
-        if len(seeds) == self.count:
-            self._last: dict[int, Outcome] = {}
-            first = (copy.reset({0: seeds[i]}) for i, copy in enumerate(self._copies))
-            self._first = tuple(map(np.concatenate, zip(*first, strict=True)))
-        return self._first
-
-    def step(self, actions: np.ndarray) -> Outcome:
-        """A copy that rests repeats its last step."""
-        for i, copy in enumerate(self._copies):
-            if i not in self._last or not self._last[i].any_ended:
-                self._last[i] = copy.step(actions[i : i + 1])
-        seen, reward, terminated, truncated, ended, _ = zip(*self._last.values(), strict=True)
-        parts = tuple(map(np.concatenate, zip(*seen, strict=True)))
-        flags = np.concatenate(terminated), np.concatenate(truncated)
-        return Outcome(parts, np.concatenate(reward), *flags, any(ended))
+                contract.receive(self.spec, value, observation, i)
+            if type(terminated) not in _BOOLEANS:
+                terminated = contract.flags(env, "terminated", terminated, 1)[0]
+            if type(truncated) not in _BOOLEANS:
+                truncated = contract.flags(env, "truncated", truncated, 1)[0]
+            if terminated or truncated:
+                terminations, truncations = terminations.copy(), truncations.copy()
+                terminations[i], truncations[i] = terminated, truncated
+        any_ended = terminations is not self._never
+        return Outcome(observation, rewards, terminations, truncations, any_ended)

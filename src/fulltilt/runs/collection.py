@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import tempfile
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from fulltilt.data.formats.minari_writer import Writer
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
 from fulltilt.runs import files
-from fulltilt.runs.evaluation import MOST_COPIES, Step, play, require_fit
+from fulltilt.runs.actor import Actor
 from fulltilt.runs.options import SEED
-from fulltilt.runs.policy import Actor, Policy
+from fulltilt.runs.playing import MOST_COPIES, Step, play, require_fit
+from fulltilt.runs.policy import Policy
 from fulltilt.runs.run import Run, as_run, environment_for
 
 
@@ -75,6 +77,7 @@ class _Behaviour:
 
     def __init__(self, policy: Policy | None, env: Environment, how: Collecting) -> None:
         self._policy, self._how = policy, how
+        self.policy_takes = policy.task.observations if policy else None
         self._spec = policy.task.actions if policy else env.actions
         self._epsilon = how.epsilon if policy else 1.0
         self._random = np.random.default_rng(how.seed)
@@ -90,7 +93,7 @@ class _Behaviour:
         self._actor = self._policy and Actor(self._policy)
         self._window: list[Parts] = []
 
-    def __call__(self, observation: Parts, reward: np.ndarray) -> np.ndarray:
+    def __call__(self, observation: Parts, reward: np.ndarray, _: np.ndarray) -> np.ndarray:
         policy, spec, how, random = self._policy, self._spec, self._how, self._random
         count, discrete = len(reward), spec.kind != "continuous"
         if discrete and policy and not policy.has_memory:
@@ -117,15 +120,18 @@ class _Behaviour:
 
 
 def _record(writer: Writer, env: Environment, behaviour: _Behaviour, how: Collecting) -> None:
-    copies = -(-how.steps // env.time_limit) if env.cheap_to_copy and env.time_limit else 1
-    simulators = env.simulators(min(copies, MOST_COPIES))
+    copies = 1
+    if env.depends_only_on_seed and env.time_limit:
+        copies = min(math.ceil(how.steps / env.time_limit), MOST_COPIES)
+    simulators = env.separate_simulators(copies)
+    copies = sum(group.count for group in simulators)
     while writer.steps < how.steps:
-        numbers = range(writer.episodes, writer.episodes + simulators.count)
+        numbers = range(writer.episodes, writer.episodes + copies)
         seeds = [host.episode_seed(how.seed, host.COLLECTION, number) for number in numbers]
         behaviour.reset()
-        played = play(env, simulators, behaviour, seeds)
+        played = play(env, simulators, behaviour, seeds, behaviour.policy_takes)
         steps = list(itertools.islice(played, how.steps - writer.steps))
-        for index, length in enumerate(np.sum([step.counted for step in steps], axis=0)):
+        for index, length in enumerate(np.sum([step.playing for step in steps], axis=0)):
             if length := min(length, how.steps - writer.steps):
                 chances = np.array([x[index] for x in behaviour.chances[:length]])
                 episode = _episode(steps[:length], index, env)

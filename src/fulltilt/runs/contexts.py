@@ -11,7 +11,7 @@ from matplotlib.figure import SubFigure
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
 from fulltilt.runs import foresight
-from fulltilt.runs.evaluation import episodes_of, play, require_fit
+from fulltilt.runs.playing import play, require_fit
 from fulltilt.runs.policy import Policy
 from fulltilt.runs.run import load, recorded_id
 
@@ -38,7 +38,7 @@ def of_run(path: Path, env: str | None) -> Contexts | None:
 
 def contexts_of(policy: Policy, env: Environment) -> Contexts | None:
     """From random play, which needs no planning and shows every episode's dynamics alike."""
-    simulator, spec, random = env.simulators(1), env.actions, np.random.default_rng(0)
+    simulator, spec, random = [env.simulators(1)], env.actions, np.random.default_rng(0)
     sets = [0] * _TRAINING_EPISODES + [*range(1, env.test_sets + 1)] * _TEST_EPISODES
     episodes, parameters = [], []
 
@@ -48,7 +48,8 @@ def contexts_of(policy: Policy, env: Environment) -> Contexts | None:
     for number, test_set in enumerate(sets):
         with env.on_test_set(test_set):
             steps = play(env, simulator, choose, [host.episode_seed(0, host.EVALUATION, number)])
-            episodes += episodes_of(policy.task, list(itertools.islice(steps, _MOST_STEPS)))
+            first_steps = list(itertools.islice(steps, _MOST_STEPS))
+            episodes += foresight.episodes_of(policy.task, first_steps)
         parameters.append(dict(env.attribute("parameters") or {}))
     found = [x.context for x in foresight.predictions(policy, episodes)]
     if found[0] is None or not parameters[0]:

@@ -1,29 +1,30 @@
 """Playing whole episodes with a fixed policy."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fulltilt.core import history
 from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
-from fulltilt.envs import atari
+from fulltilt.envs import atari, sharing
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.simulators import Outcome, Simulators, SingleEpisodes
 from fulltilt.runs import foresight
-from fulltilt.runs.foresight import Episode
-from fulltilt.runs.policy import Actor, Policy
+from fulltilt.runs.actor import Actor
+from fulltilt.runs.playing import MOST_COPIES, Step, play, require_fit
+from fulltilt.runs.policy import Policy
 
 # Ends an episode of an environment that has no time limit of its own.
 STEP_CAP = 30_000
-MOST_COPIES = 16
-_HELD_OUT_STATES, _STATES_AT_ONCE = 500, 50
+# `mean_q` takes every tenth state of an episode, and asks for their values sixteen at a time.
+_STEPS_BETWEEN_VALUES, _VALUES_AT_ONCE = 10, 16
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Evaluation:
     capped: int
     # For an Atari game: the mean, with random play at 0 and a human tester at 1.
     normalised: float | None = None
-    # For a learner of discrete actions' values: the mean of the best one, on states of random play.
+    # For a learner of discrete actions' values: the mean of the best one, on the episodes' states.
     mean_q: float | None = None
     # For varied dynamics: the mean return on each test set. The rest above is of the training set.
     test_sets: list[float] | None = None
@@ -48,68 +49,70 @@ class Evaluation:
     test_prediction_errors: list[float] | None = None
 
 
-def require_fit(task: Task, env: Environment) -> None:
-    seen, taken = env.observations, env.actions
-    layouts = [[(p.path, p.shape) for p in spec.parts] for spec in (task.observations, seen)]
-    fits = layouts[0] == layouts[1] and task.actions.kind == taken.kind
-    fits = fits and task.actions.shape == taken.shape
-    if fits and taken.kind != "continuous":
-        pairs = zip(task.actions.values, taken.values, strict=True)
-        fits = all(np.isin(*pair).all() for pair in pairs)
-    if task.actions.has_text:
-        raise InputError(
-            f"The policy's actions are text, and {env.name} takes numbers. Log the numbers, or "
-            "play the episodes yourself with run.policy."
-        )
-    if not fits:
-        raise InputError(
-            f"The policy has a {task.observations} and {task.actions}, but {env.name} has a {seen} "
-            f"and {taken}. Use an environment like the one that it learns from."
-        )
-
-
-def gives_mean_q(algo: Algorithm, task: Task, env: Environment) -> bool:
-    """A function may start a slow simulator, so that is not played at random for this."""
+def gives_mean_q(algo: Algorithm, task: Task) -> bool:
     learns_q = type(algo).q_values is not Algorithm.q_values and task.actions.kind != "continuous"
-    has_memory = jax.tree.leaves(history.init_memory(algo, task, 1))
-    return learns_q and env.cheap_to_copy and not has_memory
+    return learns_q and not jax.tree.leaves(history.init_memory(algo, task, 1))
+
+
+class _Played(NamedTuple):
+    """What is kept of one episode."""
+
+    total_reward: float
+    length: int
+    capped: bool
+    best_values: list[float]
+    # For a planner, whose model is then tested on it.
+    trajectory: foresight.Episode | None
 
 
 class Evaluator:
-    """Each episode has its own seed, so results do not depend on how many are played at once."""
+    """Plays the same episodes with each policy that it is given.
+
+    Each episode has its own seed, and the policy acts in each as if it were alone, so the result
+    does not depend on how many are played side by side.
+    """
 
     def __init__(
-        self, task: Task, env: Environment, episodes: int, seed: int, max_steps: int | None = None
+        self,
+        task: Task,
+        env: Environment,
+        episodes: int,
+        seed: int,
+        max_steps: int | None = None,
+        training_envs: Sequence[Any] = (),
     ) -> None:
+        """`training_envs` are those in which training has episodes open."""
         require_fit(task, env)
         self.env, self._episodes, self._seed = env, episodes, seed
-        self.borrows_training_env = not env.has_copies and env.in_use
         self._cap = max_steps or env.time_limit or STEP_CAP
-        turns = -(-episodes // MOST_COPIES) if env.cheap_to_copy else episodes
-        copies = -(-episodes // turns)
-        self._simulators: Simulators = (
-            SingleEpisodes([env.simulators(1) for _ in range(copies)])
-            if env.game
-            else env.simulators(copies)
-        )
-        self._held_out: list[Parts] = []
-
-    @property
-    def copies(self) -> int:
-        return self._simulators.count
+        turns = math.ceil(episodes / MOST_COPIES) if env.depends_only_on_seed else episodes
+        in_training = sharing.layers(list(training_envs))
+        self._simulators = env.separate_simulators(math.ceil(episodes / turns), may_share=True)
+        self.copies = sum(group.count for group in self._simulators)
+        self.borrows_training_env = bool(in_training.keys() & sharing.layers(self._simulators))
 
     def __call__(self, policy: Policy) -> Evaluation:
-        starts, played = range(0, self._episodes, self._simulators.count), list[Episode]()
-        returns, lengths, capped = (
-            np.concatenate(column)[: self._episodes]
-            for column in zip(*(self._play(policy, start, played) for start in starts), strict=True)
+        with contextlib.ExitStack() as stack:
+            if self.borrows_training_env:
+                stack.enter_context(sharing.frozen_statistics(self._simulators))
+            numbers = range(self._episodes)
+            turns = (numbers[start : start + self.copies] for start in numbers[:: self.copies])
+            played = [episode for turn in turns for episode in self._play(policy, turn)]
+        returns = [episode.total_reward for episode in played]
+        values = [value for episode in played for value in episode.best_values]
+        trajectories = [episode.trajectory for episode in played if episode.trajectory]
+        errors = foresight.errors(policy, trajectories) if trajectories else (None, None)
+        return Evaluation(
+            mean=(mean := float(np.mean(returns))),
+            std=float(np.std(returns)),
+            returns=returns,
+            lengths=[episode.length for episode in played],
+            capped=sum(episode.capped for episode in played),
+            normalised=self.env.game.normalised(mean) if self.env.game else None,
+            mean_q=float(np.mean(values)) if values else None,
+            prediction_error=errors[0],
+            swapped_prediction_error=errors[1],
         )
-        mean, std = float(returns.mean()), float(returns.std())
-        normalised = self.env.game.normalised(mean) if self.env.game else None
-        mean_q = self._mean_q(policy) if gives_mean_q(policy.algo, policy.task, self.env) else None
-        counts = (returns.tolist(), lengths.tolist(), int(capped.sum()))
-        errors = foresight.errors(policy, played[: self._episodes]) if played else (None, None)
-        return Evaluation(mean, std, *counts, normalised, mean_q, None, *errors)
 
     def with_test_sets(self, policy: Policy) -> Evaluation:
         results = []
@@ -120,93 +123,55 @@ class Evaluator:
         means = [result.mean for result in results[1:]]
         return replace(results[0], test_sets=means or None, test_prediction_errors=errors or None)
 
-    def _mean_q(self, policy: Policy) -> float:
-        self._held_out = self._held_out or self._random_states()
-        action = policy.task.actions.empty(_STATES_AT_ONCE)
-        return float(np.mean([policy.values(states, action).max(1) for states in self._held_out]))
-
-    def _random_states(self) -> list[Parts]:
-        """From one environment, so that they are not all from the start of an episode."""
-        spec, simulator, states = self.env.actions, self.env.simulators(1), list[Parts]()
-        random = np.random.default_rng(self._seed)
-
-        def choose(*_: object) -> np.ndarray:
-            return spec.to_env(spec.from_choice(random.integers(spec.choices, size=1)))
-
-        while len(states) < _HELD_OUT_STATES:
-            steps = play(self.env, simulator, choose, [int(random.integers(2**31))])
-            states += (
-                s.observation for s in itertools.islice(steps, _HELD_OUT_STATES - len(states))
-            )
-        parts = (
-            np.split(np.stack(x), _HELD_OUT_STATES // _STATES_AT_ONCE)
-            for x in zip(*states, strict=True)
-        )
-        return list(zip(*parts, strict=True))
-
-    def _play(self, policy: Policy, start: int, played: list[Episode]) -> tuple[np.ndarray, ...]:
-        """A planner's episodes are added to `played`."""
-        actor, count, spec = Actor(policy), self._simulators.count, policy.task.actions
-        seeds = [host.episode_seed(self._seed, host.EVALUATION, start + i) for i in range(count)]
+    def _play(self, policy: Policy, numbers: range) -> list[_Played]:
+        """The episodes with these numbers, side by side."""
+        actor, task = Actor(policy), policy.task
+        seeds = [host.episode_seed(self._seed, host.EVALUATION, number) for number in numbers]
         randoms = [np.random.default_rng(seed) for seed in seeds if self.env.game]
 
-        def choose(observation: Parts, reward: np.ndarray) -> np.ndarray:
-            action = actor._next(observation, reward).copy()
+        def choose(observation: Parts, reward: np.ndarray, playing: np.ndarray) -> np.ndarray:
+            action = actor._next(observation, reward, only=playing).copy()
             for i, random in enumerate(randoms):
                 if random.random() < atari.EVALUATION_EPSILON:
-                    action[i] = random.integers(spec.choices)
-            return spec.to_env(action)
+                    action[i] = random.integers(task.actions.choices)
+            return task.actions.to_env(action)
 
-        returns, lengths, steps = np.zeros(count), np.zeros(count, int), []
-        for step in itertools.islice(play(self.env, self._simulators, choose, seeds), self._cap):
-            returns += step.outcome.reward * step.counted
-            lengths += step.counted
-            if policy.task.planning:
-                steps.append(step)
-        played += episodes_of(policy.task, steps) if steps else []
-        return returns, lengths, step.counted & ~(step.outcome.terminated | step.outcome.truncated)
-
-
-class Step(NamedTuple):
-    observation: Parts
-    action: np.ndarray
-    outcome: Outcome
-    # The environments that are still in their first episode.
-    counted: np.ndarray
-
-
-def episodes_of(task: Task, steps: list[Step]) -> list[Episode]:
-    """One for each environment that `play` was given."""
-    encode = task.observations.encode
-    rows = [
-        (encode(x.observation), task.actions.from_env(x.action), encode(x.outcome.observation))
-        for x in steps
-    ]
-    columns, lengths = [np.stack(x) for x in zip(*rows, strict=True)], sum(x.counted for x in steps)
-    return [Episode._make(x[:n, i] for x in columns) for i, n in enumerate(np.array(lengths))]
+        returns, lengths, kept = np.zeros(self.copies), np.zeros(self.copies, int), list[Step]()
+        values, wants_values = [_BestValues(policy) for _ in seeds], gives_mean_q(policy.algo, task)
+        steps = play(self.env, self._simulators, choose, seeds, task.observations)
+        for number, step in enumerate(itertools.islice(steps, self._cap)):
+            returns += step.outcome.reward * step.playing
+            lengths += step.playing
+            if wants_values and number % _STEPS_BETWEEN_VALUES == 0:
+                for i in np.flatnonzero(step.playing):
+                    values[i].add(tuple(part[i : i + 1] for part in step.observation))
+            if task.planning:
+                kept.append(step)
+        capped = step.playing & ~(step.outcome.terminated | step.outcome.truncated)
+        trajectories = foresight.episodes_of(task, kept) if kept else [None] * len(seeds)
+        return [
+            _Played(float(returns[i]), int(lengths[i]), bool(capped[i]), x.all(), trajectories[i])
+            for i, x in enumerate(values)
+        ]
 
 
-def play(
-    env: Environment,
-    simulators: Simulators,
-    choose: Callable[[Parts, np.ndarray], np.ndarray],
-    seeds: list[int],
-) -> Iterator[Step]:
-    """One episode in each environment. Those that finish early play on, uncounted."""
-    name, count = f"{env.name}, outside training,", simulators.count
-    observation, reward = simulators.reset(dict(enumerate(seeds))), np.zeros(count)
-    host.check(name, env.observations, observation, 0)
-    low, high = (bound.reshape(env.actions.shape) for bound in env.actions.bounds)
-    playing = np.ones(count, bool)
-    for step in itertools.count(1):
-        action = np.clip(choose(observation, reward), low, high).astype(env.actions.dtype)
-        outcome = simulators.step(action)
-        host.check_outcome(name, env.observations, outcome, step)
-        yield Step(observation, action, outcome, playing)
-        observation, reward = outcome.observation, outcome.reward
-        ended = outcome.terminated | outcome.truncated
-        playing = playing & ~ended
-        if not playing.any():
-            return
-        if ended.any():
-            simulators.reset({i: seeds[i] for i in np.flatnonzero(ended).tolist()})
+class _BestValues:
+    """The value of the best action in some states of one episode."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._waiting, self._values = policy, list[Parts](), list[float]()
+
+    def add(self, state: Parts) -> None:
+        self._waiting.append(state)
+        if len(self._waiting) == _VALUES_AT_ONCE:
+            self.all()
+
+    def all(self) -> list[float]:
+        if count := len(self._waiting):
+            # Every batch has one size, so that one compiled program serves.
+            states = self._waiting + self._waiting[:1] * (_VALUES_AT_ONCE - count)
+            window = tuple(np.stack(parts) for parts in zip(*states, strict=True))
+            q = self._policy.values(window, self._policy.task.actions.empty(len(states)))
+            self._values += q[:count].max(1).tolist()
+            self._waiting.clear()
+        return self._values

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Predictions, Stored
+from fulltilt.runs.playing import Step
 from fulltilt.runs.policy import Policy
 
 
@@ -16,6 +18,17 @@ class Episode(NamedTuple):
     observation: np.ndarray
     action: np.ndarray
     next_observation: np.ndarray
+
+
+def episodes_of(task: Task, steps: list[Step]) -> list[Episode]:
+    """One for each copy that `play` was given."""
+    encode = task.observations.encode
+    rows = [
+        (encode(x.observation), task.actions.from_env(x.action), encode(x.outcome.observation))
+        for x in steps
+    ]
+    columns, lengths = [np.stack(x) for x in zip(*rows, strict=True)], sum(x.playing for x in steps)
+    return [Episode._make(x[:n, i] for x in columns) for i, n in enumerate(np.array(lengths))]
 
 
 def predictions(policy: Policy, episodes: Sequence[Episode]) -> list[Predictions]:

@@ -2,14 +2,15 @@
 
 import copy
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core import history
+from fulltilt.core import forks, history
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Predictions, Stored, TimeStep
@@ -19,28 +20,50 @@ from fulltilt.runs.files import Arrays
 
 # In a policy's file, the names of the critic's arrays begin with this.
 CRITIC = "q_values"
+# A larger batch is served in pieces of this size.
+_LARGEST_BATCH = 4096
+
+
+class _Weights(NamedTuple):
+    policy: list[Array]
+    critic: list[Array]
 
 
 class Policy:
-    """Acts in float32, and on the CPU unless it plans. A `window` has axes (batch, step)."""
+    """Acts in float32, and on the CPU unless it plans. A `window` has axes (batch, step).
+
+    It can be copied and pickled. The copy holds only the settings and the NumPy arrays, and starts
+    JAX at its first use.
+    """
 
     def __init__(self, algo: Algorithm, task: Task, arrays: Arrays) -> None:
-        self.algo, self.task, self.history = algo, task, algo.plan().history
-        self._shapes = jax.eval_shape(self._fresh)
-        self._structures = [jax.tree.structure(shapes) for shapes in self._shapes]
-        self._set(arrays)
-        self.compiled_act = jax.jit(self._act, static_argnames="explore")
-        pure = (self.decide, self._logits, self._values, self._predictions)
-        self._compiled = {f.__name__: jax.jit(f) for f in pure}
+        self.__setstate__((algo, task, arrays))
+        # Arrays that do not fit the networks are refused now, and not at the first action.
+        _ = self.weights
+
+    def __getstate__(self) -> tuple[Algorithm, Task, Arrays]:
+        return self.algo, self.task, self.arrays
+
+    def __setstate__(self, state: tuple[Algorithm, Task, Arrays]) -> None:
+        self.algo, self.task, self.arrays = state
+        self.history = self.algo.plan().history
+        self._programs: dict[str, Callable] = {}
 
     def with_arrays(self, arrays: Arrays) -> Self:
         """Other weights, without compiling again."""
         other = copy.copy(self)
-        other._set(arrays)
+        other.arrays, other._programs, other._shapes = arrays, self._programs, self._shapes
+        _ = other.weights
         return other
+
+    @property
+    def weights(self) -> list[Array]:
+        forks.require_unforked()
+        return self._weights.policy
 
     @functools.cached_property
     def has_memory(self) -> bool:
+        forks.require_unforked()
         return bool(jax.tree.leaves(self.algo.init_memory(self.task, 1)))
 
     def __call__(self, observation: Any) -> Any:
@@ -67,20 +90,21 @@ class Policy:
 
     def values(self, window: Parts, action: np.ndarray) -> np.ndarray:
         """Of a continuous action, or of every discrete choice."""
-        return np.asarray(self._compiled["_values"](self._critic or self.weights, window, action))
+        weights = self.weights
+        return self._for_any_batch(self._values, self._weights.critic or weights, window, action)
 
     def predictions(self, stored: Stored) -> Predictions:
-        return jax.device_get(self._compiled["_predictions"](self.weights, stored))
+        return jax.device_get(self.compiled(self._predictions)(self.weights, stored))
 
     def actions(self, window: Parts) -> np.ndarray:
         """In the algorithm's units."""
-        return np.asarray(self._compiled["decide"](self.weights, window))
+        return self._for_any_batch(self.decide, self.weights, window)
 
     def chances(self, window: Parts) -> np.ndarray:
         """Of each combination of discrete values."""
         if self.task.actions.kind == "continuous":
             raise InputError("Only discrete actions have probabilities, and these are continuous.")
-        logits = np.asarray(self._compiled["_logits"](self.weights, window), np.float64)
+        logits = self._for_any_batch(self._logits, self.weights, window).astype(np.float64)
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
 
@@ -104,12 +128,52 @@ class Policy:
         memory = self.algo.init_memory(self.task, count)
         return self.algo.act(self.tree(0, weights), memory, step, jax.random.key(0), False)[0]
 
-    def _act(
+    def compiled(self, method: Callable, **options: Any) -> Callable:
+        """One of this policy's pure methods under `jax.jit`."""
+        if method.__name__ not in self._programs:
+            self._programs[method.__name__] = jax.jit(method, **options)
+        return self._programs[method.__name__]
+
+    def _for_any_batch(self, method: Callable, weights: list[Array], *batch: Any) -> np.ndarray:
+        """JAX compiles for each size of batch, so rows are added up to the next power of two."""
+        program, count = self.compiled(method), len(batch[0][0])
+        if count == padded_size(count) <= _LARGEST_BATCH:
+            return np.asarray(program(weights, *batch))
+        results = []
+        for start in range(0, count, _LARGEST_BATCH):
+            size = min(_LARGEST_BATCH, count - start)
+            piece = padded(batch, start, size)
+            results.append(np.asarray(program(weights, *piece))[:size])
+        return np.concatenate(results)
+
+    def act(
         self, weights: list[Array], memory: Any, seen: tuple, draw: Array, explore: bool
     ) -> Any:
+        """The pure function behind `Actor`: the next actions, and the next memory."""
         step = self._step(self.task.observations.encode(seen[0]), *seen[1:])
         key: PRNGKeyArray = jax.random.wrap_key_data(draw, impl="threefry2x32")
         return history.act(self.algo, self.tree(0, weights), memory, step, key, explore)[:2]
+
+    def act_separately(
+        self, weights: list[Array], memory: Any, seen: tuple, draw: Array, only: Array
+    ) -> Any:
+        """`act` for each row of `only` as a batch of its own. The other rows cost nothing.
+
+        Rounding and a planner's random numbers depend on the size of a batch. Without this, an
+        episode's return would depend on how many others were played beside it.
+        """
+
+        def one(row: Any) -> Any:
+            wanted, (memory, seen) = row[0], jax.tree.map(lambda x: x[None], row[1:])
+            unchanged = (seen[1], memory)
+
+            def acted() -> Any:
+                result = self.act(weights, memory, seen, draw, False)
+                return jax.tree.map(lambda x, like: x.astype(like.dtype), result, unchanged)
+
+            return jax.tree.map(lambda x: x[0], jax.lax.cond(wanted, acted, lambda: unchanged))
+
+        return jax.lax.map(one, (only, memory, seen))
 
     def _logits(self, weights: list[Array], window: Parts) -> Array:
         features = self.task.observations.encode_history(window)
@@ -117,7 +181,8 @@ class Policy:
 
     def _values(self, weights: list[Array], window: Parts, action: Array) -> Array:
         features = self.task.observations.encode_history(window)
-        return self.algo.q_values(self.tree(1 if self._critic else 0, weights), features, action)
+        has_critic = bool(jax.tree.leaves(self._shapes[1]))
+        return self.algo.q_values(self.tree(int(has_critic), weights), features, action)
 
     def _predictions(self, weights: list[Array], stored: Stored) -> Predictions:
         return self.algo.predictions(self.tree(0, weights), stored)
@@ -131,51 +196,33 @@ class Policy:
         self.require_no_memory("Act with run.actor(), which carries it.")
         return inputs.observations(self.task.observations, observation, self.history)
 
-    def _fresh(self) -> tuple[Any, Any]:
-        state = self.algo.init(jax.random.key(0), self.task)
-        return self.algo.policy(state), self.algo.critic(state)
-
     def tree(self, which: int, weights: list[Array]) -> Any:
-        return jax.tree.unflatten(self._structures[which], weights)
+        return jax.tree.unflatten(jax.tree.structure(self._shapes[which]), weights)
 
-    def _set(self, arrays: Arrays) -> None:
-        self.arrays, device = arrays, jax.devices(None if self.task.planning else "cpu")[0]
-        self.weights, self._critic = (
-            jax.device_put(jax.tree.leaves(trees.from_arrays(shapes, arrays, prefix)), device)
+    @functools.cached_property
+    def _shapes(self) -> tuple[Any, Any]:
+        """Of the policy's arrays, and of the critic's."""
+
+        def fresh() -> tuple[Any, Any]:
+            state = self.algo.init(jax.random.key(0), self.task)
+            return self.algo.policy(state), self.algo.critic(state)
+
+        return jax.eval_shape(fresh)
+
+    @functools.cached_property
+    def _weights(self) -> _Weights:
+        device = jax.devices(None if self.task.planning else "cpu")[0]
+        return _Weights._make(
+            jax.device_put(jax.tree.leaves(trees.from_arrays(shapes, self.arrays, prefix)), device)
             for shapes, prefix in zip(self._shapes, ("", CRITIC), strict=True)
         )
 
 
-class Actor:
-    """A policy that follows one episode, or a batch of them, and carries its memory."""
+def padded_size(count: int) -> int:
+    return count and 1 << (count - 1).bit_length()
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._task = policy, policy.task
-        self.reset()
 
-    def reset(self) -> None:
-        """Call this before each episode."""
-        self._tick = 0
-
-    def step(self, observation: Any, reward: Any = 0.0) -> Any:
-        """The next action, given the reward that the last one earned."""
-        window, single = inputs.observations(self._task.observations, observation)
-        action = self._task.actions.labelled(self._next(tuple(x[:, 0] for x in window), reward))
-        return action[0] if single else action
-
-    def _next(self, observation: Parts, reward: Any, seed: int | None = None) -> np.ndarray:
-        """For a batch that is split and checked, in the algorithm's units. A seed explores."""
-        count, first = len(observation[0]), self._tick == 0
-        if first:
-            self._memory = history.init_memory(self._policy.algo, self._task, count)
-            self._action = self._task.actions.empty(count)
-        elif count != len(self._action):
-            raise InputError("The size of the batch changed within an episode. Call reset() first.")
-        last_reward = np.full(count, 0 if first else reward, np.float32)
-        seen = (observation, self._action, last_reward, np.full(count, first))
-        draw = np.array([seed or 0, self._tick], np.uint32)
-        action, self._memory = self._policy.compiled_act(
-            self._policy.weights, self._memory, seen, draw, explore=seed is not None
-        )
-        self._action, self._tick = np.asarray(action), self._tick + 1
-        return self._action
+def padded(batch: Any, start: int, count: int) -> Any:
+    """`count` rows from `start`, with the last one repeated up to the next power of two."""
+    rows = start + np.minimum(np.arange(padded_size(count)), count - 1)
+    return jax.tree.map(lambda x: x[rows], batch)

@@ -40,6 +40,7 @@ class Recorder:
         replay_bytes: Callable[[], int],
         earlier: dict[str, Any] | None,
         data: Dataset | None,
+        env: Any = None,
     ) -> None:
         """`earlier` is the summary in the checkpoint that a resumed run starts from."""
         self.config, self.folder, self.clock = config, folder, clock
@@ -49,7 +50,7 @@ class Recorder:
             "best_return": None,
             "best_steps": None,
         }
-        self._replay_bytes, self._data = replay_bytes, data
+        self._replay_bytes, self._data, self._env = replay_bytes, data, env
         self._policy: Policy | None = None
         self._best: files.Arrays | None = None
         self._checkpoint: files.Arrays = {}
@@ -132,7 +133,7 @@ class Recorder:
     def run(self) -> Run:
         """The run as it was last saved."""
         policy, store = self.policy_with(self._latest), self.folder or self._checkpoint
-        return Run(self.config, self.summary, policy, self._best, store, self._data)
+        return Run(self.config, self.summary, policy, self._best, store, self._data, self._env)
 
     def close(self) -> None:
         if self._metrics:

@@ -18,11 +18,13 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.runs import files, saved_replay
+from fulltilt.runs.actor import Actor
 from fulltilt.runs.config import Config, GivenAlgorithm, Origin
-from fulltilt.runs.evaluation import Evaluation, Evaluator, require_fit
+from fulltilt.runs.evaluation import Evaluation, Evaluator
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
-from fulltilt.runs.policy import Actor, Policy
+from fulltilt.runs.playing import require_fit
+from fulltilt.runs.policy import Policy
 
 
 class Run:
@@ -36,12 +38,21 @@ class Run:
         best: files.Arrays | None,
         store: RunFolder | files.Arrays,
         data: Dataset | None = None,
+        env: Any = None,
     ) -> None:
-        """`store` holds the last checkpoint. `data` is the dataset that the run learned from."""
+        """`store` holds the last checkpoint, and `data` is the dataset that the run learned from.
+
+        `env` is what the user gave in this process to evaluate or train in. A folder never has it.
+        """
         self.algo: Algorithm = config.algo
         self.summary, self.policy = summary, policy
         self.path: Path | None = store.path if isinstance(store, RunFolder) else None
         self._config, self._best, self._store, self._data = config, best, store, data
+        self._env = env
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A live environment or a lambda need not survive pickling, so only an id is kept."""
+        return vars(self) | {"_env": self._env if isinstance(self._env, str) else None}
 
     def __repr__(self) -> str:
         name, source = type(self.algo).__name__, self._config.source.name
@@ -67,12 +78,15 @@ class Run:
         """The same run with the policy that did best in its evaluations, or else in validation."""
         if self._best is None:
             raise InputError("This run was never evaluated, so it has only its latest policy.")
-        policy = self.policy.with_arrays(self._best)
-        return Run(self._config, self.summary, policy, self._best, self._store, self._data)
+        return self._with(self.policy.with_arrays(self._best))
 
     def dataset(self) -> Dataset:
         """The replay of an off-policy run."""
         return saved_replay.to_dataset(self._config.task, self.algo.plan(), self._saved())
+
+    def _with(self, policy: Policy) -> "Run":
+        config = replace(self._config, task=policy.task)
+        return Run(config, self.summary, policy, self._best, self._store, self._data, self._env)
 
     def _saved(self) -> files.Arrays:
         store = self._store
@@ -152,14 +166,13 @@ def as_run(run: Run | str | os.PathLike[str], env: Any = None) -> Run:
     with contextlib.closing(Environment(env or config.source.id)) as environment:
         require_fit(config.task, environment)
         planning = replace(planning, reward=planning_of(environment).reward)
-    config = replace(config, task=replace(config.task, planning=planning))
-    policy = Policy(run.algo, config.task, run.policy.arrays)
-    return Run(config, run.summary, policy, run._best, run._store, run._data)
+    return run._with(Policy(run.algo, replace(config.task, planning=planning), run.policy.arrays))
 
 
-def id_for(run: Run, env: Any) -> Any:
-    """`env`, or else the id of the environment that the run was evaluated or trained in."""
+def source_for(run: Run, env: Any) -> Any:
+    """`env`, or else the environment that the run was evaluated or trained in."""
     origin = run._config.evaluation or run._config.source
+    env = run._env if env is None else env
     if env is None and (env := recorded_id(origin)) is None:
         raise InputError(
             f"The run learned from {origin.name}, which is not an environment that it can make "
@@ -169,4 +182,4 @@ def id_for(run: Run, env: Any) -> Any:
 
 
 def environment_for(run: Run, env: Any) -> Environment:
-    return Environment(id_for(run, env), run._config.options.atari)
+    return Environment(source_for(run, env), run._config.options.atari)

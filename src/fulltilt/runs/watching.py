@@ -1,29 +1,26 @@
 """A film of a policy's play, made with no display."""
 
 import contextlib
-import ctypes.util
 import itertools
 import os
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import gymnasium as gym
 import numpy as np
 from PIL import Image
 
 from fulltilt.core.errors import InputError
-from fulltilt.core.extras import install_command
 from fulltilt.core.settings import Setting, from_keywords, validate
-from fulltilt.envs import atari, registry
+from fulltilt.core.spaces import Parts
+from fulltilt.envs import atari, rendering
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
 from fulltilt.runs import files
-from fulltilt.runs.evaluation import Step, play, require_fit
 from fulltilt.runs.options import SEED
-from fulltilt.runs.run import Run, as_run, id_for
+from fulltilt.runs.playing import Step, play, require_fit
+from fulltilt.runs.run import Run, as_run, source_for
 
 FORMATS = ("gif", "webp")
 _LONGEST_SIDE, _ATARI_STEPS_PER_SECOND = 480, 15
@@ -56,15 +53,25 @@ def watch(
     if kind not in FORMATS:
         raise InputError(f"Cannot write {out}. End its name with .{' or .'.join(FORMATS)}.")
     seed, actor, earned = host.episode_seed(how.seed, host.EVALUATION, 0), run.actor(), 0.0
-    with _filmed(run, id_for(run, env), seed) as (source, camera, rate):
-        require_fit(run.policy.task, source)
-        to_env, pictures = run.policy.task.actions.to_env, []
+    task, pictures, all_black = run.policy.task, [], True
+
+    def choose(observation: Parts, reward: np.ndarray, playing: np.ndarray) -> np.ndarray:
+        return task.actions.to_env(actor._next(observation, reward, only=playing))
+
+    with _filmed(run, source_for(run, env), seed) as (source, camera, rate):
+        require_fit(task, source)
         every = max(1, round(_SHORTEST_FRAME * rate / 1000))
-        steps = play(source, source.simulators(1), lambda *seen: to_env(actor._next(*seen)), [seed])
+        steps = play(source, [source.simulators(1)], choose, [seed], task.observations)
         for number, step in enumerate(itertools.islice(steps, how.max_steps)):
             earned, picture = earned + float(step.outcome.reward[0]), camera(step)
             if number % every == 0:
                 pictures.append(_small(picture))
+                all_black = all_black and not picture.any()
+    if all_black:
+        raise InputError(
+            f"Every frame that {source.name} drew is black, so no film was written. Check that its "
+            "render() returns a picture on this machine. If it needs a display, run under xvfb-run."
+        )
     with files.replacing(out) as temporary:
         duration = max(_SHORTEST_FRAME, round(100 * every / rate) * 10)
         pictures[0].save(
@@ -91,51 +98,13 @@ def _filmed(
             _ATARI_STEPS_PER_SECOND,
         )
         return
-    with contextlib.ExitStack() as stack:
-        if not isinstance(env, gym.Env):
-            _draw_offscreen()
-            env = registry.make(env, render_mode="rgb_array") if isinstance(env, str) else env
-            env = env() if callable(env) else env
-            if isinstance(env, gym.Env):
-                stack.callback(env.close)
-        if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
-            raise InputError(
-                "The environment draws no pictures. Give a single Gymnasium environment with "
-                "render_mode='rgb_array'."
-            )
-        yield Environment(env), lambda step: _rendered(env), env.metadata.get("render_fps") or 30
-
-
-def _draw_offscreen() -> None:
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-        if "MUJOCO_GL" not in os.environ:
-            for name, library in (("osmesa", "OSMesa"), ("egl", "EGL")):
-                if ctypes.util.find_library(library):
-                    os.environ["MUJOCO_GL"] = name
-                    return
-            os.environ["MUJOCO_GL"] = "disable"
-
-
-def _rendered(env: gym.Env) -> Any:
-    try:
-        return env.render()
-    except gym.error.DependencyNotInstalled as error:
-        raise InputError(
-            f"Drawing needs pygame. Install it: {install_command('render')}"
-        ) from error
-    except Exception as error:
-        if not hasattr(env.unwrapped, "mujoco_renderer"):
-            raise
-        raise InputError(
-            "MuJoCo found no OpenGL to draw with. Install OSMesa (on Debian: apt install "
-            "libosmesa6), or set MUJOCO_GL=egl where there is a GPU."
-        ) from error
+    with rendering.opened(env) as opened:
+        camera = rendering.Camera(opened)
+        yield Environment(opened), lambda _: camera.frame(), opened.metadata.get("render_fps") or 30
 
 
 def _small(picture: np.ndarray) -> Image.Image:
     """A byte a pixel, since every frame is held until the film is written."""
-    image = Image.fromarray(np.asarray(picture, np.uint8)).convert("RGB")
+    image = Image.fromarray(picture)
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     return image.quantize(method=Image.Quantize.FASTOCTREE)

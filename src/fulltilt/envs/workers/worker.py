@@ -79,8 +79,7 @@ class Worker:
                 env.close()
 
     def _step(self, simulators: Simulators) -> bool:
-        # An environment may keep the action that it is given.
-        board, outcome = self.board, simulators.step(self.board.action.copy())
+        board, outcome = self.board, simulators.step(self.board.action)
         for stored, part in zip(board.observation, outcome.observation, strict=True):
             stored[:] = part
         board.reward[:], board.terminated[:], board.truncated[:] = outcome[1:4]

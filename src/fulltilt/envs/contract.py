@@ -1,0 +1,155 @@
+"""Checks that an environment keeps Gymnasium's contract for `reset` and `step`.
+
+Training, evaluation, `collect` and `watch` all reach a Gymnasium environment through the functions
+here, in the main process and in workers.
+"""
+
+import reprlib
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec, Parts
+
+_CONTRACTS = {
+    "reset": "Define it as reset(self, *, seed=None, options=None), returning (observation, info).",
+    "step": (
+        "Return (observation, reward, terminated, truncated, info). In place of the old `done`, "
+        "`terminated` is for a real ending and `truncated` for a time limit."
+    ),
+}
+
+
+def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Any, **arguments: Any) -> None:
+    """Reset a single or a vector environment, and copy its observation into `rows` of `into`."""
+    try:
+        result = env.reset(**arguments)
+    except (TypeError, ValueError) as error:
+        _explain_old_interface(env, "reset", error)
+        raise
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise _broken(env, "reset", f"returned {_described(result)}")
+    try:
+        receive(spec, result[0], into, rows)
+    except InputError as error:
+        # An observation with two entries looks like a pair until the second one is examined.
+        if isinstance(result[1], Mapping | list | None):
+            raise
+        raise _broken(env, "reset", "returned an observation and no info") from error
+
+
+def step(env: Any, action: Any) -> Any:
+    """The five values of a single or a vector environment's step."""
+    try:
+        result = env.step(action)
+    except (TypeError, ValueError) as error:
+        _explain_old_interface(env, "step", error)
+        raise
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise _broken(env, "step", f"returned {_described(result)}")
+    return result
+
+
+def receive(spec: ObservationSpec, observation: Any, into: Parts, rows: Any) -> None:
+    """Copy an observation into `rows` of `into`. Environments may reuse their own arrays."""
+    try:
+        values = [np.asarray(value) for value in spec.split(observation)]
+        for stored, value in zip(into, values, strict=True):
+            if value.size != stored[rows].size:
+                raise ValueError(f"its shape is {value.shape}")
+            if value.dtype.kind == "c":
+                raise ValueError("it is complex")
+            # A cast that loses something is reported below.
+            with np.errstate(invalid="ignore", over="ignore"):
+                stored[rows] = value
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        raise InputError(
+            f"The environment returned an observation that does not fit its space, {spec}: "
+            f"{error}. Correct its observation_space."
+        ) from error
+    for part, stored, value in zip(spec.parts, into, values, strict=True):
+        if part.kind != "real" and value.dtype != stored.dtype:
+            changed = stored[rows].ravel() != value.ravel()
+            if changed.any():
+                example = str(value.ravel()[changed.argmax()])
+                raise unrepresentable("The environment", part.name, part.kind, example)
+
+
+def unrepresentable(env: str, field: str, kind: str, example: str) -> InputError:
+    """The error for a value that would change if it were stored as its space declares."""
+    declared = {"pixels": "uint8, from 0 to 255", "binary": "0 or 1"}.get(kind, "whole numbers")
+    return InputError(
+        f"{env} returned {example} in its {field}, whose space holds only {declared}. If a wrapper "
+        "scales or shifts observations, remove it, or set its observation_space to a float32 Box."
+    )
+
+
+def rewards(env: Any, value: Any, count: int) -> np.ndarray:
+    """One number for each of `count` copies."""
+    if (numbers := _numbers(value, count)) is None:
+        raise InputError(
+            f"{_name(env)}.step returned {reprlib.repr(value)} as the reward. Return one number"
+            f"{_for_each(count)}. If there are several objectives, add them up with weights."
+        )
+    return numbers
+
+
+def flags(env: Any, name: str, value: Any, count: int) -> np.ndarray:
+    """`terminated` or `truncated`, as one boolean for each of `count` copies. None is False."""
+    numbers = _numbers(False if value is None else value, count)
+    if numbers is None or not ((numbers == 0) | (numbers == 1)).all():
+        raise InputError(
+            f"{_name(env)}.step returned {reprlib.repr(value)} as `{name}`. Return True or False"
+            f"{_for_each(count)}, in the order (observation, reward, terminated, truncated, info)."
+        )
+    return numbers == 1
+
+
+def _numbers(value: Any, count: int) -> np.ndarray | None:
+    try:
+        if value is None or np.iscomplexobj(value):
+            return None
+        with np.errstate(over="ignore"):
+            return np.array(value, np.float32).reshape(count)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
+    """Raise an InputError if the call's arguments did not fit, or a wrapper could not unpack.
+
+    An error from inside the environment's own code is left as it is, with its traceback.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    caller = frame.f_locals.get("self")
+    between_layers = frame.f_globals is globals() or (
+        frame.f_code.co_name == method
+        and isinstance(caller, gym.Wrapper | gym.vector.VectorWrapper)
+    )
+    text = str(error)
+    if between_layers and "unpack" in text:
+        raise _broken(env, method, f"returned the wrong number of values ({text})") from error
+    if between_layers and f"{method}()" in text and "argument" in text:
+        raise _broken(env, method, f"does not take Gymnasium's arguments ({text})") from error
+
+
+def _broken(env: Any, method: str, fault: str) -> InputError:
+    return InputError(f"{_name(env)}.{method} {fault}. {_CONTRACTS[method]}")
+
+
+def _name(env: Any) -> str:
+    return type(env.unwrapped).__name__
+
+
+def _described(result: Any) -> str:
+    if isinstance(result, tuple | list):
+        return f"{len(result)} values"
+    return "nothing" if result is None else f"a single {type(result).__name__}"
+
+
+def _for_each(count: int) -> str:
+    return f" for each of the {count} copies" if count > 1 else ""

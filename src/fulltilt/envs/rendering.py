@@ -1,0 +1,132 @@
+"""Getting RGB frames out of a Gymnasium environment, with no display."""
+
+import contextlib
+import ctypes.util
+import os
+import reprlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.extras import install_command
+from fulltilt.envs import registry
+
+_REMEDY = (
+    "Give a single Gymnasium environment with render_mode='rgb_array', whose render() returns a "
+    "uint8 array of shape (height, width, 3)."
+)
+_CHANNELS = (1, 3, 4)
+
+
+@contextlib.contextmanager
+def opened(source: Any) -> Iterator[gym.Env]:
+    """The environment of an id, a function or an object, ready to draw. An object stays open."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_offscreen())
+        env = source
+        if not isinstance(source, gym.Env):
+            env = (
+                _made(source) if isinstance(source, str) else source() if callable(source) else env
+            )
+            if isinstance(env, gym.Env):
+                stack.callback(env.close)
+        if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
+            raise InputError(f"The environment draws no pictures. {_REMEDY}")
+        yield env
+
+
+def _made(env_id: str) -> gym.Env:
+    try:
+        return registry.make(env_id, render_mode="rgb_array")
+    except InputError as error:
+        if "render_mode" not in str(error):
+            raise
+        # Its class takes no such argument, and may have the mode fixed.
+        return registry.make(env_id)
+
+
+@contextlib.contextmanager
+def _offscreen() -> Iterator[None]:
+    """Choose drivers that need no display."""
+    before = {name: os.environ.get(name) for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER")}
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    headless = sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
+    # SDL's "dummy" driver needs no display either, but highway-env takes it as "draw nothing".
+    if before["SDL_VIDEODRIVER"] == "dummy" or (headless and not before["SDL_VIDEODRIVER"]):
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"
+    if headless and "MUJOCO_GL" not in os.environ:
+        libraries = {"osmesa": "OSMesa", "egl": "EGL"}
+        found = (name for name, library in libraries.items() if ctypes.util.find_library(library))
+        os.environ["MUJOCO_GL"] = next(found, "disable")
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+class Camera:
+    """Takes an environment's frames as uint8 arrays of shape (height, width, 3)."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self._env, self._name = env, f"{type(env.unwrapped).__name__}.render"
+        self._shape: tuple[int, ...] | None = None
+        # Whether white is 1 or 255. The first frame that is not black decides.
+        self._white: int | None = None
+
+    def frame(self) -> np.ndarray:
+        frame = self._with_channels_last(self._rendered())
+        if frame.shape != (shape := self._shape or frame.shape):
+            raise self._refusal(f"a frame of shape {frame.shape} after one of shape {shape}")
+        self._shape, low, high = shape, frame.min(), frame.max()
+        if self._white is None and high > 0:
+            # Interpolation can overshoot 1 by a little.
+            self._white = 1 if frame.dtype.kind in "bf" and high < 1.5 else 255
+        white = self._white or 1
+        if not -0.01 * white <= low <= high <= (1.5 if white == 1 else 255.5):
+            raise self._refusal(f"values from {low} to {high}, where 0 to {white} was expected")
+        if frame.dtype != np.uint8:
+            frame = np.rint(frame * (255 / white)).clip(0, 255).astype(np.uint8)
+        return np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame[..., :3]
+
+    def _with_channels_last(self, rendered: Any) -> np.ndarray:
+        try:
+            frame = np.asarray(rendered)
+        except ValueError as error:
+            raise self._refusal(reprlib.repr(rendered)) from error
+        if frame.dtype.kind not in "biuf" or frame.size == 0:
+            raise self._refusal(reprlib.repr(rendered))
+        if frame.ndim == 2:
+            return frame[..., None]
+        if frame.ndim == 3 and frame.shape[2] in _CHANNELS:
+            return frame
+        if frame.ndim == 3 and frame.shape[0] in _CHANNELS:
+            return frame.transpose(1, 2, 0)
+        raise self._refusal(f"an array of shape {frame.shape}")
+
+    def _rendered(self) -> Any:
+        try:
+            return self._env.render()
+        except gym.error.DependencyNotInstalled as error:
+            raise InputError(
+                f"Drawing needs pygame. Install it: {install_command('render')}"
+            ) from error
+        except NotImplementedError as error:
+            raise InputError(f"{self._name} is not implemented. {_REMEDY}") from error
+        except Exception as error:
+            if not hasattr(self._env.unwrapped, "mujoco_renderer"):
+                raise
+            raise InputError(
+                "MuJoCo found no OpenGL to draw with. Install OSMesa (on Debian: apt install "
+                "libosmesa6), or set MUJOCO_GL=egl where there is a GPU."
+            ) from error
+
+    def _refusal(self, returned: str) -> InputError:
+        return InputError(f"{self._name} returned {returned}. {_REMEDY}")
