@@ -71,8 +71,9 @@ def _graph(policy: Policy) -> "Graph":
         inputs.append(graph.input(name, shape, np.int64 if part.kind == "discrete" else part.dtype))
         faults += _invalid_counts(graph, name, part)
     action, dtype = graph.call(act, inputs), np.float32 if spec.kind == "continuous" else np.int64
-    action, dtype = _labelled(graph, action, spec, dtype)
-    graph.output("action", _failing_if_any(graph, faults, action), dtype, spec.shape)
+    # The check comes before the labels, because ONNX Runtime gathers rows of text wrongly.
+    action = _failing_if_any(graph, faults, action)
+    graph.output("action", *_labelled(graph, action, spec, dtype), spec.shape)
     return graph
 
 
