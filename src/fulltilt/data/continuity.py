@@ -17,7 +17,8 @@ def jumps(observations: np.ndarray, next_observations: np.ndarray) -> np.ndarray
     return differ
 
 
-def cut_at_jumps(log: Log) -> Log:
+def cut_at_jumps(log: Log, *, are_resets: bool = True) -> Log:
+    """Where identifiers show that an episode goes on, a jump is not a reset but missing rows."""
     seen, following, rows = log.observations, log.next_observations, len(log.rewards)
     comparable = isinstance(seen, np.ndarray) and isinstance(following, np.ndarray)
     if not comparable or seen.shape != following.shape or len(seen) != rows:
@@ -29,6 +30,8 @@ def cut_at_jumps(log: Log) -> Log:
     unmarked &= ~arrays.flags("terminations", log.terminations, rows)
     if unmarked.any():
         log.truncations = ended | unmarked
+        if not are_resets:
+            log.cuts = unmarked if log.cuts is None else log.cuts | unmarked
         log.notes.append(
             f"Cut episodes at {unmarked.sum():,} steps whose next observation is not the following "
             "row's: a reset, missing rows, or rows out of order."

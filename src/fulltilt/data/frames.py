@@ -47,7 +47,7 @@ def column(value: Any, name: Any) -> np.ndarray:
 def plain_array(value: Any) -> np.ndarray:
     """Like `np.asarray`, but a masked value is NaN, and cells that hold lists are stacked."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        return value.astype(np.float64).filled(np.nan)
+        return np.where(np.ma.getmaskarray(value), np.nan, value.data)
     array = np.asarray(value)
     return np.array(array.tolist()) if array.dtype == object else array
 

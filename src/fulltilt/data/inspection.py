@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt.data import continuity, episodes, roles
+from fulltilt.data import continuity, episodes, last_rewards, roles
 from fulltilt.data.dataset import Dataset
+from fulltilt.data.reading import written
 from fulltilt.data.statistics import moments
 
 _QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}
@@ -93,17 +94,35 @@ def _about_observations(data: Dataset) -> Iterator[str]:
         low, middle, high = np.quantile(sample, [0.1, 0.5, 0.9], axis=0)
         far = (high > low) & (np.abs(sample - middle).max(0) > _FAR * (high - low))
         if far.any():
-            yield (
-                f"Values far outside the rest will upset the scaling of "
-                f"{roles.listed(names[far].tolist())}. If they mean no reading, name them with "
-                "--missing, and add --skip-bad-rows."
+            warning = (
+                "Values far outside the rest will upset the scaling of "
+                f"{roles.listed(names[far].tolist())}. If they mean no reading, "
             )
+            farthest = sample[np.abs(sample - middle).argmax(0), np.arange(part.size)]
+            if _is_table(data):
+                # The same number may be a real reward or action, so it is named for its column.
+                owners = np.array([name for name, width in spec.columns for _ in range(width)])[far]
+                pairs = zip(owners, farthest[far].astype(np.float32), strict=True)
+                values = [f"{name}={value!s}".removesuffix(".0") for name, value in pairs]
+                flag = written("missing", *data.reading.get("missing", ()), *values)
+                yield f"{warning}say so with {flag}."
+            else:
+                yield f"{warning}correct them, or remove their episodes."
         copies = (sample == data.rewards[::every, None]).all(0) & ~constant
         if copies.any() and spec.columns:
             yield (
                 f"{roles.listed(names[copies].tolist())} equals the reward, which a policy cannot "
-                "know before it acts. Leave it out with --ignore-columns."
+                f"know before it acts. Leave it out{_with_ignore_columns(data)}."
             )
+
+
+def _is_table(data: Dataset) -> bool:
+    return bool(data.observation_spec.columns) and data.format != "arrays"
+
+
+def _with_ignore_columns(data: Dataset) -> str:
+    """Only tables and .npz files take the flag."""
+    return " with --ignore-columns" if _is_table(data) or data.format == "npz" else ""
 
 
 def _about_actions(data: Dataset) -> Iterator[str]:
@@ -133,9 +152,11 @@ def _about_actions(data: Dataset) -> Iterator[str]:
 
 def _about_endings(data: Dataset) -> Iterator[str]:
     sizes = episodes.lengths(data._ended)
-    suspect = np.count_nonzero(episodes.at_time_limit(data._ended) & data.terminations)
-    at_next_length = np.count_nonzero(sizes == sizes.max() - 1)
-    if suspect > 2 * at_next_length and suspect > 1:
+    suspects = episodes.at_time_limit(data._ended, episodes.times(data._ended)) & data.terminations
+    suspect, at_next_length = suspects.sum(), np.count_nonzero(sizes == sizes.max() - 1)
+    # A last reward that stands out is an outcome, which a truncation would drop.
+    has_outcomes = last_rewards.are_outcomes(data.rewards[suspects], data.rewards[~data._ended])
+    if suspect > max(2 * at_next_length, 1) and not has_outcomes:
         yield (
             f"{suspect:,} episodes terminate at the greatest length, {sizes.max():,} steps. "
             "If that is a time limit, values will be too low near it: use --endings by-length."
@@ -154,7 +175,7 @@ def _about_endings(data: Dataset) -> Iterator[str]:
         ):
             yield (
                 "Each truncated episode leads to the next one's first observation. If there was a "
-                "reset between them, leave the next observations out with --ignore-columns."
+                f"reset between them, leave the next observations out{_with_ignore_columns(data)}."
             )
 
 

@@ -31,6 +31,12 @@ class Log:
     action_spec: ActionSpec | None = None
     # Whether `terminations` may mark time limits too.
     mixed_endings: bool = False
+    # Whether the log has no flags at all, so that every ending was taken for a truncation.
+    unmarked_endings: bool = False
+    # The truncations at which rows are missing. The episode went on, so these never terminate.
+    cuts: np.ndarray | None = None
+    # For each row, the steps of its episode that came before the last cut, or were skipped.
+    earlier_steps: np.ndarray | None = None
     # Every guess that was made.
     notes: list[str] = field(default_factory=list)
     # Signs that the rows do not mean what they were taken to mean.

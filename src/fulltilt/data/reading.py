@@ -1,6 +1,7 @@
 """What a user can say about how to read a file. All of it is optional."""
 
 import math
+import shlex
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -59,7 +60,9 @@ class Reading:
         False
     )
     decimal: Annotated[Literal["auto", "point", "comma"], Setting("A CSV's decimal mark.")] = "auto"
-    missing: Annotated[Names, Setting("Values that mean no reading, such as -9999.")] = ()
+    missing: Annotated[
+        Names, Setting("Values that mean no reading: -9999, or temp=-1 for one column.")
+    ] = ()
     skip_bad_rows: Annotated[
         bool, Setting("Cut the episode at a row with an unusable cell, and go on.")
     ] = False
@@ -82,6 +85,21 @@ class Reading:
         values = {field: getattr(self, field.name) for field in fields(Reading)}
         return {field.name: value for field, value in values.items() if value != field.default}
 
+    def ignoring(self, *names: str) -> str:
+        """The flag that leaves these columns out, as well as those that are left out already."""
+        return written("ignore_columns", *self.ignore_columns, *names)
+
+    def missing_in(self, column: str) -> list[str]:
+        """The values that mean no reading in this column."""
+        pairs = (text.rpartition("=") for text in self.missing)
+        own = [value for name, _, value in pairs if name.casefold() == column.casefold()]
+        return [*self.missing, *own]
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def written(name: str, *values: str) -> str:
+    """A flag with its values, as they are typed in a shell."""
+    return shlex.join([flag(name), *values])

@@ -13,7 +13,7 @@ import numpy as np
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.data.reading import Reading, flag
 
-Content = Literal["number", "list", "text", "empty"]
+Content = Literal["number", "list", "text", "empty", "row number"]
 
 _OBSERVATION = r"(obs|observations?|states?|features?)(_.+|\d+)?|[so]_?\d+"
 # What turns the name of a column into that of its value after the step.
@@ -40,11 +40,22 @@ _USUAL = {
     "action": [r"(actions?|act)(?!_(dist|mask|prob|log))(_.+|\d+)?|[au](_?\d+)?"],
 }
 _SEVERAL = ("observation", "next_observation", "action", "episode")
+_ROW_NUMBER = (
+    r"|unnamed.*|index|idx|level_0|index_level_\d+|row(_?(id|idx|index|n[or]|num|number|names?))?"
+)
 # What would tell a policy which row it is on, or how things turned out.
 _LEAKS = (
-    r"|unnamed.*|index|idx|row|level_0|(.*_)?(id|uuid|name|date|timestamp)|(prev|next|episode)_.*"
+    rf"{_ROW_NUMBER}|(.*_)?(id|uuid|name|date|timestamp)|(prev|next|episode)_.*"
     r"|(.*_)?(returns?|outcomes?|rewards?|probs?|advantages?|rtg)(_.*)?|value_targets|vf_preds"
-    r"|q_values|weights|infos?(_.*)?|action_.*|mask|lengths|type"
+    r"|q_values|weights|infos?(_.*)?|action_.*|mask|lengths|type|rews?"
+    r"|(is_?)?(terminateds?|terminations?|truncateds?|truncations?|dones?)"
+)
+# Words in the name of a column that may give the order of the rows, though it is no usual one.
+_ELAPSED = r"(.*_)?(elapsed|since|offset|epoch|timestamp|charttime|ts)(_.*)?"
+_TIME = (
+    r".*(time|date|stamp).*|(.*_)?(t|(second|sec|minute|min|hour|hr|day|week|month|quarter|year"
+    r"|step|tick|period|round|turn|cycle|visit|bloc|block|seq|sequence|order|frame|stage"
+    r"|iter|iteration)s?)(_.*)?"
 )
 
 
@@ -63,6 +74,8 @@ class Roles:
     done: str | None = None
     probability: str | None = None
     log_probability: str | None = None
+    # The columns that have no role, among them those that the user left out.
+    unused: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -75,6 +88,18 @@ def plain(name: str) -> str:
 
 def is_counter(name: str) -> bool:
     return bool(re.fullmatch(_USUAL["order"][0], plain(name)))
+
+
+def names_rows(name: str) -> bool:
+    return bool(re.fullmatch(_ROW_NUMBER, plain(name)))
+
+
+def suggests_time(name: str) -> bool:
+    return bool(re.fullmatch(f"{_TIME}|{_ELAPSED}", plain(name)))
+
+
+def suggests_elapsed_time(name: str) -> bool:
+    return bool(re.fullmatch(_ELAPSED, plain(name)))
 
 
 def familiarity(names: Sequence[str], reading: Reading) -> int:
@@ -91,6 +116,10 @@ def assign(
 ) -> Roles:
     ignored = _named(reading.ignore_columns, names, noun)
     named = {role: _named(_given(reading, role), names, noun) for role in Roles.__annotations__}
+    # A column that is left out by its own name is not observed, even if a pattern takes it in.
+    left_out = {plain(name) for name in reading.ignore_columns if not re.search(r"[*?]", name)}
+    for role in ("observation", "next_observation"):
+        named[role] = [name for name in named[role] if plain(name) not in left_out]
     for name, count in Counter(name for group in named.values() for name in group).items():
         if count > 1 and name not in set(named["observation"]) & set(named["order"]):
             raise InputError(f"{name!r} is given for two roles. Give it for one.")
@@ -110,7 +139,7 @@ def assign(
         if named[given]:
             guessed.pop(other, None)
     if not named["observation"]:
-        guessed["observation"] = _observation(free, content)
+        guessed["observation"] = _observation(free, content, ignored)
     chosen = named | guessed
     for role in ("action", "reward", "observation"):
         if not chosen[role]:
@@ -135,7 +164,7 @@ def assign(
     if unused := [name for name in names if name and name not in used and name not in ignored]:
         notes.append(f"Left out: {listed(unused)}.")
     values: dict[str, Any] = {r: g if r in _SEVERAL else g[0] for r, g in chosen.items() if g}
-    return Roles(**values, notes=notes)
+    return Roles(**values, unused=[name for name in names if name not in used], notes=notes)
 
 
 def endings(
@@ -211,8 +240,11 @@ def _before_next(text: str) -> str | None:
     return shorter if shorter != text else None
 
 
-def _observation(free: dict[str, str], content: Callable[[str], Content]) -> list[str]:
-    texts = set(free.values())
+def _observation(
+    free: dict[str, str], content: Callable[[str], Content], ignored: list[str]
+) -> list[str]:
+    # The next value of a column that was left out is not known before acting either.
+    texts = {*free.values(), *map(plain, ignored)}
     current = {n: text for n, text in free.items() if _before_next(text) not in texts}
     usual = [name for name, text in current.items() if re.fullmatch(_OBSERVATION, text)]
     others = [n for n, text in current.items() if n not in usual and not re.fullmatch(_LEAKS, text)]

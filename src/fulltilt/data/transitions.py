@@ -7,7 +7,7 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part, Parts
-from fulltilt.data import action_specs, arrays, episodes, limits, storage
+from fulltilt.data import action_specs, arrays, episodes, last_rewards, limits, row_numbers, storage
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
 
@@ -24,6 +24,11 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
     seen = arrays.observation_parts("observations", log.observations, spec, rows)
     if log.observation_columns and spec.parts[0].shape == (spec.size,):
         spec = dataclasses.replace(spec, columns=log.observation_columns)
+        log.warnings += [
+            f"Column {name!r} looks like a row number or a timestamp. If it is one, drop it from "
+            "the observations."
+            for name in row_numbers.suspects(spec.columns, seen[0])
+        ]
     if len(log.action_columns) == action_spec.size:
         action_spec = dataclasses.replace(action_spec, columns=log.action_columns)
 
@@ -45,18 +50,42 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
     closed = np.roll(finals, -1)[steps] & (steps < rows - 1)
     terminated = terminated[steps] | (closed & np.roll(terminated, -1)[steps])
     ended, reward = ended[steps] | closed, reward[steps]
+    cuts = np.zeros(len(steps), bool)
+    if log.cuts is not None:
+        cuts = log.cuts[steps + closed] & ~terminated
+    ages = episodes.times(ended) + (0 if log.earlier_steps is None else log.earlier_steps[steps])
+    guessed = terminated if log.mixed_endings else ended & log.unmarked_endings
     if reading.time_limit:
-        ended |= (episodes.times(ended) + 1) % reading.time_limit == 0
-    terminated, guesses = episodes.judged(terminated, ended, reading.endings, log.mixed_endings)
+        ages %= reading.time_limit
+        timed_out = ages == reading.time_limit - 1
+        ended, cuts = ended | timed_out, cuts & ~timed_out
+    terminated, guesses = episodes.judged(
+        terminated, ended & ~cuts, ages, reading.endings, log.mixed_endings
+    )
+    if cuts.any() and reading.endings in ("terminated", "by-length"):
+        guesses.append(f"The {cuts.sum():,} cuts at missing rows stay truncations.")
     returns = episodes.returns(reward, ended)
+    known = closed | ~ended | (log.next_observations is not None)
+    truncated = ended & ~terminated & ~cuts
+    warnings = list(log.warnings)
+    # The endings whose kind neither the log nor the user has stated.
+    guessed = guessed & truncated & (reading.endings == "auto")
+    for chosen_steps, is_guess in ((guessed, True), (truncated & ~guessed, False)):
+        dropped = reward[chosen_steps & ~known]
+        warnings += last_rewards.check_dropped(dropped, reward[~ended], guessed=is_guess)
+    if log.unmarked_endings:
+        warnings += last_rewards.check_kept(reward[guessed & known], reward[~ended])
 
     if log.next_observations is None:
-        known = closed | ~ended
         kept = known | terminated
         if not kept.any():
+            remedy = "mark them as terminations"
+            if log.format != "arrays":
+                remedy = "use --endings terminated"
             raise InputError(
                 "every episode is one step long and truncated, so no step has a known result. "
-                "Give next_observations, or --endings terminated if each step stands alone."
+                "Give next_observations"
+                + ("." if cuts.any() else f" or, if each step stands alone, {remedy}.")
             )
         if lost := np.count_nonzero(~kept):
             guesses.append(
@@ -97,5 +126,5 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
         "log_probabilities": chances,
         "format": log.format,
         "notes": (*notes, *guesses),
-        "warnings": tuple(log.warnings),
+        "warnings": tuple(warnings),
     }

@@ -1,5 +1,6 @@
 """NumPy's .npz. It has no schema, so arrays are matched by name and layouts told by length."""
 
+import contextlib
 import math
 import tokenize
 import zipfile
@@ -11,7 +12,7 @@ from numpy.lib import format as npy
 from fulltilt.core.errors import InputError
 from fulltilt.data import arrays, continuity, roles, storage
 from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.reading import Reading, flag
 
 
 def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
@@ -47,7 +48,19 @@ def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
     if sum(n > 1 for n in columns["rewards"].shape) > 1:
         padding = get(extras.get("mask") or extras.get("lengths") or extras.get("episode_lengths"))
         columns, cuts = _flattened(columns, padding, reading)
-    return continuity.cut_at_jumps(_log(columns, cuts, found.notes))
+    log = _log(columns, cuts, found.notes)
+    if (clock := found.order or found.time) and log.finals is None and cuts is None:
+        # Times may be stored as dates or text, which are passed over like any unused array.
+        with contextlib.suppress(InputError):
+            times = arrays.column(clock, get(clock), len(log.rewards))
+            if falls := np.count_nonzero((times[1:] < times[:-1]) & ~log.truncations[:-1]):
+                log.warnings.append(
+                    f"{clock} goes back at {falls:,} places within episodes, and arrays are read "
+                    "in their own order. Save them as a table, whose rows are sorted and split."
+                )
+    for name in sorted(reading.given().keys() & {"missing", "skip_bad_rows"}):
+        log.warnings.append(f"{flag(name)} is for tables, and has no effect on these arrays.")
+    return continuity.cut_at_jumps(log)
 
 
 def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> Log:
@@ -73,6 +86,7 @@ def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> 
         terminations=terminations,
         truncations=ended,
         mixed_endings=mixed,
+        unmarked_endings=terminated is None and truncated is None and done is None,
         notes=notes,
         **{k: columns[k] for k in ("observations", "next_observations", "actions")},
         log_probabilities=columns["log_probabilities"],

@@ -1,6 +1,7 @@
 """From cells, as text or as Arrow stores them, to numbers. An empty cell becomes NaN."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -27,7 +28,7 @@ def is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def content(sample: pa.Array, words: str = f"{_TRUE}|{_FALSE}") -> Content:
+def content(sample: pa.Array, truths: str = f"{_TRUE}|{_FALSE}") -> Content:
     """What most cells hold. It is lenient, so that a bad cell is refused and not passed over."""
     kind = sample.type
     if sample.null_count == len(sample):
@@ -45,13 +46,46 @@ def content(sample: pa.Array, words: str = f"{_TRUE}|{_FALSE}") -> Content:
     trimmed = pc.utf8_trim_whitespace(sample.cast(pa.string()).drop_null())
     texts = trimmed.filter(pc.invert(pc.is_in(pc.utf8_lower(trimmed), pa.array(NOTHING))))
     texts = texts[:200].to_pylist()
-    number = rf"(?!{_DATE_OR_TIME})({_MEANT_AS_NUMBER}|{words})$"
+    number = rf"(?!{_DATE_OR_TIME})({_MEANT_AS_NUMBER}|{truths})$"
     if not texts:
         return "empty"
     if 2 * sum(bool(re.match(_LIST, text)) for text in texts) > len(texts):
         return "list"
     numbers = sum(bool(re.match(number, text, re.IGNORECASE)) for text in texts)
     return "number" if 2 * numbers >= len(texts) else "text"
+
+
+def holds_times(sample: pa.Array) -> bool:
+    if not is_text(sample):
+        return bool(pa.types.is_temporal(sample.type))
+    texts = [text.strip() for text in sample[:200].to_pylist() if text and text.strip()]
+    pattern = rf"{_DATE_OR_TIME}|\d+[ -][A-Za-z]{{3}}[ -]\d{{4}}|[A-Za-z]{{3}} \d+, \d{{4}}"
+    return 2 * sum(bool(re.match(pattern, text)) for text in texts) > len(texts)
+
+
+def words(column: pa.Array) -> Counter[str]:
+    """How often each text occurs, in lower case."""
+    counts = pc.value_counts(pc.utf8_lower(pc.utf8_trim_whitespace(column.cast(pa.string()))))
+    texts, numbers = (field.to_pylist() for field in counts.flatten())
+    return Counter({text: n for text, n in zip(texts, numbers, strict=True) if text})
+
+
+def category(counts: Counter[str], missing: Iterable[str]) -> str | None:
+    """A word that shows a column to hold categories, and not truth values with a stray bad cell.
+
+    F is false among T and F, but not among F and M.
+    """
+    nothing = {*NOTHING, "none", *(text.lower() for text in missing)}
+    kinds = {"true": _TRUE, "false": _FALSE, "number": _MEANT_AS_NUMBER}
+    totals, others = Counter[str](), Counter[str]()
+    for text, count in counts.items():
+        if text not in nothing:
+            kind = next((kind for kind, form in kinds.items() if re.fullmatch(form, text)), None)
+            (totals if kind else others)[kind or text] += count
+    is_flag = totals["true"] and totals["false"] and others.total() <= 0.05 * totals.total()
+    if is_flag or others.total() <= totals["number"]:
+        return None
+    return others.most_common(1)[0][0]
 
 
 def is_plain(sample: pa.Array, decimal: str | None) -> bool:
@@ -85,15 +119,23 @@ def decimal_mark(samples: Iterable[pa.Array], reading: Reading, separator: str) 
 
 
 class Cells:
-    """Reads the columns of one batch, and refuses a bad cell by its row and column."""
+    """Reads the columns of one batch. A bad cell becomes NaN.
 
-    def __init__(self, place: Callable[[int], str], decimal: str | None, reading: Reading) -> None:
-        self._place, self._decimal, self._reading = place, decimal, reading
-        self._nothing = pa.array([*NOTHING, "none", *(x.lower() for x in reading.missing)])
-        self._sentinels = [float(x) for x in reading.missing if re.match(_NUMBER, x)]
+    The first bad cell of each column is described in `faults`. What to do about it depends on the
+    rest of the table, so it is not refused here.
+    """
+
+    def __init__(
+        self,
+        place: Callable[[int], str],
+        decimal: str | None,
+        reading: Reading,
+        faults: dict[str, str],
+    ) -> None:
+        self._place, self._decimal, self._reading, self._faults = place, decimal, reading, faults
 
     def numbers(self, name: str, column: pa.Array) -> np.ndarray:
-        if column.type == pa.float64() and not column.null_count and not self._sentinels:
+        if column.type == pa.float64() and not column.null_count and not self._reading.missing:
             values = column.to_numpy()
             # The quickest proof that every value is finite in float32.
             if np.einsum("i,i->", values, values) < _LARGEST:
@@ -102,16 +144,16 @@ class Cells:
             is_text(column) and content(column[:9]) == "list"
         ):
             return self.lists(name, column, 1)[:, 0]
-        values, bad = self._parse(column, self._decimal)
+        values, bad = self._parse(name, column, self._decimal)
         return self._checked(name, column, values, bad)
 
     def lists(self, name: str, column: pa.Array, width: int) -> np.ndarray:
         flat, lengths = self._items(name, column)
-        values, bad = self._parse(flat, None)
+        values, bad = self._parse(name, flat, None)
         fits = lengths == width
         if not fits.all():
             wrong = ~fits & (lengths > 0)
-            self._refuse(
+            self._record(
                 name, column, wrong, f"which is not a list of {width} numbers, as others are"
             )
             kept = np.repeat(fits, lengths)
@@ -150,7 +192,9 @@ class Cells:
         column = pc.utf8_trim_whitespace(pc.replace_substring_regex(column, wrappers, " "))
         return pc.ascii_split_whitespace(pc.if_else(pc.equal(column, ""), None, column))
 
-    def _parse(self, column: pa.Array, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
+    def _parse(
+        self, name: str, column: pa.Array, decimal: str | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The values, and which cells are neither empty nor a number."""
         if not is_text(column):
             if content(column) == "text":
@@ -162,9 +206,10 @@ class Cells:
         text = pc.replace_substring(
             pc.utf8_lower(pc.utf8_trim_whitespace(encoded.dictionary)), _MINUS, "-"
         )
-        empty = pc.is_in(text, self._nothing)
-        for words, digit in ((_TRUE, "1"), (_FALSE, "0")):
-            text = pc.replace_substring_regex(text, f"^({words})$", digit)
+        missing = (x.lower() for x in self._reading.missing_in(name))
+        empty = pc.is_in(text, pa.array([*NOTHING, "none", *missing]))
+        for truth, digit in ((_TRUE, "1"), (_FALSE, "0")):
+            text = pc.replace_substring_regex(text, f"^({truth})$", digit)
         group = {".": ",", ",": ".", None: ""}[decimal] + "' \xa0\u202f"
         grouped = pc.match_substring_regex(
             text, rf"^[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal or '.'}]\d*)?$"
@@ -184,29 +229,18 @@ class Cells:
         if bad.any() or huge.any():
             mark = f" with the decimal mark {self._decimal or '.'!r}" * is_text(column)
             for cells, why in ((bad, f"not a number{mark}"), (huge, "not finite in float32")):
-                self._refuse(
+                self._record(
                     name, column, np.any(cells.reshape(len(cells), -1), axis=1), f"which is {why}"
                 )
             values = np.where(huge, np.nan, values)
-        return (
-            np.where(np.isin(values, self._sentinels), np.nan, values)
-            if self._sentinels
-            else values
-        )
+        sentinels = [float(x) for x in self._reading.missing_in(name) if re.match(_NUMBER, x)]
+        return np.where(np.isin(values, sentinels), np.nan, values) if sentinels else values
 
-    def _refuse(self, name: str, column: pa.Array, bad: np.ndarray, reason: str) -> None:
-        if bad.any() and not self._reading.skip_bad_rows:
+    def _record(self, name: str, column: pa.Array, bad: np.ndarray, reason: str) -> None:
+        if bad.any() and name not in self._faults:
             row = int(bad.argmax())
-            raise bad_cell(
-                self._place(row), name, f"holds {str(column[row].as_py())[:60]!r}, {reason}"
-            )
-
-
-def bad_cell(place: str, name: str, problem: str) -> InputError:
-    return InputError(
-        f"{place}, column {name!r} {problem}. Correct it, cut episodes at such rows with "
-        "--skip-bad-rows, or leave the column out with --ignore-columns."
-    )
+            held = str(column[row].as_py())[:60]
+            self._faults[name] = f"{self._place(row)}, column {name!r} holds {held!r}, {reason}"
 
 
 def _spread(values: np.ndarray, rows: np.ndarray, width: int, fill: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """CSV as people save it. Arrow parses each slab, and Python's own reader any that Arrow cannot."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -32,6 +33,9 @@ class CsvTable:
         limits.require(len(names), limits.COLUMNS, "columns", "Put vectors in cells, as lists.")
         if not any(re.search(r"[^\W\deE]", name) for name in names):
             raise InputError("it has no header. Add a first row that names the columns.")
+        if self._separator == " " and names[0] == "#":
+            # NumPy's savetxt writes the header as a comment.
+            del names[0]
         self.names, self._header = names, rows[header]
         if any(map(_filled, rows[:header])):
             self.notes.append(f"Took row {header + 1} for the header, and skipped those above.")
@@ -122,11 +126,30 @@ def _has_number(row: list[str]) -> bool:
     return any(re.match(r"[\s\[(+\-\u2212.,]*\d+(?![\d\s]*/)", cell) for cell in row)
 
 
+def _first_rows(head: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    return enumerate(itertools.islice(_rows(head, separator), _HEADER_WITHIN))
+
+
+def _spaced(head: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that could head a table with only spaces between its columns.
+
+    Titles have spaces too, so the next row must have as many cells, and mostly numbers.
+    """
+    # Quotes that are sound between commas may never close between spaces.
+    with contextlib.suppress(InputError):
+        for (index, row), (_, below) in itertools.pairwise(_first_rows(head, " ")):
+            names, values = ([x for x in line if x not in ("", "#")] for line in (row, below))
+            separated = set("".join(names + values)) & set(_SEPARATORS)
+            numbers = sum(_has_number([value]) for value in values)
+            if not separated and len(names) == len(values) <= 2 * numbers:
+                yield index, row
+
+
 def _find_header(head: str, reading: Reading) -> tuple[str, int]:
     """The separator and the row that give the most familiar names or, failing that, cells."""
     best = (0, 0, 0, "")
-    for separator in _SEPARATORS:
-        for index, row in enumerate(itertools.islice(_rows(head, separator), _HEADER_WITHIN)):
+    for separator in _SEPARATORS + " ":
+        for index, row in _spaced(head) if separator == " " else _first_rows(head, separator):
             names = [cell.strip() for cell in row[: limits.COLUMNS] if cell.strip()]
             words = [name for name in names if not _has_number([name])]
             if len(names) > 1:
@@ -135,6 +158,7 @@ def _find_header(head: str, reading: Reading) -> tuple[str, int]:
     if not best[3]:
         raise InputError(
             f"its first {_HEADER_WITHIN} rows hold no header, so it is not a format that fulltilt "
-            "reads. Separate a table's columns with commas, semicolons, tabs or bars."
+            "reads. Separate a table's columns with commas, semicolons, tabs, bars or spaces, "
+            "under a row of names."
         )
     return best[3], -best[2]

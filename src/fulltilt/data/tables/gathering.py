@@ -1,9 +1,10 @@
 """Reading the columns that have a role, batch by batch, into compact arrays."""
 
 import bisect
+import contextlib
 import unicodedata
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -19,13 +20,25 @@ from fulltilt.data.tables.cells import Cells
 from fulltilt.data.tables.table import Batch, Table
 
 _SINGLE = ("reward", "terminated", "truncated", "done", "log_probability", "probability")
+# A column with this many different texts has shown what it holds.
+_MOST_WORDS = 10_000
 
 
 class Gathered:
     """Rows as the files hold them, less the blank ones. NaN stands for an empty cell."""
 
-    def __init__(self, roles: Roles, first: Table, reading: Reading) -> None:
+    def __init__(self, roles: Roles, first: Table, reading: Reading, spare: Sequence[str]) -> None:
+        """The `spare` columns have no role. They are kept as they are, if every file has them."""
         self._reading = reading
+        # For each column that has a bad cell, where the first is and what it holds.
+        self.faults: dict[str, str] = {}
+        self._spare = {name: list[pa.Array]() for name in spare}
+        # Observed columns that begin with words, which may be truth values or categories.
+        self._words = {
+            name: Counter[str]()
+            for name in roles.observation
+            if cells.content(first.sample[name], "$^") in ("text", "empty")
+        }
         groups = {
             role: getattr(roles, role) for role in ("observation", "next_observation", "action")
         }
@@ -38,7 +51,7 @@ class Gathered:
         self._ids = {name: dict[str, int]() for name in (*roles.episode, roles.agent) if name}
         self._clocks = {name: list[pa.Array]() for name in (roles.order, roles.time) if name}
         self._numeric = [n for names in self.groups.values() for n in names if n not in self.labels]
-        reader = Cells(lambda row: "an early row", first.decimal, reading)
+        reader = Cells(lambda row: "an early row", first.decimal, reading, {})
         self.widths = {
             name: reader.width(name, first.sample[name])
             for name in self._numeric
@@ -52,16 +65,20 @@ class Gathered:
         names = list(dict.fromkeys([*self._numeric, *self.labels, *self._ids, *self._clocks]))
         for name in names:
             if name not in table.names:
-                raise InputError(f"it has no column {name!r}, which the first file has. Remove it.")
+                raise InputError(
+                    f"it has no column {name!r}, which the first file has. Give every file the "
+                    "same columns."
+                )
+        self._spare = {name: x for name, x in self._spare.items() if name in table.names}
         plain = [
             name
             for name in (*self._numeric, *self._clocks)
             if cells.is_plain(table.sample[name], table.decimal)
         ]
-        for batch in _read_ahead(table.batches(names, plain)):
+        for batch in _read_ahead(table.batches([*names, *self._spare], plain)):
             batch = _without_blank_rows(batch, names)
             if count := len(batch.columns[names[0]]):
-                self._add(batch, Cells(batch.place, table.decimal, self._reading))
+                self._add(batch, Cells(batch.place, table.decimal, self._reading, self.faults))
                 self._piles["file"].add(np.full(count, number, np.int32))
                 self._places.append((file, batch.place))
                 self._starts.append(self.rows)
@@ -85,13 +102,29 @@ class Gathered:
         return self._piles["file"].whole()
 
     def clock(self, name: str) -> pa.Array:
-        chunks = self._clocks.pop(name)
-        if len({chunk.type for chunk in chunks}) > 1:
-            chunks = [chunk.cast(pa.string()) for chunk in chunks]
-        return pa.concat_arrays(chunks)
+        if name in self.faults:
+            raise InputError(f"{self.faults[name]}. Correct it.")
+        return _joined(self._clocks.pop(name))
+
+    def spare(self) -> dict[str, pa.Array]:
+        found = {}
+        for name, chunks in self._spare.items():
+            # Nothing depends on these columns, so one whose types cannot be joined is passed over.
+            with contextlib.suppress(pa.ArrowException):
+                found[name] = _joined(chunks)
+        return found
+
+    def categories(self) -> dict[str, str]:
+        """The observed columns that turned out to hold text, each with a word from it."""
+        found = {n: cells.category(x, self._reading.missing_in(n)) for n, x in self._words.items()}
+        return {name: word for name, word in found.items() if word}
+
+    def columns_of(self, role: str) -> list[str]:
+        """The name of the column that each of a role's values comes from."""
+        return [name for name in self.groups[role] for _ in range(self.widths.get(name, 1))]
 
     def column_of(self, role: str, value: int) -> str:
-        return [name for name in self.groups[role] for _ in range(self.widths.get(name, 1))][value]
+        return self.columns_of(role)[value]
 
     def place(self, row: int) -> str:
         index = bisect.bisect_right(self._starts, row) - 1
@@ -119,6 +152,17 @@ class Gathered:
             if cells.is_text(column) and cells.content(column[:200], "$^") == "number":
                 column = pa.array(reader.numbers(name, column))
             chunks.append(column)
+        for name, chunks in self._spare.items():
+            chunks.append(batch.columns[name])
+        for name, counts in self._words.items():
+            if cells.is_text(batch.columns[name]) and len(counts) < _MOST_WORDS:
+                counts += cells.words(batch.columns[name])
+
+
+def _joined(chunks: list[pa.Array]) -> pa.Array:
+    if len({chunk.type for chunk in chunks}) > 1:
+        chunks = [chunk.cast(pa.string()) for chunk in chunks]
+    return pa.concat_arrays(chunks)
 
 
 def _read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -163,5 +207,5 @@ def _without_blank_rows(batch: Batch, names: list[str]) -> Batch:
         if not pc.any(blank).as_py():
             return batch
     kept, place = np.flatnonzero(~np.asarray(blank)), batch.place
-    columns = {name: batch.columns[name].take(kept) for name in names}
+    columns = {name: column.take(kept) for name, column in batch.columns.items()}
     return Batch(columns, lambda row: place(int(kept[row])))

@@ -68,5 +68,5 @@ def _parsed(data: bytes, first_line: int) -> Any:
         line, column = getattr(error, "lineno", 1), getattr(error, "colno", 1)
         raise InputError(
             f"row {first_line + line - 1}, column {column} is not valid JSON "
-            f"({getattr(error, 'msg', error)}). Correct or remove that line."
+            f"({getattr(error, 'msg', error)}). Correct that line."
         ) from error

@@ -35,7 +35,7 @@ def read(
         why = "text" if gathered.labels else "not whole" if spec.kind == "continuous" else "whole"
         why += " numbers" * (not gathered.labels)
         notes.append(f"Took {spec}, as they are {why} (--action-kind changes that).")
-    return actions, spec, _log_probabilities(values, actions, idle, spec, gathered, notes)
+    return actions, spec, _log_probabilities(values, actions, idle, spec, gathered, reading, notes)
 
 
 def _with_text(actions: np.ndarray, gathered: Gathered) -> ActionSpec:
@@ -47,7 +47,7 @@ def _with_text(actions: np.ndarray, gathered: Gathered) -> ActionSpec:
             if (taken % 1).any():
                 raise InputError(
                     f"the action has both text and the fractions in {name!r}. It must be all "
-                    "choices or all amounts, so name one kind with --action-columns."
+                    "choices or all amounts, so write it one way."
                 )
             labels.append(taken.astype(int).tolist())
             continue
@@ -87,6 +87,7 @@ def _log_probabilities(
     idle: np.ndarray,
     spec: ActionSpec,
     gathered: Gathered,
+    reading: Reading,
     notes: list[str],
 ) -> np.ndarray | None:
     role = next((role for role in ("log_probability", "probability") if role in values), None)
@@ -109,6 +110,6 @@ def _log_probabilities(
         raise InputError(
             f"{gathered.place(row)}, column {name!r} holds {given[row].squeeze()}, which cannot be "
             f"the {role.replace('_', ' ')} of the action taken. Correct it, or leave the column "
-            "out with --ignore-columns."
+            f"out with {reading.ignoring(name)}."
         )
     return np.where(idle, 0, chosen)

@@ -1,77 +1,172 @@
 """Putting a table's rows in order, and finding the breaks between episodes that no flag marks."""
 
-import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from fulltilt.core.errors import InputError
-from fulltilt.data.tables import cells
+from fulltilt.data.reading import Reading, written
+from fulltilt.data.tables.clocks import DAY, Clock
 
-_DATES = ("", "%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d %b %Y")
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 # A pause this many times the usual step means that rows are missing.
 _GAP = 3
 
 
-class Clock(NamedTuple):
-    name: str
-    values: np.ndarray
-    # A count of steps rises by 1. Only numbers can start again, and dates cannot.
-    counts: bool
-    restarts: bool
+@dataclass
+class Arrangement:
+    """The rows in order. Each other array says, for each place in that order, what follows it."""
 
-
-def clock(name: str, column: pa.Array, counter: bool, place: Callable[[int], str]) -> Clock:
-    if cells.is_text(column):
-        column = _times(name, pc.utf8_trim_whitespace(column.cast(pa.string())), place)
-    dated = pa.types.is_temporal(column.type)
-    if dated:
-        column = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    counts = counter and not dated and not (np.nan_to_num(values) % 1).any()
-    return Clock(name, values, counts, not dated)
+    order: np.ndarray
+    # Whether the next row has the same identifier, and whether it is not the following step.
+    together: np.ndarray
+    breaks: np.ndarray
+    # The breaks at which rows are missing, so that the episode did not end, and how many steps
+    # are missing there, where a count shows it.
+    cuts: np.ndarray
+    missing: np.ndarray
+    # Whether only the file's own order puts the next row after this one.
+    unordered: np.ndarray
+    interleaved: bool
+    clock: Clock | None = None
+    # Why the rows cannot be put in order, if they cannot.
+    problem: str | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def arranged(
-    group: np.ndarray, clocks: list[Clock], notes: list[str]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows in order, and for each place in that order, whether a break follows it."""
+    group: np.ndarray,
+    clocks: list[Clock],
+    marked: np.ndarray,
+    ids: Sequence[str],
+    reading: Reading,
+) -> Arrangement:
+    """`marked` has the rows with an ending flag, and `ids` the columns that `group` comes from."""
     order = np.argsort(group, kind="stable")
-    if (np.diff(group) < 0).any():
-        notes.append("Episodes were interleaved, so the rows of each were brought together.")
-    together = np.diff(group[order]) == 0
+    together = np.append(np.diff(group[order]) == 0, False)
+    found = Arrangement(
+        order,
+        together,
+        breaks=~together,
+        cuts=np.zeros(len(order), bool),
+        missing=np.zeros(len(order), np.int64),
+        unordered=together,
+        interleaved=bool((np.diff(group) < 0).any()),
+    )
+    if found.interleaved:
+        found.notes.append("Episodes were interleaved, so the rows of each were brought together.")
     # A row with a final observation may have no time, and then stays behind the row before it.
-    clocks = [c._replace(values=_filled(c.values, order)) for c in clocks]
-    for current in clocks:
-        if not (np.diff(current.values[order])[together] < 0).any():
+    clocks = [_past_midnight(c._replace(values=_filled(c.values, order)), found) for c in clocks]
+    was_sorted = False
+    for current in clocks.copy():
+        falls = together & (steps_of(current.values, order) < 0)
+        if not falls.any():
             break
         by_time = order[np.lexsort((current.values[order], group[order]))]
-        repeats = (np.diff(current.values[by_time])[together] == 0).any()
-        if not (repeats and current.restarts):
-            notes.append(f"Sorted the rows of each episode by {current.name}.")
-            order = by_time
+        if current.restarts and (steps_of(current.values, by_time)[together] == 0).any():
+            continue
+        if _overlap(falls, marked[order], by_time, found):
             break
-    breaks = ~together
-    for current in clocks[:1]:
-        steps = np.diff(current.values[order])
-        usual = np.median(steps[together]) if together.any() else 0
-        regular = usual > 0 and np.mean(np.abs(steps[together] - usual) <= usual / 2) >= 0.8
-        again = steps <= 0 if current.counts else steps < 0
-        gaps = regular & (steps > (1.5 if current.counts else _GAP) * usual)
-        for found, what in ((again, "starts again"), (gaps, "jumps ahead")):
-            if count := np.count_nonzero(found & together):
-                notes.append(f"Split episodes at {count:,} places where {current.name} {what}.")
-        if ties := np.count_nonzero(together & (steps == 0) & ~again):
-            notes.append(
-                f"{ties:,} rows repeat the {current.name} of the row before, and keep the file's "
-                "order. If they are other units' rows, name the unit with --episode-columns."
+        is_guess = not reading.order_column
+        if (
+            is_guess
+            and flags_close(marked[order], together)
+            and not flags_close(marked[by_time], together)
+        ):
+            clocks = [other for other in clocks if other is not current]
+            found.warnings.append(
+                f"Kept the file's order, as sorting by {current.name} would move the ending flags "
+                "off the last rows of episodes. If it is a reading and not a time, name it among "
+                "the --observation-columns."
             )
-        breaks = breaks | again | gaps
-    return order, np.append(breaks, True)
+            continue
+        found.notes.append(f"Sorted the rows of each episode by {current.name}.")
+        found.order, was_sorted = by_time, True
+        break
+    if clocks:
+        _split(found, clocks[0], marked[found.order], ids, was_sorted=was_sorted)
+    return found
+
+
+def steps_of(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each place in the order, the change to the next one. The last is 0."""
+    ordered = values[order]
+    return np.diff(ordered, append=ordered[-1:])
+
+
+def flags_close(marked: np.ndarray, together: np.ndarray) -> bool:
+    """Whether the ending flags lie on the last rows of their groups, which confirms the order."""
+    telling = marked & (together | np.roll(together, 1))
+    return bool(telling.sum() >= 3 and together[telling].mean() <= 0.1)
+
+
+def _split(
+    found: Arrangement, clock: Clock, marked: np.ndarray, ids: Sequence[str], *, was_sorted: bool
+) -> None:
+    """Adds the breaks at which the clock starts again or jumps ahead."""
+    together, steps = found.together, steps_of(clock.values, found.order)
+    usual = np.median(steps[together]) if together.any() else 0
+    regular = usual > 0 and np.mean(np.abs(steps[together] - usual) <= usual / 2) >= 0.8
+    again = together & (steps <= 0 if clock.counts else steps < 0)
+    gaps = together & regular & (steps > (1.5 if clock.counts else _GAP) * usual)
+    for where, what in ((again, "starts again"), (gaps, "jumps ahead")):
+        if count := np.count_nonzero(where):
+            found.notes.append(f"Split episodes at {count:,} places where {clock.name} {what}.")
+    # A real restart follows an ending flag, or goes back to near the clock's first value.
+    first = clock.values.min() if clock.counts else np.quantile(clock.values, 0.25)
+    stray = again & ~marked & (np.roll(clock.values[found.order], -1) > first)
+    found.clock, found.breaks = clock, found.breaks | again | gaps
+    found.unordered = together & (steps == 0) & ~again
+    # With no identifier, a pause in time is all that separates episodes, so it is an ending.
+    found.cuts = (gaps & bool(ids or clock.counts)) | (stray & (steps == 0))
+    if clock.counts:
+        found.missing[gaps] = np.minimum(np.round(steps[gaps] / usual) - 1, 2**31)
+
+    units = f"{written('episode_columns', *ids)} and the column that tells them apart"
+    leaps = together & ~again & ~gaps & ~marked & (steps > 1) & (clock.counts and not regular)
+    strays, pairs = np.count_nonzero(stray), np.count_nonzero(together)
+    if strays:
+        problem = (
+            f"{clock.name} repeats or goes back in the middle of an episode at {strays:,} places, "
+            "so it cannot put the rows in order. If rows were logged twice, remove the copies. If "
+            f"they belong to different units, use {units}."
+        )
+        if strays >= 3 and strays + np.count_nonzero(leaps) > 0.1 * pairs:
+            found.problem = problem
+        else:
+            found.warnings.append(problem)
+    elif leaps.any():
+        found.warnings.append(
+            f"{clock.name} rises unevenly, so missing rows cannot be found, and each row is taken "
+            "to lead to the next. If it counts steps, restore the rows that are missing."
+        )
+    if ties := np.count_nonzero(found.unordered):
+        (found.warnings if was_sorted else found.notes).append(
+            f"{ties:,} rows repeat the {clock.name} of the row before, and keep the file's order. "
+            f"If they belong to different units, use {units}."
+        )
+
+
+def _overlap(
+    falls: np.ndarray, marked: np.ndarray, by_time: np.ndarray, found: Arrangement
+) -> bool:
+    """Whether the flags mark whole episodes, each in order, which sorting would mix together."""
+    groups = np.cumsum(np.roll(~found.together, 1))
+    if (falls & ~marked).any() or not (np.diff(groups[marked]) == 0).any():
+        return False
+    episode = np.empty(len(by_time), np.int64)
+    episode[found.order] = np.cumsum(np.roll(marked | ~found.together, 1))
+    return bool(np.count_nonzero(np.diff(episode[by_time])) >= episode.max())
+
+
+def _past_midnight(clock: Clock, found: Arrangement) -> Clock:
+    """A time of day that runs on through midnight, as a time that keeps rising."""
+    steps = np.where(found.together, steps_of(clock.values, found.order), 0)
+    if not clock.of_day or (steps % DAY >= DAY / 2).any():
+        return clock
+    values = clock.values.copy()
+    values[found.order] += DAY * np.cumsum(np.roll(steps < 0, 1))
+    return clock._replace(values=values)
 
 
 def _filled(values: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -83,28 +178,3 @@ def _filled(values: np.ndarray, order: np.ndarray) -> np.ndarray:
     filled = np.empty_like(values)
     filled[order] = ordered[last] + missing * (steps[steps > 0].min() if (steps > 0).any() else 1)
     return filled
-
-
-def _times(name: str, text: pa.Array, place: Callable[[int], str]) -> pa.Array:
-    text = pc.if_else(pc.equal(text, ""), None, text)
-    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.timestamp("ns"), pa.float64()):
-        try:
-            return text.cast(kind)
-        except pa.ArrowInvalid:
-            continue
-    first = text.drop_null()[:1]
-    forms = [(date + time).strip() for date, time in itertools.product(_DATES, _TIMES)][1:]
-    fitting = [f for f in forms if pc.strptime(first, f, "s", error_is_null=True).null_count == 0]
-    parsed = [pc.strptime(text, form, "s", error_is_null=True) for form in fitting]
-    whole = [times for times in parsed if times.null_count == text.null_count]
-    remedy = "Write times like 2024-03-01 14:30:00, or use the file's order with --ignore-columns."
-    if not whole:
-        failed = min(parsed, key=lambda x: x.null_count).is_null() if parsed else text.is_valid()
-        row = int(np.argmax(np.asarray(pc.and_(failed, text.is_valid()))))
-        raise InputError(
-            f"{place(row)}, column {name!r} holds {text[row].as_py()[:40]!r}, which is neither a "
-            f"number nor a time like the others. {remedy}"
-        )
-    if len({np.diff(times.drop_null().to_numpy()).tobytes() for times in whole}) > 1:
-        raise InputError(f"does the day or the month come first in column {name!r}? {remedy}")
-    return whole[0]

@@ -1,0 +1,52 @@
+"""Recognising columns that only number the rows, which would tell a policy where it is in a log."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from fulltilt.data import roles
+
+# Fewer rows than this can all differ, or rise, by chance.
+_ENOUGH_ROWS = 20
+_INDEX_NAME = r"(.*_)?(index|idx|row|line|record|serial|nr|no|num|number)"
+# Seconds since 1970 have been above this since 2001.
+_EPOCH_SECONDS = 1e9
+
+
+def numbers_rows(name: str, sample: np.ndarray, *, is_first: bool) -> bool:
+    """Whether the name or the place of a column, and its first values, leave no real doubt."""
+    if len(sample) < _ENOUGH_ROWS or not _distinct_integers(sample):
+        return False
+    counts_up = sample[0] in (0, 1) and bool((np.diff(sample) == 1).all())
+    is_index = is_first and counts_up and not roles.suggests_time(name)
+    return is_index or bool(re.fullmatch(_INDEX_NAME, roles.plain(name)))
+
+
+def suspects(columns: tuple[tuple[str, int], ...], observations: np.ndarray) -> Iterator[str]:
+    """The observed columns that look like row numbers or timestamps, but may be readings."""
+    for name, values in single_columns(columns, observations):
+        if len(values) < _ENOUGH_ROWS:
+            return
+        if roles.suggests_time(name) and values.min() > _EPOCH_SECONDS:
+            yield name
+        elif _distinct_integers(values[:1000]) and _distinct_integers(values):
+            rises = (values[1:] > values[:-1]).all()
+            if rises or np.ptp(values) == len(values) - 1 or roles.names_rows(name):
+                yield name
+
+
+def single_columns(
+    columns: tuple[tuple[str, int], ...], observations: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and the values of each column that is not a list."""
+    start = 0
+    for name, width in columns:
+        if width == 1:
+            yield name, observations[:, start]
+        start += width
+
+
+def _distinct_integers(values: np.ndarray) -> bool:
+    whole = np.isfinite(values).all() and not (values % 1).any()
+    return bool(whole) and len(np.unique(values)) == len(values)

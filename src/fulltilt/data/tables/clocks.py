@@ -1,0 +1,79 @@
+"""Reading a column of steps, times or dates as numbers that can be compared."""
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulltilt.core.errors import InputError
+from fulltilt.data.tables import cells
+
+DAY = 86_400
+_DATES = (
+    *("", "%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y"),
+    *("%d %b %Y", "%d-%b-%Y", "%b %d, %Y"),
+)
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+# The date that strptime gives to a bare time of day, in days since 1970.
+_NO_DATE = -25_567
+
+
+class Clock(NamedTuple):
+    name: str
+    # Times and dates are in seconds.
+    values: np.ndarray
+    # A count of steps rises by 1. Numbers and times of day can start again, and dates cannot.
+    counts: bool
+    restarts: bool
+    of_day: bool = False
+
+
+def clock(name: str, column: pa.Array, counter: bool, place: Callable[[int], str]) -> Clock:
+    if cells.is_text(column):
+        column = _times(name, pc.utf8_trim_whitespace(column.cast(pa.string())), place)
+    kind = column.type
+    if not pa.types.is_temporal(kind):
+        values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return Clock(name, values, counter and not (np.nan_to_num(values) % 1).any(), True)
+    ticks = column.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+    values = ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    # Only dates have no unit: date32 counts days, and date64 milliseconds.
+    values = (
+        values * DAY if kind == pa.date32() else values / _PER_SECOND[getattr(kind, "unit", "ms")]
+    )
+    of_day = pa.types.is_time(kind) or bool((values // DAY == _NO_DATE).any())
+    return Clock(name, values % DAY if of_day else values, False, of_day, of_day)
+
+
+def on_date(time: Clock, date: Clock) -> Clock:
+    """One clock from a column of times of day and a column of dates."""
+    return Clock(f"{date.name} and {time.name}", date.values + time.values, False, False)
+
+
+def _times(name: str, text: pa.Array, place: Callable[[int], str]) -> pa.Array:
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.timestamp("ns"), pa.float64()):
+        try:
+            return text.cast(kind)
+        except pa.ArrowInvalid:
+            continue
+    first = text.drop_null()[:1]
+    forms = [(date + time).strip() for date, time in itertools.product(_DATES, _TIMES)][1:]
+    fitting = [f for f in forms if pc.strptime(first, f, "s", error_is_null=True).null_count == 0]
+    parsed = [pc.strptime(text, form, "s", error_is_null=True) for form in fitting]
+    whole = [times for times in parsed if times.null_count == text.null_count]
+    remedy = "Write times like 2024-03-01 14:30:00."
+    if not whole:
+        failed = min(parsed, key=lambda x: x.null_count).is_null() if parsed else text.is_valid()
+        row = int(np.argmax(np.asarray(pc.and_(failed, text.is_valid()))))
+        raise InputError(
+            f"{place(row)}, column {name!r} holds {text[row].as_py()[:40]!r}, which is neither a "
+            f"number nor a time like the others. {remedy}"
+        )
+    if len({np.diff(times.drop_null().to_numpy()).tobytes() for times in whole}) > 1:
+        raise InputError(f"does the day or the month come first in column {name!r}? {remedy}")
+    return whole[0]

@@ -1,0 +1,205 @@
+"""Checking the order and the episodes of a table against the columns that were given no such role.
+
+A time or an identifier with an unusual name is not used, as that would be a guess about what the
+log means. If it contradicts how the rows were arranged, the user is asked or warned.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fulltilt.core.errors import InputError
+from fulltilt.data import roles
+from fulltilt.data.reading import Reading, written
+from fulltilt.data.tables import cells, clocks
+from fulltilt.data.tables.ordering import Arrangement, flags_close, steps_of
+from fulltilt.data.tables.table import Table
+
+_MOST_COLUMNS = 12
+_UNIT = (
+    r".*(id|uuid)|(.*_)?(patient|subject|person|user|customer|client|account|stay|admission"
+    r"|encounter|case|unit|machine|device|vehicle|store|game|match|trip|trial|rollout|mrn)"
+    r"(_?(name|key|code|no|nr|num|number))?"
+)
+
+
+class Clue(NamedTuple):
+    name: str
+    values: np.ndarray
+    is_date: bool = False
+
+
+def worth_reading(table: Table, found: roles.Roles) -> list[str]:
+    """The columns with no role that may hold the time, the step or the unit."""
+    if found.order and found.episode:
+        return []
+    dates, named, numbers = list[str](), list[str](), list[str]()
+    for name in filter(None, found.unused):
+        sample, is_unit = table.sample[name], not found.episode and _names_unit(name)
+        if cells.holds_times(sample):
+            dates.append(name)
+        elif (content := cells.content(sample)) == "number":
+            (named if is_unit or roles.suggests_time(name) else numbers).append(name)
+        elif is_unit and content == "text":
+            named.append(name)
+    return [*dates, *named, *numbers][:_MOST_COLUMNS]
+
+
+def of_columns(columns: Mapping[str, pa.Array]) -> Iterator[Clue]:
+    """Columns as numbers. Text that is not a time is numbered in the order met."""
+    for name, column in columns.items():
+        is_date = cells.holds_times(column[:200])
+        with contextlib.suppress(InputError, pa.ArrowException):
+            if cells.is_text(column) and not is_date and _names_unit(name):
+                column = column.dictionary_encode().indices
+            yield Clue(name, _comparable(name, column, is_date=is_date), is_date)
+
+
+def check_units(
+    clues: Sequence[Clue], rows: Arrangement, marked: np.ndarray, group: np.ndarray
+) -> Iterator[str]:
+    """For a table with no episode column: whether rows of different units were joined."""
+    joined = ~rows.breaks & ~marked[rows.order]
+    for clue in clues:
+        if not _names_unit(clue.name) or (np.nan_to_num(clue.values) % 1).any():
+            continue
+        units = np.unique(clue.values, return_inverse=True)[1]
+        changes, count = steps_of(units, rows.order) != 0, units.max() + 1
+        if 2 * count > len(units) or not (joined & changes).any():
+            continue
+        in_blocks = np.count_nonzero(np.diff(units)) == count - 1
+        problem = (
+            f"column {clue.name!r} changes within an episode at "
+            f"{np.count_nonzero(joined & changes):,} places. If it tells episodes apart, use "
+            f"{written('episode_columns', clue.name)}."
+        )
+        if rows.clock and changes[rows.together].mean() > 0.2:
+            times = rows.clock.values
+            shared = _repeats(times, group) > 0.2 and not _repeats(times, units)
+            # A count of steps that starts again with each episode is shared, and rightly so.
+            if (in_blocks or shared) and (rows.problem or not rows.clock.counts):
+                raise InputError(problem)
+        flagged = np.bincount(units, marked)
+        if in_blocks or not marked.any() or (flagged == 1).mean() > 0.8:
+            yield f"Rows of different units may have been joined: {problem}"
+            return
+
+
+def check_order(
+    clues: Sequence[Clue], rows: Arrangement, marked: np.ndarray, reading: Reading, *, has_ids: bool
+) -> Iterator[str]:
+    """Whether the rows that no clock has ordered are out of order."""
+    # With no identifier, a time may start again after each ending flag.
+    pairs = rows.unordered & (has_ids | ~marked[rows.order])
+    if np.count_nonzero(pairs) < 3:
+        return
+    confirmed = flags_close(marked[rows.order], rows.together)
+    run = np.cumsum(np.roll(~pairs, 1))
+    doubts = []
+    for clue in sorted(clues, key=lambda x: (not x.is_date, not roles.suggests_time(x.name))):
+        is_time = clue.is_date or roles.suggests_time(clue.name)
+        if not (is_time or roles.names_rows(clue.name) or _is_even(clue, rows, pairs, run, 1000)):
+            continue
+        steps = steps_of(clue.values, rows.order)[pairs]
+        if not (steps < 0).any():
+            if is_time and (steps > 0).mean() > 0.8:
+                return
+        elif clue.is_date or not confirmed:
+            doubts.append(_doubt(clue, rows, marked, pairs, run, reading, confirmed=confirmed))
+    if found := [doubt for doubt in doubts if doubt]:
+        problem, is_sure = max(found, key=lambda doubt: doubt[1])
+        if is_sure:
+            raise InputError(problem)
+        yield problem[0].upper() + problem[1:]
+    elif has_ids and not rows.clock and not confirmed:
+        remedy = "If they are not, sort them by time, or name the time with --order-column."
+        if _flags_stray(marked[rows.order], rows.together):
+            yield f"Most episodes go on after their only ending. Are the rows in order? {remedy}"
+        elif rows.interleaved:
+            yield f"Episodes are interleaved, and no step or time shows the rows in order. {remedy}"
+
+
+def _doubt(
+    clue: Clue,
+    rows: Arrangement,
+    marked: np.ndarray,
+    pairs: np.ndarray,
+    run: np.ndarray,
+    reading: Reading,
+    *,
+    confirmed: bool,
+) -> tuple[str, bool] | None:
+    """What to say about a column that falls within episodes, and whether to stop and ask."""
+    by_clue = rows.order[np.lexsort((clue.values[rows.order], run))]
+    steps, sorted_steps = (steps_of(clue.values, x)[pairs] for x in (rows.order, by_clue))
+    falling, distinct = (steps < 0).mean(), (sorted_steps > 0).mean() > 0.8
+    is_even = _is_even(clue, rows, pairs, run, len(run))
+    mends_flags = not confirmed and flags_close(marked[by_clue], rows.together)
+    if clue.is_date:
+        is_sure = distinct and not confirmed and (is_even or mends_flags or rows.interleaved)
+    elif roles.suggests_time(clue.name):
+        # A reading such as a response time is neither evenly spaced nor tied to the flags.
+        is_offset = distinct and (rows.interleaved or roles.suggests_elapsed_time(clue.name))
+        # An hour of the day rises evenly and now and then starts again. Sorting would break that.
+        is_cycle = falling < 0.5 and not _leaps(steps)
+        if not mends_flags and (is_cycle or not (is_even or is_offset)):
+            return None
+        # A countdown falls at every step, as the time does in a log with its newest rows first.
+        is_sure = distinct and (mends_flags or (is_even and 0.3 < falling < 0.7))
+    elif roles.names_rows(clue.name) or (is_even and (mends_flags or _leaps(steps))):
+        is_sure = is_even and mends_flags
+    else:
+        return None
+    problem = (
+        f"the rows are not in the order of {clue.name!r}, which goes back at "
+        f"{np.count_nonzero(steps < 0):,} places within episodes. If it gives their order, use "
+        f"{written('order_column', clue.name)}."
+    )
+    if is_sure := is_sure and not rows.clock and clue.name not in reading.ignore_columns:
+        problem += " If the file's order is right, number each episode's rows in a column step."
+    return problem, bool(is_sure)
+
+
+def _is_even(clue: Clue, rows: Arrangement, pairs: np.ndarray, run: np.ndarray, most: int) -> bool:
+    """Whether sorting the first `most` rows by this column would space them evenly."""
+    values = clue.values[rows.order[:most]]
+    steps = np.diff(values[np.lexsort((values, run[:most]))])[pairs[: len(values) - 1]]
+    if len(steps) < 10 or not (usual := np.median(steps)) > 0:
+        return False
+    return bool(np.isclose(steps, usual, rtol=0.01).mean() >= 0.9)
+
+
+def _leaps(steps: np.ndarray) -> bool:
+    """Whether the steps vary as those of shuffled rows do, and not only where a cycle restarts."""
+    return len(np.unique(steps.round(6))) > 2
+
+
+def _flags_stray(marked: np.ndarray, together: np.ndarray) -> bool:
+    counts = np.bincount(np.cumsum(np.roll(~together, 1)), marked)
+    return bool(marked.sum() >= 3 and counts.max() == 1 and together[marked].mean() > 0.3)
+
+
+def _repeats(times: np.ndarray, group: np.ndarray) -> float:
+    """The share of rows that have the time of another row in their group."""
+    order = np.lexsort((times, group))
+    return float(np.mean((np.diff(times[order]) == 0) & (np.diff(group[order]) == 0)))
+
+
+def _names_unit(name: str) -> bool:
+    return bool(re.fullmatch(_UNIT, roles.plain(name)))
+
+
+def _comparable(name: str, column: pa.Array, *, is_date: bool) -> np.ndarray:
+    try:
+        return clocks.clock(name, column, False, str).values
+    except InputError:
+        if not is_date:
+            raise
+    # Dates that cannot all be read mostly still sort as text within an episode.
+    ranks = pc.rank(column, tiebreaker="dense").to_numpy().astype(np.float64)
+    return np.where(np.asarray(column.fill_null("")) == "", np.nan, ranks)
