@@ -109,7 +109,7 @@ def provide(name, request):
 
 
 @pages_with(lambda page: manual.commands(page, "fulltilt"))
-@pytest.mark.every(99)
+@pytest.mark.every(36)
 def test_its_commands_run(page, request, capsys, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     for _, *words in manual.commands(page, "fulltilt"):

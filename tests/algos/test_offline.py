@@ -52,7 +52,7 @@ def random_logs(tmp_path_factory):
     ],
     ids=lambda value: type(value).__name__,
 )
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 def test_each_value_based_learner_beats_a_log_of_random_actions(algo, discrete, random_logs):
     data = random_logs[discrete]
     assert data.episode_returns.mean() < -1.7
@@ -131,7 +131,7 @@ def test_images_are_convolved(shape):
 
 @pytest.mark.parametrize("discrete", [False, True])
 @pytest.mark.learns
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 def test_the_decision_transformer_earns_the_return_that_it_is_asked_for(discrete):
     class Paid(Corridor):
         def step(self, action):

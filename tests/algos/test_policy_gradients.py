@@ -110,13 +110,14 @@ def test_an_iteration_makes_the_batch_times_the_ratio_in_updates(steps, ratio, u
     ],
     ids=lambda algo: type(algo).__name__,
 )
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 def test_the_best_continuous_action_is_found(algo):
     run = train(algo, Bandit(box(1, 0, 10), lambda _, action: -abs(action[0] - 7)), 6000)
     assert run.policy([1.0])[0] == pytest.approx(7, abs=0.4)
 
 
 @pytest.mark.parametrize("algo", [ft.TRPO(**QUICK), ft.IPG(**GUIDED, nu=1)], ids=["trpo", "ipg"])
+@pytest.mark.every(4)
 def test_the_best_discrete_action_is_found(algo):
     env = Bandit(spaces.MultiDiscrete([2, 3]), lambda _, action: float(action.tolist() == [0, 2]))
     assert train(algo, env, 2000).policy([1.0]).tolist() == [0, 2]

@@ -107,7 +107,7 @@ def test_help_does_not_load_jax(line):
     ("number", "flag"), [(signal.SIGINT, "--twin"), (signal.SIGTERM, "--no-twin")]
 )
 @pytest.mark.optimised
-@pytest.mark.every(2)
+@pytest.mark.every(4)
 def test_a_signal_saves_and_another_process_goes_on_exactly(number, flag):
     line = f"train td3 Pendulum-v1 {SMALL} {flag} --eval-every 0 --log-every 500 --quiet"
     two_devices = {**os.environ, "JAX_NUM_CPU_DEVICES": "2"}

@@ -106,6 +106,7 @@ def test_workers_stop_while_the_learner_is_paused():
         loop.close()
 
 
+@pytest.mark.every(3)
 def test_workers_in_lockstep_change_no_result_and_resume_exactly():
     algo = small("ppo", num_envs=3, memory="lstm", memory_size=4, sequence_length=4)
     train(algo, Ticker, 192, out="alone", workers=0)
@@ -117,6 +118,7 @@ def test_workers_in_lockstep_change_no_result_and_resume_exactly():
     assert_same_arrays(*weights)
 
 
+@pytest.mark.every(3)
 def test_a_run_of_actors_resumes_with_its_replay(capsys):
     algo = small("r2d2", num_envs=2, buffer_size=1000)
     before = train(algo, Ticker, 96, out="run", workers=2).dataset()

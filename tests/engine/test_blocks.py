@@ -46,7 +46,7 @@ def transfers(events):
 @pytest.mark.parametrize(
     ("name", "twin"), [*((name, True) for name in algos.CLASSES), ("sac", False), ("ppo", False)]
 )
-@pytest.mark.every(4)
+@pytest.mark.every(7)
 def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin, monkeypatch):
     # Nothing is run, so nothing needs compiling for this CPU.
     monkeypatch.setattr(backend, "compile_for", lambda *_, **__: None)

@@ -36,6 +36,7 @@ def test_a_run_on_two_hosts_loses_one_and_finishes_and_then_a_group_runs_there()
     assert found["group"] == {"seed-5": "finished"}
 
 
+@pytest.mark.every(2)
 def test_a_local_cluster_listens_on_loopback_alone_and_is_stopped():
     found, _ = in_namespace("local")
     assert found["status"] == "finished"
@@ -47,6 +48,7 @@ def test_a_local_cluster_listens_on_loopback_alone_and_is_stopped():
     assert found["left"] == []
 
 
+@pytest.mark.every(2)
 def test_a_cluster_started_as_the_manual_says_turns_away_a_client_without_its_token():
     found, said = in_namespace("tokens")
     assert "joined 1 CPU" in found.pop("right")

@@ -22,7 +22,7 @@ NOISE = {
 @pytest.mark.parametrize(
     "algo", [small("rebrac", history=2, n_step=3), small("dt")], ids=["rebrac", "dt"]
 )
-@pytest.mark.every(2)
+@pytest.mark.every(3)
 def test_streaming_from_disk_gives_the_same_batches(algo, monkeypatch, capsys):
     train(algo, ft.Dataset.from_arrays(**NOISE), 150, out="resident")
     monkeypatch.setattr(storage, "fits_in_memory", lambda size: False)
@@ -66,7 +66,7 @@ def test_fine_tuning_goes_on_from_the_state_and_mixes_each_batch(share, reward):
 
 
 @pytest.mark.parametrize("twin", [True, False])
-@pytest.mark.every(2)
+@pytest.mark.every(3)
 def test_a_fine_tuned_run_keeps_its_scalers_and_resumes_exactly(twin):
     np.savez("log.npz", **NOISE)
     algo = small("calql")

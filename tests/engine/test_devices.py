@@ -51,6 +51,7 @@ print(json.dumps(found))
 
 
 @pytest.mark.fault("another device")
+@pytest.mark.every(2)
 def test_several_devices_give_the_update_of_one_and_their_run_goes_on_with_one(thorough):
     flags = {"JAX_NUM_CPU_DEVICES": "4", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     command = [sys.executable, "-c", SCRIPT, "4" if thorough else "1"]

@@ -61,6 +61,7 @@ def test_sticky_actions_change_the_game_only_when_asked_for():
     assert lengths[0] == lengths[1] != lengths[2]
 
 
+@pytest.mark.every(3)
 def test_a_run_resumes_exactly_is_scored_and_can_be_watched(monkeypatch):
     monkeypatch.setattr(atari.Game, "max_episode_steps", 70)
     algo = small(

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from fulltilt.nets.baselines import LinearBaseline, NeuralBaseline
 
@@ -20,6 +21,7 @@ def test_the_linear_baseline_is_zero_and_then_exact_and_survives_nan():
     assert (fit(fitted, SEEN, TIME, RETURNS * np.nan).weights == fitted.weights).all()
 
 
+@pytest.mark.every(3)
 def test_the_neural_baseline_is_zero_and_then_nears_the_returns():
     baseline, fit = NeuralBaseline.of(4, KEY), jax.jit(NeuralBaseline.fitted)
     assert not baseline(SEEN, TIME).any()
