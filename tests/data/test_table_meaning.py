@@ -6,6 +6,7 @@ import pytest
 from patients import assert_reads_as, hours_as_dates, is_man, load, patients, shuffled, with_next
 
 import fulltilt as ft
+from fulltilt.data.reloading import as_trained_on
 from fulltilt.data.tables import delimited
 
 TRUE = patients()
@@ -152,3 +153,13 @@ def test_a_row_number_in_a_frame_gets_a_warning():
     arrays = {"actions": TRUE.action, "rewards": TRUE.reward, "terminations": LAST}
     data = ft.Dataset.from_arrays(observations=pd.DataFrame(TRUE.sofa).reset_index(), **arrays)
     assert "Column 'index' looks like a row number" in data.warnings[0]
+
+
+def test_a_run_goes_on_with_a_table_that_an_earlier_release_read_in_another_way():
+    table = TRUE.drop(columns="terminated").assign(row_nr=TRUE.index)
+    then = load(table, observation_columns=("sofa", "pulse", "row_nr"), endings="truncated")
+    now = as_trained_on("log.csv", {}, then.observation_spec, then.checksum())
+    assert (now.checksum(), now.reading) == (then.checksum(), then.reading)
+    assert "A new run would read this file differently" in now.warnings[-1]
+    with pytest.raises(ft.InputError, match="--endings terminated"):
+        as_trained_on("log.csv", {}, then.observation_spec, then.checksum() + 1)

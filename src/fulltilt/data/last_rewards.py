@@ -6,7 +6,7 @@ from fulltilt.core.errors import InputError
 
 # How many times further from the usual reward the last ones lie, where that is worth a warning,
 # and where it leaves no doubt.
-_SUSPECT, _SURE = 2, 5
+_SUSPECT, _SURE = 2.5, 5
 _STANDARD_ERRORS = 4
 
 

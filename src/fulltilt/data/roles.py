@@ -51,7 +51,11 @@ _LEAKS = (
     r"|(is_?)?(terminateds?|terminations?|truncateds?|truncations?|dones?)"
 )
 # Words in the name of a column that may give the order of the rows, though it is no usual one.
-_ELAPSED = r"(.*_)?(elapsed|since|offset|epoch|timestamp|charttime|ts)(_.*)?"
+_ELAPSED = (
+    r"(.*_)?(elapsed|since|offset|epoch|timestamp|ts)(_.*)?|seconds|minutes|hours|days|weeks"
+    r"|(chart|event|log|sample|record|visit|sim|wall|unix)_?time|time_(ms|s|secs?|mins?|h|hours)"
+)
+_COUNTDOWN = r"(.*_)?(left|remaining|until|to)(_.*)?"
 _TIME = (
     r".*(time|date|stamp).*|(.*_)?(t|(second|sec|minute|min|hour|hr|day|week|month|quarter|year"
     r"|step|tick|period|round|turn|cycle|visit|bloc|block|seq|sequence|order|frame|stage"
@@ -95,7 +99,7 @@ def names_rows(name: str) -> bool:
 
 
 def suggests_time(name: str) -> bool:
-    return bool(re.fullmatch(f"{_TIME}|{_ELAPSED}", plain(name)))
+    return bool(re.fullmatch(f"(?!{_COUNTDOWN}$)({_TIME}|{_ELAPSED})", plain(name)))
 
 
 def suggests_elapsed_time(name: str) -> bool:

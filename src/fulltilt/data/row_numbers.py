@@ -31,8 +31,9 @@ def suspects(columns: tuple[tuple[str, int], ...], observations: np.ndarray) -> 
         if roles.suggests_time(name) and values.min() > _EPOCH_SECONDS:
             yield name
         elif _distinct_integers(values[:1000]) and _distinct_integers(values):
-            rises = (values[1:] > values[:-1]).all()
-            if rises or np.ptp(values) == len(values) - 1 or roles.names_rows(name):
+            rises = values[1:] > values[:-1]
+            is_shuffled_count = rises.any() and np.ptp(values) == len(values) - 1
+            if rises.all() or is_shuffled_count or roles.names_rows(name):
                 yield name
 
 

@@ -114,7 +114,7 @@ def _opened(config: Config, origin: Origin | None, given: Any) -> Dataset:
             "was never in a file. Give it with --offline-data, or start with --offline-share 0."
         )
     if not isinstance(given, Dataset):
-        given = origin.load(given) if origin else Dataset.load(given)
+        given = origin.load(given, config.task.observations) if origin else Dataset.load(given)
     return given._aligned(config.task.observations, config.task.actions)
 
 

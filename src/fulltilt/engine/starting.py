@@ -66,7 +66,7 @@ def reopen(call: Call, given: Resumption) -> Session:
     if source is None:
         source = recorded("source", config.source)
     if config.source.path and isinstance(source, str | os.PathLike):
-        source = config.source.load(source)
+        source = config.source.load(source, config.task.observations)
     elsewhere = config.evaluation != config.source
     if env is None and config.options.eval_every and elsewhere and config.evaluation:
         env = recorded("env", config.evaluation)

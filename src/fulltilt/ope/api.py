@@ -73,7 +73,11 @@ def _read_as_in_training(path: str | os.PathLike[str], run: Run) -> Dataset:
         if not reading:
             raise
         try:
-            return Dataset.load(path)
+            data = Dataset.load(path)
+            # A table still has the values that mean no reading, whatever its columns are called.
+            if "missing" in reading and data.observation_spec.columns:
+                return Dataset.load(path, missing=reading["missing"])
+            return data
         except InputError:
             raise error from None
 

@@ -14,6 +14,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec, tuples
 from fulltilt.data.dataset import Dataset
+from fulltilt.data.reloading import as_trained_on
 from fulltilt.envs import varied
 from fulltilt.runs.options import SEED, STEPS, Options
 
@@ -41,10 +42,12 @@ class Origin:
         if not all(isinstance(x, str) for x in texts) or not isinstance(self.reading, dict):
             raise TypeError(f"{self} is no origin")
 
-    def load(self, moved_to: Any = None) -> Dataset:
+    def load(self, moved_to: Any = None, observations: ObservationSpec | None = None) -> Dataset:
         path = moved_to or self.path
         assert path is not None
-        return Dataset.load(path, **self.reading)
+        if observations is None:
+            return Dataset.load(path, **self.reading)
+        return as_trained_on(path, self.reading, observations, self.checksum)
 
 
 @dataclass(frozen=True)

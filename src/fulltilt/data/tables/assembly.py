@@ -142,7 +142,7 @@ def _arrange(
     others = [*clues.of_columns(spare), *(clues.Clue(*item) for item in observed.items())]
     try:
         if not ids and not found.next_observation:
-            rows.warnings += clues.check_units(others, rows, marked, group)
+            rows.warnings += clues.check_units(others, rows, marked)
         if rows.problem:
             raise InputError(rows.problem)
         rows.warnings += clues.check_order(others, rows, marked, reading, has_ids=bool(ids))

@@ -21,10 +21,11 @@ from fulltilt.data.tables.ordering import Arrangement, flags_close, steps_of
 from fulltilt.data.tables.table import Table
 
 _MOST_COLUMNS = 12
+# Names for what an episode belongs to. What is offered at each step, such as an item, is not that.
 _UNIT = (
-    r".*(id|uuid)|(.*_)?(patient|subject|person|user|customer|client|account|stay|admission"
-    r"|encounter|case|unit|machine|device|vehicle|store|game|match|trip|trial|rollout|mrn)"
-    r"(_?(name|key|code|no|nr|num|number))?"
+    r"(?!(.*_)?(item|product|article|ad|sku|action)_?id$)(.*_)?(id|uuid)"
+    r"|.*(patient|subject|person|user|customer|client|account|stay|admission|encounter|case"
+    r"|machine|device|vehicle|game|match|trip|trial|rollout|mrn)(_?(id|name|key|n[or]|num|number))?"
 )
 
 
@@ -60,9 +61,7 @@ def of_columns(columns: Mapping[str, pa.Array]) -> Iterator[Clue]:
             yield Clue(name, _comparable(name, column, is_date=is_date), is_date)
 
 
-def check_units(
-    clues: Sequence[Clue], rows: Arrangement, marked: np.ndarray, group: np.ndarray
-) -> Iterator[str]:
+def check_units(clues: Sequence[Clue], rows: Arrangement, marked: np.ndarray) -> Iterator[str]:
     """For a table with no episode column: whether rows of different units were joined."""
     joined = ~rows.breaks & ~marked[rows.order]
     for clue in clues:
@@ -78,14 +77,13 @@ def check_units(
             f"{np.count_nonzero(joined & changes):,} places. If it tells episodes apart, use "
             f"{written('episode_columns', clue.name)}."
         )
-        if rows.clock and changes[rows.together].mean() > 0.2:
-            times = rows.clock.values
-            shared = _repeats(times, group) > 0.2 and not _repeats(times, units)
-            # A count of steps that starts again with each episode is shared, and rightly so.
-            if (in_blocks or shared) and (rows.problem or not rows.clock.counts):
+        if rows.clock and (rows.problem or changes[joined].mean() > 0.2):
+            # Either sorting has mixed the units, or only they tell rows of one time apart.
+            tied = rows.problem or rows.unordered.mean() > 0.2
+            if in_blocks or (tied and not _repeats(rows.clock.values, units)):
                 raise InputError(problem)
-        flagged = np.bincount(units, marked)
-        if in_blocks or not marked.any() or (flagged == 1).mean() > 0.8:
+        has_no_endings = joined.sum() == rows.together.sum()
+        if in_blocks or has_no_endings or (np.bincount(units, marked) == 1).mean() > 0.8:
             yield f"Rows of different units may have been joined: {problem}"
             return
 
@@ -118,6 +116,8 @@ def check_order(
         yield problem[0].upper() + problem[1:]
     elif has_ids and not rows.clock and not confirmed:
         remedy = "If they are not, sort them by time, or name the time with --order-column."
+        if timely := [clue.name for clue in clues if roles.suggests_time(clue.name)]:
+            remedy += f" These have names like a time's: {roles.listed(timely)}."
         if _flags_stray(marked[rows.order], rows.together):
             yield f"Most episodes go on after their only ending. Are the rows in order? {remedy}"
         elif rows.interleaved:
@@ -144,7 +144,7 @@ def _doubt(
         is_sure = distinct and not confirmed and (is_even or mends_flags or rows.interleaved)
     elif roles.suggests_time(clue.name):
         # A reading such as a response time is neither evenly spaced nor tied to the flags.
-        is_offset = distinct and (rows.interleaved or roles.suggests_elapsed_time(clue.name))
+        is_offset = distinct and roles.suggests_elapsed_time(clue.name)
         # An hour of the day rises evenly and now and then starts again. Sorting would break that.
         is_cycle = falling < 0.5 and not _leaps(steps)
         if not mends_flags and (is_cycle or not (is_even or is_offset)):
@@ -184,10 +184,10 @@ def _flags_stray(marked: np.ndarray, together: np.ndarray) -> bool:
     return bool(marked.sum() >= 3 and counts.max() == 1 and together[marked].mean() > 0.3)
 
 
-def _repeats(times: np.ndarray, group: np.ndarray) -> float:
-    """The share of rows that have the time of another row in their group."""
+def _repeats(times: np.ndarray, group: np.ndarray) -> bool:
+    """Whether two rows of one group have the same time."""
     order = np.lexsort((times, group))
-    return float(np.mean((np.diff(times[order]) == 0) & (np.diff(group[order]) == 0)))
+    return bool(((np.diff(times[order]) == 0) & (np.diff(group[order]) == 0)).any())
 
 
 def _names_unit(name: str) -> bool:

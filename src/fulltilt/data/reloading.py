@@ -1,0 +1,39 @@
+"""Reading a file again for a run that was trained on it."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data.dataset import Dataset
+
+
+def as_trained_on(
+    path: Any, reading: dict[str, Any], observations: ObservationSpec, checksum: int | None
+) -> Dataset:
+    """The file, read so that it has this checksum if any answer to the reader's guesses gives it.
+
+    An earlier release may have observed a column that is now left out, or have guessed at endings
+    that are now asked about. Its runs go on with the data that they began with.
+    """
+    columns: list[dict[str, Any]] = [{}]
+    endings: list[dict[str, Any]] = [{}]
+    try:
+        today = Dataset.load(path, **reading)
+    except InputError:
+        today = None
+        endings += [{"endings": "truncated"}, {"endings": "by-length"}]
+    if observations.columns and (not today or today.observation_spec != observations):
+        columns.append({"observation_columns": tuple(name for name, _ in observations.columns)})
+    for observed, ending in list(itertools.product(columns, endings))[1:]:
+        with contextlib.suppress(InputError):
+            if (data := Dataset.load(path, **observed | ending | reading)).checksum() == checksum:
+                warning = (
+                    "A new run would read this file differently, as `fulltilt inspect` shows. This "
+                    "one goes on with the data as it first read it."
+                )
+                return dataclasses.replace(data, warnings=(*data.warnings, warning))
+    # If the file was refused, reading it again raises that error.
+    return today or Dataset.load(path, **reading)
