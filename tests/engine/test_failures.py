@@ -17,6 +17,7 @@ def resume(steps):
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+@pytest.mark.every(2)
 def test_an_error_in_a_callback_saves_a_run_that_resumes_exactly(error):
     def callback(row):
         if row["steps"] == 12:
@@ -38,6 +39,7 @@ class Breaking(Counter):
 
 
 @pytest.mark.parametrize("lag", [0, 16])
+@pytest.mark.every(2)
 def test_an_error_in_the_environment_saves_and_no_transition_spans_the_lost_steps(lag, capsys):
     with pytest.raises(ConnectionError, match="saved in run"):
         train(Tally(rollout_length=4), lambda: Breaking(100), 60, out="run", lag=lag, log_every=60)

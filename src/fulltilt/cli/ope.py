@@ -58,7 +58,7 @@ def _print(report: Report, first: str) -> None:
         if found or report.effective_sample_size is not None:
             text = shown(found) if found else "no support"
             compared = f"{shown(change, signed=True)} on {first}" if change else ""
-            print(f"  {title:26}{text:36}{compared}".rstrip())
+            print(f"  {title:26}{text:34}  {compared}".rstrip())
     if report.effective_sample_size is not None:
         print(f"  {'Effective sample size':26}{report.effective_sample_size:10,.1f}  episodes")
     print_list("  Warnings", report.warnings)

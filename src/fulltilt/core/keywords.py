@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 from fulltilt.core.errors import KeywordError
 from fulltilt.core.vocabulary import hint
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # Other libraries take these, or their own names for them, beside an algorithm's settings.
 _OF_TRAIN = ("steps", "seed", "env", "out", "device", "quiet", "callback", "eval_every")
