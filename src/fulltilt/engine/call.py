@@ -8,7 +8,15 @@ from fulltilt.core import forks, processor
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import assembly, backend, configuration, fine_tuning, sources, staffing
+from fulltilt.engine import (
+    assembly,
+    backend,
+    configuration,
+    exclusive,
+    fine_tuning,
+    sources,
+    staffing,
+)
 from fulltilt.engine.fused import FusedLoop
 from fulltilt.engine.image_notes import flattened_images
 from fulltilt.engine.loop import Loop
@@ -50,6 +58,7 @@ class Call(contextlib.ExitStack):
 
     def open(self, source: Any, env: Any, rules: atari.Rules) -> tuple[Source, Environment | None]:
         """The source, and the environment to evaluate in if that is another one."""
+        self.enter_context(exclusive.claimed(source, env))
         opened = sources.open_source(source, rules)
         if isinstance(opened, Dataset):
             for note in opened.notes:
