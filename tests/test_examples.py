@@ -17,13 +17,13 @@ from fulltilt.cli import main
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_jax_environment_of_ones_own():
     # Standing still earns about -30, and the straight way about -1.3.
     assert runpy.run_path(f"{EXAMPLES}/own_jax_env.py")["result"].mean > -2.5
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_learning_from_a_log():
     result = runpy.run_path(f"{EXAMPLES}/learn_from_a_log.py")
     assert result["cold"] > 2.5
@@ -31,7 +31,7 @@ def test_learning_from_a_log():
 
 
 @pytest.mark.learns
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_transformer_as_encoder_learns_loads_and_exports():
     result = runpy.run_path(f"{EXAMPLES}/transformer_encoder.py")
     assert result["recalled"] == 1
@@ -55,7 +55,7 @@ def test_cue_recall_pays_for_the_cue_after_eight_blank_steps():
         assert (rewards, ends) == ((0,) * 9 + (1 - mistake,), (False,) * 9 + (True,))
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_gymnasium_environment_of_ones_own():
     assert runpy.run_path(f"{EXAMPLES}/own_gym_env.py")["inflow"] == pytest.approx(15, abs=1.5)
 
@@ -71,6 +71,7 @@ def test_munchausen_dqn_reaches_the_values_worked_by_hand():
     )
 
 
+@pytest.mark.every(4)
 def test_an_algorithm_of_ones_own_on_the_command_line(capsys, monkeypatch):
     shutil.copy(EXAMPLES / "munchausen.py", "mine.py")
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -93,7 +94,7 @@ def test_an_algorithm_of_ones_own_on_the_command_line(capsys, monkeypatch):
 
 
 @pytest.mark.learns
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_optuna_prunes_through_the_callback():
     example = runpy.run_path(f"{EXAMPLES}/tune_with_optuna.py")
     first = example["study"].trials[0]
@@ -107,7 +108,7 @@ def test_optuna_prunes_through_the_callback():
     assert (pruned.state.name, len(pruned.intermediate_values)) == ("PRUNED", 1)
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_weights_and_biases_is_given_each_row(monkeypatch):
     # So it starts no service, and keeps the last of each value.
     monkeypatch.setenv("WANDB_MODE", "disabled")

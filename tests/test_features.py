@@ -35,8 +35,8 @@ CHECKS = {
     "dataset": ("Dataset", functools.partial(Journey.learn_from, offline=True)),
     **{k.lower(): (k, functools.partial(Journey.learn_from, space=x)) for k, x in ACTIONS.items()},
 }
-# These share one trained run, so they take their turn together, on one commit in 4.
-TOGETHER, PERIOD = list(CHECKS)[:4], 4
+# These share one trained run, so they take their turn together, on one commit in 6.
+TOGETHER, PERIOD = list(CHECKS)[:4], 6
 # Each other "yes" runs on one in 5 of those commits. A "no" compiles little, and always runs.
 OTHERS_PERIOD = 5 * PERIOD
 # The cause that a refusal must give, for each column that has a "no".

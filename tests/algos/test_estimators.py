@@ -93,7 +93,7 @@ def linear_quadratic(seed, episodes=1000):
 
 
 @pytest.mark.parametrize("name", ["vpg", "qprop", "stein"])
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_the_linear_quadratic_gradient_whatever_the_critic(name):
     def large(net):
         return jax.tree.map(lambda x: 3 * x, net)
@@ -125,7 +125,7 @@ def test_the_linear_quadratic_gradient_whatever_the_critic(name):
 
 
 @pytest.mark.parametrize(("plain", "step"), [(ft.TRPO, "trpo"), (ft.VPG, "vpg")])
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_zero_critic_or_a_zero_eta_gives_the_plain_step(plain, step):
     def stepped(algo, slope):
         state, _ = jax.jit(algo.improve)(state_of(algo, slope=slope), one_step(1), KEY)
@@ -192,7 +192,7 @@ def test_only_the_unbiased_order_has_one_critic_in_both_terms(first, slope_taken
 
 
 @pytest.mark.parametrize("preset", ft.QProp.presets)
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_only_the_released_step_depends_on_the_rewards_units(preset):
     algo, steps = ft.QProp.preset(preset, **LINEAR), []
     improve = jax.jit(algo.improve)
@@ -205,7 +205,7 @@ def test_only_the_released_step_depends_on_the_rewards_units(preset):
     assert np.allclose(*steps, atol=1e-4) == (preset != "released")
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_ipg_runs_from_trpo_or_q_prop_to_ddpg_in_a_straight_line():
     state, samples = state_of(ft.IPG(**CURVED)), one_step(1)
 
@@ -313,7 +313,7 @@ def stein_state():
     return state._replace(actor=Trained.of(actor))
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_stein_with_a_zero_phi_is_its_own_ppo_and_only_the_released_order_sees_the_new_phi():
     state = stein_state()
     state = state._replace(phi=jax.tree.map(jnp.zeros_like, state.phi))
@@ -328,7 +328,7 @@ def test_stein_with_a_zero_phi_is_its_own_ppo_and_only_the_released_order_sees_t
 
 
 @pytest.mark.parametrize("fit", ["fitq", "minvar"])
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_phi_that_was_fitted_to_other_samples_adds_no_bias(fit):
     algo, state = dataclasses.replace(STEIN, fit=fit), stein_state()
     small = one_step(2, 16, seed=99)

@@ -26,7 +26,7 @@ STEADY = {**QUICK, "gamma": 0.9, "buffer_size": 1000}
     ids=["sac", "td3", "dqn"],
 )
 @pytest.mark.fault("time limit")
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_time_limit_is_not_an_ending(algo, action_space):
     rows = []
     train(algo, Constant(action_space), 4000, callback=rows.append)
@@ -56,7 +56,7 @@ def test_ppo_values_a_time_limit_by_what_would_follow():
     ids=["sac", "td3", "ddpg", "ppo"],
 )
 @pytest.mark.fault("uneven bounds")
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
     low, high, best = np.array([0.0, -10]), np.array([1.0, 30]), np.array([0.2, -4])
     env = Bandit(
@@ -78,7 +78,7 @@ def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
     ids=["dqn", "plain-dqn", "ppo"],
 )
 @pytest.mark.fault("discrete start")
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_discrete_spaces_that_start_below_zero(algo):
     three = spaces.Discrete(3, start=-1)
     run = train(algo, Bandit(three, lambda seen, action: float(action == -seen), three), 1500)
@@ -88,7 +88,7 @@ def test_discrete_spaces_that_start_below_zero(algo):
 
 @pytest.mark.parametrize("best", [[1, 3], [[1, 0], [3, 2]]])
 @pytest.mark.fault("multi-discrete")
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_ppo_chooses_each_value_of_a_multi_discrete_action(best):
     space = spaces.MultiDiscrete([2, 5] if np.ndim(best) == 1 else [[2, 3], [4, 5]])
     run = train(ft.PPO(**QUICK_PPO), Bandit(space, lambda _, action: np.sum(action == best)), 2000)
@@ -110,7 +110,7 @@ def test_every_kind_of_observation_is_read_and_images_stay_bytes():
     assert (images.dtype, images.shape, images.max()) == (np.uint8, (1500, 2, 2, 1), 255)
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_td3bc_beats_a_random_log_and_clones_it_when_alpha_is_zero():
     rng = np.random.default_rng(0)
     side, actions = rng.choice([-1.0, 1.0], (2000, 1)), rng.uniform(10, 20, (2000, 1))

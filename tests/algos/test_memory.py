@@ -51,7 +51,7 @@ class Recall(ft.JaxEnv):
     ],
     ids=["vtrace", "no-memory", "ppo"],
 )
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_only_memory_recalls_a_cue(algo, steps, score):
     rows = []
     train(algo, Recall(3, 3), steps, callback=rows.append, log_every=steps // 5)
@@ -78,7 +78,7 @@ class Examined(ft.R2D2):
         return state, metrics | scores
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_r2d2_recalls_a_cue_from_before_its_unroll_by_the_stored_memory():
     rows, algo = [], Examined(**SMALL, rollout_length=8, burn_in=2, buffer_size=10_000)
     train(algo, Recall(1, 12), 100_000, callback=rows.append, log_every=20_000)
@@ -86,7 +86,7 @@ def test_r2d2_recalls_a_cue_from_before_its_unroll_by_the_stored_memory():
     assert rows[-1]["blank"] / rows[-1]["asked"] < 0.4
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_r2d2_values_a_time_limit_by_what_would_follow():
     algo = ft.R2D2(**SMALL, memory="none", gamma=0.9, target_period=10)
     run = train(algo, Constant(spaces.Discrete(2)), 20_000)

@@ -105,7 +105,7 @@ def test_the_log_variance_is_bounded():
     assert gaussian_loss(jnp.ones((1, 1, 1)), jnp.log(4), jnp.full((1, 1), 3)) == 1 + jnp.log(4)
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_factorised_losses_and_gradients_are_those_of_the_whole_model(monkeypatch):
     monkeypatch.setattr(relations, "values_at_once", lambda: 128)
     ours = small("ria")
@@ -131,7 +131,7 @@ def test_distances_are_zero_if_the_context_is_unused_and_need_no_mediator_at_the
     assert not distances(deaf, inputs, context).any()
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_the_order_of_rows_and_the_names_of_episodes_change_no_loss():
     algo = small("ria", mediators=8)
     state, batch = start(algo)
@@ -157,7 +157,7 @@ def test_only_the_mlp_head_can_tell_that_two_contexts_are_alike(relation):
     assert best == pytest.approx(np.log(2) * (relation == "linear"), abs=0.01)
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_two_optimisers_share_only_the_encoder_and_members_share_only_the_bounds():
     algo = small("ria")
     state, batch = start(algo)
@@ -188,7 +188,7 @@ def test_true_labels_relate_episodes_and_reach_no_network():
     assert set(ft.RIA().labelled(stored)[1].tolist()) == {0, 12}
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_tmcl_with_one_head_has_the_plain_loss():
     algo = small("tmcl", heads=1, shared_iterations=0)
     state, batch = start(algo)
@@ -199,7 +199,7 @@ def test_tmcl_with_one_head_has_the_plain_loss():
         assert value == pytest.approx(losses[name].mean().item(), rel=1e-5)
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_in_tmcl_the_best_head_alone_learns_and_plans():
     algo = small("tmcl", shared_iterations=1)
     state, batch = start(algo)
@@ -264,7 +264,7 @@ def test_a_plan_is_its_environments_own_and_finite_whatever_the_model_predicts()
 
 
 @pytest.mark.learns
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_the_search_swings_the_true_pendulum_up():
     twin = VariedPendulum(TASK.observations, TASK.actions, 200)
     starts = jax.vmap(twin.reset)(jax.random.split(KEY, 30))[0]

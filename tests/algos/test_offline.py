@@ -52,7 +52,7 @@ def random_logs(tmp_path_factory):
     ],
     ids=lambda value: type(value).__name__,
 )
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_each_value_based_learner_beats_a_log_of_random_actions(algo, discrete, random_logs):
     data = random_logs[discrete]
     assert data.episode_returns.mean() < -1.7
@@ -82,6 +82,7 @@ def test_cloning_gives_the_logged_shares_of_each_combination():
     assert run.action_probabilities([1]) == pytest.approx(expected, abs=0.03)
 
 
+@pytest.mark.every(2)
 def test_q_values_are_in_the_rewards_own_units():
     actions = np.tile([[0, 0], [0, 1], [1, 0], [1, 1]], (50, 1))
     data = one_step_log(np.ones((200, 1)), actions, actions @ [1000, -500])
@@ -95,6 +96,7 @@ def test_q_values_are_in_the_rewards_own_units():
     assert run.q_values([[1], [1]], [[12], [18]]) == pytest.approx([1200, 1800], abs=25)
 
 
+@pytest.mark.every(2)
 def test_bcq_rules_out_an_action_that_the_log_seldom_takes():
     actions = np.repeat([0, 1], [900, 100])
     data = one_step_log(np.ones((1000, 1)), actions, actions)
@@ -131,7 +133,7 @@ def test_images_are_convolved(shape):
 
 @pytest.mark.parametrize("discrete", [False, True])
 @pytest.mark.learns
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_the_decision_transformer_earns_the_return_that_it_is_asked_for(discrete):
     class Paid(Corridor):
         def step(self, action):

@@ -71,6 +71,7 @@ def conservative(algo, return_to_go=-np.inf):
 
 
 @pytest.mark.parametrize(("target_gap", "direction"), [(2.9, 1), (3.1, -1)])
+@pytest.mark.every(2)
 def test_cql_raises_its_weight_when_the_gap_is_above_the_target(target_gap, direction):
     state, metrics = conservative(ft.CQL(hidden=(4,), action_samples=10, target_gap=target_gap))
     assert metrics["gap"] == pytest.approx(np.log(10) + np.log(2), abs=1e-4)

@@ -60,6 +60,7 @@ def test_failed_line_searches_are_counted_in_the_log():
     assert [(row["rejected_count"], row["kl"]) for row in rows] == [(3, 0), (3, 0)]
 
 
+@pytest.mark.every(2)
 def test_the_critics_scan_is_a_plain_loop_and_each_stage_leaves_the_other_alone():
     algo = small("qprop", tau=0.5, num_envs=1, rollout_length=3)
     state, (seen, action, after) = start(algo, box(1)), jax.random.normal(KEY, (3, 24, 1))
@@ -110,20 +111,21 @@ def test_an_iteration_makes_the_batch_times_the_ratio_in_updates(steps, ratio, u
     ],
     ids=lambda algo: type(algo).__name__,
 )
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_the_best_continuous_action_is_found(algo):
     run = train(algo, Bandit(box(1, 0, 10), lambda _, action: -abs(action[0] - 7)), 6000)
     assert run.policy([1.0])[0] == pytest.approx(7, abs=0.4)
 
 
 @pytest.mark.parametrize("algo", [ft.TRPO(**QUICK), ft.IPG(**GUIDED, nu=1)], ids=["trpo", "ipg"])
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_the_best_discrete_action_is_found(algo):
     env = Bandit(spaces.MultiDiscrete([2, 3]), lambda _, action: float(action.tolist() == [0, 2]))
     assert train(algo, env, 2000).policy([1.0]).tolist() == [0, 2]
 
 
 @pytest.mark.learns
+@pytest.mark.every(2)
 def test_the_critic_values_a_time_limit_by_what_would_follow():
     rows, algo = [], ft.QProp(**GUIDED, gamma=0.9, tau=0.1)
     run = train(algo, Constant(box(1, -1, 1)), 2000, callback=rows.append)

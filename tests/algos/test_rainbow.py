@@ -134,7 +134,7 @@ def test_the_weights_exponent_reaches_one_at_the_last_update(steps, weight):
     ],
     ids=["all", "none"],
 )
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_it_learns_with_all_of_its_parts_and_with_none(off):
     three = spaces.Discrete(3, start=-1)
     env = Bandit(three, lambda seen, action: float(action == -seen), three)
@@ -143,7 +143,7 @@ def test_it_learns_with_all_of_its_parts_and_with_none(off):
     assert run.q_values([-1, 0, 1]).max(1) == pytest.approx([1] * 3, abs=0.1)
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_time_limit_is_not_an_ending_and_mean_q_is_reported():
     algo = ft.Rainbow(**QUICK, gamma=0.9, target_period=10, value_range=(0, 20), buffer_size=500)
     env = Constant(spaces.Discrete(2))

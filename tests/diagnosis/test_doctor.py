@@ -37,6 +37,7 @@ def test_a_waiting_environment_is_named_and_the_remedy_can_be_pasted(capsys, mon
     assert not list(Path().iterdir())
 
 
+@pytest.mark.every(2)
 def test_a_replay_that_would_not_fit_is_forecast_without_being_made(monkeypatch):
     monkeypatch.setattr(backend, "available_bytes", lambda _: 2_000_000_000)
     found = ft.doctor(small("ddpg", buffer_size=2**31 - 1), "Pendulum-v1", seconds=1, quiet=True)

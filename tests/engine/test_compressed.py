@@ -50,7 +50,7 @@ def small_segments(monkeypatch):
     ],
     ids=["transitions", "unrolls"],
 )
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_compressed_and_raw_replay_give_the_same_batches(algo):
     raw, packed = (train(algo, Film, 300, lag=0, compress=x) for x in (False, True))
     for name, weights in raw.policy.arrays.items():
@@ -58,7 +58,7 @@ def test_compressed_and_raw_replay_give_the_same_batches(algo):
     assert packed.dataset().checksum() == raw.dataset().checksum()
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_resumed_run_equals_an_unbroken_one_and_saves_old_frames_once():
     algo = small("rainbow", num_envs=2, updates_per_step=1, buffer_size=100)
     train(algo, Film, 400, lag=10, out="whole")

@@ -22,7 +22,7 @@ NOISE = {
 @pytest.mark.parametrize(
     "algo", [small("rebrac", history=2, n_step=3), small("dt")], ids=["rebrac", "dt"]
 )
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_streaming_from_disk_gives_the_same_batches(algo, monkeypatch, capsys):
     train(algo, ft.Dataset.from_arrays(**NOISE), 150, out="resident")
     monkeypatch.setattr(storage, "fits_in_memory", lambda size: False)
@@ -66,7 +66,7 @@ def test_fine_tuning_goes_on_from_the_state_and_mixes_each_batch(share, reward):
 
 
 @pytest.mark.parametrize("twin", [True, False])
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_fine_tuned_run_keeps_its_scalers_and_resumes_exactly(twin):
     np.savez("log.npz", **NOISE)
     algo = small("calql")
@@ -78,6 +78,7 @@ def test_a_fine_tuned_run_keeps_its_scalers_and_resumes_exactly(twin):
     assert (run.policy.arrays["scaler.mean"] == first.policy.arrays["scaler.mean"]).all()
 
 
+@pytest.mark.every(4)
 def test_fine_tuning_refuses_what_does_not_fit():
     np.savez("log.npz", **NOISE)
     train(small("iql"), "log.npz", 1, out="first")

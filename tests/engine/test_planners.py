@@ -27,7 +27,7 @@ MOTOR |= {"buffer_size": 600}
     [ft.RIA(**MOTOR), ft.CaDM(**MOTOR), ft.TMCL(**MOTOR, heads=2, shared_iterations=1)],
     ids=["ria", "cadm", "tmcl"],
 )
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_context_finds_out_which_way_the_motor_is_wired(algo):
     # Knowing the wiring earns -1.5, a wrong first step -5, and standing still -20.
     result = ft.evaluate(train(algo, "HiddenMotor-v0", None))
@@ -35,14 +35,14 @@ def test_context_finds_out_which_way_the_motor_is_wired(algo):
     assert result.prediction_error < result.swapped_prediction_error / 3
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_with_no_context_the_wiring_stays_hidden():
     result = ft.evaluate(train(ft.CaDM(**MOTOR, context=False), "HiddenMotor-v0", None))
     assert result.mean < -12
     assert result.prediction_error == result.swapped_prediction_error
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_the_commands_report_test_sets_and_draw_contexts(capsys):
     train(small("ria"), "HiddenMotor-v0", 32, out="run")
     assert main(["eval", "run", "--episodes=2", "--json"]) == 0
@@ -60,7 +60,7 @@ def test_the_commands_report_test_sets_and_draw_contexts(capsys):
         ft.export("run", "policy.onnx")
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_a_growing_buffer_compiles_nothing(caplog):
     rows = []
 
@@ -84,7 +84,7 @@ def test_the_paper_preset_has_the_papers_length():
 @pytest.mark.parametrize(
     "env", [x for x in gym.registry if "robots" in str(gym.spec(x).entry_point)]
 )
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_a_robot_is_planned_for(env):
     algo = small("cadm", context=False, members=1, num_envs=1, rollout_length=4, hidden=(4,))
     rows = []

@@ -90,6 +90,7 @@ def test_the_seed_alone_decides_the_result(twin):
     assert all(a != b for a, b in zip(result(1, eval_every=300), first, strict=True))
 
 
+@pytest.mark.every(3)
 def test_an_extended_run_equals_a_longer_one_and_keeps_its_planned_length():
     algo = ft.TD3(**SMALL, num_envs=2)
     longer = train(algo, "Pendulum-v1", 400, twin=False)

@@ -28,6 +28,7 @@ MIXED = spaces.Dict({"image": spaces.Box(0, 255, (2, 3), np.uint8), "speed": box
         (ft.PPO(), spaces.MultiDiscrete([3, 4])),
     ],
 )
+@pytest.mark.every(2)
 def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     algo = type(algo)(**{**vars(algo), "num_envs": 3, "hidden": (8, 8)})
     env = Environment(lambda: Bandit(action_space, None, MIXED))

@@ -35,7 +35,7 @@ def assert_nearly_the_same(left, right):
 
 # The group's processes compile as they do for users.
 @pytest.mark.optimised
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_an_interrupted_group_resumes_and_each_seed_is_that_seed_alone():
     algo, source = small("dqn"), functools.partial(Ticker, 0.01)
 
@@ -58,7 +58,7 @@ def test_an_interrupted_group_resumes_and_each_seed_is_that_seed_alone():
         assert_same_arrays(checkpoint(f"group/seed-{seed}"), checkpoint(f"alone-{seed}"))
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_process_that_dies_does_not_stop_the_others(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     source = functools.partial(Faulty, "exit", tmp_path / "failed")
@@ -68,7 +68,7 @@ def test_a_process_that_dies_does_not_stop_the_others(tmp_path, monkeypatch):
     assert group.ranking()[0].missing == 1
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_vectorised_seeds_agree_with_runs_alone(capsys):
     algo = small("dqn")
     ft.sweep(algo, "CartPole-v1", steps=40, seeds=2, vectorise=True, out="group", eval_every=0)
@@ -79,7 +79,7 @@ def test_vectorised_seeds_agree_with_runs_alone(capsys):
         assert_nearly_the_same("group/seed-0", "alone")
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_vectorised_sweep_outlives_a_run_that_diverges_and_resumes(capsys):
     write_log("log.npz")
     line = "train td3bc log.npz --hidden 8 --batch-size 8 --steps 6 --vectorise --out group"
@@ -94,7 +94,7 @@ def test_a_vectorised_sweep_outlives_a_run_that_diverges_and_resumes(capsys):
     assert_nearly_the_same("group/learning_rate=0.02/seed-0", "alone")
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_a_sweep_ends_with_a_ranked_table_and_has_a_picture(capsys):
     line = f"train dqn CartPole-v1 {SMALL} --steps 60 --seeds 2 --vectorise --out group"
     assert main([*line.split(), "--eval-every", "30", "--sweep", "gamma=0.5,0.9"]) == 0

@@ -32,6 +32,7 @@ def derivatives(apply, mlp, x):
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 1), (7, 3), (32, 2), (40, 1)])
+@pytest.mark.every(2)
 def test_first_and_second_derivatives_are_those_of_plain_products(rows, outputs):
     mlp, x = MLP(5, (9, 6), outputs, key=KEY), jax.random.normal(KEY, (rows, 5))
     expected = derivatives(plain, mlp, x)

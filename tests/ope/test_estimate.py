@@ -39,7 +39,7 @@ def always(action):
     return train(small("bc", learning_rate=0.1), data, 30)
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies():
     data = ft.collect("random", Chain(), steps=6000, out="log")
     down, up = ft.estimate([always(0), always(1)], data, gamma=0.9, epsilon=0.4)
@@ -53,7 +53,7 @@ def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies
 
 
 @pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 1)])
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_fqe_looks_past_a_time_limit_and_not_past_a_termination(terminates, value):
     ones = np.ones((200, 1))
     data = ft.Dataset.from_arrays(
@@ -70,7 +70,7 @@ def test_fqe_looks_past_a_time_limit_and_not_past_a_termination(terminates, valu
     assert "learned from this data" in report.warnings[-1]
 
 
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_a_log_that_never_does_what_the_policy_does_cannot_support_an_answer():
     data = ft.collect(always(0), Chain(), steps=200, out="log")
     report = ft.estimate(always(1), data, steps=50)

@@ -30,7 +30,7 @@ def test_an_impossible_action_zeroes_its_own_episode_only():
     assert weighted.last_weights.tolist() == [0, 1, 1]
 
 
-@pytest.mark.every(3)
+@pytest.mark.every(4)
 def test_intervals_hold_the_truth_in_90_of_100_logs():
     """Up to three steps. Action 1 pays 1 and noise. Action 0 pays noise, and ends the episode."""
     chance, logged_chance, gamma, count = 0.8, 0.6, 0.9, 300

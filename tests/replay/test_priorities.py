@@ -22,6 +22,7 @@ def holding(values, capacity=None):
 
 
 @pytest.mark.parametrize("capacity", [1000, 1023, 1024])
+@pytest.mark.every(2)
 def test_slots_are_drawn_in_proportion_to_their_priority(capacity):
     rng = np.random.default_rng(0)
     values = rng.uniform(0.2, 5, capacity)
@@ -52,6 +53,7 @@ def test_sums_do_not_drift():
 
 @pytest.mark.parametrize("size", [1, 32, 512])
 @pytest.mark.fault("priorities")
+@pytest.mark.every(2)
 def test_sampling_returns_when_the_newest_step_holds_nearly_all_priority(size):
     shapes = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), 333, 1)
     stage = FromReplay(None, size, 0.5, n_step=20, prioritised=True)

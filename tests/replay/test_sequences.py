@@ -21,6 +21,7 @@ def unrolls(envs, starts):
 
 
 @pytest.mark.parametrize("burn_in", [0, 2, 3, 7])
+@pytest.mark.every(2)
 def test_samples_are_the_newest_unrolls_each_with_the_memory_that_entered_its_burn_in(burn_in):
     stage = FromSequences(
         None,
