@@ -18,6 +18,8 @@ Made = TypeVar("Made")
 _EPISODE_BYTES = 100
 # Growth below this is the allocator's noise, and says nothing of the size of one copy.
 _MEASURABLE_BYTES = 20_000_000
+# What a Gymnasium environment adds at its first reset, such as its random generator.
+_RESET_BYTES = 3_000
 
 _share = sys.maxsize
 _remedy = ContextVar("remedy", default="Use a smaller network or a smaller batch.")
@@ -77,9 +79,9 @@ def copies(make: Callable[[], Made], count: int) -> list[Made]:
         grown = process.memory_info().rss - before
         # This is asked each time, since workers beside this one may be taking memory too.
         if grown > _MEASURABLE_BYTES and measured > 1:
-            what = f"Making {count:,} environments of {readable(grown / measured)} each"
-            needed, held = grown * count // measured, grown * len(made) // measured
-            require(needed, available_bytes() + held, what, "Lower num_envs.")
+            each, held = grown // measured + _RESET_BYTES, grown * len(made) // measured
+            what = f"Making {count:,} environments of {readable(each)} each"
+            require(each * count, available_bytes() + held, what, "Lower num_envs.")
     return made
 
 
