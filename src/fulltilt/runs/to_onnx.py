@@ -169,6 +169,8 @@ class Graph:
                 starts = [int(start) for start in operands[1:]]
                 ends = [start + size for start, size in zip(starts, after.shape, strict=True)]
                 return node("Slice", x, starts, self._shape(ends))
+            case "gather" if not isinstance(operands[1], str) and np.ndim(operands[1]) == 1:
+                return self._fixed_slice(equation, *operands)
             case "dot_general":
                 return self._product(equation, *operands)
             case "conv_general_dilated" if set(params["lhs_dilation"]) == {1}:
@@ -186,6 +188,16 @@ class Graph:
             return fixed
         batch = self.node("Shape", self._inputs[0].name, end=1)
         return self.node("Add", self.node("Mul", batch, multiples), fixed)
+
+    def _fixed_slice(self, equation: Any, x: Value, indices: np.ndarray) -> str:
+        """When the batch's size is unknown, JAX writes `x[:, 2:3]` as a gather of one slice."""
+        sizes, starts = equation.params["slice_sizes"], [0] * equation.invars[0].aval.ndim
+        axes = equation.params["dimension_numbers"].start_index_map
+        for axis, index in zip(axes, indices, strict=True):
+            starts[axis] = int(index)
+        ends = self._shape([start + size for start, size in zip(starts, sizes, strict=True)])
+        shape = self._shape(equation.outvars[0].aval.shape)
+        return self.node("Reshape", self.node("Slice", x, starts, ends), shape, allowzero=1)
 
     def _product(self, equation: Any, left: Value, right: Value) -> str:
         summed, shared = equation.params["dimension_numbers"]
