@@ -160,3 +160,27 @@ def test_fine_tuning_says_that_it_keeps_the_earlier_actions(capsys):
     assert not capsys.readouterr().err
     train(small("dqn"), wide, 1, start_from=earlier)
     assert "Discrete(4), but the run keeps the choices [0, 1]" in capsys.readouterr().err
+
+
+def test_fine_tuning_on_a_log_with_more_actions_does_not_advise_dropping_rows():
+    def log(count):
+        steps = {"observations": np.ones((8, 1)), "rewards": np.ones(8)}
+        ends = np.ones(8, bool)
+        return ft.Dataset.from_arrays(**steps, actions=np.arange(8) % count, terminations=ends)
+
+    with pytest.raises(ft.InputError, match=r"only the actions \[0, 1\]\. Train a new run"):
+        train(small("bc"), log(4), 1, start_from=train(small("bc"), log(2), 1))
+
+
+@pytest.mark.dear
+def test_numbered_keys_an_empty_part_and_large_categories():
+    far = 2**24 + 1
+    seen = spaces.Dict({1: box(0), 5: spaces.Discrete(2, start=far)})
+    run = train(small("dqn"), Bandit(spaces.Discrete(2), lambda *_: 1.0, seen), 30)
+    assert run.policy.task.observations.join(("empty", "far")) == {1: "empty", 5: "far"}
+    ft.export(run, "policy.onnx")
+    inputs = {"observation.1": np.zeros((1, 0), "f"), "observation.5": np.int64([far])}
+    exported = onnxruntime.InferenceSession("policy.onnx").run(None, inputs)[0]
+    assert exported.tolist() == [run.policy({1: [], 5: far})]
+    with pytest.raises(ft.InputError, match="cannot hold the observation's key 1"):
+        ft.collect(run, steps=2, out="log")

@@ -43,6 +43,10 @@ class Part:
     # shape, because the first release flattened these and its run folders keep their networks.
     stacked_or_float_image: bool = field(default=False, compare=False)
 
+    def __str__(self) -> str:
+        values = f" with {self.size} categories" if self.kind == "discrete" else ""
+        return f"{self.kind} {self.name} of shape {self.shape}{values}"
+
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(_STORED_AS[self.kind])
@@ -95,12 +99,17 @@ class Part:
         low = np.broadcast_to(np.reshape(self.starts, self.shape), array.shape)
         return (array >= low) & (array < low + np.reshape(self.sizes, self.shape))
 
-    def holds(self, array: np.ndarray) -> np.ndarray:
-        """For each value of any dtype, whether it is valid and can be stored without change."""
+    def survives_cast(self, array: np.ndarray) -> bool:
+        """Whether values of any dtype keep their meaning in the dtype that this part is stored in.
+
+        A resized picture may have fractions. One that was scaled to [0, 1] would turn black.
+        """
         if self.kind == "real":
-            return self.valid(array)
-        with np.errstate(invalid="ignore"):
-            return self.valid(array) & (array.astype(self.dtype) == array)
+            return True
+        limits, high = np.iinfo(self.dtype), array.max(initial=0)
+        if array.min(initial=0) < limits.min or high > limits.max:
+            return False
+        return bool(self.kind == "pixels" and high > 1) or not (array % 1).any()
 
 
 def _holds_frames(shape: tuple[int, ...], smallest_side: int) -> bool:
@@ -177,7 +186,7 @@ class ObservationSpec:
         return [name + f"[{i}]" * (size > 1) for name, size in sources for i in range(size)]
 
     def __str__(self) -> str:
-        return ", ".join(f"{part.kind} {part.name} of shape {part.shape}" for part in self.parts)
+        return ", ".join(map(str, self.parts))
 
     def empty(self, *leading: int) -> Parts:
         return tuple(np.zeros((*leading, *part.shape), part.dtype) for part in self.parts)
@@ -200,7 +209,7 @@ class ObservationSpec:
                 return items[0][1]
             keys = dict.fromkeys(path[0] for path, _ in items)
             nested = {k: nest([(p[1:], v) for p, v in items if p[0] == k]) for k in keys}
-            return tuple(nested.values()) if isinstance(items[0][0][0], int) else nested
+            return tuple(nested.values()) if list(keys) == list(range(len(keys))) else nested
 
         return nest([(part.path, value) for part, value in zip(self.parts, parts, strict=True)])
 

@@ -1,5 +1,6 @@
 """A dataset's arrays in the spaces of a policy that was trained on other data."""
 
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,10 @@ def observations(values: Any, have: ObservationSpec, want: ObservationSpec) -> A
         values = values if order == sorted(order) else values[:, order]
     if have == want:
         return values
-    parts = arrays.observation_parts("observations", values, want, len(have.split(values)[0]))
+    try:
+        parts = arrays.observation_parts("observations", values, want, len(have.split(values)[0]))
+    except InputError as error:
+        raise _beyond_the_policy("observations", f"a {want}") from error
     return want.join(tuple(x.astype(p.dtype) for x, p in zip(parts, want.parts, strict=True)))
 
 
@@ -49,7 +53,19 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
                         )
                 flat[:, i] = [places[n] for n in flat[:, i].tolist()]
     flat = flat.reshape(-1, *want.shape)
-    return flat if want.kind == "continuous" else arrays.actions_within(flat, want)
+    try:
+        return flat if want.kind == "continuous" else arrays.actions_within(flat, want)
+    except InputError as error:
+        known = " x ".join(reprlib.repr(choices.tolist()) for choices in want.values)
+        raise _beyond_the_policy("actions", f"only the actions {known}") from error
+
+
+def _beyond_the_policy(name: str, known: str) -> InputError:
+    """The data is sound here, so the remedy is not to change its rows."""
+    return InputError(
+        f"The data has {name} outside the policy's space: it takes {known}. Train a new run on a "
+        "log that has them all."
+    )
 
 
 def _order(have: list[str], want: list[str]) -> list[int]:

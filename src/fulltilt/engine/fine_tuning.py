@@ -53,7 +53,9 @@ def unused_actions(source: Source, task: Task) -> str | None:
     own, given = task.actions, source.actions
     if own.kind == "continuous":
         (low, high), (env_low, env_high) = own.bounds, given.bounds
-        has_more = not (np.allclose(low, env_low, 1e-3) and np.allclose(high, env_high, 1e-3))
+        # Bounds that were taken from a log fall a little short of the environment's.
+        slack = 0.01 * np.where(np.isfinite(high - low), high - low, 0)
+        has_more = bool((env_low < low - slack).any() or (env_high > high + slack).any())
         kept = f"the bounds {low[0].tolist()} to {high[0].tolist()}"
     else:
         has_more = own.counts != given.counts

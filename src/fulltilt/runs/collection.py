@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+from gymnasium import spaces
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, from_keywords, validate
@@ -61,6 +62,7 @@ def collect(
     with contextlib.ExitStack() as stack:
         environment = environment_for(trained, env) if trained else Environment(env)
         stack.callback(environment.close)
+        _require_plain_keys(environment.spaces[0])
         behaviour = _Behaviour(trained.policy if trained else None, environment, how)
         with files.writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -70,6 +72,21 @@ def collect(
                 writer.finish(out.name, repr(trained or "random"), environment.spec)
             Path(scratch, "whole").replace(out)
     return Dataset.load(out)
+
+
+def _require_plain_keys(space: spaces.Space) -> None:
+    """Minari's format makes each key of a Dict the name of an HDF5 group."""
+    if isinstance(space, spaces.Dict):
+        for key, inner in space.items():
+            if not isinstance(key, str) or key in ("", "."):
+                raise InputError(
+                    f"A Minari dataset cannot hold the observation's key {key!r}. Rename it as "
+                    "text, such as with gymnasium.wrappers.TransformObservation."
+                )
+            _require_plain_keys(inner)
+    elif isinstance(space, spaces.Tuple):
+        for inner in space:
+            _require_plain_keys(inner)
 
 
 class _Behaviour:

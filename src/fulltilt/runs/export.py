@@ -65,8 +65,13 @@ def _graph(policy: Policy) -> "Graph":
         return action.reshape(BATCH, *spec.shape) if spec.labels else spec.to_env(action)
 
     graph, inputs, faults = Graph(), [], []
-    for part in parts:
-        name = ".".join(["observation", *map(str, part.path)])
+    names = [".".join(["observation", *map(str, part.path)]) for part in parts]
+    for part, name in zip(parts, names, strict=True):
+        if names.count(name) > 1:
+            raise InputError(
+                f"Two parts of the observation would both be the input {name!r}. Rename the key "
+                "that has a dot in it."
+            )
         shape = jax.ShapeDtypeStruct((BATCH, *steps, *part.shape), part.dtype)
         inputs.append(graph.input(name, shape, np.int64 if part.kind == "discrete" else part.dtype))
         faults += _invalid_counts(graph, name, part)

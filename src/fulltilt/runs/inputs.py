@@ -6,7 +6,7 @@ import numpy as np
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ObservationSpec, Part, Parts
+from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.data import frames
 
 
@@ -22,7 +22,11 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
     try:
         if spec.columns:
             given = _by_name(spec.columns, given)
-        arrays = [frames.plain_array(x).astype(np.float32, copy=False) for x in spec.split(given)]
+        arrays = [
+            # float32 holds whole numbers exactly only up to 2**24.
+            frames.plain_array(x).astype(float if part.kind == "discrete" else "f", copy=False)
+            for part, x in zip(spec.parts, spec.split(given), strict=True)
+        ]
     except InputError:
         raise
     except (LookupError, TypeError, ValueError) as error:
@@ -34,21 +38,13 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
             raise InputError(f"{expected}, but the {part.name} has shape {array.shape}.")
         if not part.valid(array).all():
             raise InputError(f"{expected}, but the {part.name} is NaN, infinite or out of range.")
-        if part.kind != "real" and not _fits(array, part):
+        if not part.survives_cast(array):
             raise InputError(
                 f"{expected}, but the {part.name} has values that {part.dtype} cannot hold. Give "
                 "whole numbers in the space's own units, such as pixels from 0 to 255."
             )
-    parts = zip(spec.parts, arrays, strict=True)
-    return tuple(a.astype(p.dtype).reshape(-1, history, *p.shape) for p, a in parts), single
-
-
-def _fits(array: np.ndarray, part: Part) -> bool:
-    """Whether the values survive the cast to integers. A resized picture may have fractions."""
-    limits, high = np.iinfo(part.dtype), array.max(initial=0)
-    if array.min(initial=0) < limits.min or high > limits.max:
-        return False
-    return bool(part.kind == "pixels" and high > 1) or not (array % 1).any()
+    parts, leading = zip(spec.parts, arrays, strict=True), (*(batch or [1]), history)
+    return tuple(a.astype(p.dtype).reshape(*leading, *p.shape) for p, a in parts), single
 
 
 def _by_name(columns: frames.Columns, given: Any) -> Any:

@@ -123,7 +123,7 @@ def _first_rows(outcome: Outcome, count: int) -> Outcome:
 def _require_known(name: str, spec: ObservationSpec, observation: Parts, rows: np.ndarray) -> None:
     """A policy would read scaled pixels as black, and a category that it never saw as none."""
     for part, array in zip(spec.parts, observation, strict=True):
-        if part.kind != "real" and not part.holds(array[rows]).all():
+        if not (part.valid(array[rows]).all() and part.survives_cast(array[rows])):
             raise InputError(
                 f"The policy learned from a {part.kind} {part.name}, and {name} gave values "
                 "outside that space. Use an environment with the same wrappers and spaces."
