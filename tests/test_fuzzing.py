@@ -34,6 +34,17 @@ CSV = "\n".join(
     for row in [COLUMNS, *map(dict.values, RECORDS)]
 )
 
+# No column has the usual name of an episode or a step, so the others are searched for clues.
+UNTIDY = pa.table(
+    {
+        "stay_id": STEPS // 6,
+        "charttime": [f"2024-03-01 {hour:02}:00" for hour in STEPS],
+        "sex": ["FM"[x] for x in STEPS // 6],
+        "visit": STEPS % 6,
+        **{name: COLUMNS[name] for name in ("actions", "rewards", "terminals")},
+    }
+)
+
 
 def hdf5(arrays):
     def write(path):
@@ -81,6 +92,8 @@ WRITERS = {
     "log.jsonl": lambda path: path.write_text("\n".join(map(json.dumps, RECORDS))),
     "rllib.jsonl": rllib,
     "log.parquet": lambda path: pq.write_table(pa.table(COLUMNS), path),
+    "untidy.parquet": lambda path: pq.write_table(UNTIDY, path),
+    "untidy.csv": lambda path: UNTIDY.to_pandas().to_csv(path),
     "log.arrow": arrow,
     "log.npz": lambda path: np.savez_compressed(path, **ARRAYS, propensity=COLUMNS["propensity"]),
     "d4rl.h5": hdf5(ARRAYS | {"next_observations": ARRAYS["observations"], "timeouts": STEPS == 8}),

@@ -240,6 +240,7 @@ def rllib_batch(rows, pack):
         "new_obs": pack(FLAT["next_observations"][rows]),
         "actions": FLAT["actions"][rows].tolist(),
         "rewards": FLAT["rewards"][rows].tolist(),
+        "seq_lens": [1],
         "vf_preds": FLAT["rewards"][rows].tolist(),
         "terminateds": FLAT["terminals"][rows].tolist(),
     }

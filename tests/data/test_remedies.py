@@ -108,6 +108,9 @@ BY_FLAG = {
     "a row number in the middle": ByFlag(
         TRUE.assign(sample=3 * TRUE.index), "--ignore-columns sample"
     ),
+    "an observed identifier": ByFlag(
+        TRUE.assign(subject=TRUE.patient_id.factorize()[0]), "--ignore-columns subject"
+    ),
     "a copy of the reward": ByFlag(TRUE.assign(gain=TRUE.reward), "--ignore-columns", "gain"),
     "shuffled dates": ByFlag(shuffled(TIMED), "--order-column charttime"),
     "shuffled counts": ByFlag(
@@ -165,6 +168,12 @@ BY_EDITING = {
         TRUE.assign(reward=TRUE.reward.where(LAST)),
         "put 0 in the blank rewards",
         lambda x: x.fillna({"reward": 0}),
+        SPARSE,
+    ),
+    "a dash for no reward": (
+        TRUE.assign(reward=np.where(LAST, TRUE.reward.astype(str), "-")),
+        "write 0 where nothing was earned",
+        lambda x: x.replace("-", "0"),
         SPARSE,
     ),
     "the outcome on a row of its own": (

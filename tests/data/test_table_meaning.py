@@ -22,6 +22,8 @@ SOUND = {
     "interleaved by an unusual time": UNORDERED.assign(at=DATES).sort_values("at"),
     "date and time apart": shuffled(UNORDERED.assign(date=DATES.dt.date, time=DATES.dt.time)),
     "a time of day past midnight": UNORDERED.assign(time=DATES.dt.time),
+    "hours past midnight": UNORDERED.assign(time=(21 + TRUE.step) % 24),
+    "labelled steps": shuffled(TRUE.assign(step=[f"Day {t + 8}" for t in TRUE.step])),
     "times that overlap, and only flags": UNORDERED.assign(time=DATES).drop(columns="patient_id"),
     "no next observation after a termination": with_next(TRUE),
     "women first": TRUE.assign(sex=np.where(is_man(TRUE), "M", "F")),
@@ -73,6 +75,7 @@ TIMES = {
     "seen": DATES.dt.strftime("%d/%m/%Y %H:%M"),
     "measured": hours_as_dates(RANDOM.random(len(TRUE)).cumsum()),
     "visit": TRUE.step + 1,
+    "week": [f"W{t + 8}" for t in TRUE.step],
     "k": TRUE.step,
     "minutes_since_admission": RANDOM.random(len(TRUE)).cumsum(),
 }
@@ -95,6 +98,27 @@ def test_rows_out_of_the_order_of_any_time_are_pointed_out(name, disorder, dropp
     # With no flags and no telling name, a count that only falls is just a countdown.
     is_countdown = (name, disorder, dropped) == ("k", "newest first", ["terminated"])
     assert (f"--order-column {name}" in message) != is_countdown
+
+
+def test_an_index_with_no_name_shows_that_rows_were_shuffled():
+    DISORDERS["shuffled within episodes"](UNORDERED).to_csv("log.csv")
+    with pytest.raises(ft.InputError, match="not in the order of the first column"):
+        ft.Dataset.load("log.csv")
+
+
+def test_of_two_times_the_evenly_spaced_one_is_offered():
+    stored = DATES + pd.to_timedelta(RANDOM.integers(900, size=len(TRUE)), unit="min")
+    with pytest.raises(ft.InputError, match="--order-column charttime"):
+        load(shuffled(UNORDERED.assign(storetime=stored, charttime=DATES)))
+
+
+def test_shuffled_final_observations_with_no_step_close_their_episodes():
+    table = TRUE.drop(columns="terminated").assign(reward=1)
+    table.loc[LAST, ["step", "action", "reward"]] = None
+    data = load(shuffled(table))
+    read = zip(data.observations[:, 0], data.next_observations[:, 0], strict=True)
+    written = zip(np.float32(TRUE.sofa[~LAST]), np.float32(TRUE.sofa[TRUE.step > 0]), strict=True)
+    assert sorted(read) == sorted(written)
 
 
 def test_units_that_follow_each_other_under_an_unknown_name_are_pointed_out():

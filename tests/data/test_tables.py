@@ -225,6 +225,8 @@ def test_probabilities_are_those_of_the_logged_action():
         (as_csv([]), "no rows of data"),
         (as_csv(changed("action", ["on", "on.", "off"].__getitem__)), "Are they one action"),
         ("# Exported\n" + SAVED["JSON lines"], "text above its first line of JSON"),
+        ("# Exported\n" + SAVED["JSON list"], "text above its first line of JSON"),
+        ("# inside temp outside action reward\n1 2 0 1\n3 4 1 1\n", "row 2 has 4 cells"),
         ("", "empty"),
         (b"\x80\x04K\x01.", "a pickle is never opened"),
         (as_parquet(RECORDS)[:-20], "damaged or cut short"),

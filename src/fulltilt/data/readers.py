@@ -112,7 +112,7 @@ def _table(path: Path, reading: Reading) -> Table:
 def _text_table(text: Text, reading: Reading) -> Table:
     if re.match(r'\s*(\[\s*)?\{\s*"', text.head):
         return json_lines.JsonTable(text)
-    if re.search(r'\n\{\s*"[^"\n]*"\s*:', text.head[:4096]):
+    if re.search(r'\n(\[\s*)?\{\s*"[^"\n]*"\s*:', text.head[:4096]):
         raise InputError("it has text above its first line of JSON. Remove that text.")
     return delimited.CsvTable(text, reading)
 

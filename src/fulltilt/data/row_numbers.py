@@ -23,18 +23,18 @@ def numbers_rows(name: str, sample: np.ndarray, *, is_first: bool) -> bool:
     return is_index or bool(re.fullmatch(_INDEX_NAME, roles.plain(name)))
 
 
-def suspects(columns: tuple[tuple[str, int], ...], observations: np.ndarray) -> Iterator[str]:
-    """The observed columns that look like row numbers or timestamps, but may be readings."""
-    for name, values in single_columns(columns, observations):
-        if len(values) < _ENOUGH_ROWS:
-            return
-        if roles.suggests_time(name) and values.min() > _EPOCH_SECONDS:
-            yield name
-        elif _distinct_integers(values[:1000]) and _distinct_integers(values):
-            rises = values[1:] > values[:-1]
-            is_shuffled_count = rises.any() and np.ptp(values) == len(values) - 1
-            if rises.all() or is_shuffled_count or roles.names_rows(name):
-                yield name
+def is_suspect(name: str, values: np.ndarray) -> bool:
+    """Whether a column looks like a row number or a timestamp, though it may be a reading."""
+    if len(values) < _ENOUGH_ROWS:
+        return False
+    if roles.suggests_time(name) and values.min() > _EPOCH_SECONDS:
+        return True
+    # Most columns are ruled out by their first rows, which saves sorting them.
+    if not (_distinct_integers(values[:1000]) and _distinct_integers(values)):
+        return False
+    rises = values[1:] > values[:-1]
+    is_shuffled_count = rises.any() and np.ptp(values) == len(values) - 1
+    return bool(rises.all() or is_shuffled_count or roles.names_rows(name))
 
 
 def single_columns(

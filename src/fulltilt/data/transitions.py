@@ -27,7 +27,8 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
         log.warnings += [
             f"Column {name!r} looks like a row number or a timestamp. If it is one, drop it from "
             "the observations."
-            for name in row_numbers.suspects(spec.columns, seen[0])
+            for name, values in row_numbers.single_columns(spec.columns, seen[0])
+            if row_numbers.is_suspect(name, values)
         ]
     if len(log.action_columns) == action_spec.size:
         action_spec = dataclasses.replace(action_spec, columns=log.action_columns)

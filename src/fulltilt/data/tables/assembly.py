@@ -38,11 +38,7 @@ def read(shards: Shards, reading: Reading) -> Log:
     notes += arranged.notes
     warnings = [*arranged.warnings, *_about_flags(marked, arranged.together & bool(ids))]
     if len(columns) > 1 and not reading.observation_columns:
-        warnings += [
-            f"Column {name!r} is observed, but looks like a row number or a timestamp. If it is "
-            f"one, leave it out with {reading.ignoring(name)}."
-            for name in row_numbers.suspects(columns, values["observation"])
-        ]
+        warnings += clues.check_observed(observed, arranged, marked, reading)
 
     if ids or flags or found.order or found.time:
         # A row with no action is a final observation only where its episode ends anyway.

@@ -101,7 +101,8 @@ def to_skip(
         remedy += f" Or cut episodes at such rows with --skip-bad-rows, which loses {loss}."
     elif not loss.is_small:
         remedy += f" Skipping such rows would lose {loss}."
-    raise InputError(f"{problem}. {remedy}")
+    # Rows that are out of order can be the real cause, so any doubts about that come too.
+    raise InputError(" ".join([f"{problem}.", remedy, *warnings]))
 
 
 def _unusable(
@@ -171,6 +172,8 @@ def _remedy(
             return shift
         zero = "If nothing was earned, put 0 in the blank rewards."
         return f"{zero} {shift}" if np.array_equal(empty, starts) else zero
+    if role == "reward":
+        return "Correct it, and write 0 where nothing was earned."
     if role == "action" and is_blank:
         rewards = np.nan_to_num(values["reward"][rows.order, 0])
         if only_last and rewards[empty].all() and "next_observation" not in values:

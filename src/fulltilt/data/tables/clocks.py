@@ -1,6 +1,8 @@
 """Reading a column of steps, times or dates as numbers that can be compared."""
 
+import contextlib
 import itertools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -62,6 +64,10 @@ def _times(name: str, text: pa.Array, place: Callable[[int], str]) -> pa.Array:
         except pa.ArrowInvalid:
             continue
     first = text.drop_null()[:1]
+    # Labels such as Day 1 and Day 2 count as their numbers.
+    if label := re.fullmatch(r"([A-Za-z]+[ _]?)\d+", first[0].as_py()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pc.replace_substring_regex(text, f"^{label[1]}", "").cast(pa.float64())
     forms = [(date + time).strip() for date, time in itertools.product(_DATES, _TIMES)][1:]
     fitting = [f for f in forms if pc.strptime(first, f, "s", error_is_null=True).null_count == 0]
     parsed = [pc.strptime(text, form, "s", error_is_null=True) for form in fitting]

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import roles
+from fulltilt.data import roles, row_numbers
 from fulltilt.data.reading import Reading, written
 from fulltilt.data.tables import cells, clocks
 from fulltilt.data.tables.ordering import Arrangement, flags_close, steps_of
@@ -35,18 +35,29 @@ class Clue(NamedTuple):
     is_date: bool = False
 
 
+class Doubt(NamedTuple):
+    problem: str
+    # Whether to stop and ask, and whether sorting by the column would space the rows evenly.
+    is_sure: bool
+    is_even: bool
+
+
 def worth_reading(table: Table, found: roles.Roles) -> list[str]:
     """The columns with no role that may hold the time, the step or the unit."""
     if found.order and found.episode:
         return []
     dates, named, numbers = list[str](), list[str](), list[str]()
-    for name in filter(None, found.unused):
+    # A CSV has no sample of a column with no name, unless that is the first, as pandas's index is.
+    for name in dict.fromkeys(x for x in found.unused if x in table.sample):
         sample, is_unit = table.sample[name], not found.episode and _names_unit(name)
+        if len(sample) != len(table.sample[found.reward]):
+            # A batch from RLlib may have a value for each sequence, and not for each step.
+            continue
         if cells.holds_times(sample):
             dates.append(name)
         elif (content := cells.content(sample)) == "number":
             (named if is_unit or roles.suggests_time(name) else numbers).append(name)
-        elif is_unit and content == "text":
+        elif content == "text" and (is_unit or roles.suggests_time(name)):
             named.append(name)
     return [*dates, *named, *numbers][:_MOST_COLUMNS]
 
@@ -88,6 +99,28 @@ def check_units(clues: Sequence[Clue], rows: Arrangement, marked: np.ndarray) ->
             return
 
 
+def check_observed(
+    observed: Mapping[str, np.ndarray], rows: Arrangement, marked: np.ndarray, reading: Reading
+) -> Iterator[str]:
+    """Whether an observed column only numbers the rows or the episodes. `marked` is in order."""
+    joined = ~rows.breaks & ~marked
+    for name, values in observed.items():
+        if row_numbers.is_suspect(name, values):
+            kind = "a row number or a timestamp"
+        elif (
+            _names_unit(name)
+            and not steps_of(values, rows.order)[joined].any()
+            and 3 <= len(np.unique(values)) == np.count_nonzero(~joined) < len(values)
+        ):
+            kind = "an identifier"
+        else:
+            continue
+        yield (
+            f"Column {name!r} is observed, but looks like {kind}. If it is one, leave it out with "
+            f"{reading.ignoring(name)}."
+        )
+
+
 def check_order(
     clues: Sequence[Clue], rows: Arrangement, marked: np.ndarray, reading: Reading, *, has_ids: bool
 ) -> Iterator[str]:
@@ -110,10 +143,10 @@ def check_order(
         elif clue.is_date or not confirmed:
             doubts.append(_doubt(clue, rows, marked, pairs, run, reading, confirmed=confirmed))
     if found := [doubt for doubt in doubts if doubt]:
-        problem, is_sure = max(found, key=lambda doubt: doubt[1])
-        if is_sure:
-            raise InputError(problem)
-        yield problem[0].upper() + problem[1:]
+        doubt = max(found, key=lambda x: (x.is_sure, x.is_even))
+        if doubt.is_sure:
+            raise InputError(doubt.problem)
+        yield doubt.problem[0].upper() + doubt.problem[1:]
     elif has_ids and not rows.clock and not confirmed:
         remedy = "If they are not, sort them by time, or name the time with --order-column."
         if timely := [clue.name for clue in clues if roles.suggests_time(clue.name)]:
@@ -133,8 +166,8 @@ def _doubt(
     reading: Reading,
     *,
     confirmed: bool,
-) -> tuple[str, bool] | None:
-    """What to say about a column that falls within episodes, and whether to stop and ask."""
+) -> Doubt | None:
+    """What to say about a column that falls within episodes, if it could be their clock."""
     by_clue = rows.order[np.lexsort((clue.values[rows.order], run))]
     steps, sorted_steps = (steps_of(clue.values, x)[pairs] for x in (rows.order, by_clue))
     falling, distinct = (steps < 0).mean(), (sorted_steps > 0).mean() > 0.8
@@ -155,14 +188,17 @@ def _doubt(
         is_sure = is_even and mends_flags
     else:
         return None
+    shown, remedy = repr(clue.name), f"use {written('order_column', clue.name)}"
+    if not clue.name:
+        shown, remedy = "the first column", "sort them by it"
     problem = (
-        f"the rows are not in the order of {clue.name!r}, which goes back at "
-        f"{np.count_nonzero(steps < 0):,} places within episodes. If it gives their order, use "
-        f"{written('order_column', clue.name)}."
+        f"the rows are not in the order of {shown}, which goes back at "
+        f"{np.count_nonzero(steps < 0):,} places within episodes. If it gives their order, "
+        f"{remedy}."
     )
     if is_sure := is_sure and not rows.clock and clue.name not in reading.ignore_columns:
         problem += " If the file's order is right, number each episode's rows in a column step."
-    return problem, bool(is_sure)
+    return Doubt(problem, bool(is_sure), is_even)
 
 
 def _is_even(clue: Clue, rows: Arrangement, pairs: np.ndarray, run: np.ndarray, most: int) -> bool:

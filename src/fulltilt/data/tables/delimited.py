@@ -106,7 +106,7 @@ class CsvTable:
         return rows
 
     def _as_text(self, rows: list[list[str]], names: Sequence[str]) -> dict[str, pa.Array]:
-        places = {name: self.names.index(name) for name in names if name}
+        places = {name: self.names.index(name) for name in names if name or not self.names[0]}
         return {name: pa.array([row[i] for row in rows], pa.string()) for name, i in places.items()}
 
 
@@ -133,7 +133,7 @@ def _first_rows(head: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 def _spaced(head: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that could head a table with only spaces between its columns.
 
-    Titles have spaces too, so the next row must have as many cells, and mostly numbers.
+    Titles have spaces too, so the next row must have about as many cells, and mostly numbers.
     """
     # Quotes that are sound between commas may never close between spaces.
     with contextlib.suppress(InputError):
@@ -141,7 +141,9 @@ def _spaced(head: str) -> Iterator[tuple[int, list[str]]]:
             names, values = ([x for x in line if x not in ("", "#")] for line in (row, below))
             separated = set("".join(names + values)) & set(_SEPARATORS)
             numbers = sum(_has_number([value]) for value in values)
-            if not separated and len(names) == len(values) <= 2 * numbers:
+            # A header that is a little off is still one, so that the error names the real cause.
+            fits = abs(len(names) - len(values)) <= (len(values) // 2 if numbers > 3 else 0)
+            if not separated and fits and len(values) <= 2 * numbers:
                 yield index, row
 
 

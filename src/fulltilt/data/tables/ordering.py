@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fulltilt.data import episodes
 from fulltilt.data.reading import Reading, written
 from fulltilt.data.tables.clocks import DAY, Clock
 
@@ -55,8 +56,7 @@ def arranged(
     )
     if found.interleaved:
         found.notes.append("Episodes were interleaved, so the rows of each were brought together.")
-    # A row with a final observation may have no time, and then stays behind the row before it.
-    clocks = [_past_midnight(c._replace(values=_filled(c.values, order)), found) for c in clocks]
+    clocks = [_past_midnight(c._replace(values=_filled(c.values, found)), found) for c in clocks]
     was_sorted = False
     for current in clocks.copy():
         falls = together & (steps_of(current.values, order) < 0)
@@ -65,6 +65,9 @@ def arranged(
         by_time = order[np.lexsort((current.values[order], group[order]))]
         if current.restarts and (steps_of(current.values, by_time)[together] == 0).any():
             continue
+        if (unwrapped := _hours_past_midnight(current, found)) is not None:
+            clocks = [unwrapped if other is current else other for other in clocks]
+            break
         if _overlap(falls, marked[order], by_time, found):
             break
         is_guess = not reading.order_column
@@ -122,14 +125,14 @@ def _split(
     if clock.counts:
         found.missing[gaps] = np.minimum(np.round(steps[gaps] / usual) - 1, 2**31)
 
-    units = f"{written('episode_columns', *ids)} and the column that tells them apart"
+    units = f"add the column that tells them apart to {written('episode_columns', *ids)}"
     leaps = together & ~again & ~gaps & ~marked & (steps > 1) & (clock.counts and not regular)
     strays, pairs = np.count_nonzero(stray), np.count_nonzero(together)
     if strays:
         problem = (
             f"{clock.name} repeats or goes back in the middle of an episode at {strays:,} places, "
             "so it cannot put the rows in order. If rows were logged twice, remove the copies. If "
-            f"they belong to different units, use {units}."
+            f"they belong to different units, {units}."
         )
         if strays >= 3 and strays + np.count_nonzero(leaps) > 0.1 * pairs:
             found.problem = problem
@@ -143,7 +146,7 @@ def _split(
     if ties := np.count_nonzero(found.unordered):
         (found.warnings if was_sorted else found.notes).append(
             f"{ties:,} rows repeat the {clock.name} of the row before, and keep the file's order. "
-            f"If they belong to different units, use {units}."
+            f"If they belong to different units, {units}."
         )
 
 
@@ -164,17 +167,40 @@ def _past_midnight(clock: Clock, found: Arrangement) -> Clock:
     steps = np.where(found.together, steps_of(clock.values, found.order), 0)
     if not clock.of_day or (steps % DAY >= DAY / 2).any():
         return clock
+    return _unwrapped(clock, found.order, steps < 0, DAY)
+
+
+def _hours_past_midnight(clock: Clock, found: Arrangement) -> Clock | None:
+    """The same for plain numbers, if they rise evenly but for starting again at 24."""
+    steps = np.where(found.together, steps_of(clock.values, found.order), 0)
+    is_hour = not clock.counts and 0 <= clock.values.min() <= clock.values.max() <= 24
+    strides = steps[found.together] % 24
+    if not is_hour or np.ptp(strides) > 1e-6 or strides[0] >= 12:
+        return None
+    return _unwrapped(clock, found.order, steps < 0, 24)
+
+
+def _unwrapped(clock: Clock, order: np.ndarray, wraps: np.ndarray, period: float) -> Clock:
     values = clock.values.copy()
-    values[found.order] += DAY * np.cumsum(np.roll(steps < 0, 1))
+    values[order] += period * np.cumsum(np.roll(wraps, 1))
     return clock._replace(values=values)
 
 
-def _filled(values: np.ndarray, order: np.ndarray) -> np.ndarray:
-    ordered = values[order]
+def _filled(values: np.ndarray, found: Arrangement) -> np.ndarray:
+    """Gives a time to the final observations that have none.
+
+    Each follows the row before it or, if the rows are out of order, all the rows of its group.
+    """
+    ordered = values[found.order]
     if not (missing := np.isnan(ordered)).any():
         return values
-    last = np.maximum.accumulate(np.where(missing, 0, np.arange(len(order))))
-    steps = np.diff(ordered[~missing])
-    filled = np.empty_like(values)
-    filled[order] = ordered[last] + missing * (steps[steps > 0].min() if (steps > 0).any() else 1)
+    steps, ends = np.diff(ordered[~missing]), ~found.together
+    step = steps[steps > 0].min() if (steps > 0).any() else 1
+    before = ordered[np.maximum.accumulate(np.where(missing, 0, np.arange(len(ordered))))]
+    starts = episodes.starts(ends)
+    falls = (found.together & (steps_of(values, found.order) < 0)).sum()
+    if falls > missing.sum() and np.add.reduceat(missing, starts).max() == 1:
+        before = np.repeat(np.fmax.reduceat(ordered, starts), episodes.lengths(ends))
+    filled = values.copy()
+    filled[found.order[missing]] = before[missing] + step
     return filled
