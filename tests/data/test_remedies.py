@@ -48,9 +48,10 @@ def with_cell(frame, column, value, row=1):
     return frame
 
 
-def rewards_a_row_late():
+def rewards_a_row_late(flag_on_final_row):
     """Each row has the reward of the one before, and episodes close with no action."""
-    rows = pd.concat([TRUE.assign(terminated=0), FINAL_ROWS]).sort_index(kind="stable")
+    rows = pd.concat([TRUE.assign(terminated=0) if flag_on_final_row else TRUE, FINAL_ROWS])
+    rows = rows.sort_index(kind="stable")
     return rows.assign(reward=rows.groupby("patient_id").reward.shift())
 
 
@@ -134,7 +135,8 @@ BY_FLAG = {
         "sofa T",
         observed=("sofa", "T"),
     ),
-    "rewards a row late": ByFlag(rewards_a_row_late(), "--reward-shift"),
+    "rewards a row late": ByFlag(rewards_a_row_late(True), "--reward-shift"),
+    "rewards a row late, after the flag": ByFlag(rewards_a_row_late(False), "--reward-shift"),
     "two rewards": ByFlag(TRUE.assign(rew=NOISE), "--reward-column", "reward"),
     "two flags": ByFlag(
         TRUE.rename(columns={"terminated": "terminal"}).assign(terminated=0),

@@ -21,6 +21,9 @@ SOUND = {
     "an unusual time, in order": UNORDERED.assign(charttime=DATES),
     "interleaved by an unusual time": UNORDERED.assign(at=DATES).sort_values("at"),
     "date and time apart": shuffled(UNORDERED.assign(date=DATES.dt.date, time=DATES.dt.time)),
+    "one unclear date for each episode": UNORDERED.assign(
+        date=[f"0{n % 9 + 1}/02/2024" for n in NUMBER], time=[f"1{t}:00" for t in TRUE.step]
+    ),
     "a time of day past midnight": UNORDERED.assign(time=DATES.dt.time),
     "hours past midnight": UNORDERED.assign(time=(21 + TRUE.step) % 24),
     "labelled steps": shuffled(TRUE.assign(step=[f"Day {t + 8}" for t in TRUE.step])),
@@ -145,6 +148,14 @@ def test_outcomes_of_episodes_that_are_said_to_be_truncated_get_a_warning():
         ft.Dataset.from_arrays(**arrays, terminations=0 * LAST, truncations=LAST),
     ):
         assert "last rewards of 40 episodes" in ft.inspect(data).warnings[0]
+
+
+def test_even_a_quiet_run_prints_a_warning_about_its_data(capsys):
+    data = load(TRUE, endings="truncated")
+    # SAC is refused for these actions, which saves compiling anything.
+    with pytest.raises(ft.InputError, match="continuous actions"):
+        ft.train(ft.SAC(), data, steps=1, quiet=True)
+    assert "Warning: The last rewards of 40 episodes" in capsys.readouterr().err
 
 
 def test_outcomes_that_are_kept_but_not_marked_get_a_warning():

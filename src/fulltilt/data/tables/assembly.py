@@ -32,24 +32,32 @@ def read(shards: Shards, reading: Reading) -> Log:
     }
     marked = np.logical_or.reduce([finals & False, *(x == 1 for x in flags.values())])
     columns = tuple((name, gathered.widths.get(name, 1)) for name in found.observation)
-    observed = dict(row_numbers.single_columns(columns, values["observation"]))
-    arranged = _arrange(found, gathered, ids, observed, finals, marked, reading)
+    arranged = _arrange(
+        found,
+        gathered,
+        ids,
+        dict(row_numbers.single_columns(columns, values["observation"])),
+        finals,
+        marked,
+        reading,
+    )
     order, breaks, marked = arranged.order, arranged.breaks, marked[arranged.order]
-    notes += arranged.notes
-    warnings = [*arranged.warnings, *_about_flags(marked, arranged.together & bool(ids))]
-    if len(columns) > 1 and not reading.observation_columns:
-        warnings += clues.check_observed(observed, arranged, marked, reading)
+    notes, warnings = notes + arranged.notes, arranged.warnings
 
+    closing = np.zeros(len(order), bool)
     if ids or flags or found.order or found.time:
         # A row with no action is a final observation only where its episode ends anyway.
         finals[order] &= (breaks | marked | np.roll(marked, 1)) & ~np.roll(breaks, 1)
+        closing = finals[order]
     finals &= reading.reward_shift | (np.nan_to_num(values["reward"][:, 0]) == 0)
     if reading.reward_shift:
-        values["reward"][order[np.roll(breaks | marked, 1)]] = 0
+        # No action comes before an episode's first row. A final row after a flag is not one.
+        values["reward"][order[np.roll(breaks | marked, 1) & ~finals[order]]] = 0
     if "next_observation" in values and reading.endings in ("auto", "terminated"):
         _fill_after_terminations(values, flags.get("terminated", finals) == 1)
-    # An episode's last row is its final observation, if it has one.
-    ends = ((breaks & ~arranged.cuts) | marked | finals[order]) & ~np.roll(finals[order], -1)
+    # A closing row with no action is its episode's last, even after the flag or with a reward.
+    closing |= finals[order]
+    ends = ((breaks & ~arranged.cuts) | marked | closing) & ~np.roll(closing, -1)
     ends[-1] = True
     terminal = marked & (flags["truncated"][order] != 1 if "truncated" in flags else True)
     skipped = bad_rows.to_skip(
@@ -103,9 +111,7 @@ def read(shards: Shards, reading: Reading) -> Log:
         mixed_endings=mixed or by_length,
         unmarked_endings=not flags and not by_length,
         cuts=cuts,
-        earlier_steps=ages - episodes.times(ended | finals[order])
-        if cuts.any() or skipped.any()
-        else None,
+        earlier_steps=ages - episodes.times(ended | finals[order]),
         notes=notes,
         warnings=warnings,
     )
@@ -123,17 +129,14 @@ def _arrange(
 ) -> ordering.Arrangement:
     """Puts the rows in order, and checks the result against the other columns."""
     spare = gathered.spare()
-    times = [_clock(name, gathered, spare) for name in (found.order, found.time) if name]
-    keys = ids | {clock.name: np.where(finals, 0, clock.values) for clock in times}
-    for name, key in keys.items():
-        if np.isnan(key).any():
-            raise InputError(
-                f"{gathered.place(int(np.isnan(key).argmax()))}, column {name!r} is empty, so the "
-                "row has no place in an episode. Fill it in."
-            )
+    for name, key in ids.items():
+        _require_filled(name, key, gathered)
     group, *more = ids.values() if ids else [gathered.files()]
     if more:
         group = np.unique(np.stack([group, *more], axis=1), axis=0, return_inverse=True)[1].ravel()
+    times = [_clock(name, gathered, spare, group) for name in (found.order, found.time) if name]
+    for clock in times:
+        _require_filled(clock.name, np.where(finals, 0, clock.values), gathered)
     rows = ordering.arranged(group, times, marked, list(ids), reading)
     others = [*clues.of_columns(spare), *(clues.Clue(*item) for item in observed.items())]
     try:
@@ -147,15 +150,30 @@ def _arrange(
             raise
         # Each row is a whole transition, so only the episodes and their returns are in doubt.
         rows.warnings.append(f"Episodes and returns may be wrong: {question}")
+    rows.warnings += _about_flags(marked[rows.order], rows.together & bool(ids))
+    if len(found.observation) > 1 and not reading.observation_columns:
+        rows.warnings += clues.check_observed(observed, rows, marked[rows.order], reading)
     return rows
 
 
-def _clock(name: str, gathered: Gathered, spare: dict[str, pa.Array]) -> clocks.Clock:
-    """A time of day is joined to the table's column of dates, if it has one."""
+def _require_filled(name: str, key: np.ndarray, gathered: Gathered) -> None:
+    if np.isnan(key).any():
+        raise InputError(
+            f"{gathered.place(int(np.isnan(key).argmax()))}, column {name!r} is empty, so the "
+            "row has no place in an episode. Fill it in."
+        )
+
+
+def _clock(
+    name: str, gathered: Gathered, spare: dict[str, pa.Array], group: np.ndarray
+) -> clocks.Clock:
+    """A time of day is joined to the table's column of dates, if any episode spans two."""
     clock = clocks.clock(name, gathered.clock(name), roles.is_counter(name), gathered.place)
     for other, column in spare.items():
         if clock.of_day and roles.plain(other) in ("date", "day") and cells.holds_times(column):
-            return clocks.on_date(clock, clocks.clock(other, column, False, gathered.place))
+            days = pa.table({"group": group, "date": column}).drop_null()
+            if len(days.group_by(["group", "date"]).aggregate([])) > len(np.unique(group)):
+                return clocks.on_date(clock, clocks.clock(other, column, False, gathered.place))
     return clock
 
 

@@ -168,7 +168,8 @@ def _remedy(
             f"{reading.ignoring(*gathered.groups[role])}."
         )
     if role == "reward" and is_blank:
-        if np.array_equal(empty, starts) and rows.finals.any():
+        is_closed = np.isnan(values["action"][rows.order[rows.ends]]).all()
+        if np.array_equal(empty, starts) and is_closed:
             return shift
         zero = "If nothing was earned, put 0 in the blank rewards."
         return f"{zero} {shift}" if np.array_equal(empty, starts) else zero
