@@ -14,6 +14,8 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from patients import assert_reads_as, hours_as_dates, is_man, load, patients, shuffled, with_next
 
 import fulltilt as ft
@@ -426,3 +428,31 @@ def test_every_flag_that_a_message_names_is_followed():
 
     sources = (Path(ft.__file__).parent / "data").rglob("*.py")
     assert set().union(*map(flags, sources)) - flags(Path(__file__)) == {"--" + "help"}
+
+
+@given(
+    layout=st.sampled_from(["plain", "no flag", "no identifier", "next columns", "a row late"]),
+    spoiled=st.sets(st.integers(0, len(TRUE) - 1), max_size=12),
+    absent=st.sets(st.integers(0, len(TRUE) - 1), max_size=6),
+)
+def test_whichever_rows_are_skipped_or_absent_every_transition_is_a_true_one(
+    layout, spoiled, absent
+):
+    table = {
+        "no flag": UNMARKED,
+        "no identifier": TRUE.drop(columns="patient_id"),
+        "next columns": with_next(TRUE),
+        "a row late": rewards_a_row_late(flag_on_final_row=True),
+    }.get(layout, TRUE)
+    # Nothing would show that an episode's last rows are absent, or where its first ones were.
+    inner = TRUE.index[~LAST & ~FIRST & ~LAST.shift(-1, fill_value=True)]
+    table = table.assign(pulse=table.pulse.mask(table.index.isin(spoiled)))
+    table = table.drop(index=inner.intersection(list(absent)))
+    shift = layout == "a row late"
+    data = load(table, skip_bad_rows=True, endings="terminated", reward_shift=shift)
+    following = TRUE.sofa.shift(-1).where(~LAST, TRUE.sofa)
+    true = np.float32([TRUE.sofa, TRUE.action, TRUE.reward, LAST, following]).T.tolist()
+    seen, next_seen = data.observations[:, 0], data.next_observations[:, 0]
+    read = np.float32([seen, data.actions, data.rewards, data.terminations, next_seen]).T.tolist()
+    assert [row for row in read if row not in true] == []
+    assert len(data) >= len(TRUE) - 2 * len(spoiled | absent)

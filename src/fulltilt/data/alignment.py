@@ -56,8 +56,8 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
     try:
         return flat if want.kind == "continuous" else arrays.actions_within(flat, want)
     except InputError as error:
-        known = " x ".join(reprlib.repr(choices.tolist()) for choices in want.values)
-        raise _beyond_the_policy("actions", f"only the actions {known}") from error
+        choices = " x ".join(reprlib.repr(x.tolist()) for x in want.values)
+        raise _beyond_the_policy("actions", f"only the actions {choices}") from error
 
 
 def _beyond_the_policy(name: str, known: str) -> InputError:
