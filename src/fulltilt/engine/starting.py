@@ -121,9 +121,14 @@ def _with_same_source(config: Config, source: Source, display: Display) -> Confi
         and configuration.loop_name(source, config.algo.plan(), config.options) == config.loop
     )
     if not same:
+        misread = (
+            " If the file has not changed, an earlier version misread it: train on it again, with "
+            "--start-from to keep the weights."
+        )
         raise InputError(
             f"The run learned from {config.source.name}, and this source differs in its spaces, "
             "its data or the loop that it needs. Give the source as it was first given."
+            + (misread if origin.path else "")
         )
     if origin.path:
         config = dataclasses.replace(config, source=origin)
