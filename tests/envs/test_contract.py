@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import TransformObservation
 from toys import Counter, JaxCounter, Tally, box, train
 
 import fulltilt as ft
@@ -18,7 +19,7 @@ BYTES = spaces.Box(0, 255, (2,), np.uint8)
 WRAPPERS = {
     "bare": lambda env: env,
     "time limit": lambda env: gym.wrappers.TimeLimit(env, 9),
-    "observation wrapper": lambda env: gym.wrappers.TransformObservation(env, lambda x: x, None),
+    "observation wrapper": lambda env: TransformObservation(env, lambda x: x, None),
     "vector": lambda env: SyncVectorEnv([lambda: env]),
 }
 
@@ -121,6 +122,9 @@ def test_every_way_into_an_environment_is_checked():
     class Scaled(Scripted):
         render_mode = "rgb_array"
 
+        def render(self):
+            return np.ones((4, 4))
+
     whole, scaled = (Scaled((ZEROS + x, 0.0, True, False, {}), space=BYTES) for x in (1, 0.5))
     run = train(Tally(), whole, 2)
     for use in (
@@ -191,6 +195,35 @@ def test_following_the_advice_for_a_foreign_vector_environment_gives_the_right_s
     env.key = "other"
     with pytest.raises(ft.InputError, match="final_obs"):
         first_step(env)
+
+
+def test_a_vector_environment_that_resets_every_copy_is_refused():
+    env = Foreign()
+    env.single_observation_space, env.single_action_space = box(2), box(1, -1, 1)
+    env.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+    env.step = lambda _: (np.ones((2, 2)), [0, 0], [1, 0], [0, 0], {})
+    simulators = Environment(env).simulators(2)
+    simulators.step(np.zeros((2, 1)))
+    with pytest.raises(ft.InputError, match="reset_mask"):
+        simulators.reset({0: 0})
+
+
+@pytest.mark.parametrize(
+    "vector",
+    [
+        lambda make: VectorWrapper(SyncVectorEnv([make])),
+        pytest.param(lambda make: AsyncVectorEnv([make], context="spawn"), marks=pytest.mark.dear),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+def test_faults_that_a_vector_environment_meets_first_are_explained(vector):
+    scaled = functools.partial(TransformObservation, Counter(), lambda x: x + 0.5, BYTES)
+    with pytest.raises(ft.InputError, match="observation_space to a float32 Box"):
+        first_step(vector(scaled))
+    old = Counter()
+    old.step = lambda _: (np.zeros(2, "f"), 0.0, False, {})
+    with pytest.raises(ft.InputError, match=r"step returned the wrong number"):
+        first_step(vector(lambda: old))
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, VectorWrapper], ids=["plain", "wrapped"])

@@ -123,3 +123,44 @@ def test_an_endless_episode_takes_bounded_memory_and_is_begun_anew(monkeypatch):
     assert len(long["actions"]) <= 10
     assert not restored.restore(long)
     assert restored.first.all()
+
+
+@pytest.mark.parametrize(("noisy", "steps_sent"), [("reward", 4), ("observation", 1), (None, 4)])
+def test_an_episode_that_goes_differently_is_not_taken_up_again(noisy, steps_sent):
+    class Unseeded(Counter):
+        steps = 0
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            self.steps += 1
+            observation[1] += self.steps * (noisy == "observation")
+            return observation, reward + self.steps * (noisy == "reward"), *rest
+
+    env = Environment(robot := Unseeded())
+    made = episodes.Episodes("it", env.simulators(1), env.observations, env.actions, 0)
+    made.begin()
+    for _ in range(4):
+        made.step(np.zeros((1, 1), np.float32))
+    assert made.restore(made.snapshot()) == (noisy is None)
+    assert robot.steps == 4 + steps_sent
+
+
+def test_copies_that_share_one_environment_are_refused():
+    env = Counter()
+    for source in (SyncVectorEnv([lambda: env] * 2), lambda: gym.Wrapper(env)):
+        with pytest.raises(ft.InputError, match="same environment twice"):
+            Environment(source).simulators(2)
+
+
+def test_an_environment_that_a_function_only_wraps_stays_open():
+    closed = []
+
+    class Closing(Counter):
+        def close(self):
+            closed.append(self)
+
+    env = Closing()
+    for source in (env, lambda: gym.Wrapper(env), functools.partial(gym.Wrapper, env), Closing):
+        Environment(source).close()
+    assert len(closed) == 1
+    assert env not in closed

@@ -15,6 +15,7 @@ from toys import (
 )
 
 import fulltilt as ft
+from fulltilt.envs.environment import Environment
 from fulltilt.runs import evaluation
 
 
@@ -156,6 +157,20 @@ class Holder(gym.Env):
         self.observation_space, self.action_space = inner.observation_space, inner.action_space
 
 
+class Plain:
+    """A wrapper that is no Gymnasium environment at all."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        self.observation_space, self.action_space = inner.observation_space, inner.action_space
+
+    def reset(self, **arguments):
+        return self.inner.reset(**arguments)
+
+    def step(self, action):
+        return self.inner.step(action)
+
+
 def normalised(env):
     return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(env))
 
@@ -164,7 +179,7 @@ def normalised(env):
     "pair",
     [
         lambda env: (env, gym.wrappers.RecordEpisodeStatistics(env)),
-        lambda env: (gym.wrappers.ClipReward(env, 0, 1), lambda: Holder(env)),
+        lambda env: (gym.wrappers.ClipReward(env, 0, 1), lambda: Holder(Plain(env))),
         lambda env: (gym.vector.SyncVectorEnv([lambda: env]), env),
         lambda env: (lambda: env, None),
         lambda env: [normalised(env)] * 2,
@@ -180,6 +195,24 @@ def test_evaluation_leaves_training_as_it_was_whatever_wraps_what(pair):
     assert replay(7) == replay(0)
 
 
+def test_a_callback_cannot_play_in_the_training_environment():
+    env, earlier = Counter(), train(Tally(), Counter, 1)
+    with pytest.raises(ft.InputError, match="A run is training in this environment"):
+        train(Tally(), env, 10, callback=lambda _: ft.evaluate(earlier, Holder(env)))
+    assert ft.evaluate(earlier, env).mean == 5
+
+
+def test_the_time_limit_is_the_one_that_the_environment_has():
+    def longer(make, **arguments):
+        return make("Pendulum-v1", max_episode_steps=300, **arguments)
+
+    changed = gym.make("Pendulum-v1")
+    assert changed.spec.max_episode_steps == 200
+    changed._max_episode_steps = 300
+    for env in (changed, longer(gym.make), longer(gym.make_vec, vectorization_mode="sync")):
+        assert Environment(env).time_limit == 300
+
+
 def test_a_run_remembers_the_function_that_it_trained_in():
     run = train(Tally(), lambda: Counter(4), 2, eval_every=2)
     assert ft.evaluate(run).mean == ft.evaluate(run.best()).mean == 4
@@ -192,6 +225,9 @@ def test_observations_that_the_policy_would_misread_are_refused():
     run = train(Tally(), showing(gym.spaces.Box(0, 255, (2,), np.uint8)), 1)
     with pytest.raises(ft.InputError, match="values outside that space"):
         ft.evaluate(run, showing(box(2, 0, 1)))
+    far = Bandit(box(1, 10, 20), None, gym.spaces.Box(0, 255, (2,), np.uint8))
+    with pytest.raises(ft.InputError, match=r"in Box\(10\.0, 20\.0"):
+        ft.evaluate(run, far)
 
 
 @pytest.mark.fault("normaliser")

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 from toys import Counter, Tally, train
 
 import fulltilt as ft
@@ -38,17 +38,35 @@ def test_an_environment_that_draws_nothing_is_refused():
         (Counter, "render_mode='rgb_array'"),
         ("Counter-v0", "render_mode='rgb_array'"),
         (Drawing(np.zeros((9, 9, 3), np.uint8)), "Every frame that Drawing drew is black"),
+        (Drawing(np.eye(9, dtype=int)), "Every frame that Drawing drew is black"),
     ]:
         with pytest.raises(ft.InputError, match=message):
             ft.watch(run, env, out="film.gif")
     assert not Path("film.gif").exists()
 
 
-@pytest.mark.parametrize("shape", [(5, 6), (5, 6, 1), (5, 6, 3), (5, 6, 4), (3, 5, 6)])
+@pytest.mark.parametrize("shape", [(5, 6), (5, 6, 1), (5, 6, 3), (3, 5, 6)])
 @pytest.mark.parametrize("grey", [np.uint8(204), 204, 204.0, 0.8, np.float32(0.8)])
 def test_a_frame_in_any_usual_form_has_its_true_colour(shape, grey):
     frame = Camera(Drawing(np.full(shape, grey))).frame()
     np.testing.assert_array_equal(frame, np.full((5, 6, 3), 204, np.uint8), strict=True)
+
+
+def test_transparency_and_palettes_are_applied():
+    dot = np.zeros((5, 6, 4), np.uint8)
+    dot[0, 0, 3] = 255
+    assert Camera(Drawing(dot)).frame()[0, :2].tolist() == [[0, 0, 0], [255, 255, 255]]
+    red = Image.new("RGB", (6, 5), (200, 0, 0)).quantize()
+    assert Camera(Drawing(red)).frame()[0, 0].tolist() == [200, 0, 0]
+
+
+def test_a_film_has_the_first_and_the_last_frame():
+    env = Drawing(*(np.full((9, 9), 40 * step + 40, np.uint8) for step in range(6)))
+    env.metadata = {"render_fps": 100}
+    ft.watch(train(Tally(), Counter, 1), env, out="film.gif")
+    with Image.open("film.gif") as film:
+        greys = [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(film)]
+    assert greys == [40, 120, 200, 240]
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,15 @@ def _changed(detail: str) -> str:
     )
 
 
+def has_started() -> bool:
+    """Whether JAX has made a backend, and so has threads. Asking does not make one."""
+    with or_fall_back("JAX may hang in a forked process, so start processes with spawn."):
+        from jax._src import xla_bridge
+
+        return xla_bridge.backends_are_initialized()
+    return False
+
+
 def new_cpu_device(threads: int) -> Any:
     """A CPU device with its own pool of `threads`, on which a call runs in the caller's thread."""
     # JAX's own client reads the same variable, so it must exist before that is changed.

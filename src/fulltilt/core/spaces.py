@@ -124,7 +124,10 @@ def _holds_frames(shape: tuple[int, ...], smallest_side: int) -> bool:
 def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> list[Part]:
     match space:
         case spaces.Dict():
-            return [part for key in sorted(space) for part in _parts(space[key], (*path, key))]
+            # NumPy's integers cannot be written to JSON, and numbers do not sort among text.
+            keys = [int(key) if isinstance(key, np.integer) else key for key in space]
+            keys.sort(key=lambda key: (isinstance(key, str), key))
+            return [part for key in keys for part in _parts(space[key], (*path, key))]
         case spaces.Tuple():
             return [part for i, item in enumerate(space) for part in _parts(item, (*path, i))]
         case spaces.Box():

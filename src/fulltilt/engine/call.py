@@ -71,7 +71,16 @@ class Call(contextlib.ExitStack):
                 return opened, opened
         if env is None:
             return opened, None
-        return opened, self.enter_context(contextlib.closing(Environment(env, rules)))
+        try:
+            other = Environment(env, rules)
+        except Exception as error:
+            if isinstance(error, InputError) or isinstance(opened, Dataset):
+                raise
+            raise InputError(
+                f"Making env beside the open source raised {error!r}. If there can be only one "
+                "instance, leave env out, or make one object and give wrappers of it for both."
+            ) from error
+        return opened, self.enter_context(contextlib.closing(other))
 
     def join(self, address: str | None) -> int:
         """The cores that workers can have."""
@@ -127,6 +136,8 @@ class Call(contextlib.ExitStack):
         loop = assembly.build(config, source, clock, mixed, pool, self._fused)
         self.callback(loop.close)
         display.note(assembly.describe(config, source))
+        if isinstance(source, Environment):
+            self._mark_training(source)
         for note in flattened_images(config.algo, loop.program.task):
             display.note(note)
         if isinstance(loop, SteppedLoop) and loop.collector.acting.note:
@@ -165,6 +176,15 @@ class Call(contextlib.ExitStack):
             config, loop, recorder, evaluator, validator, display, self.limits, self._on_row
         )
 
+    def _mark_training(self, source: Environment) -> None:
+        self.enter_context(sharing.training_in(source.in_use))
+        if wrapper := source.normaliser:
+            self.display.warn(
+                f"{wrapper} keeps its statistics in each copy of the environment. The saved policy "
+                "lacks them, and any other copy has its own. Scale by fixed constants instead, or "
+                "use PPO's normalise_observations and normalise_rewards."
+            )
+
     def _evaluator(self, config: Config, source: Source, env: Environment) -> Evaluator:
         in_training = list(source.in_use) if isinstance(source, Environment) else []
         episodes = config.options.eval_episodes
@@ -174,13 +194,6 @@ class Call(contextlib.ExitStack):
                 "Evaluation shares the one instance of the environment with training. After each "
                 "evaluation, the open episode is played again if it repeats exactly from its seed, "
                 "and is otherwise truncated (--eval-every 0: no evaluation)."
-            )
-        elif wrappers := sharing.normalisers(in_training):
-            self.display.warn(
-                f"{type(wrappers[0]).__name__} keeps its statistics in each copy of the "
-                "environment, so evaluation has other statistics and the saved policy has none. "
-                "Scale by fixed constants instead, or use PPO's normalise_observations and "
-                "normalise_rewards."
             )
         return evaluator
 

@@ -40,8 +40,9 @@ def fitted(source: Source, task: Task) -> Source:
     beyond = (low < env_low - slack).any() or (high > env_high + slack).any()
     if source.observations != task.observations or (own.kind == "continuous" and beyond):
         raise InputError(
-            f"The run to start from takes a {task.observations} and acts in {own.space()}, which "
-            f"{source.name} does not. Train it on data with that environment's spaces."
+            f"The run to start from takes a {task.observations} and acts in {own.space()}, but "
+            f"{source.name} has a {source.observations} and actions in {given.space()}. Leave "
+            "start_from out, or start from a run with those spaces."
         )
     return source
 

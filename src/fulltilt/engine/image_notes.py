@@ -21,8 +21,9 @@ def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
         flattened = f"The {part.name} of shape {part.shape} is flattened, not convolved"
         if not part.is_image:
             yield (
-                f"{flattened}. An image is convolved if it is a uint8 Box up to 255 and at least "
-                "8x8, or a float Box within [-1, 1] and at least 32x32."
+                f"{flattened}. A new run convolves a uint8 Box up to 255 of at least 8x8, or a "
+                "float Box within [-1, 1] of at least 32x32 with at most 16 channels. A run that "
+                "goes on from another keeps its networks."
             )
         elif not convolves:
             yield f"{flattened}: {type(algo).__name__} has no network for images."

@@ -22,6 +22,10 @@ _CONTRACTS = {
         "`terminated` is for a real ending and `truncated` for a time limit."
     ),
 }
+_CORRECT_THE_SPACE = (
+    "If a wrapper scales or shifts observations, remove it, or set its observation_space to a "
+    "float32 Box."
+)
 
 
 def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Any, **arguments: Any) -> None:
@@ -83,8 +87,8 @@ def unrepresentable(env: str, field: str, kind: str, example: str) -> InputError
     """The error for a value that would change if it were stored as its space declares."""
     declared = {"pixels": "uint8, from 0 to 255", "binary": "0 or 1"}.get(kind, "whole numbers")
     return InputError(
-        f"{env} returned {example} in its {field}, whose space holds only {declared}. If a wrapper "
-        "scales or shifts observations, remove it, or set its observation_space to a float32 Box."
+        f"{env} returned {example} in its {field}, whose space holds only {declared}. "
+        + _CORRECT_THE_SPACE
     )
 
 
@@ -130,7 +134,14 @@ def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
         frame.f_code.co_name == method
         and isinstance(caller, gym.Wrapper | gym.vector.VectorWrapper)
     )
-    text = str(error)
+    text, is_vector = str(error), isinstance(env, gym.vector.VectorEnv)
+    # A vector environment unpacks and casts its copies' results before they can be checked.
+    if is_vector and text.startswith("Cannot cast"):
+        raise InputError(
+            f"{_name(env)}.{method} could not store a copy's observation in its space's dtype "
+            f"({text}). {_CORRECT_THE_SPACE}"
+        ) from error
+    between_layers |= is_vector and frame.f_globals["__name__"].startswith("gymnasium.vector")
     if between_layers and "unpack" in text:
         raise _broken(env, method, f"returned the wrong number of values ({text})") from error
     if between_layers and f"{method}()" in text and "argument" in text:

@@ -12,7 +12,7 @@ from fulltilt.core import memory
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.envs import atari, registry
+from fulltilt.envs import atari, registry, sharing
 from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
 from fulltilt.envs.simulators import EnvList, Simulators
 from fulltilt.envs.twins import twin_of
@@ -41,6 +41,8 @@ class Environment:
         elif callable(source) and not isinstance(source, _KINDS):
             self._make = source
         self.source = source
+        # What a function only wraps or returns is the user's, like an object that was handed in.
+        self._users_own = sharing.captured_by(source)
         first: Any = self._make() if self._make else source
         self._first: Any = first
         self._made: list[Any] = [first] if self._make else []
@@ -54,7 +56,7 @@ class Environment:
         self.name: str = self.id or (
             spec.id if spec else type(getattr(first, "unwrapped", first)).__name__
         )
-        self.time_limit: int | None = getattr(spec or first, "max_episode_steps", None)
+        self.time_limit = _time_limit(first)
         # The number of copies, where it is not ours to choose.
         self.count: int | None = None
         if isinstance(first, VectorEnv):
@@ -86,6 +88,11 @@ class Environment:
             return False
         known = self.spec.entry_point.startswith(("gymnasium.envs.", "fulltilt.envs."))
         return known and not self.spec.additional_wrappers
+
+    @property
+    def normaliser(self) -> str | None:
+        """The name of a wrapper that scales by running statistics, if it has one."""
+        return next((type(x).__name__ for x in sharing.normalisers(self._first)), None)
 
     def attribute(self, name: str) -> Any:
         """From the outermost wrapper that has it, and None if none does."""
@@ -155,8 +162,13 @@ class Environment:
 
     def close(self) -> None:
         for env in self._made:
-            if isinstance(env, gym.Env | VectorEnv):
+            is_own = not sharing.layers(env).keys() & self._users_own
+            if is_own and isinstance(env, gym.Env | VectorEnv):
                 env.close()
+
+    def require_idle(self) -> None:
+        """Refuse an environment in which a run has episodes open."""
+        sharing.require_not_in_training(self._first)
 
     def _wrapped(self, env: Any) -> Simulators:
         if not isinstance(env, VectorEnv):
@@ -184,19 +196,30 @@ class Environment:
             raise OneInstanceError(
                 f"{self.name} was made once, but making another copy raised {error!r}. {remedy}"
             ) from error
-        if _innermost(env) & _innermost(self._first):
+        if sharing.layers(env).keys() & sharing.layers(self._first):
             raise OneInstanceError(
-                "The function returned the same environment twice. Make a new one on each call. "
-                + remedy
+                "The function returned or wrapped the same environment twice. Make a new one on "
+                "each call. " + remedy
             )
         return env
 
 
-def _innermost(env: Any) -> set[int]:
-    """The `id` of the environment inside the wrappers, or of each one in a vector environment."""
-    base = env.unwrapped
-    copies = base.envs if isinstance(base, SyncVectorEnv) else []
-    return {id(base), *(id(copy.unwrapped) for copy in copies)}
+def _time_limit(env: Any) -> int | None:
+    """The most steps in an episode. The wrappers come first, since a `spec` may be out of date."""
+    spec = getattr(env, "spec", None)
+    declared = getattr(spec or env, "max_episode_steps", None)
+    if isinstance(env, VectorEnv):
+        if isinstance(env.unwrapped, SyncVectorEnv):
+            limits = [limit for copy in env.unwrapped.envs if (limit := _time_limit(copy))]
+            return max(limits) if len(limits) == env.num_envs else declared
+        # `make_vec` passes a new limit on to the copies, and leaves the old one in its spec.
+        return (spec and spec.kwargs.get("max_episode_steps")) or declared
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.TimeLimit):
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=declared)
 
 
 def _space(env: Any, name: str) -> gym.Space:

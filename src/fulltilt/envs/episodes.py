@@ -76,8 +76,10 @@ class Episodes:
         self._returns = np.zeros(count)
         log_length = min(LONGEST_REPLAYED, _LOG_BYTES // self.last_action.nbytes + 1)
         self._log = actions.empty(log_length, count)
-        # For the episodes that began in this process: their number and their first observation.
-        self._starts: dict[int, tuple[int, Parts]] = {}
+        # From a copy and a step of its episode (0 or 1) to the episode's number and observation.
+        # A replay that is going to fail mostly shows it by then, and is stopped.
+        self._openings: dict[tuple[int, int], tuple[int, Parts]] = {}
+        self._just_opened: list[int] = []
         # False once an episode has gone differently from the same seed and actions.
         self._repeats = True
 
@@ -93,6 +95,9 @@ class Episodes:
         self.observation, self.first = outcome.observation, self._never
         self.last_action, self.last_reward = action, outcome.reward
         self._returns += outcome.reward
+        if self._just_opened:
+            self._keep_opening(1)
+            self._just_opened = []
         if resetting is not None:
             self._open(resetting)
         if outcome.any_ended:
@@ -123,6 +128,7 @@ class Episodes:
         self.observation = tuple(saved[f"observation.{i}"] for i in range(len(self.observation)))
         self.ticks, actions = int(saved["ticks"]), saved["actions"]
         self._log[np.arange(self.ticks - len(actions), self.ticks) % len(self._log)] = actions
+        self._just_opened = np.flatnonzero(self._opened == self.ticks).tolist()
         whole = len(actions) == self.ticks - self._opened.min()
         if self.simulators.takes_seeds and whole and self._repeats:
             with sharing.frozen_statistics(self.simulators):
@@ -134,25 +140,37 @@ class Episodes:
 
     def _play_again(self, actions: np.ndarray) -> bool:
         """All environments step together, so each is reset when its own episode is due to open."""
-        observation = self.simulators.reset(self._seeds(range(self.simulators.count)))
-        if not self._start_as_before(observation):
+        count, start = self.simulators.count, self.ticks - len(actions)
+        # Under a normalising wrapper, earlier values look different as the statistics move.
+        comparable = not sharing.normalisers(self.simulators)
+        observation, returns = self.simulators.reset(self._seeds(range(count))), np.zeros(count)
+        if comparable and not self._opens_as_before(observation, np.zeros(count)):
             return False
-        for tick, action in enumerate(actions, self.ticks - len(actions) + 1):
+        for tick, action in enumerate(actions, start + 1):
             outcome = self.simulators.step(self.actions.to_env(action))
-            ended = outcome.terminated | outcome.truncated
-            if (ended & (self._opened < tick)).any():
+            ended, ages = outcome.terminated | outcome.truncated, tick - self._opened
+            if (ended & (ages > 0)).any():
                 return False
-            observation = self._reset(outcome.observation, ended | (self._opened == tick))
-        return all(map(np.array_equal, observation, self.observation))
+            returns += outcome.reward * (ages > 0)
+            observation = self._reset(outcome.observation, ended | (ages == 0))
+            if comparable and (ages == 1).any() and not self._opens_as_before(observation, ages):
+                return False
+        # A goal that is drawn without the seed may show in the rewards alone.
+        same_returns = not comparable or np.array_equal(returns, self._returns)
+        return same_returns and all(map(np.array_equal, observation, self.observation))
 
-    def _start_as_before(self, observation: Parts) -> bool:
-        """An environment that ignores its seed is spared the steps of a replay that must fail."""
-        # Under a normalising wrapper, the same start looks different as the statistics move.
-        return bool(sharing.normalisers(self.simulators)) or all(
+    def _keep_opening(self, age: int) -> None:
+        for i in self._just_opened:
+            rows = tuple(part[i].copy() for part in self.observation)
+            self._openings[i, age] = self._numbers[i], rows
+
+    def _opens_as_before(self, observation: Parts, ages: np.ndarray) -> bool:
+        """`ages` are the steps that each copy has taken in its episode."""
+        return all(
             np.array_equal(now[i], then)
-            for i, (number, start) in self._starts.items()
-            if number == self._numbers[i]
-            for now, then in zip(observation, start, strict=True)
+            for (i, age), (number, rows) in self._openings.items()
+            if age == ages[i] and number == self._numbers[i]
+            for now, then in zip(observation, rows, strict=True)
         )
 
     def _restart(self, mask: np.ndarray) -> None:
@@ -160,8 +178,8 @@ class Episodes:
         self.observation = self._reset(self.observation, mask)
         check(self.name, self.observations, self.observation, self.ticks * len(mask))
         self._open(mask)
-        for i in np.flatnonzero(mask).tolist():
-            self._starts[i] = self._numbers[i], tuple(part[i].copy() for part in self.observation)
+        self._just_opened = np.flatnonzero(mask).tolist()
+        self._keep_opening(0)
 
     def _reset(self, observation: Parts, mask: np.ndarray) -> Parts:
         if not mask.any():

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from PIL import Image
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.extras import install_command
@@ -94,9 +95,13 @@ class Camera:
             raise self._refusal(f"values from {low} to {high}, where 0 to {white} was expected")
         if frame.dtype != np.uint8:
             frame = np.rint(frame * (255 / white)).clip(0, 255).astype(np.uint8)
-        return np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame[..., :3]
+        if frame.shape[2] == 4:
+            return _on_white(frame)
+        return np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame
 
     def _with_channels_last(self, rendered: Any) -> np.ndarray:
+        if isinstance(rendered, Image.Image):
+            rendered = rendered.convert("RGBA")
         try:
             frame = np.asarray(rendered)
         except ValueError as error:
@@ -121,6 +126,8 @@ class Camera:
         except NotImplementedError as error:
             raise InputError(f"{self._name} is not implemented. {_REMEDY}") from error
         except Exception as error:
+            if isinstance(error, TypeError) and "render() missing" in str(error):
+                raise InputError(f"{self._name} must take no arguments. {_REMEDY}") from error
             if not hasattr(self._env.unwrapped, "mujoco_renderer"):
                 raise
             raise InputError(
@@ -130,3 +137,11 @@ class Camera:
 
     def _refusal(self, returned: str) -> InputError:
         return InputError(f"{self._name} returned {returned}. {_REMEDY}")
+
+
+def _on_white(frame: np.ndarray) -> np.ndarray:
+    """An RGBA frame as a viewer shows it. A fourth channel that is all 0 is only padding."""
+    if not frame[..., 3].any():
+        return frame[..., :3]
+    image = Image.fromarray(np.ascontiguousarray(frame))
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]

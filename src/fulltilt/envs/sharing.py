@@ -1,6 +1,8 @@
 """Finding the environments inside an object, to tell whether two objects drive the same one."""
 
 import contextlib
+import functools
+import inspect
 import itertools
 from collections.abc import Iterator, ValuesView
 from typing import Any
@@ -8,27 +10,77 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from fulltilt.core.errors import InputError
 
-def layers(holder: Any) -> dict[int, Any]:
-    """By `id`: every environment and wrapper that an object, or a list of them, holds.
+# The environments in which a run has episodes open, as a set of their `id`s for each run.
+_in_training: list[set[int]] = []
 
-    `unwrapped` is not enough: a vector environment holds a list, and a wrapper of the user's own
-    need not derive from `gym.Wrapper`.
+
+def steppers(holder: Any) -> dict[int, Any]:
+    """By `id`: everything with a `step` and a `reset` that an object, or a list of them, holds.
+
+    `unwrapped` is not enough: a vector environment holds a list, and a user's wrapper may be a
+    plain class that keeps the environment in any attribute.
     """
     found: dict[int, Any] = {}
-    holders = holder if isinstance(holder, list) else [holder]
-    waiting = [*holders, *(value for item in holders for value in vars(item).values())]
+    waiting = list(holder) if isinstance(holder, list) else [holder]
     while waiting:
         value = waiting.pop()
         if isinstance(value, dict):
             value = value.values()
         items = value if isinstance(value, list | tuple | ValuesView) else [value]
         # This stops at the first item of a long list of data.
-        for item in itertools.takewhile(lambda x: isinstance(x, gym.Env | VectorEnv), items):
+        for item in itertools.takewhile(_can_step, items):
             if id(item) not in found:
                 found[id(item)] = item
-                waiting += vars(item).values()
+                waiting += getattr(item, "__dict__", {}).values()
     return found
+
+
+def _can_step(item: Any) -> bool:
+    # Asking the class runs none of the object's own code.
+    return hasattr(type(item), "step") and hasattr(type(item), "reset")
+
+
+def layers(holder: Any) -> dict[int, Any]:
+    """Those of the `steppers` that are Gymnasium's environments or wrappers."""
+    found = steppers(holder).items()
+    return {key: item for key, item in found if isinstance(item, gym.Env | VectorEnv)}
+
+
+def captured_by(function: Any) -> dict[int, Any]:
+    """The environments that a function already refers to, as `lambda: Wrapper(env)` does."""
+    values: list[Any] = []
+    if isinstance(function, functools.partial):
+        values = [*function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        # A variable of the enclosing scope may not have been assigned yet.
+        with contextlib.suppress(ValueError):
+            variables = inspect.getclosurevars(function)
+            values = [*variables.nonlocals.values(), *variables.globals.values()]
+        values += function.__defaults__ or ()
+    return layers(values)
+
+
+@contextlib.contextmanager
+def training_in(envs: list[Any]) -> Iterator[None]:
+    """Mark these environments as having a run's open episodes."""
+    keys = set(layers(envs))
+    _in_training.append(keys)
+    try:
+        yield
+    finally:
+        _in_training.remove(keys)
+
+
+def require_not_in_training(env: Any) -> None:
+    """For code that plays episodes of its own, perhaps from a run's callback."""
+    keys = layers(env).keys()
+    if any(keys & used for used in list(_in_training)):
+        raise InputError(
+            "A run is training in this environment object, and playing other episodes in it would "
+            "break those that are open. Make another instance, or give the run eval_every."
+        )
 
 
 def normalisers(holder: Any) -> list[Any]:

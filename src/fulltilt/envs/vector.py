@@ -1,5 +1,6 @@
 """Gymnasium's vector environments, in each of their three ways of resetting."""
 
+import contextlib
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.envs import contract
+from fulltilt.envs import contract, sharing
 from fulltilt.envs.simulators import Outcome
 
 # What Gymnasium 1, Gymnasium 0.29 and SuperSuit call an episode's last observation in `info`.
@@ -22,7 +23,7 @@ _ENDED_LAST = weakref.WeakKeyDictionary[AsyncVectorEnv, np.ndarray]()
 
 
 def require_conventions(env: VectorEnv) -> None:
-    """Refuse a vector environment that does not say what one copy is like, or how it resets."""
+    """Refuse a vector environment whose steps could not be read, or would be wrong."""
     missing = [
         f"its {name} to the space of one copy"
         for name in ("single_observation_space", "single_action_space")
@@ -38,6 +39,32 @@ def require_conventions(env: VectorEnv) -> None:
             f"{type(env).__name__} does not follow Gymnasium's conventions for vector "
             f"environments. Set {', and '.join(missing)}. {_GIVE_ONE}"
         )
+    base = env.unwrapped
+    if isinstance(base, SyncVectorEnv):
+        layers = [key for copy in base.envs for key in sharing.layers(copy)]
+        if len(set(layers)) < len(layers):
+            raise InputError(
+                "The vector environment holds the same environment twice, so its copies would "
+                "take each other's steps. Let each of its functions make a new one."
+            )
+    elif isinstance(base, AsyncVectorEnv) and base.shared_memory:
+        _check_a_copy(base)
+
+
+def _check_a_copy(env: AsyncVectorEnv) -> None:
+    """Shared memory casts floats to bytes before they can be checked, so a copy is reset here.
+
+    Gymnasium also makes and closes a copy in this process, to learn the spaces.
+    """
+    spec = ObservationSpec.of(env.single_observation_space)
+    if any(part.kind == "pixels" for part in spec.parts):
+        try:
+            copy = env.env_fns[0]()
+        except Exception:
+            # It allows no instance beside those in the workers, which is no fault.
+            return
+        with contextlib.closing(copy):
+            contract.reset(copy, spec, spec.empty(1), 0, seed=0)
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode | None:
@@ -77,6 +104,14 @@ class Vector:
             _finish_autoresets(self._piped, mask)
         self.resetting, observation = None, self.spec.empty(self.count)
         contract.reset(self.env, self.spec, observation, slice(None), **arguments)
+        pairs = zip(observation, self._latest, strict=True)
+        if not self._seeds_each and any((new[~mask] != old[~mask]).any() for new, old in pairs):
+            raise InputError(
+                f"{type(self.env).__name__}.reset changed copies that were in the middle of an "
+                "episode. Reset only those in options['reset_mask'], and return the last "
+                f"observation of the others. {_GIVE_ONE}"
+            )
+        self._latest = observation
         return observation
 
     def step(self, actions: np.ndarray) -> Outcome:

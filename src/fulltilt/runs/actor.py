@@ -30,11 +30,20 @@ class Actor:
             self._count, reward = count, 0.0
         elif count != self._count:
             raise InputError("The size of the batch changed within an episode. Call reset() first.")
-        batch = tuple(x[:, 0] for x in window), np.full(count, reward, np.float32)
+        batch = tuple(x[:, 0] for x in window), self._rewards(reward, count)
         if count != padded_size(count):
             batch = padded(batch, 0, count)
         action = self._task.actions.labelled(self._next(*batch)[:count])
         return action[0] if single else action
+
+    def _rewards(self, given: Any, count: int) -> np.ndarray:
+        try:
+            rewards = np.broadcast_to(np.ravel(np.asarray(given, np.float32)), count)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Give one reward, or one for each of the {count} rows.") from error
+        if self._policy.has_memory and not np.isfinite(rewards).all():
+            raise InputError("The reward is NaN or infinite, and the policy would remember that.")
+        return rewards
 
     def _next(
         self,

@@ -62,6 +62,7 @@ def collect(
     with contextlib.ExitStack() as stack:
         environment = environment_for(trained, env) if trained else Environment(env)
         stack.callback(environment.close)
+        environment.require_idle()
         _require_plain_keys(environment.spaces[0])
         behaviour = _Behaviour(trained.policy if trained else None, environment, how)
         with files.writing(out):

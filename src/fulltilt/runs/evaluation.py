@@ -85,19 +85,19 @@ class Evaluator:
         require_fit(task, env)
         self.env, self._episodes, self._seed = env, episodes, seed
         self._cap = max_steps or env.time_limit or STEP_CAP
-        turns = math.ceil(episodes / MOST_COPIES) if env.depends_only_on_seed else episodes
-        in_training = sharing.layers(list(training_envs))
-        self._simulators = env.separate_simulators(math.ceil(episodes / turns), may_share=True)
+        rounds = math.ceil(episodes / MOST_COPIES) if env.depends_only_on_seed else episodes
+        in_training = sharing.steppers(list(training_envs))
+        self._simulators = env.separate_simulators(math.ceil(episodes / rounds), may_share=True)
         self.copies = sum(group.count for group in self._simulators)
-        self.borrows_training_env = bool(in_training.keys() & sharing.layers(self._simulators))
+        self.borrows_training_env = bool(in_training.keys() & sharing.steppers(self._simulators))
 
     def __call__(self, policy: Policy) -> Evaluation:
         with contextlib.ExitStack() as stack:
             if self.borrows_training_env:
                 stack.enter_context(sharing.frozen_statistics(self._simulators))
             numbers = range(self._episodes)
-            turns = (numbers[start : start + self.copies] for start in numbers[:: self.copies])
-            played = [episode for turn in turns for episode in self._play(policy, turn)]
+            batches = (numbers[start : start + self.copies] for start in numbers[:: self.copies])
+            played = [episode for batch in batches for episode in self._play(policy, batch)]
         returns = [episode.total_reward for episode in played]
         values = [value for episode in played for value in episode.best_values]
         trajectories = [episode.trajectory for episode in played if episode.trajectory]
@@ -150,7 +150,9 @@ class Evaluator:
         capped = step.playing & ~(step.outcome.terminated | step.outcome.truncated)
         trajectories = foresight.episodes_of(task, kept) if kept else [None] * len(seeds)
         return [
-            _Played(float(returns[i]), int(lengths[i]), bool(capped[i]), x.all(), trajectories[i])
+            _Played(
+                float(returns[i]), int(lengths[i]), bool(capped[i]), x.values(), trajectories[i]
+            )
             for i, x in enumerate(values)
         ]
 
@@ -164,9 +166,9 @@ class _BestValues:
     def add(self, state: Parts) -> None:
         self._waiting.append(state)
         if len(self._waiting) == _VALUES_AT_ONCE:
-            self.all()
+            self.values()
 
-    def all(self) -> list[float]:
+    def values(self) -> list[float]:
         if count := len(self._waiting):
             # Every batch has one size, so that one compiled program serves.
             states = self._waiting + self._waiting[:1] * (_VALUES_AT_ONCE - count)

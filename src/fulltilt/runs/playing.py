@@ -37,6 +37,13 @@ def require_fit(task: Task, env: Environment) -> None:
     if fits and taken.kind != "continuous":
         pairs = zip(task.actions.values, taken.values, strict=True)
         fits = all(np.isin(*pair).all() for pair in pairs)
+    elif fits:
+        # A log's bounds may reach past the environment's, but they must overlap.
+        (low, high), (env_low, env_high) = task.actions.bounds, taken.bounds
+        fits = bool(((low <= env_high) & (high >= env_low)).all())
+    for known, given in zip(task.observations.parts, seen.parts, strict=False):
+        if known.is_image and (known.kind, given.kind) == ("real", "pixels"):
+            fits = False
     if task.actions.has_text:
         raise InputError(
             f"The policy's actions are text, and {env.name} takes numbers. Log the numbers, or "
@@ -44,8 +51,9 @@ def require_fit(task: Task, env: Environment) -> None:
         )
     if not fits:
         raise InputError(
-            f"The policy has a {task.observations} and {task.actions}, but {env.name} has a {seen} "
-            f"and {taken}. Use an environment like the one that it learns from."
+            f"The policy has a {task.observations} and {task.actions} in {task.actions.space()}, "
+            f"but {env.name} has a {seen} and {taken} in {taken.space()}. Use an environment like "
+            "the one that it learns from."
         )
 
 
@@ -73,11 +81,11 @@ def play(
             host.check(name, spec, first, 0, range(count)[rows])
             _write(observation, rows, first)
     active = [(group, rows) for group, rows in groups if playing[rows].any()]
-    narrower = policy_takes if policy_takes != spec else None
+    spaces_differ = policy_takes != spec
 
     for number in itertools.count(1):
-        if narrower:
-            _require_known(env.name, narrower, observation, playing)
+        if policy_takes and spaces_differ:
+            _require_known(env.name, policy_takes, observation, playing)
         action = np.clip(choose(observation, reward, playing), low, high).astype(env.actions.dtype)
         outcomes = [(rows, group.step(action[rows])) for group, rows in active]
         outcome = outcomes[0][1] if len(groups) == 1 else _joined(observation, outcomes)

@@ -15,6 +15,7 @@ from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.data.dataset import Dataset
+from fulltilt.envs import sharing
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.runs import files, saved_replay
@@ -153,8 +154,11 @@ def evaluate(
         max_steps = checked("max_steps", max_steps, int, Setting("", 1, 2**63 - 1))
     run = as_run(run, env)
     with contextlib.closing(environment_for(run, env)) as environment:
+        environment.require_idle()
         evaluator = Evaluator(run._config.task, environment, episodes, seed, max_steps)
-        return evaluator.with_test_sets(run.policy)
+        # The statistics that the policy was trained under stay as they are.
+        with sharing.frozen_statistics(run._env):
+            return evaluator.with_test_sets(run.policy)
 
 
 def as_run(run: Run | str | os.PathLike[str], env: Any = None) -> Run:

@@ -26,6 +26,8 @@ FORMATS = ("gif", "webp")
 _LONGEST_SIDE, _ATARI_STEPS_PER_SECOND = 480, 15
 # Viewers slow a GIF down if its frames are shorter than this many milliseconds.
 _SHORTEST_FRAME = 20
+# Of 255. A grid of the integers 0 and 1 looks as black as an empty frame.
+_DARKEST_SEEN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,24 +55,27 @@ def watch(
     if kind not in FORMATS:
         raise InputError(f"Cannot write {out}. End its name with .{' or .'.join(FORMATS)}.")
     seed, actor, earned = host.episode_seed(how.seed, host.EVALUATION, 0), run.actor(), 0.0
-    task, pictures, all_black = run.policy.task, [], True
+    task, pictures = run.policy.task, list[Image.Image]()
 
     def choose(observation: Parts, reward: np.ndarray, playing: np.ndarray) -> np.ndarray:
+        if not pictures:
+            pictures.append(_small(camera(None)))
         return task.actions.to_env(actor._next(observation, reward, only=playing))
 
     with _filmed(run, source_for(run, env), seed) as (source, camera, rate):
+        source.require_idle()
         require_fit(task, source)
         every = max(1, round(_SHORTEST_FRAME * rate / 1000))
         steps = play(source, [source.simulators(1)], choose, [seed], task.observations)
-        for number, step in enumerate(itertools.islice(steps, how.max_steps)):
+        for number, step in enumerate(itertools.islice(steps, how.max_steps), 1):
             earned, picture = earned + float(step.outcome.reward[0]), camera(step)
-            if number % every == 0:
+            if number % every == 0 or step.outcome.any_ended or number == how.max_steps:
                 pictures.append(_small(picture))
-                all_black = all_black and not picture.any()
-    if all_black:
+    if not any(np.asarray(x.convert("RGB")).max() > _DARKEST_SEEN for x in pictures):
         raise InputError(
             f"Every frame that {source.name} drew is black, so no film was written. Check that its "
-            "render() returns a picture on this machine. If it needs a display, run under xvfb-run."
+            "render() gives values up to 255, or floats up to 1. If it needs a display, run under "
+            "xvfb-run."
         )
     with files.replacing(out) as temporary:
         duration = max(_SHORTEST_FRAME, round(100 * every / rate) * 10)
@@ -83,24 +88,25 @@ def watch(
 @contextlib.contextmanager
 def _filmed(
     run: Run, env: Any, seed: int
-) -> Iterator[tuple[Environment, Callable[[Step], Any], float]]:
-    """The environment, what gives the picture after a step, and the steps in a second."""
+) -> Iterator[tuple[Environment, Callable[[Step | None], Any], float]]:
+    """The environment, its picture after a step (None: the reset), and its steps per second."""
     if isinstance(env, str) and atari.names_a_game(env):
         source = Environment(env, run._config.options.atari)
         assert source.game
         # The vector environment has no renderer, so a second one plays the same game in colour.
         screen = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
         double = atari.Emulators(source.game, 1, **screen)
-        double.reset({0: seed})
-        yield (
-            source,
-            lambda step: double.step(step.action).observation[0][0, 0],
-            _ATARI_STEPS_PER_SECOND,
-        )
+
+        def screen_after(step: Step | None) -> np.ndarray:
+            frames = double.step(step.action).observation if step else double.reset({0: seed})
+            return frames[0][0, 0]
+
+        yield source, screen_after, _ATARI_STEPS_PER_SECOND
         return
     with rendering.opened(env) as opened:
         camera = rendering.Camera(opened)
-        yield Environment(opened), lambda _: camera.frame(), opened.metadata.get("render_fps") or 30
+        rate = float(opened.metadata.get("render_fps") or 30)
+        yield Environment(opened), lambda _: camera.frame(), rate
 
 
 def _small(picture: np.ndarray) -> Image.Image:
