@@ -162,13 +162,9 @@ class Plain:
 
     def __init__(self, inner):
         self.inner = inner
-        self.observation_space, self.action_space = inner.observation_space, inner.action_space
 
-    def reset(self, **arguments):
-        return self.inner.reset(**arguments)
-
-    def step(self, action):
-        return self.inner.step(action)
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
 
 
 def normalised(env):

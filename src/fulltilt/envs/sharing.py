@@ -30,11 +30,19 @@ def steppers(holder: Any) -> dict[int, Any]:
             value = value.values()
         items = value if isinstance(value, list | tuple | ValuesView) else [value]
         # This stops at the first item of a long list of data.
-        for item in itertools.takewhile(_can_step, items):
+        for item in itertools.takewhile(_steps_or_forwards, items):
             if id(item) not in found:
                 found[id(item)] = item
                 waiting += getattr(item, "__dict__", {}).values()
     return found
+
+
+def _steps_or_forwards(item: Any) -> bool:
+    """A wrapper may have no methods of its own, and forward them all with `__getattr__`."""
+    if _can_step(item):
+        return True
+    attributes = getattr(item, "__dict__", {}) if hasattr(type(item), "__getattr__") else {}
+    return any(map(_can_step, attributes.values()))
 
 
 def _can_step(item: Any) -> bool:

@@ -70,9 +70,10 @@ class Graph:
         return self._constants[-1].name
 
     def _run(self, closed: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr = closed.jaxpr
+        # The body of a checkpoint is an open jaxpr, which has no constants.
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         variables = [*jaxpr.constvars, *jaxpr.invars]
-        known = dict(zip(variables, [*closed.consts, *arguments], strict=True))
+        known = dict(zip(variables, [*constants, *arguments], strict=True))
 
         def read(atom: Any) -> Value:
             return known[atom] if is_variable(atom) else np.asarray(atom.val, atom.aval.dtype)
@@ -93,7 +94,7 @@ class Graph:
         if primitive.name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
             return self._run(params.get("jaxpr") or params["call_jaxpr"], operands)
         if primitive.name in ("checkpoint", "remat2"):
-            return self._run(Jaxpr(params["jaxpr"], ()), operands)
+            return self._run(params["jaxpr"], operands)
         sizes = (size for variable in equation.outvars for size in variable.aval.shape)
         if not any(isinstance(x, str) for x in operands) and not any(map(_varies, sizes)):
             results = primitive.bind(*operands, **params)
