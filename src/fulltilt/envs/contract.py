@@ -15,6 +15,7 @@ import numpy as np
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 
+_SEQUENCES = (tuple, list)
 _CONTRACTS = {
     "reset": "Define it as reset(self, *, seed=None, options=None), returning (observation, info).",
     "step": (
@@ -35,7 +36,7 @@ def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Any, **arguments: 
     except (TypeError, ValueError) as error:
         _explain_old_interface(env, "reset", error)
         raise
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not isinstance(result, _SEQUENCES) or len(result) != 2:
         raise _broken(env, "reset", f"returned {_described(result)}")
     try:
         receive(spec, result[0], into, rows)
@@ -53,7 +54,7 @@ def step(env: Any, action: Any) -> Any:
     except (TypeError, ValueError) as error:
         _explain_old_interface(env, "step", error)
         raise
-    if not isinstance(result, tuple | list) or len(result) != 5:
+    if not isinstance(result, _SEQUENCES) or len(result) != 5:
         raise _broken(env, "step", f"returned {_described(result)}")
     return result
 
@@ -65,6 +66,9 @@ def receive(spec: ObservationSpec, observation: Any, into: Parts, rows: Any) -> 
         for stored, value in zip(into, values, strict=True):
             if value.size != stored[rows].size:
                 raise ValueError(f"its shape is {value.shape}")
+            if value.dtype == stored.dtype:
+                stored[rows] = value
+                continue
             if value.dtype.kind == "c":
                 raise ValueError("it is complex")
             # A cast that loses something is reported below.

@@ -134,22 +134,19 @@ class Environment:
             return self._wrapped(self._take())
         return EnvList(memory.copies(self._take, self.count or count), self.observations)
 
-    def separate_simulators(self, count: int, *, may_share: bool = False) -> list[Simulators]:
-        """Copies that can each stop at the end of an episode, wherever they can be stepped apart.
+    def simulators_to_play(self, count: int, *, may_share: bool = False) -> list[Simulators]:
+        """Copies for whole episodes. Each Atari game is apart, so that it can stop at its end.
 
         With `may_share`, the copy that is already in use serves if no other can be made.
         """
         if self.game:
             return [self.simulators(1) for _ in range(count)]
         try:
-            together = self.simulators(count)
+            return [self.simulators(count)]
         except OneInstanceError:
             if not may_share:
                 raise
-            together = self._wrapped(self._first)
-        if isinstance(together, EnvList):
-            return [EnvList([env], self.observations) for env in together.envs]
-        return [together]
+            return [self._wrapped(self._first)]
 
     def recipe(self) -> Recipe | None:
         """How a worker makes copies, if it can."""

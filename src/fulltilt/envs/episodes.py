@@ -76,10 +76,9 @@ class Episodes:
         self._returns = np.zeros(count)
         log_length = min(LONGEST_REPLAYED, _LOG_BYTES // self.last_action.nbytes + 1)
         self._log = actions.empty(log_length, count)
-        # From a copy and a step of its episode (0 or 1) to the episode's number and observation.
-        # A replay that is going to fail mostly shows it by then, and is stopped.
-        self._openings: dict[tuple[int, int], tuple[int, Parts]] = {}
-        self._just_opened: list[int] = []
+        # For a single copy, which may be a robot: its episode's first two observations. A replay
+        # that is going to fail mostly shows it by then, and is stopped.
+        self._opening: list[Parts] = []
         # False once an episode has gone differently from the same seed and actions.
         self._repeats = True
 
@@ -95,9 +94,8 @@ class Episodes:
         self.observation, self.first = outcome.observation, self._never
         self.last_action, self.last_reward = action, outcome.reward
         self._returns += outcome.reward
-        if self._just_opened:
-            self._keep_opening(1)
-            self._just_opened = []
+        if len(self._opening) == 1:
+            self._opening.append(self.observation)
         if resetting is not None:
             self._open(resetting)
         if outcome.any_ended:
@@ -123,12 +121,13 @@ class Episodes:
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> bool:
         """Take up the saved episodes if playing them again leads to where they were."""
+        if saved["ticks"] != self.ticks:
+            self._opening = []
         for name in _SAVED:
             setattr(self, name, np.array(saved[name.lstrip("_")]))
         self.observation = tuple(saved[f"observation.{i}"] for i in range(len(self.observation)))
         self.ticks, actions = int(saved["ticks"]), saved["actions"]
         self._log[np.arange(self.ticks - len(actions), self.ticks) % len(self._log)] = actions
-        self._just_opened = np.flatnonzero(self._opened == self.ticks).tolist()
         whole = len(actions) == self.ticks - self._opened.min()
         if self.simulators.takes_seeds and whole and self._repeats:
             with sharing.frozen_statistics(self.simulators):
@@ -144,7 +143,7 @@ class Episodes:
         # Under a normalising wrapper, earlier values look different as the statistics move.
         comparable = not sharing.normalisers(self.simulators)
         observation, returns = self.simulators.reset(self._seeds(range(count))), np.zeros(count)
-        if comparable and not self._opens_as_before(observation, np.zeros(count)):
+        if comparable and not self._opens_as_before(observation, 0):
             return False
         for tick, action in enumerate(actions, start + 1):
             outcome = self.simulators.step(self.actions.to_env(action))
@@ -153,33 +152,22 @@ class Episodes:
                 return False
             returns += outcome.reward * (ages > 0)
             observation = self._reset(outcome.observation, ended | (ages == 0))
-            if comparable and (ages == 1).any() and not self._opens_as_before(observation, ages):
+            if comparable and not self._opens_as_before(observation, tick - start):
                 return False
         # A goal that is drawn without the seed may show in the rewards alone.
         same_returns = not comparable or np.array_equal(returns, self._returns)
         return same_returns and all(map(np.array_equal, observation, self.observation))
 
-    def _keep_opening(self, age: int) -> None:
-        for i in self._just_opened:
-            rows = tuple(part[i].copy() for part in self.observation)
-            self._openings[i, age] = self._numbers[i], rows
-
-    def _opens_as_before(self, observation: Parts, ages: np.ndarray) -> bool:
-        """`ages` are the steps that each copy has taken in its episode."""
-        return all(
-            np.array_equal(now[i], then)
-            for (i, age), (number, rows) in self._openings.items()
-            if age == ages[i] and number == self._numbers[i]
-            for now, then in zip(observation, rows, strict=True)
-        )
+    def _opens_as_before(self, observation: Parts, steps: int) -> bool:
+        known = steps < len(self._opening)
+        return not known or all(map(np.array_equal, observation, self._opening[steps]))
 
     def _restart(self, mask: np.ndarray) -> None:
         self._numbers += mask
         self.observation = self._reset(self.observation, mask)
         check(self.name, self.observations, self.observation, self.ticks * len(mask))
         self._open(mask)
-        self._just_opened = np.flatnonzero(mask).tolist()
-        self._keep_opening(0)
+        self._opening = [self.observation] if len(mask) == 1 else []
 
     def _reset(self, observation: Parts, mask: np.ndarray) -> Parts:
         if not mask.any():

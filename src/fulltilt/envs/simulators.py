@@ -1,6 +1,6 @@
 """Environments on the host, behind one small interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import gymnasium as gym
@@ -65,12 +65,20 @@ class EnvList:
         return observation
 
     def step(self, actions: np.ndarray) -> Outcome:
-        """Values of the usual types need no further checks, which keeps a cheap step cheap."""
         observation = tuple([np.empty(*layout) for layout in self._layout])
-        rewards, terminations, truncations = np.empty(self.count, "f"), self._never, self._never
+        return self.step_only(range(self.count), actions, observation)
+
+    def step_only(self, copies: Iterable[int], actions: np.ndarray, observation: Parts) -> Outcome:
+        """Step some copies, and write their rows of `observation`. The others earn nothing.
+
+        Values of the usual types need no further checks, which keeps a cheap step cheap.
+        """
+        rewards = np.zeros(self.count, np.float32)
+        terminations = truncations = self._never
         # An environment may keep its action or change it in place.
         actions = actions.copy()
-        for i, env in enumerate(self.envs):
+        for i in copies:
+            env = self.envs[i]
             value, reward, terminated, truncated, _ = contract.step(env, actions[i])
             rewards[i] = reward if type(reward) in _NUMBERS else contract.rewards(env, reward, 1)[0]
             if getattr(value, "shape", 0) == self._shape and value.dtype in self._dtypes:

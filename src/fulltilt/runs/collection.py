@@ -141,7 +141,7 @@ def _record(writer: Writer, env: Environment, behaviour: _Behaviour, how: Collec
     copies = 1
     if env.depends_only_on_seed and env.time_limit:
         copies = min(math.ceil(how.steps / env.time_limit), MOST_COPIES)
-    simulators = env.separate_simulators(copies)
+    simulators = env.simulators_to_play(copies)
     copies = sum(group.count for group in simulators)
     while writer.steps < how.steps:
         numbers = range(writer.episodes, writer.episodes + copies)

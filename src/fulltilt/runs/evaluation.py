@@ -87,7 +87,7 @@ class Evaluator:
         self._cap = max_steps or env.time_limit or STEP_CAP
         rounds = math.ceil(episodes / MOST_COPIES) if env.depends_only_on_seed else episodes
         in_training = sharing.steppers(list(training_envs))
-        self._simulators = env.separate_simulators(math.ceil(episodes / rounds), may_share=True)
+        self._simulators = env.simulators_to_play(math.ceil(episodes / rounds), may_share=True)
         self.copies = sum(group.count for group in self._simulators)
         self.borrows_training_env = bool(in_training.keys() & sharing.steppers(self._simulators))
 

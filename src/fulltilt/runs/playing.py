@@ -11,7 +11,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.simulators import Outcome, Simulators
+from fulltilt.envs.simulators import EnvList, Outcome, Simulators
 
 # The most copies of an environment that play side by side.
 MOST_COPIES = 16
@@ -70,62 +70,81 @@ def play(
     which another copy is still playing. Observations are held to `policy_takes`, if it is given.
     """
     name, spec = f"{env.name}, outside training,", env.observations
-    edges = list(itertools.accumulate((group.count for group in simulators), initial=0))
-    groups = list(zip(simulators, map(slice, edges, edges[1:]), strict=True))
-    count, low, high = edges[-1], *(x.reshape(env.actions.shape) for x in env.actions.bounds)
-    playing, reward = np.arange(count) < len(seeds), np.zeros(count, np.float32)
-    all_seeds, observation = np.resize(seeds, count), spec.empty(count)
-    for group, rows in groups:
-        if playing[rows].any():
-            first = group.reset(dict(enumerate(all_seeds[rows].tolist())))
-            host.check(name, spec, first, 0, range(count)[rows])
-            _write(observation, rows, first)
-    active = [(group, rows) for group, rows in groups if playing[rows].any()]
+    low, high = (bound.reshape(env.actions.shape) for bound in env.actions.bounds)
+    copies, used = _Copies(simulators, spec, seeds), slice(len(seeds))
+    observation, reward = copies.reset(), np.zeros(len(copies.playing), np.float32)
+    # Rows without a seed are zeros, which need not be in the space.
+    host.check(name, spec, tuple(part[used] for part in observation), 0)
     spaces_differ = policy_takes != spec
-
     for number in itertools.count(1):
+        playing = copies.playing
         if policy_takes and spaces_differ:
             _require_known(env.name, policy_takes, observation, playing)
         action = np.clip(choose(observation, reward, playing), low, high).astype(env.actions.dtype)
-        outcomes = [(rows, group.step(action[rows])) for group, rows in active]
-        outcome = outcomes[0][1] if len(groups) == 1 else _joined(observation, outcomes)
-        # Rows that never played are zeros, which need not be in the space.
-        checked = outcome if len(seeds) == count else _first_rows(outcome, len(seeds))
+        outcome = checked = copies.step(action, observation)
+        if len(seeds) < len(playing):
+            checked = outcome._replace(observation=tuple(x[used] for x in outcome.observation))
         host.check_outcome(name, spec, checked, number)
         yield Step(observation, action, outcome, playing)
         observation, reward = outcome.observation, outcome.reward
         if outcome.any_ended:
-            ended = outcome.terminated | outcome.truncated
-            playing = playing & ~ended
-            if not (active := [(group, rows) for group, rows in active if playing[rows].any()]):
+            copies.finish(outcome.terminated | outcome.truncated)
+            if not copies.playing.any():
                 return
-            for group, rows in active:
-                if over := np.flatnonzero(ended[rows]).tolist():
-                    group.reset({i: int(all_seeds[rows][i]) for i in over})
 
 
-def _write(into: Parts, rows: slice, values: Parts) -> None:
-    for stored, value in zip(into, values, strict=True):
-        stored[rows] = value
+class _Copies:
+    """Groups of simulators as one batch, which knows the copies that are still playing."""
 
+    def __init__(
+        self, simulators: Sequence[Simulators], spec: ObservationSpec, seeds: Sequence[int]
+    ) -> None:
+        edges = list(itertools.accumulate((group.count for group in simulators), initial=0))
+        self._groups = list(zip(simulators, map(slice, edges, edges[1:]), strict=True))
+        self._spec, self._seeds = spec, np.resize(seeds, edges[-1])
+        self.playing = np.arange(edges[-1]) < len(seeds)
 
-def _joined(before: Parts, outcomes: list[tuple[slice, Outcome]]) -> Outcome:
-    """A copy that took no step keeps its observation, and earns nothing."""
-    observation, count = tuple(part.copy() for part in before), len(before[0])
-    reward, (terminated, truncated) = np.zeros(count, np.float32), np.zeros((2, count), bool)
-    any_ended = False
-    for rows, outcome in outcomes:
-        _write(observation, rows, outcome.observation)
-        reward[rows] = outcome.reward
-        if outcome.any_ended:
+    def reset(self) -> Parts:
+        observation = self._spec.empty(len(self.playing))
+        for group, rows in self._active():
+            due = self.playing[rows] if isinstance(group, EnvList) else np.ones(group.count, bool)
+            for stored, part in zip(observation, self._reset(group, rows, due), strict=True):
+                stored[rows] = part
+        return observation
+
+    def step(self, action: np.ndarray, before: Parts) -> Outcome:
+        """A copy that takes no step keeps its observation, and earns nothing."""
+        if len(self._groups) == 1:
+            return self._step(*self._groups[0], action, before)
+        observation, count = tuple(part.copy() for part in before), len(action)
+        reward, (terminated, truncated) = np.zeros(count, np.float32), np.zeros((2, count), bool)
+        for group, rows in self._active():
+            outcome = self._step(group, rows, action, before)
+            for stored, part in zip(observation, outcome.observation, strict=True):
+                stored[rows] = part
+            reward[rows] = outcome.reward
             terminated[rows], truncated[rows] = outcome.terminated, outcome.truncated
-            any_ended = True
-    return Outcome(observation, reward, terminated, truncated, any_ended)
+        any_ended = bool((terminated | truncated).any())
+        return Outcome(observation, reward, terminated, truncated, any_ended)
 
+    def finish(self, ended: np.ndarray) -> None:
+        """A copy that has to step along with others is reset, since its episode is over."""
+        self.playing = self.playing & ~ended
+        for group, rows in self._active():
+            if not isinstance(group, EnvList) and ended[rows].any():
+                self._reset(group, rows, ended[rows])
 
-def _first_rows(outcome: Outcome, count: int) -> Outcome:
-    observation = tuple(part[:count] for part in outcome.observation)
-    return outcome._replace(observation=observation, reward=outcome.reward[:count])
+    def _active(self) -> list[tuple[Simulators, slice]]:
+        return [(group, rows) for group, rows in self._groups if self.playing[rows].any()]
+
+    def _reset(self, group: Simulators, rows: slice, mask: np.ndarray) -> Parts:
+        return group.reset({i: int(self._seeds[rows][i]) for i in np.flatnonzero(mask).tolist()})
+
+    def _step(self, group: Simulators, rows: slice, action: np.ndarray, before: Parts) -> Outcome:
+        if not isinstance(group, EnvList):
+            return group.step(action[rows])
+        playing = np.flatnonzero(self.playing[rows]).tolist()
+        return group.step_only(playing, action[rows], tuple(part[rows].copy() for part in before))
 
 
 def _require_known(name: str, spec: ObservationSpec, observation: Parts, rows: np.ndarray) -> None:

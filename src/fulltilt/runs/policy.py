@@ -138,7 +138,7 @@ class Policy:
         """JAX compiles for each size of batch, so rows are added up to the next power of two."""
         program, count = self.compiled(method), len(batch[0][0])
         if count == padded_size(count) <= _LARGEST_BATCH:
-            return np.array(program(weights, *batch))
+            return np.asarray(program(weights, *batch)).copy()
         results = []
         for start in range(0, count, _LARGEST_BATCH):
             size = min(_LARGEST_BATCH, count - start)

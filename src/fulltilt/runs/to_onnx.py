@@ -71,7 +71,8 @@ class Graph:
 
     def _run(self, closed: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
         # The body of a checkpoint is an open jaxpr, which has no constants.
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr: Jaxpr = getattr(closed, "jaxpr", closed)
+        constants = getattr(closed, "consts", ())
         variables = [*jaxpr.constvars, *jaxpr.invars]
         known = dict(zip(variables, [*constants, *arguments], strict=True))
 
