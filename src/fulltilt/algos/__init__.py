@@ -1,44 +1,102 @@
-"""One pure file for each algorithm, and their names on the command line."""
+"""The built-in algorithms, grouped by family, and the registry of their names."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from fulltilt.core.errors import InputError, nearest
 
 if TYPE_CHECKING:
     from fulltilt.core.algorithm import Algorithm
 
-# A name is also its module's. Classes are named here so that listing them does not load JAX.
+
+class Entry(NamedTuple):
+    """A built-in algorithm. It is named by strings, so that listing them all does not load JAX."""
+
+    module: str
+    class_name: str
+    summary: str
+
+
+# The keys are the names on the command line and in config.json, so they never change.
 _ALGORITHMS = {
-    "sac": ("SAC", "Soft actor-critic. Continuous actions."),
-    "td3": ("TD3", "Twin delayed DDPG. Continuous actions."),
-    "ddpg": ("DDPG", "Deep deterministic policy gradient. Continuous actions."),
-    "dqn": ("DQN", "Deep Q-learning. Discrete actions."),
-    "rainbow": ("Rainbow", "DQN with six improvements, for Atari too. Discrete actions."),
-    "ppo": ("PPO", "Proximal policy optimisation. Any actions."),
-    "vpg": ("VPG", "The vanilla policy gradient. Any actions."),
-    "trpo": ("TRPO", "Trust region policy optimisation. Any actions."),
-    "qprop": ("QProp", "TRPO guided by an off-policy critic. Continuous actions."),
-    "ipg": ("IPG", "A mix of TRPO's gradient and a critic's. Any actions."),
-    "stein": ("Stein", "PPO with a Stein control variate. Continuous actions."),
-    "vtrace": ("VTrace", "IMPALA's actor-critic, for many workers. Any actions."),
-    "vmpo": ("VMPO", "On-policy MPO, for many workers. Any actions."),
-    "r2d2": ("R2D2", "Recurrent Q-learning, for many workers. Discrete actions."),
-    "ria": ("RIA", "Plans with a model that adapts to unseen dynamics. Continuous actions."),
-    "cadm": ("CaDM", "Plans with a context-aware model, or as PETS. Continuous actions."),
-    "tmcl": ("TMCL", "Plans with a model of several heads. Continuous actions."),
-    "bc": ("BC", "Behaviour cloning, for datasets. Any actions."),
-    "td3bc": ("TD3BC", "TD3 with behaviour cloning, for datasets. Continuous actions."),
-    "iql": ("IQL", "Implicit Q-learning, for datasets. Continuous actions."),
-    "cql": ("CQL", "Conservative Q-learning, for datasets. Any actions."),
-    "calql": ("CalQL", "Calibrated CQL, for datasets and fine-tuning. Continuous actions."),
-    "awac": ("AWAC", "Advantage-weighted actor-critic, for datasets. Continuous actions."),
-    "rebrac": ("ReBRAC", "TD3 regularised towards the log, for datasets. Continuous actions."),
-    "bcq": ("BCQ", "Batch-constrained Q-learning, for datasets. Discrete actions."),
-    "dt": ("DT", "Decision Transformer, for datasets. Any actions."),
+    "sac": Entry("fulltilt.algos.sac", "SAC", "Soft actor-critic. Continuous actions."),
+    "td3": Entry("fulltilt.algos.td3", "TD3", "Twin delayed DDPG. Continuous actions."),
+    "ddpg": Entry(
+        "fulltilt.algos.ddpg", "DDPG", "Deep deterministic policy gradient. Continuous actions."
+    ),
+    "dqn": Entry("fulltilt.algos.dqn", "DQN", "Deep Q-learning. Discrete actions."),
+    "rainbow": Entry(
+        "fulltilt.algos.rainbow",
+        "Rainbow",
+        "DQN with six improvements, for Atari too. Discrete actions.",
+    ),
+    "ppo": Entry("fulltilt.algos.ppo", "PPO", "Proximal policy optimisation. Any actions."),
+    "vpg": Entry("fulltilt.algos.vpg", "VPG", "The vanilla policy gradient. Any actions."),
+    "trpo": Entry("fulltilt.algos.trpo", "TRPO", "Trust region policy optimisation. Any actions."),
+    "qprop": Entry(
+        "fulltilt.algos.qprop", "QProp", "TRPO guided by an off-policy critic. Continuous actions."
+    ),
+    "ipg": Entry(
+        "fulltilt.algos.ipg", "IPG", "A mix of TRPO's gradient and a critic's. Any actions."
+    ),
+    "stein": Entry(
+        "fulltilt.algos.stein", "Stein", "PPO with a Stein control variate. Continuous actions."
+    ),
+    "vtrace": Entry(
+        "fulltilt.algos.vtrace", "VTrace", "IMPALA's actor-critic, for many workers. Any actions."
+    ),
+    "vmpo": Entry("fulltilt.algos.vmpo", "VMPO", "On-policy MPO, for many workers. Any actions."),
+    "r2d2": Entry(
+        "fulltilt.algos.r2d2", "R2D2", "Recurrent Q-learning, for many workers. Discrete actions."
+    ),
+    "ria": Entry(
+        "fulltilt.algos.ria",
+        "RIA",
+        "Plans with a model that adapts to unseen dynamics. Continuous actions.",
+    ),
+    "cadm": Entry(
+        "fulltilt.algos.cadm",
+        "CaDM",
+        "Plans with a context-aware model, or as PETS. Continuous actions.",
+    ),
+    "tmcl": Entry(
+        "fulltilt.algos.tmcl", "TMCL", "Plans with a model of several heads. Continuous actions."
+    ),
+    "bc": Entry("fulltilt.algos.bc", "BC", "Behaviour cloning, for datasets. Any actions."),
+    "td3bc": Entry(
+        "fulltilt.algos.td3bc",
+        "TD3BC",
+        "TD3 with behaviour cloning, for datasets. Continuous actions.",
+    ),
+    "iql": Entry(
+        "fulltilt.algos.iql", "IQL", "Implicit Q-learning, for datasets. Continuous actions."
+    ),
+    "cql": Entry(
+        "fulltilt.algos.cql", "CQL", "Conservative Q-learning, for datasets. Any actions."
+    ),
+    "calql": Entry(
+        "fulltilt.algos.calql",
+        "CalQL",
+        "Calibrated CQL, for datasets and fine-tuning. Continuous actions.",
+    ),
+    "awac": Entry(
+        "fulltilt.algos.awac",
+        "AWAC",
+        "Advantage-weighted actor-critic, for datasets. Continuous actions.",
+    ),
+    "rebrac": Entry(
+        "fulltilt.algos.rebrac",
+        "ReBRAC",
+        "TD3 regularised towards the log, for datasets. Continuous actions.",
+    ),
+    "bcq": Entry(
+        "fulltilt.algos.bcq", "BCQ", "Batch-constrained Q-learning, for datasets. Discrete actions."
+    ),
+    "dt": Entry("fulltilt.algos.dt", "DT", "Decision Transformer, for datasets. Any actions."),
 }
-CLASSES = {name: entry[0] for name, entry in _ALGORITHMS.items()}
-SUMMARIES = {name: entry[1] for name, entry in _ALGORITHMS.items()}
+CLASSES = {name: entry.class_name for name, entry in _ALGORITHMS.items()}
+SUMMARIES = {name: entry.summary for name, entry in _ALGORITHMS.items()}
+_NAMES = {f"{entry.module}.{entry.class_name}": name for name, entry in _ALGORITHMS.items()}
 
 # What Stable-Baselines3, d3rlpy and the papers call some of them.
 _FOREIGN = {
@@ -57,12 +115,14 @@ _FOREIGN = {
 
 
 def named(name: str) -> "type[Algorithm]":
+    """The class of the built-in algorithm with this command-line name."""
     key = name.lower().replace("+", "").replace("-", "").replace("_", "")
     if key not in CLASSES:
         raise InputError(
             f"There is no algorithm {name!r}.{_advice(key)} The choices are {', '.join(CLASSES)}."
         )
-    return getattr(import_module(f"{__name__}.{key}"), CLASSES[key])
+    entry = _ALGORITHMS[key]
+    return getattr(import_module(entry.module), entry.class_name)
 
 
 def _advice(key: str) -> str:
@@ -76,6 +136,5 @@ def _advice(key: str) -> str:
 
 def name_of(algo: "Algorithm") -> str:
     """The command-line name, or the full name of a class from outside the package."""
-    module, name = type(algo).__module__, type(algo).__qualname__
-    key = module.removeprefix(f"{__name__}.")
-    return key if module != key and CLASSES.get(key) == name else f"{module}.{name}"
+    full_name = f"{type(algo).__module__}.{type(algo).__qualname__}"
+    return _NAMES.get(full_name, full_name)
