@@ -13,8 +13,8 @@ import pages
 from training import score, summary, trained
 
 import fulltilt as ft
-from fulltilt.envs.atari import Game, Rules
-from fulltilt.envs.atari_scores import RANDOM_AND_HUMAN
+from fulltilt.envs.adapters.atari import Game, Rules
+from fulltilt.envs.adapters.atari_scores import RANDOM_AND_HUMAN
 from fulltilt.replay.frames import Frames
 
 # The score of van Hasselt et al. (2019), and the mark at which a game counts as learned.

@@ -13,9 +13,9 @@ import pages
 from training import cold, fulltilt, summary, words
 
 import fulltilt as ft
-from fulltilt.cli import asking
-from fulltilt.engine import accounting
-from fulltilt.runs.clock import Clock
+from fulltilt.cli import run_flags
+from fulltilt.profiling import accounting
+from fulltilt.profiling.clock import Clock
 
 os.environ["PYTHONPATH"] = f"{os.environ.get('PYTHONPATH', '')}:{pages.ROOT / 'benchmarks'}"
 
@@ -59,7 +59,7 @@ def planted() -> None:
     header = ["Planted", "`fulltilt doctor ...`", "Named rightly", "Its share", "Machine"]
     for cause in [x for x in PLANTED if x in sys.argv] or PLANTED:
         command = PLANTED[cause]
-        given = asking.parse(asking.parser_for("doctor", command.split()), command.split())
+        given = run_flags.parse(run_flags.parser_for("doctor", command.split()), command.split())
         found = [
             ft.doctor(**given, seed=seed, eval_every=0, seconds=3, quiet=True)
             for seed in range(TRIES)

@@ -14,13 +14,13 @@ from pathlib import Path
 import pages
 from speed import CORES, WORK
 
-from fulltilt.engine import starting
-from fulltilt.engine.call import Call
-from fulltilt.engine.interrupts import Interrupts
-from fulltilt.engine.request import Request
 from fulltilt.runs.config import Config
 from fulltilt.runs.options import STEPS, Limits
 from fulltilt.runs.progress import Notes
+from fulltilt.training.interrupts import Interrupts
+from fulltilt.training.request import Request
+from fulltilt.training.setup import starting
+from fulltilt.training.setup.call import Call
 
 sys.path.append(str(Path(__file__).parent / "runners"))
 from run_fulltilt import workload

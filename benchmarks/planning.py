@@ -16,11 +16,12 @@ from training import cold, fulltilt
 import fulltilt as ft
 from fulltilt import cli
 from fulltilt.core.experience import TimeStep
-from fulltilt.engine import backend, native
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import library
 from fulltilt.kernels.instructions import PLAIN, runnable
 from fulltilt.runs import metrics
+from fulltilt.system import backend
+from fulltilt.training.autotune import kernel_choice
 
 sys.path.append(str(pages.ROOT / "tests"))
 from planning_toys import Unfactorised, random_steps, state_and_batch, task_of
@@ -35,7 +36,7 @@ PLANNED = 2
 def seconds(function: Callable, *arguments: object, turns: int, plain: bool = False) -> float:
     device, found = backend.cpu(CORES, "learning"), []
     path = PLAIN if plain else [*runnable(), PLAIN][0]
-    with library.using(native.of(path, "cpu", CORES)):
+    with library.using(kernel_choice.of(path, "cpu", CORES)):
         # A new function, since JAX would reuse its trace of the old one.
         compiled = backend.compile_for(device, lambda *given: function(*given), *arguments)
     arguments = jax.device_put(arguments, device)

@@ -13,10 +13,10 @@ import psutil
 
 import fulltilt as ft
 from fulltilt.core.algorithm import Task
-from fulltilt.engine import assembly, configuration, sources
-from fulltilt.engine.loop import Loop
-from fulltilt.runs.clock import Clock
+from fulltilt.engine.loops.base import Loop
+from fulltilt.profiling.clock import Clock
 from fulltilt.runs.options import Options
+from fulltilt.training.setup import assembly, configuration, sources
 
 SMALL, LARGE = 5_000, 500_000
 LOOPS = {"fused": True, "stepped": False}

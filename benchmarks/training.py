@@ -14,7 +14,7 @@ from unittest import mock
 
 import pages
 
-from fulltilt.core.cache import private_cache
+from fulltilt.system.cache import private_cache
 
 RUNS = pages.ROOT / "benchmarks" / ".runs"
 RESULTS = pages.ROOT / "benchmarks" / "results"

@@ -5,8 +5,7 @@ import haste
 import pytest
 from hypothesis import settings
 
-from fulltilt.core import fallbacks
-from fulltilt.engine import backend
+from fulltilt.system import backend, fallbacks
 
 pytest.register_assert_rewrite("journeys", "toys")
 

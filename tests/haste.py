@@ -5,7 +5,7 @@ import os
 
 import jax
 
-from fulltilt.core import jax_internals
+from fulltilt.system import jax_internals
 
 USUAL_OPTIONS = jax_internals.CPU_OPTIONS
 

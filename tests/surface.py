@@ -11,13 +11,13 @@ from fulltilt import algos, cli, extend
 from fulltilt.core import settings
 from fulltilt.data.inspection import Inspection
 from fulltilt.data.reading import Reading
+from fulltilt.deploy.actor import Actor
 from fulltilt.diagnosis.result import Advice, Diagnosis
-from fulltilt.groups.ranking import Standing
+from fulltilt.evaluation.evaluator import Evaluation
 from fulltilt.ope.results import Estimate, Estimating, Report
-from fulltilt.runs.actor import Actor
 from fulltilt.runs.collection import Collecting
-from fulltilt.runs.evaluation import Evaluation
-from fulltilt.runs.watching import Watching
+from fulltilt.sweeps.ranking import Standing
+from fulltilt.viz.video import Watching
 
 RESULTS = (Actor, Advice, Diagnosis, Estimate, Evaluation, Inspection, Report, Standing)
 # The user makes these.

@@ -14,7 +14,7 @@ from toys import small, train
 import fulltilt as ft
 from fulltilt import algos, extend
 from fulltilt.cli import main
-from fulltilt.cli.parsing import Parser
+from fulltilt.cli.flags import Parser
 from fulltilt.core import settings
 
 

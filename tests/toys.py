@@ -12,11 +12,12 @@ import fulltilt as ft
 from fulltilt import algos
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan, Task
-from fulltilt.engine import assembly, configuration, sources
-from fulltilt.runs import files, metrics
-from fulltilt.runs.clock import Clock
+from fulltilt.profiling.clock import Clock
+from fulltilt.runs import metrics
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Options
+from fulltilt.system import files
+from fulltilt.training.setup import assembly, configuration, sources
 
 SMALL = {"hidden": (16,), "batch_size": 8, "learning_starts": 20, "buffer_size": 200}
 SMALL_PPO = {"hidden": (16,), "rollout_length": 16, "minibatch_size": 8, "epochs": 2}

@@ -7,8 +7,8 @@ from pathlib import Path
 from toys import Counter, Tally, train
 
 import fulltilt as ft
-from fulltilt.runs import files
 from fulltilt.runs.folder import RunFolder
+from fulltilt.system import files
 
 
 def go_on(folder, steps, callback=None, checkpoint_seconds=0):

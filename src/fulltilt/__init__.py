@@ -2,8 +2,8 @@
 
 import lazy_loader as _lazy_loader
 
-from fulltilt.core import forks as _forks
 from fulltilt.envs import varied as _varied
+from fulltilt.system import forks as _forks
 
 __version__ = "0.1.0"
 

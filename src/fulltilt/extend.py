@@ -4,7 +4,7 @@ from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan, Ta
 from fulltilt.core.experience import Rollout, TimeStep, Transitions
 from fulltilt.core.settings import Setting
 from fulltilt.nets.mlp import MLP
-from fulltilt.nets.optimiser import Trained, track
+from fulltilt.optim.train_state import Trained, track
 
 __all__ = [
     "MLP",

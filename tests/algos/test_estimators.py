@@ -14,12 +14,13 @@ from single_updates import KEY, start
 from toys import box
 
 import fulltilt as ft
-from fulltilt.algos import policy_gradient, stein
-from fulltilt.algos.policy_gradient import Samples
+from fulltilt.algos.common import policy_gradient
+from fulltilt.algos.common.policy_gradient import Samples
+from fulltilt.algos.on_policy import stein
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.maths.control_variates import gradient_variance, stein_gradients
 from fulltilt.maths.distributions import Categorical, Gaussian
-from fulltilt.nets.optimiser import Trained
+from fulltilt.optim.train_state import Trained
 
 LINEAR = {"hidden": (), "critic_hidden": ()}
 CURVED = {"hidden": (), "critic_hidden": (8, 8)}

@@ -24,8 +24,8 @@ from fulltilt.algos.model_based.model import Scale, Units
 from fulltilt.algos.model_based.planner import expected_returns
 from fulltilt.algos.model_based.windows import Steps, Window, locate
 from fulltilt.core.experience import Stored, TimeStep
-from fulltilt.envs.twins.varied_pendulum import VariedPendulum
-from fulltilt.maths import pieces, relations
+from fulltilt.envs.classic_control.varied_pendulum import VariedPendulum
+from fulltilt.maths import chunking, relations
 from fulltilt.nets.dynamics import Bounds, Dynamics
 from fulltilt.nets.mlp import MLP
 
@@ -243,7 +243,7 @@ def test_returns_are_those_of_a_plain_rollout_however_they_are_cut(monkeypatch):
         plain = jax.vmap(plain, axes)
     expected = jax.jit(plain)(model.members.dynamics[0], beliefs.shift, noise, states, tried)
     for room in (16, 2**20):
-        monkeypatch.setattr(pieces, "values_at_once", lambda room=room: room)
+        monkeypatch.setattr(chunking, "values_at_once", lambda room=room: room)
         found = jax.jit(lambda: expected_returns(model, beliefs, states, tried, 1, KEY))()
         np.testing.assert_allclose(found, expected.mean(0), rtol=1e-4)
 

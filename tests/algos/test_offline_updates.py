@@ -11,7 +11,7 @@ from toys import box
 
 import fulltilt as ft
 from fulltilt.core.experience import Excerpts
-from fulltilt.maths import values
+from fulltilt.maths import losses
 
 
 def metrics_of(algo, state, batch):
@@ -37,12 +37,12 @@ def test_iql():
 
 
 def test_the_expectile_of_zero_and_one_is_itself():
-    slope = jax.grad(lambda v: values.expectile_loss(jnp.array([0.0, 1]) - v, 0.7).sum())
+    slope = jax.grad(lambda v: losses.expectile_loss(jnp.array([0.0, 1]) - v, 0.7).sum())
     assert slope(0.7) == pytest.approx(0, abs=1e-6)
 
 
 def test_a_huge_advantage_gets_the_largest_weight():
-    assert values.advantage_weights(jnp.float32(1e30), 100) == pytest.approx(100)
+    assert losses.advantage_weights(jnp.float32(1e30), 100) == pytest.approx(100)
 
 
 def test_awac_has_no_entropy_in_its_target():

@@ -11,11 +11,11 @@ from single_updates import KEY, start
 from toys import Bandit, Constant, box, small, train
 
 import fulltilt as ft
-from fulltilt.algos import policy_gradient
+from fulltilt.algos.common import policy_gradient
 from fulltilt.core.experience import Rollout, TimeStep, Transitions
 from fulltilt.engine.schedule import Schedule
 from fulltilt.maths.distributions import Gaussian
-from fulltilt.nets.optimiser import track
+from fulltilt.optim.train_state import track
 
 QUICK = {"hidden": (), "num_envs": 1, "rollout_length": 100}
 GUIDED = {**QUICK, "critic_hidden": (32,), "learning_rate": 0.01, "learning_starts": 0}

@@ -13,9 +13,9 @@ import fulltilt as ft
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import PRIORITY, Task
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.maths.projection import project
+from fulltilt.maths.categorical import project
 from fulltilt.nets import noisy
-from fulltilt.nets.convolution import Convolutions
+from fulltilt.nets.encoders.convolution import Convolutions
 from fulltilt.nets.mlp import Layer
 
 ATARI = Task(

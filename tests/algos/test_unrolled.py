@@ -10,8 +10,8 @@ from scipy import optimize, stats
 from single_updates import KEY, giving, start
 
 import fulltilt as ft
-from fulltilt.algos.r2d2 import burnt_in
-from fulltilt.algos.vmpo import better_half, constrained
+from fulltilt.algos.on_policy.vmpo import better_half, constrained
+from fulltilt.algos.value.r2d2 import burnt_in
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
 from fulltilt.engine.schedule import Schedule
 from fulltilt.maths.distributions import Categorical, Gaussian, Independent

@@ -12,7 +12,7 @@ from single_updates import KEY, batch_of, giving, start, with_critics
 from toys import box
 
 import fulltilt as ft
-from fulltilt.algos.ppo import Samples
+from fulltilt.algos.on_policy.ppo import Samples
 from fulltilt.core.experience import TimeStep
 
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 import fulltilt as ft
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.spaces import ObservationSpec, Part
-from fulltilt.runs import inputs
+from fulltilt.deploy import inputs
 
 SPEC = ObservationSpec((Part((), "real", (2,)),), (("a", 1), ("b", 1)))
 REVERSED = {"b": [2.0, 4.0], "extra": [9, 9], "a": [1.0, 3.0]}

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from patients import assert_reads_as, hours_as_dates, is_man, load, patients, shuffled, with_next
 
 import fulltilt as ft
-from fulltilt.cli.parsing import Parser
+from fulltilt.cli.flags import Parser
 
 TRUE = patients()
 LAST, FIRST = TRUE.terminated == 1, TRUE.step == 0

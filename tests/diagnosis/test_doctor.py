@@ -14,7 +14,7 @@ from toys import small, train
 
 import fulltilt as ft
 from fulltilt.cli import main
-from fulltilt.engine import backend
+from fulltilt.system import backend
 
 
 class Recompiling(Ticker):

@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from fulltilt.diagnosis import machine
-from fulltilt.diagnosis.gpus import Gpu, Gpus
+from fulltilt.profiling.gpus import Gpu, Gpus
 
 # The values of nvmlReturn_t.
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED = 3, 4, 9

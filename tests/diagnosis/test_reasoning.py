@@ -4,16 +4,16 @@ import pytest
 from toys import small
 
 import fulltilt as ft
-from fulltilt.cli.doctor import _without
-from fulltilt.core import processor
+from fulltilt.cli.commands.doctor import _without
 from fulltilt.core.algorithm import Task
 from fulltilt.diagnosis import causes, machine, remedies, shares
+from fulltilt.diagnosis.downscale import Reduction
 from fulltilt.diagnosis.probes import Simulator
-from fulltilt.diagnosis.reduction import Reduction
-from fulltilt.engine import configuration, sources
 from fulltilt.engine.program import Program
-from fulltilt.runs.clock import DETAILS
+from fulltilt.profiling.clock import DETAILS
 from fulltilt.runs.options import Options
+from fulltilt.system import processor
+from fulltilt.training.setup import configuration, sources
 
 
 def seconds(**given):

@@ -22,9 +22,9 @@ from toys import assert_same_arrays, checkpoint, make_loop, small, train
 
 import fulltilt as ft
 from fulltilt.core.algorithm import Algorithm, FromRollout, Plan
-from fulltilt.engine import staffing
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.options import Options
+from fulltilt.training.autotune import worker_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ def test_a_failed_worker_loses_only_its_open_unroll(tmp_path, capsys):
 
 @pytest.mark.fault("actors outrun the learner")
 def test_workers_stop_while_the_learner_is_paused():
-    pool = staffing.start(Environment(Ticker), 5, Options(workers=5), print)
+    pool = worker_count.start(Environment(Ticker), 5, Options(workers=5), print)
     with contextlib.closing(pool):
         loop = make_loop(Auditor(), Ticker, pool, workers=5)
         loop.advance(3)

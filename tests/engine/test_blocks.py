@@ -10,8 +10,8 @@ from toys import PLANNERS, SMALL, make_loop, small
 
 import fulltilt as ft
 from fulltilt import algos
-from fulltilt.engine import backend
-from fulltilt.engine.stepped import SteppedLoop
+from fulltilt.engine.loops.host import SteppedLoop
+from fulltilt.system import backend
 
 LOG = ft.Dataset.from_arrays(
     observations=np.eye(9), actions=np.eye(9), rewards=np.ones(9), terminations=np.ones(9)

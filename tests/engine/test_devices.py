@@ -11,9 +11,10 @@ from plain_envs import Ticker
 from toys import Counter, Tally, train
 
 import fulltilt as ft
-from fulltilt.engine import backend, placement
 from fulltilt.engine.schedule import Schedule
 from fulltilt.runs.options import Options
+from fulltilt.system import backend
+from fulltilt.training.autotune import placement
 
 SCRIPT = """
 import json, sys

@@ -7,13 +7,13 @@ from toys import Bandit, box
 
 import fulltilt as ft
 from fulltilt.core.algorithm import Task
-from fulltilt.engine import to_numpy
-from fulltilt.engine.lockstep import LockstepCollector
+from fulltilt.engine.collectors import to_numpy
+from fulltilt.engine.collectors.synchronous import LockstepCollector
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import Episodes
-from fulltilt.runs.clock import Clock
+from fulltilt.profiling.clock import Clock
 
 MIXED = spaces.Dict({"image": spaces.Box(0, 255, (2, 3), np.uint8), "speed": box(2, -1, 1)})
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulltilt.engine.unrolls import UnrollStore
+from fulltilt.engine.distributed.unroll_queue import UnrollStore
 
 ENVS = st.lists(st.integers(0, 3), min_size=1, max_size=4, unique=True)
 

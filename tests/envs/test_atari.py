@@ -6,7 +6,7 @@ from PIL import Image
 from toys import assert_same_arrays, checkpoint, small, train
 
 import fulltilt as ft
-from fulltilt.envs import atari
+from fulltilt.envs.adapters import atari
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import Episodes
 

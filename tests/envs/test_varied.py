@@ -10,7 +10,7 @@ from toys import Counter
 
 import fulltilt as ft
 from fulltilt.algos.model_based.model import features_of, origin_of
-from fulltilt.envs.twins import twin_of
+from fulltilt.envs.classic_control import twin_of
 from fulltilt.envs.varied import rewards
 
 # The sizes of an observation and an action, the time limit, and the number of test sets.

@@ -16,9 +16,9 @@ from fulltilt.core.errors import WorkerError
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import Episodes
 from fulltilt.envs.workers import sizing
-from fulltilt.envs.workers.lockstep import Lockstep
 from fulltilt.envs.workers.pool import Terms
 from fulltilt.envs.workers.processes import Processes
+from fulltilt.envs.workers.synchronous import Lockstep
 
 
 @contextlib.contextmanager

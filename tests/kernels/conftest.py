@@ -1,8 +1,8 @@
 import pytest
 
-from fulltilt.core import processor
 from fulltilt.kernels import instructions, library
 from fulltilt.nets import chain, products
+from fulltilt.system import processor
 
 RUNNABLE = instructions.runnable()
 PATHS = RUNNABLE + ["portable"] * (RUNNABLE == ["avx2"])

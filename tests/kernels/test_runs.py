@@ -8,14 +8,14 @@ import pytest
 from toys import small, train
 
 import fulltilt as ft
-from fulltilt.core import processor
 from fulltilt.core.algorithm import Task
-from fulltilt.engine import backend, native, sources, tuning
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import instructions, library
-from fulltilt.runs import files
 from fulltilt.runs.options import Options
+from fulltilt.system import backend, files, processor
+from fulltilt.training.autotune import kernel_choice, tuning
+from fulltilt.training.setup import sources
 
 ALGO = small("bc", hidden=(128, 128), batch_size=128)
 RNG = np.random.default_rng(0)
@@ -59,7 +59,7 @@ def test_xla_keeps_its_threads_where_it_has_work(algo, threads):
     task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), 1)
     schedule = Schedule(algo.plan(), offline=False)
     program = Program(algo, task, schedule, "float32", kernels=library.Native("avx2", 2))
-    assert native.threads_for_xla(program, 2) == threads
+    assert kernel_choice.threads_for_xla(program, 2) == threads
 
 
 @pytest.mark.parametrize(("offline", "precision"), [(True, "bfloat16"), (False, "float32")])

@@ -11,10 +11,10 @@ from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
 from fulltilt.nets import chain, products
 from fulltilt.nets.chain import Link
+from fulltilt.nets.encoders.planes import channels_last
 from fulltilt.nets.mlp import Layer
 from fulltilt.nets.noisy import Noisy
-from fulltilt.nets.optimiser import Trained, track
-from fulltilt.nets.planes import channels_last
+from fulltilt.optim.train_state import Trained, track
 
 SIZES, THREADS = st.integers(1, 70), st.integers(1, 4)
 MOVING = st.sampled_from([(0,), (1,), (0, 1)])

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from fulltilt.maths import cem, pieces, relations
+from fulltilt.maths import cem, chunking, relations
 
 KEY = jax.random.key(0)
 
@@ -82,4 +82,4 @@ def test_a_score_that_is_not_finite_ranks_last(bad):
 
 @pytest.mark.parametrize("at_once", [0, 1, 4, 6])
 def test_work_in_pieces_gives_the_whole_result(at_once):
-    assert pieces.mapped(jnp.square, jnp.arange(6), at_once).tolist() == [0, 1, 4, 9, 16, 25]
+    assert chunking.mapped(jnp.square, jnp.arange(6), at_once).tolist() == [0, 1, 4, 9, 16, 25]

@@ -2,9 +2,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fulltilt.maths.rescaling import squash, unsquash
 from fulltilt.maths.returns import gae, n_step_return, n_step_targets, returns_so_far, vtrace
 from fulltilt.maths.schedules import linear
+from fulltilt.maths.value_transform import squash, unsquash
 
 
 def flags(*values):

@@ -9,8 +9,8 @@ import fulltilt as ft
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Task
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.nets.convolution import Convolutions
-from fulltilt.nets.resnet import ResNet
+from fulltilt.nets.encoders.convolution import Convolutions
+from fulltilt.nets.encoders.resnet import ResNet
 
 KEY = jax.random.key(0)
 

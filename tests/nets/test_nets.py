@@ -10,7 +10,7 @@ from fulltilt.core.spaces import ObservationSpec
 from fulltilt.nets import products
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import RunningMoments, Scaler
-from fulltilt.nets.optimiser import Trained, track
+from fulltilt.optim.train_state import Trained, track
 
 KEY = jax.random.key(0)
 

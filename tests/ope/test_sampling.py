@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fulltilt.ope.api import _interval
-from fulltilt.ope.sampling import Model, Weighted
+from fulltilt.ope.importance_sampling import Model, Weighted
 
 # Three episodes. Each step is (ratio, reward, Q, V).
 STEPS = [(2, 1, 1.5, 1), (0.5, 2, 2, 1), (0.5, 0, 1, 1), (2, 4, 3, 2), (1.5, 3, 2, 1)]

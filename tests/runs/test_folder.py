@@ -12,9 +12,9 @@ from tensorboardX.proto.event_pb2 import Event
 from toys import Counter, Tally, assert_same_arrays, checkpoint, train
 
 import fulltilt as ft
-from fulltilt.core.cache import private_cache
 from fulltilt.runs import metrics
 from fulltilt.runs.folder import RunFolder
+from fulltilt.system.cache import private_cache
 
 FOLDER = RunFolder("run")
 

@@ -11,8 +11,8 @@ import victims
 from toys import Counter, Tally, assert_same_arrays, checkpoint, untimed
 
 import fulltilt as ft
-from fulltilt.runs import files
 from fulltilt.runs.folder import RunFolder
+from fulltilt.system import files
 
 FOLDER = RunFolder("run")
 

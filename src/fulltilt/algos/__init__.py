@@ -19,80 +19,112 @@ class Entry(NamedTuple):
 
 # The keys are the names on the command line and in config.json, so they never change.
 _ALGORITHMS = {
-    "sac": Entry("fulltilt.algos.sac", "SAC", "Soft actor-critic. Continuous actions."),
-    "td3": Entry("fulltilt.algos.td3", "TD3", "Twin delayed DDPG. Continuous actions."),
-    "ddpg": Entry(
-        "fulltilt.algos.ddpg", "DDPG", "Deep deterministic policy gradient. Continuous actions."
+    "sac": Entry(
+        "fulltilt.algos.actor_critic.sac", "SAC", "Soft actor-critic. Continuous actions."
     ),
-    "dqn": Entry("fulltilt.algos.dqn", "DQN", "Deep Q-learning. Discrete actions."),
+    "td3": Entry(
+        "fulltilt.algos.actor_critic.td3", "TD3", "Twin delayed DDPG. Continuous actions."
+    ),
+    "ddpg": Entry(
+        "fulltilt.algos.actor_critic.ddpg",
+        "DDPG",
+        "Deep deterministic policy gradient. Continuous actions.",
+    ),
+    "dqn": Entry("fulltilt.algos.value.dqn", "DQN", "Deep Q-learning. Discrete actions."),
     "rainbow": Entry(
-        "fulltilt.algos.rainbow",
+        "fulltilt.algos.value.rainbow",
         "Rainbow",
         "DQN with six improvements, for Atari too. Discrete actions.",
     ),
-    "ppo": Entry("fulltilt.algos.ppo", "PPO", "Proximal policy optimisation. Any actions."),
-    "vpg": Entry("fulltilt.algos.vpg", "VPG", "The vanilla policy gradient. Any actions."),
-    "trpo": Entry("fulltilt.algos.trpo", "TRPO", "Trust region policy optimisation. Any actions."),
+    "ppo": Entry(
+        "fulltilt.algos.on_policy.ppo", "PPO", "Proximal policy optimisation. Any actions."
+    ),
+    "vpg": Entry(
+        "fulltilt.algos.on_policy.vpg", "VPG", "The vanilla policy gradient. Any actions."
+    ),
+    "trpo": Entry(
+        "fulltilt.algos.on_policy.trpo", "TRPO", "Trust region policy optimisation. Any actions."
+    ),
     "qprop": Entry(
-        "fulltilt.algos.qprop", "QProp", "TRPO guided by an off-policy critic. Continuous actions."
+        "fulltilt.algos.on_policy.qprop",
+        "QProp",
+        "TRPO guided by an off-policy critic. Continuous actions.",
     ),
     "ipg": Entry(
-        "fulltilt.algos.ipg", "IPG", "A mix of TRPO's gradient and a critic's. Any actions."
+        "fulltilt.algos.on_policy.ipg",
+        "IPG",
+        "A mix of TRPO's gradient and a critic's. Any actions.",
     ),
     "stein": Entry(
-        "fulltilt.algos.stein", "Stein", "PPO with a Stein control variate. Continuous actions."
+        "fulltilt.algos.on_policy.stein",
+        "Stein",
+        "PPO with a Stein control variate. Continuous actions.",
     ),
     "vtrace": Entry(
-        "fulltilt.algos.vtrace", "VTrace", "IMPALA's actor-critic, for many workers. Any actions."
+        "fulltilt.algos.on_policy.vtrace",
+        "VTrace",
+        "IMPALA's actor-critic, for many workers. Any actions.",
     ),
-    "vmpo": Entry("fulltilt.algos.vmpo", "VMPO", "On-policy MPO, for many workers. Any actions."),
+    "vmpo": Entry(
+        "fulltilt.algos.on_policy.vmpo", "VMPO", "On-policy MPO, for many workers. Any actions."
+    ),
     "r2d2": Entry(
-        "fulltilt.algos.r2d2", "R2D2", "Recurrent Q-learning, for many workers. Discrete actions."
+        "fulltilt.algos.value.r2d2",
+        "R2D2",
+        "Recurrent Q-learning, for many workers. Discrete actions.",
     ),
     "ria": Entry(
-        "fulltilt.algos.ria",
+        "fulltilt.algos.model_based.ria",
         "RIA",
         "Plans with a model that adapts to unseen dynamics. Continuous actions.",
     ),
     "cadm": Entry(
-        "fulltilt.algos.cadm",
+        "fulltilt.algos.model_based.cadm",
         "CaDM",
         "Plans with a context-aware model, or as PETS. Continuous actions.",
     ),
     "tmcl": Entry(
-        "fulltilt.algos.tmcl", "TMCL", "Plans with a model of several heads. Continuous actions."
+        "fulltilt.algos.model_based.tmcl",
+        "TMCL",
+        "Plans with a model of several heads. Continuous actions.",
     ),
-    "bc": Entry("fulltilt.algos.bc", "BC", "Behaviour cloning, for datasets. Any actions."),
+    "bc": Entry("fulltilt.algos.offline.bc", "BC", "Behaviour cloning, for datasets. Any actions."),
     "td3bc": Entry(
-        "fulltilt.algos.td3bc",
+        "fulltilt.algos.offline.td3bc",
         "TD3BC",
         "TD3 with behaviour cloning, for datasets. Continuous actions.",
     ),
     "iql": Entry(
-        "fulltilt.algos.iql", "IQL", "Implicit Q-learning, for datasets. Continuous actions."
+        "fulltilt.algos.offline.iql",
+        "IQL",
+        "Implicit Q-learning, for datasets. Continuous actions.",
     ),
     "cql": Entry(
-        "fulltilt.algos.cql", "CQL", "Conservative Q-learning, for datasets. Any actions."
+        "fulltilt.algos.offline.cql", "CQL", "Conservative Q-learning, for datasets. Any actions."
     ),
     "calql": Entry(
-        "fulltilt.algos.calql",
+        "fulltilt.algos.offline.calql",
         "CalQL",
         "Calibrated CQL, for datasets and fine-tuning. Continuous actions.",
     ),
     "awac": Entry(
-        "fulltilt.algos.awac",
+        "fulltilt.algos.offline.awac",
         "AWAC",
         "Advantage-weighted actor-critic, for datasets. Continuous actions.",
     ),
     "rebrac": Entry(
-        "fulltilt.algos.rebrac",
+        "fulltilt.algos.offline.rebrac",
         "ReBRAC",
         "TD3 regularised towards the log, for datasets. Continuous actions.",
     ),
     "bcq": Entry(
-        "fulltilt.algos.bcq", "BCQ", "Batch-constrained Q-learning, for datasets. Discrete actions."
+        "fulltilt.algos.offline.bcq",
+        "BCQ",
+        "Batch-constrained Q-learning, for datasets. Discrete actions.",
     ),
-    "dt": Entry("fulltilt.algos.dt", "DT", "Decision Transformer, for datasets. Any actions."),
+    "dt": Entry(
+        "fulltilt.algos.offline.dt", "DT", "Decision Transformer, for datasets. Any actions."
+    ),
 }
 CLASSES = {name: entry.class_name for name, entry in _ALGORITHMS.items()}
 SUMMARIES = {name: entry.summary for name, entry in _ALGORITHMS.items()}

@@ -7,8 +7,8 @@ from importlib import import_module
 from pathlib import Path
 
 from fulltilt import __version__
-from fulltilt.core import streams, watchdog
 from fulltilt.core.errors import InputError, Interrupted, Remark, WorkerError, nearest
+from fulltilt.system import streams, watchdog
 
 COMMANDS = {
     "train": "Train an algorithm in an environment or on a dataset.",
@@ -45,7 +45,7 @@ def _dispatch(command: str, *arguments: str) -> int:
             # `module:Name` may be a file in this folder. Coming last, it shadows nothing.
             if any(re.fullmatch(r"(--[\w-]+=)?[\w.]+:[A-Za-z][\w./-]*", x) for x in arguments):
                 sys.path.append(str(Path.cwd()))
-            return import_module(f"{__name__}.{command}").main(list(arguments)) or 0
+            return import_module(f"{__name__}.commands.{command}").main(list(arguments)) or 0
         else:
             raise InputError(
                 f"There is no command {command!r}.{nearest(command, COMMANDS)} "

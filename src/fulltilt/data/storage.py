@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fulltilt.core import memory
 from fulltilt.core.errors import InputError
+from fulltilt.system import memory
 
 _PIECE_VALUES = 1_000_000
 # Loading holds an array up to three times: as read, as observations and as next observations.

@@ -6,11 +6,11 @@ from typing import Any
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
-from fulltilt.diagnosis import records, trials
+from fulltilt.diagnosis import diagnose, from_folder
 from fulltilt.diagnosis.result import Diagnosis
-from fulltilt.engine.request import Request
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.progress import Display
+from fulltilt.training.request import Request
 
 
 def doctor(
@@ -30,9 +30,9 @@ def doctor(
             raise InputError(
                 "Give a run's folder alone, or an algorithm such as ft.SAC() and its source."
             )
-        return records.diagnose(RunFolder(algo))
+        return from_folder.diagnose(RunFolder(algo))
     # These decide where a run is kept and when it is cut short, not what it costs.
     for name in ("out", "callback", "stop_at_return", "max_seconds"):
         keywords.pop(name, None)
     seconds = checked("seconds", seconds, float, Setting("", low=1))
-    return trials.diagnose(Request.of(algo, source, keywords), seconds, Display(quiet=quiet).note)
+    return diagnose.diagnose(Request.of(algo, source, keywords), seconds, Display(quiet=quiet).note)

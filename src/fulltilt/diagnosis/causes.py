@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fulltilt.diagnosis import shares
 from fulltilt.diagnosis.probes import Simulator
-from fulltilt.engine import acting, arithmetic
+from fulltilt.engine import flops
+from fulltilt.engine.collectors import policy_runner
 from fulltilt.engine.program import Program
 
 # Operations in an update, below which its fixed costs outweigh its arithmetic.
@@ -85,7 +86,7 @@ def _of_learner(program: Program | None, platform: str) -> tuple[str, str]:
     if program is None:
         return "learner", "The updates take the longest."
     stage = program.schedule.busiest
-    each = arithmetic.of_stage(program, program.schedule.plan.stages.index(stage))
+    each = flops.of_stage(program, program.schedule.plan.stages.index(stage))
     each /= stage.gradient_steps
     size = f"{each / 1e6:,.1f} million operations on {program.schedule.rows(stage):,} rows"
     if each < _TINY.get(platform, _TINY["gpu"]):
@@ -100,12 +101,12 @@ def _of_inference(program: Program | None) -> tuple[str, str]:
     if program is None:
         return "inference", "Choosing actions takes the longest."
     plan = program.schedule.plan
-    if not plan.planner and acting.is_light(program, 4 * plan.num_envs):
+    if not plan.planner and policy_runner.is_light(program, 4 * plan.num_envs):
         return "frequent inference", (
             f"Actions are chosen {plan.num_envs} at a time, so the fixed cost of a call sets the "
             "pace."
         )
-    each = arithmetic.of_acting(program) / plan.num_envs
+    each = flops.of_acting(program) / plan.num_envs
     return "heavy inference", (
         f"{'Planning' if plan.planner else 'Choosing actions'} sets the pace, at "
         f"{each / 1e6:,.1f} million operations for each action."

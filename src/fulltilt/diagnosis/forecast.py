@@ -9,10 +9,10 @@ import numpy as np
 from fulltilt.diagnosis import shares
 from fulltilt.diagnosis.probes import Evaluating
 from fulltilt.diagnosis.trial import Trial
-from fulltilt.engine import budget
 from fulltilt.engine.schedule import Schedule
-from fulltilt.runs import files, trees
-from fulltilt.runs.clock import PHASES
+from fulltilt.profiling.clock import PHASES
+from fulltilt.system import files, trees
+from fulltilt.training.setup import memory_budget
 
 _ACTING = ("environment", "inference", "compile", "recompile_seconds", "reset_seconds")
 _BYTES_TIMED = 20_000_000
@@ -70,7 +70,7 @@ def memory_bytes(trial: Trial) -> int:
     if program.compress:
         return trial.resident_bytes + _filled_bytes(trial)
     on_host = trial.config.options.device == "cpu"
-    grown = budget.replay_bytes(program) - trial.replay_bytes
+    grown = memory_budget.replay_bytes(program) - trial.replay_bytes
     return trial.resident_bytes + (grown if on_host else _filled_bytes(trial))
 
 
@@ -87,7 +87,7 @@ def _filled_bytes(trial: Trial) -> int:
     if schedule.offline or not schedule.plan.uses_replay:
         return 0
     share = min(1, trial.config.steps / schedule.plan.buffer_size)
-    return int(share * budget.replay_bytes(trial.program))
+    return int(share * memory_budget.replay_bytes(trial.program))
 
 
 def _rows(schedule: Schedule, iterations: int) -> int:

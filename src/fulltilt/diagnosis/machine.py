@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from fulltilt.core import processor
 from fulltilt.core.errors import counted
-from fulltilt.core.extras import install_command
-from fulltilt.diagnosis.gpus import Gpu, Gpus
-from fulltilt.engine import backend, native, timings
 from fulltilt.engine.program import Program
 from fulltilt.kernels import building, instructions
+from fulltilt.profiling.gpus import Gpu, Gpus
 from fulltilt.runs.config import Config
+from fulltilt.system import backend, processor
+from fulltilt.system.extras import install_command
+from fulltilt.training.autotune import kernel_choice, timings
 
 # In cores. Less is the noise of the readings.
 _OTHER_LOAD = 0.3
@@ -109,7 +109,7 @@ def findings(load: Load) -> list[str]:
 def kernel_findings(config: Config, program: Program) -> list[str]:
     options, best = config.options, instructions.runnable()[:1]
     alone = options.device == "cpu" and (options.devices or 1) == 1
-    if not (best and alone and native.would_pay(program)) or options.kernels == best[0]:
+    if not (best and alone and kernel_choice.would_pay(program)) or options.kernels == best[0]:
         return []
     try:
         building.compiler()

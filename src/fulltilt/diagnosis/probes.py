@@ -10,15 +10,16 @@ import numpy as np
 from jaxtyping import Array
 
 from fulltilt.core.algorithm import FromAll, FromReplay
-from fulltilt.engine import accounting, timings
-from fulltilt.engine.fused import FusedLoop
-from fulltilt.engine.keys import Stream, key_for
-from fulltilt.engine.loop import Loop
-from fulltilt.engine.session import Session
+from fulltilt.deploy.actor import Actor
+from fulltilt.engine.loops.base import Loop
+from fulltilt.engine.loops.fused import FusedLoop
+from fulltilt.engine.rng import Stream, key_for
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
-from fulltilt.runs.actor import Actor
-from fulltilt.runs.evaluation import Evaluator
+from fulltilt.evaluation.evaluator import Evaluator
+from fulltilt.profiling import accounting
+from fulltilt.training.autotune import timings
+from fulltilt.training.trainer import Session
 
 _USUAL_EPISODE = 1_000
 # The seconds of checks and sums around each step of an evaluation.

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fulltilt.core import processor
 from fulltilt.diagnosis.causes import Cause
-from fulltilt.engine import backend, budget, compressed
+from fulltilt.engine.loops import host_frames
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import DEFAULT_LAG
 from fulltilt.kernels import instructions
 from fulltilt.runs.config import Config
+from fulltilt.system import backend, processor
+from fulltilt.training.setup import memory_budget
 
 Changes = dict[str, Any]
 # A phase with less than this share cannot repay a trial.
@@ -59,10 +60,10 @@ def candidates(
 def to_fit(config: Config, program: Program, available: int) -> list[Remedy]:
     """For a replay that is larger than the memory."""
     plan, found = program.schedule.plan, []
-    if not program.compress and compressed.suits(plan, program.task.observations):
+    if not program.compress and host_frames.suits(plan, program.task.observations):
         found.append(Remedy({"compress": True}, changes_learning=False))
     if plan.uses_replay and hasattr(config.algo, "buffer_size"):
-        size = budget.buffer_that_fits(program, available)
+        size = memory_budget.buffer_that_fits(program, available)
         found.append(Remedy({"buffer_size": size}, changes_learning=True))
     return found
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fulltilt.diagnosis.gpus import Gpu
+from fulltilt.profiling.gpus import Gpu
 
 
 @dataclass(frozen=True)

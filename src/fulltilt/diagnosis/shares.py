@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fulltilt.runs.clock import PHASES
+from fulltilt.profiling.clock import PHASES
 
 ALL = (*PHASES, "overhead")
 _ON_HOST = ("environment", "inference", "replay", "transfer")

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fulltilt.diagnosis import machine, probes
-from fulltilt.diagnosis.reduction import Reduction
-from fulltilt.engine import starting
-from fulltilt.engine.call import Call
-from fulltilt.engine.configuration import schedule_of
-from fulltilt.engine.fused import FusedLoop
-from fulltilt.engine.interrupts import Interrupts
+from fulltilt.diagnosis.downscale import Reduction
+from fulltilt.engine.loops.fused import FusedLoop
 from fulltilt.engine.program import Program
-from fulltilt.engine.request import Request
 from fulltilt.engine.schedule import Schedule
-from fulltilt.engine.session import Session
 from fulltilt.runs.config import Config
 from fulltilt.runs.options import STEPS, Limits
 from fulltilt.runs.progress import Notes
+from fulltilt.training.interrupts import Interrupts
+from fulltilt.training.request import Request
+from fulltilt.training.setup import starting
+from fulltilt.training.setup.call import Call
+from fulltilt.training.setup.configuration import schedule_of
+from fulltilt.training.trainer import Session
 
 # The share of a trial that is let pass first, while blocks grow and caches fill.
 _SETTLING = 0.2

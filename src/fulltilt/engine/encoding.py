@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fulltilt.core import sharding
 from fulltilt.core.algorithm import FromAll, FromEpisodes, FromReplay, FromRollout, FromSequences
 from fulltilt.core.spaces import ObservationSpec
+from fulltilt.system import sharding
 
 
 def encoded(spec: ObservationSpec, stage: FromReplay | FromRollout, batch: Any) -> Any:

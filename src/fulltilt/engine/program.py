@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core import history, sharding
+from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import (
     BELLMAN_SCALE,
     PRIORITY,
@@ -31,7 +31,7 @@ from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.encoding import encoded
-from fulltilt.engine.keys import Stream, key_for, sampling_key, update_key
+from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
@@ -39,7 +39,7 @@ from fulltilt.nets import products
 from fulltilt.replay import sampling, sequences
 from fulltilt.replay.ring import Ring, Rows
 from fulltilt.replay.sequences import SequenceRing, Unrolls
-from fulltilt.runs import trees
+from fulltilt.system import sharding, trees
 
 
 class Totals(NamedTuple):
@@ -120,7 +120,7 @@ class Program:
         return Ring.empty(shapes, prioritised=asked and not self.offline_share)
 
     def init_memory(self) -> Any:
-        return history.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
+        return frame_stack.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
 
     def time_step(self, seen: Seen, tick: Any) -> TimeStep:
         """For every environment. `tick` counts the steps of one."""
@@ -141,7 +141,7 @@ class Program:
 
         def chosen() -> tuple[Array, Any, Any]:
             with self._as_acting():
-                action, next_memory, extras = history.act(
+                action, next_memory, extras = frame_stack.act(
                     self.algo, policy, memory, step, key, True
                 )
             return action.astype(like.dtype).reshape(like.shape), next_memory, extras

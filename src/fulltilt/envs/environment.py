@@ -8,16 +8,17 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from fulltilt.core import memory
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.envs import atari, registry, sharing
+from fulltilt.envs import registry, sharing
+from fulltilt.envs.adapters import atari
+from fulltilt.envs.adapters.vector import Vector, require_conventions
+from fulltilt.envs.classic_control import twin_of
 from fulltilt.envs.jax_env import JaxEnv, JaxSimulators
 from fulltilt.envs.simulators import EnvList, Simulators
-from fulltilt.envs.twins import twin_of
-from fulltilt.envs.vector import Vector, require_conventions
 from fulltilt.envs.workers.worker import Recipe
+from fulltilt.system import memory
 
 _KINDS = (gym.Env, VectorEnv, JaxEnv, atari.Game)
 

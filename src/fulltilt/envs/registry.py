@@ -10,7 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fulltilt.core.errors import InputError, nearest
-from fulltilt.core.extras import install_command
+from fulltilt.system.extras import install_command
 
 
 def refuse_code_file(text: str) -> None:

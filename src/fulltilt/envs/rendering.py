@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from fulltilt.core.errors import InputError
-from fulltilt.core.extras import install_command
 from fulltilt.envs import registry
+from fulltilt.system.extras import install_command
 
 _REMEDY = (
     "Give a single Gymnasium environment with render_mode='rgb_array', whose render() returns a "

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import jax
 
-from fulltilt.core import cache, jax_internals
 from fulltilt.kernels import instructions
+from fulltilt.system import cache, jax_internals
 
 _SOURCES = Path(__file__).with_name("cpp")
 _FLAGS = "-std=c++17 -O2 -shared -fPIC -pthread -fvisibility=hidden -ffp-contract=fast -w"

@@ -1,6 +1,6 @@
 """The sets of instructions that the kernels can be built for."""
 
-from fulltilt.core import processor
+from fulltilt.system import processor
 
 PLAIN = "plain"
 _AVX2 = ("avx2", "fma")

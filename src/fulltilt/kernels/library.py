@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.core import jax_internals, processor
 from fulltilt.core.context import Scope, holding
 from fulltilt.kernels import building, operation
+from fulltilt.system import jax_internals, processor
 
 # The work that repays a further thread, in operations of a matrix product.
 _WORK_OF_A_THREAD = 1_000_000

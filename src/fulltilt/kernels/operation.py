@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from fulltilt.core import jax_internals
-from fulltilt.core.once import once_per_process
+from fulltilt.system import jax_internals
+from fulltilt.system.once import once_per_process
 
 PRIMITIVE_NAME = "fulltilt_kernel"
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fulltilt.maths.pieces import largest_divisor, values_at_once
+from fulltilt.maths.chunking import largest_divisor, values_at_once
 
 Pairs = Float[Array, "row row"]
 

@@ -15,7 +15,7 @@ from fulltilt.kernels.gradients import Differentiable, Tangents
 from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
 from fulltilt.nets import activations, products
-from fulltilt.nets.patches import crop, patches
+from fulltilt.nets.encoders.patches import crop, patches
 
 # With fewer, XLA's own code is as quick.
 _FEWEST_ROWS = 8

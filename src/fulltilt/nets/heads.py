@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.maths import values
+from fulltilt.maths import losses
 from fulltilt.maths.distributions import Categorical, Gaussian, Independent
+from fulltilt.nets.encoders.builder import Builder
 from fulltilt.nets.mlp import MLP
-from fulltilt.nets.torsos import Builder
 
 
 class Critics(eqx.Module):
@@ -52,7 +52,7 @@ class ActionValues(eqx.Module):
         output = self.mlp(observation)
         if not self.duelling:
             return output
-        return values.duelling(*jnp.split(output, [1], axis=-1))
+        return losses.duelling(*jnp.split(output, [1], axis=-1))
 
 
 def wide_gaussian(actor: MLP, observation: Array) -> Gaussian:

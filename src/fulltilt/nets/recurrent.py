@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.nets.activations import relu
+from fulltilt.nets.encoders.builder import Builder
 from fulltilt.nets.mlp import Layer, dense
 from fulltilt.nets.products import product
-from fulltilt.nets.torsos import Builder
 
 
 class Cells(NamedTuple):

@@ -12,13 +12,13 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.settings import from_keywords
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
-from fulltilt.engine import backend
-from fulltilt.ope import cautions, fqe
-from fulltilt.ope.behaviour import Behaviour
-from fulltilt.ope.decisions import Decisions
+from fulltilt.ope import fqe, reliability
+from fulltilt.ope.behaviour_policy import Behaviour
+from fulltilt.ope.importance_sampling import Draws, Model, Weighted
+from fulltilt.ope.logged_steps import Decisions
 from fulltilt.ope.results import Estimate, Estimating, Report
-from fulltilt.ope.sampling import Draws, Model, Weighted
 from fulltilt.runs.run import Run, as_run
+from fulltilt.system import backend
 
 RunOrPath = Run | str | os.PathLike[str]
 
@@ -129,7 +129,7 @@ def _judge(run: Run, data: Dataset, how: Estimating) -> _Judged:
         episodes=len(logged),
         effective_sample_size=weighted.effective_episodes if weighted else None,
     )
-    warnings = cautions.about(report, run, data, weighted, behaviour.unsupported_share())
+    warnings = reliability.about(report, run, data, weighted, behaviour.unsupported_share())
     return _Judged(dataclasses.replace(report, warnings=list(warnings)), draws)
 
 

@@ -14,23 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core import memory, processor
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import counted
 from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.data import episodes, storage
 from fulltilt.data.statistics import statistics
-from fulltilt.engine import backend
-from fulltilt.engine.keys import key_for
+from fulltilt.engine.rng import key_for
 from fulltilt.maths.distributions import pick
 from fulltilt.maths.returns import returns_to_go
+from fulltilt.nets.encoders.builder import Builder
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
-from fulltilt.nets.optimiser import Trained, track
-from fulltilt.nets.torsos import Builder
-from fulltilt.ope.decisions import Columns, Decisions
-from fulltilt.ope.sampling import Model
-from fulltilt.runs import trees
+from fulltilt.ope.importance_sampling import Model
+from fulltilt.ope.logged_steps import Columns, Decisions
+from fulltilt.optim.train_state import Trained, track
+from fulltilt.system import backend, memory, processor, trees
 
 MEMBERS = 10
 _BATCH, _LEARNING_RATE, _TAU = 128, 2e-3, 0.1

@@ -17,14 +17,14 @@ from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.formats.minari_writer import Writer
+from fulltilt.deploy.actor import Actor
+from fulltilt.deploy.policy import Policy
 from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
-from fulltilt.runs import files
-from fulltilt.runs.actor import Actor
+from fulltilt.evaluation.playing import MOST_COPIES, Step, play, require_fit
 from fulltilt.runs.options import SEED
-from fulltilt.runs.playing import MOST_COPIES, Step, play, require_fit
-from fulltilt.runs.policy import Policy
 from fulltilt.runs.run import Run, as_run, environment_for
+from fulltilt.system import files
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,14 @@ import numpy as np
 from fulltilt import __version__
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.extras import install_command
 from fulltilt.core.spaces import Part
-from fulltilt.runs import files
-from fulltilt.runs.policy import Policy
+from fulltilt.deploy.policy import Policy
 from fulltilt.runs.run import Run, as_run
+from fulltilt.system import files
+from fulltilt.system.extras import install_command
 
 if TYPE_CHECKING:
-    from fulltilt.runs.to_onnx import Graph
+    from fulltilt.deploy.to_onnx import Graph
 
 _INVALID_INPUT = "the observation is NaN, infinite or out of range"
 
@@ -53,7 +53,7 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
 
 
 def _graph(policy: Policy) -> "Graph":
-    from fulltilt.runs.to_onnx import BATCH, Graph
+    from fulltilt.deploy.to_onnx import BATCH, Graph
 
     parts, spec = policy.task.observations.parts, policy.task.actions
     steps = (policy.history,) * (policy.history > 1)

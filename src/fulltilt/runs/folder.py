@@ -11,9 +11,10 @@ from typing import Any
 import filelock
 
 from fulltilt.core.errors import InputError
+from fulltilt.profiling.clock import PHASES
 from fulltilt.replay.frames import SEALED
-from fulltilt.runs import files, metrics
-from fulltilt.runs.clock import PHASES
+from fulltilt.runs import metrics
+from fulltilt.system import files
 
 # The second one is there for when the newest turns out to be damaged.
 CHECKPOINTS_KEPT = 2

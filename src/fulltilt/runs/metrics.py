@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fulltilt.core.errors import InputError
-from fulltilt.runs import files
+from fulltilt.system import files
 
 Rows = list[dict[str, float]]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fulltilt.core.settings import Setting, validate
-from fulltilt.envs.atari import Rules
+from fulltilt.envs.adapters.atari import Rules
 
 Device = Literal["auto", "cpu", "gpu"]
 Precision = Literal["auto", "float32", "bfloat16"]

@@ -11,10 +11,10 @@ from typing import TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from fulltilt.core import streams
 from fulltilt.core.context import Scope, holding
 from fulltilt.core.figures import figure
-from fulltilt.runs.clock import in_a_line
+from fulltilt.profiling.clock import in_a_line
+from fulltilt.system import streams
 
 _SECONDS_BETWEEN_LINES = 10
 _BLOCKS_IN_RATE = 20

@@ -9,13 +9,13 @@ from typing import Any
 import psutil
 
 from fulltilt.data.dataset import Dataset
-from fulltilt.runs import files
-from fulltilt.runs.clock import Clock
+from fulltilt.deploy.policy import Policy
+from fulltilt.profiling.clock import Clock
 from fulltilt.runs.config import Config
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.metrics import MetricsWriter
-from fulltilt.runs.policy import Policy
 from fulltilt.runs.run import Run
+from fulltilt.system import files
 
 _COLUMNS = (
     "steps",

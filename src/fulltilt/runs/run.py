@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 
 from fulltilt import algos
-from fulltilt.core import memory
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.data.dataset import Dataset
+from fulltilt.deploy.actor import Actor
+from fulltilt.deploy.policy import Policy
 from fulltilt.envs import sharing
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
-from fulltilt.runs import files, saved_replay
-from fulltilt.runs.actor import Actor
+from fulltilt.evaluation.evaluator import Evaluation, Evaluator
+from fulltilt.evaluation.playing import require_fit
+from fulltilt.runs import replay_dataset
 from fulltilt.runs.config import Config, GivenAlgorithm, Origin
-from fulltilt.runs.evaluation import Evaluation, Evaluator
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
-from fulltilt.runs.playing import require_fit
-from fulltilt.runs.policy import Policy
+from fulltilt.system import files, memory
 
 
 class Run:
@@ -83,7 +83,7 @@ class Run:
 
     def dataset(self) -> Dataset:
         """The replay of an off-policy run."""
-        return saved_replay.to_dataset(self._config.task, self.algo.plan(), self._saved())
+        return replay_dataset.to_dataset(self._config.task, self.algo.plan(), self._saved())
 
     def _with(self, policy: Policy) -> "Run":
         config = replace(self._config, task=policy.task)

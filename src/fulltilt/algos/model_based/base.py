@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from fulltilt.algos.model_based.model import Belief, Member, Model, Units
 from fulltilt.algos.model_based.planner import expected_returns
 from fulltilt.algos.model_based.windows import Steps, Window, locate
-from fulltilt.core import settings, sharding
+from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, FromAll, Metrics, Plan, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Predictions, Stored, TimeStep
@@ -21,7 +21,8 @@ from fulltilt.maths import cem
 from fulltilt.nets import dynamics
 from fulltilt.nets.dynamics import Bounds, Dynamics
 from fulltilt.nets.mlp import MLP, redrawn
-from fulltilt.nets.optimiser import Trained
+from fulltilt.optim.train_state import Trained
+from fulltilt.system import sharding
 
 BACKWARD_WEIGHT = 0.5
 # What the three papers share. Each adds its own schedule.

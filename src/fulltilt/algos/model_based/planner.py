@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.algos.model_based.model import Belief, Model
-from fulltilt.core import sharding
 from fulltilt.core.errors import InputError
-from fulltilt.maths import pieces
+from fulltilt.maths import chunking
 from fulltilt.maths.cem import Candidates
 from fulltilt.nets.dynamics import Dynamics
+from fulltilt.system import sharding
 
 
 def expected_returns(
@@ -31,20 +31,22 @@ def expected_returns(
     noise = jax.random.normal(key, (members, candidates, horizon, particles, values))
     tried, noise = sharding.spread((tried, noise), axis=1)
     widest = max(layer.bias.shape[1] for layer in (*forwards.hidden, forwards.output))
-    room = pieces.values_at_once() * sharding.devices() // (widest * particles)
+    room = chunking.values_at_once() * sharding.devices() // (widest * particles)
 
     def of_member(member: tuple[Dynamics, Belief, Array]) -> Array:
         forward, beliefs, noise = member
 
         def of_env(env: tuple[Belief, Array, Array]) -> Array:
             belief, state, tried = env
-            return pieces.mapped(
+            return chunking.mapped(
                 lambda x: _mean_return(model, forward, belief, state, *x), (tried, noise), room
             )
 
-        return pieces.mapped(of_env, (beliefs, states, tried), room // candidates)
+        return chunking.mapped(of_env, (beliefs, states, tried), room // candidates)
 
-    return pieces.mapped(of_member, (forwards, beliefs, noise), room // (candidates * envs)).mean(0)
+    return chunking.mapped(of_member, (forwards, beliefs, noise), room // (candidates * envs)).mean(
+        0
+    )
 
 
 def _mean_return(

@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from fulltilt.core import memory
 from fulltilt.core.errors import InputError
 from fulltilt.data import limits, storage
+from fulltilt.system import memory
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from PIL import Image
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import MALFORMED, InputError
-from fulltilt.core.extras import install_command
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.data import limits, storage
 from fulltilt.data.formats import hdf5, minari_spaces
@@ -22,6 +21,7 @@ from fulltilt.data.formats.stacking import Episode, stacked
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
 from fulltilt.data.tables import parquet
+from fulltilt.system.extras import install_command
 
 HDF5_NAME = "main_data.hdf5"
 # The key in `infos` under which `collect` records the chance of each action.

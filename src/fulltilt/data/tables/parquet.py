@@ -6,11 +6,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fulltilt.core import memory
 from fulltilt.core.errors import InputError
 from fulltilt.data import limits
 from fulltilt.data.tables import rllib
 from fulltilt.data.tables.table import SAMPLE_ROWS, Batch, counted_from
+from fulltilt.system import memory
 
 _BATCH_BYTES = 16_000_000
 

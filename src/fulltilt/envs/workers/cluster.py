@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt.core import fallbacks
 from fulltilt.core.errors import InputError
-from fulltilt.core.extras import install_command
 from fulltilt.envs.workers.pool import Pool, Terms
 from fulltilt.envs.workers.processes import ENVIRONMENT
 from fulltilt.envs.workers.worker import RESET, Failure, Recipe, Worker
+from fulltilt.system import fallbacks
+from fulltilt.system.extras import install_command
 
 LOCAL = "local"
 # The first release that asks for a token by default.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fulltilt.core.errors import InputError, WorkerError
-from fulltilt.envs.workers.board import Board
+from fulltilt.envs.workers.shared_buffers import Board
 from fulltilt.envs.workers.worker import Failure
 
 # The least time that a new worker has for its imports and its environments.

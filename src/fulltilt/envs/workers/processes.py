@@ -17,9 +17,9 @@ from typing import IO, NamedTuple
 import cloudpickle
 
 from fulltilt.core.errors import WorkerError
-from fulltilt.envs.workers import launcher
-from fulltilt.envs.workers.board import Board
+from fulltilt.envs.workers import fork_server
 from fulltilt.envs.workers.pool import Pool, Terms
+from fulltilt.envs.workers.shared_buffers import Board
 from fulltilt.envs.workers.worker import Failure, Recipe
 
 # Each worker has a core at most. An environment that does use JAX must leave the GPU alone.
@@ -46,7 +46,7 @@ class Processes(Pool):
         with theirs:
             # In a session of its own, it is out of the reach of a terminal's Ctrl-C.
             self._launcher = subprocess.Popen(
-                [sys.executable, "-m", launcher.__name__, str(theirs.fileno())],
+                [sys.executable, "-m", fork_server.__name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={
@@ -126,8 +126,8 @@ class Processes(Pool):
 
     def _ask(self, number: int, descriptors: list[int]) -> int:
         try:
-            socket.send_fds(self._requests, [launcher.line(number)], descriptors)
-            return int(self._requests.recv(launcher.LINE, socket.MSG_WAITALL))
+            socket.send_fds(self._requests, [fork_server.line(number)], descriptors)
+            return int(self._requests.recv(fork_server.LINE, socket.MSG_WAITALL))
         except (ConnectionError, ValueError) as error:
             raise WorkerError(
                 f"The process that starts workers ended with status {self._launcher.wait()}. "

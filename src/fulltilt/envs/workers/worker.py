@@ -8,13 +8,13 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from fulltilt.core import memory
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.envs import atari
+from fulltilt.envs.adapters import atari
 from fulltilt.envs.simulators import EnvList, Simulators
-from fulltilt.envs.workers.board import NO_SEED, Board
+from fulltilt.envs.workers.shared_buffers import NO_SEED, Board
+from fulltilt.system import memory
 
 # RESET starts an episode wherever there is a seed. STEP steps, and does so where an episode ended.
 RESET, STEP = b"r", b"s"

@@ -1,0 +1,1 @@
+"""Off-policy actor-critics for continuous actions."""

@@ -1,0 +1,1 @@
+"""Settings and functions that several algorithms share."""

@@ -1,0 +1,1 @@
+"""Algorithms that are made to learn from a fixed dataset."""

@@ -1,0 +1,1 @@
+"""Policy-gradient algorithms, which learn from fresh rollouts."""

@@ -1,0 +1,1 @@
+"""Value-based algorithms, which act greedily on learned Q-values."""

@@ -1,0 +1,55 @@
+"""fulltilt eval DIR"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+
+import fulltilt as ft
+from fulltilt.cli.flags import Parser, number
+from fulltilt.cli.loading import taken_run
+from fulltilt.core.figures import figure
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("eval")
+    parser.add_argument("path", metavar="DIR", help="The run folder.")
+    parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
+    for flag, text in {
+        "--episodes": "Episodes to play. Default: 10.",
+        "--seed": "Decides where the episodes start. Default: 0.",
+        "--max-steps": "Cut an episode here. Default: the time limit, or 30000 if there is none.",
+    }.items():
+        parser.add_argument(flag, type=number, metavar="N", help=text)
+    parser.add_run()
+    parser.add_flags(json="Print the result as JSON.")
+    given = parser.parse(arguments)
+
+    as_json = given.pop("json", False)
+    # An environment may print, and standard output is for the result alone.
+    with contextlib.redirect_stdout(sys.stderr):
+        run = taken_run(given)
+        result = ft.evaluate(run, **given)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    print(
+        f"Mean return {figure(result.mean)} over {len(result.returns)} episodes (standard "
+        f"deviation {figure(result.std)}, from {figure(min(result.returns))} to "
+        f"{figure(max(result.returns))})."
+    )
+    if result.normalised is not None:
+        print(f"Human-normalised score {result.normalised:.3f} (random play is 0, a human 1).")
+    if result.mean_q is not None:
+        print(f"Mean Q {figure(result.mean_q)} on the states of these episodes.")
+    if result.prediction_error is not None:
+        other = result.swapped_prediction_error
+        swapped = "" if other is None else f", and {other:.3g} with another episode's history"
+        print(f"Prediction error {result.prediction_error:.3g}{swapped}.")
+    for index, mean in enumerate(result.test_sets or ()):
+        errors = result.test_prediction_errors
+        error = f", prediction error {errors[index]:.3g}" if errors else ""
+        print(f"Test set {index + 1}: mean return {figure(mean)}{error}.")
+    if result.capped:
+        print(f"The step cap cut {result.capped} of them short. --max-steps raises it.")

@@ -1,0 +1,20 @@
+"""fulltilt export DIR"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import fulltilt as ft
+from fulltilt.cli.flags import Parser
+from fulltilt.cli.loading import taken_run
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("export")
+    parser.add_argument("path", metavar="DIR", help="The run folder.")
+    parser.add_argument("--out", metavar="FILE.onnx", help="Default: policy.onnx in the folder.")
+    parser.add_run()
+    given = parser.parse(arguments)
+
+    out = given.get("out", Path(given["path"], "policy.onnx"))
+    ft.export(taken_run(given), out)
+    print(f"Wrote {out}")

@@ -1,0 +1,26 @@
+"""fulltilt watch DIR"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import fulltilt as ft
+from fulltilt.cli.flags import Parser
+from fulltilt.cli.loading import taken_run
+from fulltilt.core import settings
+from fulltilt.core.figures import figure
+from fulltilt.viz.video import Watching
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = Parser("watch")
+    parser.add_argument("path", metavar="DIR", help="The run folder.")
+    parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
+    parser.add_argument("--out", metavar="FILE", help="A .gif or .webp. Default: play.gif in DIR.")
+    parser.add_run()
+    parser.add_settings("the film", settings.fields(Watching))
+    given = parser.parse(arguments)
+
+    out = given.setdefault("out", Path(given["path"], "play.gif"))
+    run = taken_run(given)
+    earned = ft.watch(run, **given)
+    print(f"Wrote {out}, in which the policy earns {figure(earned)}.")

@@ -1,0 +1,134 @@
+"""The flags that describe a run, which `train` and `doctor` share."""
+
+import argparse
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import fulltilt as ft
+from fulltilt import algos
+from fulltilt.cli import loading
+from fulltilt.cli.flags import Parser, number, taken
+from fulltilt.core import settings
+from fulltilt.core.errors import InputError
+from fulltilt.data.reading import Reading
+from fulltilt.runs.options import SEED, STEPS, Limits, Options
+from fulltilt.sweeps.grid import AT_ONCE, SEEDS
+
+FOR_GROUPS = ("seeds", "over", "at_once", "vectorise")
+_WORDS = {"on": True, "true": True, "off": False, "false": False}
+
+
+def parser_for(command: str, arguments: Sequence[str]) -> Parser:
+    """For what follows the algorithm's name."""
+    if not arguments or arguments[0].startswith("-"):
+        _algorithms(command).parse(
+            [argument for argument in arguments if argument in ("-h", "--help")]
+        )
+    algorithm = loading.algorithm(arguments[0])
+
+    parser = Parser(command, description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
+    parser.prog += f" {arguments[0]}"
+    parser.add_argument("source", metavar="SOURCE", help="An environment id, module:Id or a file.")
+    steps = f"{settings.DEFAULT_STEPS}, or a planner's iterations"
+    parser.add_argument("--steps", type=number, metavar="N", help=f"{STEPS.help} Default: {steps}.")
+    parser.add_argument("--seed", type=number, metavar="N", help=f"{SEED.help} Default: 0.")
+    parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
+    parser.add_argument("--env", metavar="ID", help="Where to evaluate, if not in the source.")
+    presets = ", ".join(algorithm.presets) or "none for this algorithm"
+    parser.add_argument(
+        "--preset", metavar="NAME", help=f"Named settings to start from: {presets}."
+    )
+    parser.add_argument(
+        "--start-from", metavar="DIR", help="Fine-tune this run. Its settings are the defaults."
+    )
+    parser.add_argument(
+        "--offline-data",
+        metavar="FILE",
+        help="When fine-tuning, the dataset to mix in, if not its.",
+    )
+    parser.add_flags(quiet="Show no progress.")
+    parser.add_settings("settings of the algorithm", settings.fields(algorithm))
+    parser.add_settings("options of the engine", settings.fields(Options) + settings.fields(Limits))
+    parser.add_reading()
+    group = parser.add_argument_group("many runs")
+    group.add_argument("--seeds", type=number, metavar="K", help=SEEDS.help)
+    group.add_argument(
+        "--sweep",
+        dest="over",
+        action="extend",
+        nargs="+",
+        metavar="NAME=A,B",
+        help="Train every combination, such as gamma=0.9,0.99 hidden=64x64,256x256.",
+    )
+    group.add_argument("--at-once", type=number, metavar="N", help=AT_ONCE.help)
+    group.add_argument(
+        "--vectorise",
+        action=argparse.BooleanOptionalAction,
+        help="Train them in one program, not in processes (default: on a GPU, where it can).",
+    )
+    return parser
+
+
+def parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
+    """As keywords for the Python interface."""
+    algorithm, given = loading.algorithm(arguments[0]), parser.parse(arguments[1:])
+    if "over" in given:
+        given["over"] = _swept(given["over"], algorithm, given)
+    chosen = taken(given, algorithm)
+    if "preset" in given:
+        given["algo"] = algorithm.preset(given.pop("preset"), **chosen)
+    else:
+        given["algo"] = algorithm(**_inherited(given.get("start_from"), algorithm) | chosen)
+    if reading := taken(given, Reading):
+        name = "offline_data" if "offline_data" in given else "source"
+        given[name] = ft.Dataset.load(given[name], **reading)
+    return given
+
+
+def _swept(texts: Sequence[str], algorithm: type, given: dict[str, Any]) -> dict[str, list[Any]]:
+    kinds = {f.name: f.kind for owner in (algorithm, Options) for f in settings.fields(owner)}
+    over = {}
+    for text in texts:
+        name, _, values = text.partition("=")
+        name = name.strip().replace("-", "_")
+        if not values:
+            raise InputError(f"Cannot read --sweep {text}. Write it as gamma=0.9,0.99.")
+        if name in over or name in given:
+            raise InputError(f"{name} is given twice. Put all of its values in one --sweep.")
+        over[name] = [_value(x.strip(), kinds.get(name)) for x in values.split(",") if x.strip()]
+    return over
+
+
+def _value(text: str, kind: Any) -> Any:
+    """What cannot be read stays text, for the setting to refuse."""
+    if typing.get_origin(kind) is tuple:
+        return [_value(item, typing.get_args(kind)[0]) for item in text.lower().split("x")]
+    try:
+        return (
+            _WORDS[text.lower()] if kind is bool else number(text) if kind in (int, float) else text
+        )
+    except (KeyError, ValueError):
+        return text
+
+
+def _inherited(folder: str | None, algorithm: type) -> dict[str, Any]:
+    own = None if algorithm.__module__.startswith(algos.__name__) else algorithm
+    earlier = vars(ft.load(folder, algo=own).algo) if folder else {}
+    return {f.name: earlier[f.name] for f in settings.fields(algorithm) if f.name in earlier}
+
+
+def _algorithms(command: str) -> Parser:
+    """Only prints help, or says that the algorithm comes first."""
+    listing = "\n".join(f"  {name:8}{summary}" for name, summary in algos.SUMMARIES.items())
+    parser = Parser(
+        command,
+        usage="%(prog)s ALGO SOURCE [flags]" + "\n       %(prog)s DIR" * (command == "doctor"),
+        epilog=f"algorithms:\n{listing}\n\n`fulltilt {command} ALGO --help` lists every flag.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "ALGO", default=None, help="One of those below, or module:Class. It comes first."
+    )
+    parser.add_argument("SOURCE", default=None, help="An environment id, module:Id or a file.")
+    return parser

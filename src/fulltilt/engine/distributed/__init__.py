@@ -1,0 +1,1 @@
+"""Central inference for workers that step asynchronously."""

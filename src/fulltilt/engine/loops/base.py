@@ -1,0 +1,121 @@
+"""What every loop offers to the code that drives it, and the learner that each one holds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fulltilt.core.algorithm import COUNT
+from fulltilt.deploy.policy import CRITIC
+from fulltilt.engine.program import Learner, Program, Totals
+from fulltilt.profiling.clock import Clock
+from fulltilt.replay import checkpoints
+from fulltilt.replay.ring import Ring
+from fulltilt.system import backend, trees
+from fulltilt.system.files import Arrays
+
+
+class Report(NamedTuple):
+    """Sums since `clear_totals` was last called."""
+
+    stages: tuple[Totals, ...]
+    # The number of finished episodes, the sum of their returns and of their lengths.
+    episodes: np.ndarray
+    # Means of the loop's own.
+    others: Mapping[str, float] = {}
+
+    def means(self) -> dict[str, float]:
+        means = {}
+        if self.episodes[0]:
+            count, returns, lengths = self.episodes.tolist()
+            means = {"episode_return": returns / count, "episode_length": lengths / count}
+        for sums, calls in self.stages:
+            if calls:
+                means |= {
+                    k: float(v) / (1 if k.endswith(COUNT) else int(calls)) for k, v in sums.items()
+                }
+        return {**means, **self.others}
+
+
+class Loop(ABC):
+    """Making a loop compiles it. Then `begin` or `restore` gives it a state."""
+
+    learner: Learner
+
+    def __init__(self, program: Program, device: Any, clock: Clock, data: Ring | None) -> None:
+        """`data` is a dataset on the host, for the learner to hold on the device."""
+        self.program, self.device, self.clock, self._data = program, device, clock, data
+        self.shapes: Learner = jax.eval_shape(program.init, np.uint32(0))._replace(
+            data=jax.eval_shape(lambda ring: ring, data)
+        )
+        self.iteration = 0
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [name for stage in self.program.metric_names for name in stage]
+
+    @abstractmethod
+    def advance(self, iterations: int) -> Report:
+        """Collect and learn. How a run is cut into these calls never changes its result."""
+
+    def begin(self, seed: int) -> None:
+        with self.clock.phase("compile"):
+            init = backend.compile_for(self.device, self.program.init, np.uint32(seed), once=True)
+        self.learner = init(np.uint32(seed))
+        self._load_data()
+
+    def start_from(self, state: Any) -> None:
+        """After `begin`, put another state in the place of the fresh one."""
+        self.learner = self.learner._replace(state=state)
+
+    def snapshot(self) -> Arrays:
+        arrays = trees.to_arrays(self.learner._replace(replay=None, data=None), "learner")
+        if self.learner.replay is not None:
+            arrays |= checkpoints.to_arrays(self.learner.replay)
+        return arrays
+
+    def restore(self, arrays: Arrays) -> bool:
+        """Whether the episodes that were open go on, which makes the resumed run exact."""
+        learner = trees.from_arrays(self.shapes._replace(replay=None, data=None), arrays, "learner")
+        if self.shapes.replay is not None:
+            learner = learner._replace(replay=checkpoints.from_arrays(self.shapes.replay, arrays))
+        self.learner, self.iteration = backend.place(learner, self.device), int(learner.iteration)
+        self._load_data()
+        return True
+
+    def reopen_episodes(self) -> bool:
+        """Take up the open episodes after something else has used their environments."""
+        return True
+
+    def recover(self) -> bool:
+        """After an error in `advance`, go back to a state that can be saved, if there is one."""
+        return False
+
+    def clear_totals(self) -> None:
+        self.learner = self.learner._replace(totals=self._zeros(self.shapes.totals))
+
+    def policy(self) -> Arrays:
+        """What a trained run needs: the policy, and the critic that gives its Q-values."""
+        algo, state = self.program.algo, self.learner.state
+        arrays = trees.to_arrays(algo.policy(state)) | trees.to_arrays(algo.critic(state), CRITIC)
+        return {name: array.copy() for name, array in arrays.items()}
+
+    def replay_bytes(self) -> int:
+        rings = [ring for ring in (self.shapes.replay, self.shapes.data) if ring]
+        return trees.size_in_bytes([(ring.rows, getattr(ring, "memories", ())) for ring in rings])
+
+    def is_finite(self) -> bool:
+        return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))
+
+    def close(self) -> None:  # noqa: B027
+        """Stop anything that runs in the background."""
+
+    def _load_data(self) -> None:
+        with self.clock.phase("transfer"):
+            self.learner = self.learner._replace(data=backend.place(self._data, self.device))
+
+    def _zeros(self, shapes: Any) -> Any:
+        zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        return jax.device_put(zeros, self.device)

@@ -1,0 +1,116 @@
+"""The fused loop: a whole block of iterations in one compiled call."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from fulltilt.engine.collectors.compiled import CompiledWorld, World
+from fulltilt.engine.loops.base import Loop, Report
+from fulltilt.engine.program import Learner, Program
+from fulltilt.profiling.clock import Clock
+from fulltilt.replay.ring import Ring
+from fulltilt.system import backend, trees
+from fulltilt.system.files import Arrays
+
+Carried = tuple[Learner, World | None]
+
+
+class FusedLoop(Loop):
+    """Learns from a compiled environment, from a dataset, or from both."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: Any,
+        clock: Clock,
+        data: Ring | None,
+        source: CompiledWorld | None,
+    ) -> None:
+        super().__init__(program, device, clock, data)
+        self.source = source
+        self.world: World | None = None
+        world = jax.eval_shape(source.init, np.uint32(0)) if source else None
+        self.carried_shapes: Carried = (self.shapes, world)
+        self._compile()
+        # A block's length is an argument, so that one program serves every length. Lengths recur,
+        # so they stay on the device.
+        self._length = functools.lru_cache(256)(lambda n: jax.device_put(np.int32(n), device))
+
+    def block(self, carried: Carried, length: Array) -> tuple[Carried, Any]:
+        def iteration(_: Array, carried: Carried) -> Carried:
+            (learner, world), rollout = carried, None
+            if self.source and world is not None:
+                world, rollout = self.source.collect(world, learner)
+            return self.program.learn(learner, rollout), world
+
+        learner, world = jax.lax.fori_loop(0, length, iteration, carried)
+        return (learner, world), (learner.totals, world and (world.totals, world.fault))
+
+    def advance(self, iterations: int) -> Report:
+        with self.clock.phase("learner"):
+            (self.learner, self.world), report = self.compiled_block(
+                (self.learner, self.world), self._length(iterations)
+            )
+            report = jax.device_get(report)
+        self.iteration += iterations
+        return self._reported(*report)
+
+    def begin(self, seed: int) -> None:
+        super().begin(seed)
+        if self.source:
+            with self.clock.phase("compile"):
+                init = backend.compile_for(
+                    self.device, self.source.init, np.uint32(seed), once=True
+                )
+            self.world = init(np.uint32(seed))
+
+    def snapshot(self) -> Arrays:
+        return super().snapshot() | trees.to_arrays(self.world, "world")
+
+    def restore(self, arrays: Arrays) -> bool:
+        super().restore(arrays)
+        world = trees.from_arrays(self.carried_shapes[1], arrays, "world")
+        self.world = backend.place(world, self.device)
+        return True
+
+    def clear_totals(self) -> None:
+        super().clear_totals()
+        if self.world:
+            self.world = self.world._replace(totals=self._zeros(self.world.totals))
+
+    def _compile(self) -> None:
+        self.compiled_block = backend.compile_for(
+            self.device, self.block, self.carried_shapes, np.int32(0), donate=True
+        )
+
+    def _reported(self, totals: Any, from_world: Any) -> Report:
+        if self.source is None:
+            return Report(totals, np.zeros(3))
+        self.source.raise_fault(from_world[1])
+        return Report(totals, from_world[0])
+
+
+class PlanningLoop(FusedLoop):
+    """A planner's iteration takes seconds, so its halves can be two calls that are timed apart."""
+
+    def advance(self, iterations: int) -> Report:
+        for _ in range(iterations):
+            with self.clock.phase("inference"):
+                world, rollout = jax.block_until_ready(
+                    self.compiled_collect(self.world, self.learner)
+                )
+            with self.clock.phase("learner"):
+                self.learner = jax.block_until_ready(self.compiled_learn(self.learner, rollout))
+            self.world, self.iteration = world, self.iteration + 1
+        return self._reported(*jax.device_get((self.learner.totals, (world.totals, world.fault))))
+
+    def _compile(self) -> None:
+        assert self.source is not None
+        (learner, world), plan = self.carried_shapes, self.program.schedule.plan
+        rollout = self.program.rollout_shapes(plan.rollout_length, plan.num_envs)
+        compile_for = functools.partial(backend.compile_for, self.device, donate=True)
+        self.compiled_collect = compile_for(self.source.collect, world, learner)
+        self.compiled_learn = compile_for(self.program.learn, learner, rollout)

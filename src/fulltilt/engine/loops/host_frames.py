@@ -1,0 +1,102 @@
+"""The stepped loop for images, with its replay compressed on the host.
+
+The ring holds references in the place of images, and is sampled as any other. While the learner
+takes one round's batches, the host plays the next round, draws its batches and decodes them. The
+priorities that a round gives come into force together with its policy.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from fulltilt.core.algorithm import Plan
+from fulltilt.core.experience import Rollout
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.engine.loops.host import SteppedLoop
+from fulltilt.engine.loops.host_replay import HostReplay
+from fulltilt.engine.program import Learner
+from fulltilt.system import trees
+from fulltilt.system.files import Arrays
+
+# Rounds are made short enough for their decoded batches to fit in this.
+_ROUND_BYTES = 32_000_000
+
+
+def suits(plan: Plan, observations: ObservationSpec) -> bool:
+    has_frames = any(part.is_byte_image for part in observations.parts)
+    return has_frames and len(plan.stages) == 1 and not plan.on_policy
+
+
+def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:
+    """For an environment that is stepped on the host."""
+    return asked is not False and suits(plan, observations)
+
+
+class CompressedLoop(SteppedLoop):
+    def _round_length(self, lag: int) -> int:
+        schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages
+        iteration = schedule.rate(stage) * trees.size_in_bytes(self.program.batch_shapes(0))
+        return max(1, min(super()._round_length(lag), math.floor(_ROUND_BYTES / iteration)))
+
+    def _set_up(self) -> Any:
+        self.replay = HostReplay(self.program, self.round, self._in_flight)
+        return self.replay.batch_shapes
+
+    def block(self, learner: Learner, batches: Any, count: Array) -> tuple[Learner, Any]:
+        schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages
+        done, due = (schedule.calls_by(stage, learner.iteration + n) for n in (0, count))
+
+        def update(counter: Array, carried: Any) -> Any:
+            state, totals, priorities = carried
+            batch = jax.tree.map(lambda x: x[counter - done], batches)
+            state, metrics, new = self.program.step(0, state, batch, learner.seed, counter)
+            priorities = priorities if new is None else priorities.at[counter - done].set(new)
+            return state, totals.add(metrics), priorities
+
+        start = (
+            learner.state,
+            learner.totals[0],
+            jnp.zeros((len(batches.reward), stage.batch_size)),
+        )
+        state, totals, priorities = jax.lax.fori_loop(done, due, update, start)
+        learner = learner._replace(
+            state=state, totals=(totals,), iteration=learner.iteration + count
+        )
+        return learner, (self._policy_copy(learner), priorities)
+
+    def begin(self, seed: int) -> None:
+        super().begin(seed)
+        self.replay.begin(seed)
+
+    def snapshot(self) -> Arrays:
+        return super().snapshot() | self.replay.snapshot()
+
+    def restore(self, arrays: Arrays) -> bool:
+        self.replay.restore(arrays, self.collector.seed)
+        return super().restore(arrays)
+
+    def replay_bytes(self) -> int:
+        return self.replay.nbytes
+
+    def _prepare(self, rollouts: Rollout, count: int) -> Any:
+        with self.clock.phase("replay"):
+            batches, priorities = self.replay.feed(
+                self.program.to_store(rollouts), self.iteration, count
+            )
+        with self.clock.phase("transfer"):
+            return jax.device_put(batches, self.device), priorities
+
+    def _learn(self, work: Any, count: int) -> list[Array]:
+        batches, room = work
+        self.learner, (policy, priorities) = self.compiled_block(
+            self.learner, batches, np.int32(count)
+        )
+        room[:] = np.asarray(priorities)[: len(room)]
+        return policy
+
+    def _cut_episodes(self) -> None:
+        self.replay.cut()

@@ -1,0 +1,59 @@
+"""The streamed loop, for a dataset that stays on the host or on disk.
+
+A thread gathers the next chunk of batches and sends it to the device while the learner works.
+"""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from fulltilt.engine.dataset_buffer import Chunks
+from fulltilt.engine.loops.base import Loop, Report
+from fulltilt.engine.program import Learner, Program
+from fulltilt.profiling.clock import Clock
+from fulltilt.replay.ring import Ring
+from fulltilt.system import backend
+
+
+class StreamedLoop(Loop):
+    def __init__(self, program: Program, device: Any, clock: Clock, data: Ring, seed: int) -> None:
+        super().__init__(program, device, clock, None)
+        self.chunks, self._seed = Chunks(program, data), seed
+        self.compiled_block = backend.compile_for(
+            device, self.block, self.shapes, self.chunks.shapes, np.int32(0), donate=True
+        )
+        self._thread = ThreadPoolExecutor(1, "fulltilt-prefetch")
+        self._fetched: dict[int, Future] = {}
+
+    def block(self, learner: Learner, chunk: Any, count: Array) -> Learner:
+        def iteration(_: Array, learner: Learner) -> Learner:
+            batches = jax.tree.map(lambda x: x[learner.iteration % self.chunks.length], chunk)
+            return self.program.learn(learner, None, batches)
+
+        return jax.lax.fori_loop(0, count, iteration, learner)
+
+    def advance(self, iterations: int) -> Report:
+        end = self.iteration + iterations
+        while self.iteration < end:
+            number, done = divmod(self.iteration, self.chunks.length)
+            self._fetched = {
+                n: self._fetched.get(n) or self._thread.submit(self._fetch, n)
+                for n in (number, number + 1)
+            }
+            with self.clock.phase("replay"):
+                chunk = self._fetched[number].result()
+            count = min(end - self.iteration, self.chunks.length - done)
+            with self.clock.phase("learner"):
+                self.learner = self.compiled_block(self.learner, chunk, np.int32(count))
+                jax.block_until_ready(self.learner.iteration)
+            self.iteration += count
+        return Report(jax.device_get(self.learner.totals), np.zeros(3))
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _fetch(self, number: int) -> Any:
+        return jax.device_put(self.chunks(self._seed, number), self.device)

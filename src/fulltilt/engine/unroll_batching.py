@@ -1,0 +1,42 @@
+"""An algorithm that learns from batches of unrolls, for environments that all step together."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from fulltilt.core.algorithm import FromRollout, Metrics, Plan
+from fulltilt.core.experience import Rollout
+from fulltilt.system import sharding
+
+
+def in_lockstep(plan: Plan) -> Plan:
+    """A rollout is made long enough to cut into whole batches, which are learned from in turn."""
+    if not plan.on_policy or plan.unrolls in (0, plan.num_envs):
+        return plan
+    length, unrolls = plan.rollout_length, math.lcm(plan.unrolls, plan.num_envs)
+    batches = unrolls // plan.unrolls
+
+    def cut(rows: Array) -> Array:
+        rest = rows.shape[2:]
+        pieces = rows.reshape(unrolls // plan.num_envs, length, plan.num_envs, *rest).swapaxes(1, 2)
+        return pieces.reshape(batches, plan.unrolls, length, *rest).swapaxes(1, 2)
+
+    def in_batches(stage: FromRollout) -> FromRollout:
+        def update(state: Any, rollout: Rollout, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+            state, metrics = jax.lax.scan(
+                lambda state, row: stage.update(state, sharding.spread(row[0], axis=1), row[1]),
+                state,
+                (jax.tree.map(cut, rollout), jax.random.split(key, batches)),
+            )
+            return state, jax.tree.map(jnp.mean, metrics)
+
+        return FromRollout(update, stage.gradient_steps * batches, stage.batch_size)
+
+    stages = tuple(in_batches(x) if isinstance(x, FromRollout) else x for x in plan.stages)
+    return dataclasses.replace(
+        plan, stages=stages, rollout_length=length * unrolls // plan.num_envs
+    )

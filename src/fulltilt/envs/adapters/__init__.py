@@ -1,0 +1,1 @@
+"""Each kind of environment, behind one interface."""

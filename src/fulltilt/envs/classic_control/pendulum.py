@@ -1,0 +1,25 @@
+"""A pendulum of unit mass and length, to be swung upright."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from fulltilt.envs.classic_control.base import Twin, wrap
+
+GRAVITY, DT, MAX_TORQUE, MAX_SPIN = 10.0, 0.05, 2.0, 8.0
+
+
+class Pendulum(Twin):
+    start_low, start_high = (-math.pi, -1.0), (math.pi, 1.0)
+
+    def advance(self, state: Array, action: Array) -> tuple[Array, ArrayLike, ArrayLike]:
+        angle, spin = state
+        torque = jnp.clip(action[0], -MAX_TORQUE, MAX_TORQUE)
+        cost = wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
+        spin += DT * (1.5 * GRAVITY * jnp.sin(angle) + 3 * torque)
+        spin = jnp.clip(spin, -MAX_SPIN, MAX_SPIN)
+        return jnp.stack([angle + DT * spin, spin]), -cost, False
+
+    def observe(self, state: Array) -> Array:
+        return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])

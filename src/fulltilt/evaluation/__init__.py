@@ -1,0 +1,1 @@
+"""Playing whole episodes with a fixed policy, and scoring them."""

@@ -1,1 +1,0 @@
-"""Many runs at once: several seeds, and sweeps over settings."""

@@ -1,0 +1,1 @@
+"""Optimisers, and the state of a network that is being trained."""

@@ -1,0 +1,1 @@
+"""Measuring where the time goes."""

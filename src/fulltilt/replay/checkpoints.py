@@ -1,0 +1,31 @@
+"""Replay in a checkpoint. Only the rows that hold data are stored."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from fulltilt.system import trees
+from fulltilt.system.files import Arrays
+
+PREFIX = "replay"
+
+
+def to_arrays(ring: Any) -> Arrays:
+    rows = jax.tree.map(lambda column: np.asarray(column)[: int(ring.filled)], ring.rows)
+    return trees.to_arrays(ring._replace(rows=rows), PREFIX)
+
+
+def from_arrays(shapes: Any, arrays: Arrays) -> Any:
+    ring = trees.from_arrays(shapes._replace(rows=_filled(shapes.rows, arrays)), arrays, PREFIX)
+    spare = len(shapes.rows.reward) - int(ring.filled)
+
+    def pad(column: np.ndarray) -> np.ndarray:
+        return np.pad(column, [(0, spare)] + [(0, 0)] * (column.ndim - 1)) if spare else column
+
+    return ring._replace(rows=jax.tree.map(pad, ring.rows))
+
+
+def _filled(shapes: Any, arrays: Arrays) -> Any:
+    filled = int(arrays.get(f"{PREFIX}.filled", 0))
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((filled, *x.shape[1:]), x.dtype), shapes)

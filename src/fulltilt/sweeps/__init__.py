@@ -1,0 +1,1 @@
+"""Several runs trained and compared together: seeds, and grids of settings."""

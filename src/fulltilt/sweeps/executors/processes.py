@@ -1,0 +1,127 @@
+"""A process for each share of the cores. Each takes one run after another, and imports once.
+
+Run as a module, this file is such a process: jobs come on its input, and outcomes go to its output.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+from fulltilt.core.errors import counted
+from fulltilt.sweeps.job import Failure, Job, Share, run_packed, stop_sign
+from fulltilt.system import memory, processor, streams
+from fulltilt.training.autotune.worker_count import Note
+
+# After each short while, with the runs that have ended in it.
+Outcomes = Generator[dict[str, Failure | None], None, None]
+SECONDS_BETWEEN_LOOKS = 0.3
+_LENGTH_BYTES = 8
+# About the least that a process takes once it has loaded JAX and compiled a small run.
+_PROCESS_BYTES = 300_000_000
+
+
+def run(jobs: Sequence[Job], at_once: int | None, note: Note) -> Outcomes:
+    cores, threads = processor.cores(), jobs[0].request.options.threads or 1
+    available = memory.available_bytes()
+    fitting = max(1, available // _PROCESS_BYTES)
+    count = min(len(jobs), at_once or max(1, min(cores // threads, fitting)))
+    if count > fitting:
+        what, remedy = f"Training {count:,} runs at once", f"Lower at_once to {fitting:,} or less."
+        memory.require(count * _PROCESS_BYTES, available, what, remedy)
+    share = Share(max(1, cores // count), available // count)
+    note(
+        f"{counted(len(jobs), 'run')}, {count} at once (--at-once N), each with "
+        f"{counted(share.cores, 'core')} and up to {memory.readable(share.memory or 0)}."
+    )
+    waiting, ended = queue.SimpleQueue[Job](), queue.SimpleQueue[tuple[str, Failure | None]]()
+    for job in jobs:
+        waiting.put(job)
+    children = [_Child(share) for _ in range(count)]
+
+    def serve(child: _Child) -> None:
+        with contextlib.closing(child), contextlib.suppress(queue.Empty):
+            while not (child.killed or stop_sign(jobs[0].group).exists()):
+                job = waiting.get_nowait()
+                ended.put((job.name, child.run(job)))
+
+    with ThreadPoolExecutor(count, "fulltilt-group") as pool:
+        serving = [pool.submit(serve, child) for child in children]
+        try:
+            while not (all(future.done() for future in serving) and ended.empty()):
+                yield dict(_taken(ended))
+        finally:
+            for child in children:
+                child.kill()
+    for future in serving:
+        future.result()
+
+
+def _taken(ended: queue.SimpleQueue) -> Iterator[tuple[str, Failure | None]]:
+    with contextlib.suppress(queue.Empty):
+        yield ended.get(timeout=SECONDS_BETWEEN_LOOKS)
+
+
+class _Child:
+    def __init__(self, share: Share) -> None:
+        self._share, self.killed = share, False
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, job: Job) -> Failure | None:
+        packed = job.packed(self._share)
+        process = self._process = self._process or self._start()
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
+            process.stdin.flush()
+        if line := process.stdout.readline():
+            return (reply := json.loads(line)) and Failure(*reply)
+        self.close()
+        if (code := process.returncode) >= 0:
+            return Failure(f"Its process exited with status {code}.")
+        return Failure(
+            f"Its process was ended by signal {-code}. If memory ran out, lower at_once."
+        )
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+            self._process = None
+
+    def kill(self) -> None:
+        self.killed = True
+        if process := self._process:
+            process.kill()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._share.cores))
+        # Without this, the first process would take most of a GPU's memory.
+        defaults = {**threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        # In a session of its own, it is out of the reach of a terminal's Ctrl-C.
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,
+        )
+
+
+def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    parent = os.getppid()
+    while length := int.from_bytes(requests.read(_LENGTH_BYTES)):
+        failure = run_packed(requests.read(length), orphaned=lambda: os.getppid() != parent)
+        with contextlib.suppress(BrokenPipeError):
+            replies.write(json.dumps(failure).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "wb", buffering=0) as output, streams.forgiving():
+        # What an environment prints must not be taken for a reply.
+        os.dup2(2, 1)
+        _serve(sys.stdin.buffer, output)

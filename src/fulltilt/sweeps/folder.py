@@ -1,0 +1,57 @@
+"""A group's folder: group.json, and a run folder for each member."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+from fulltilt.core.errors import InputError
+from fulltilt.runs import metrics
+from fulltilt.runs.folder import RunFolder
+from fulltilt.sweeps import ranking
+from fulltilt.sweeps.grid import Grid, Member
+from fulltilt.system import files
+
+
+class GroupFolder:
+    def __init__(self, root: RunFolder) -> None:
+        if not root.group.is_file():
+            raise InputError(
+                f"{root.path} holds no group: it has no group.json. Open one run with ft.load."
+            )
+        self.root, record = root, files.read_json(root.group)
+        with files.reading(root.group):
+            self.members = Grid(**record["grid"]).members
+            self.failures: dict[str, str] = dict(record["failures"])
+
+    def of(self, member: Member) -> RunFolder:
+        return RunFolder(self.root.path / member.name)
+
+    def by_setting(self) -> list[list[Member]]:
+        alike: dict[str, list[Member]] = {}
+        for member in self.members:
+            alike.setdefault(member.label, []).append(member)
+        return list(alike.values())
+
+    def curve(self, member: Member) -> metrics.Rows:
+        path = self.of(member).metrics
+        return metrics.read(path) if path.exists() and member.name not in self.failures else []
+
+    def ranking(self) -> list[ranking.Standing]:
+        names = (name for x in self.members for name in self.of(x).validation_metrics())
+        return ranking.rank(
+            [(same[0].changes, [self.curve(x) for x in same]) for same in self.by_setting()],
+            [f"validation_{name}" for name in dict.fromkeys(names)],
+        )
+
+    def phase_seconds(self) -> dict[str, float]:
+        """Summed over the members."""
+        phases = Counter[str]()
+        for member in self.members:
+            phases.update(latest_summary(self.of(member)).get("phase_seconds", {}))
+        return dict(phases)
+
+
+def latest_summary(folder: RunFolder) -> dict[str, Any]:
+    with contextlib.suppress(InputError):
+        return folder.read_progress()
+    return {"steps": 0, "status": "not begun"}

@@ -1,0 +1,1 @@
+"""The machine and the process: devices, compiling, memory, files and caches."""

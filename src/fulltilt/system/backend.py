@@ -1,0 +1,95 @@
+"""Setting JAX up, choosing a device, and compiling for it."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding, make_single_device_sharding
+
+from fulltilt.core.errors import InputError
+from fulltilt.system import cache, jax_internals, memory, processor
+from fulltilt.system.extras import install_command
+from fulltilt.system.once import once_per_process
+
+_CACHE_BYTES = 2_000_000_000
+
+
+@once_per_process
+def use_compile_cache() -> None:
+    """Keep compiled programs on disk, unless the user has set up a cache of their own."""
+    own = getattr(jax.config, "jax_compilation_cache_dir", None)
+    if own is None and (home := cache.private_cache()):
+        folder = home / "compiled"
+        jax_internals.use_program_store(folder, cache.ProgramStore(folder, _CACHE_BYTES))
+
+
+@once_per_process
+def cpu(threads: int, name: str) -> Any:
+    """A CPU device with a thread pool of its own, on which a call runs in the caller's thread.
+
+    JAX's own CPU device has one pool for the whole process, sized once, and hands every call to
+    another thread. Small networks run faster with neither. `name` tells equal devices apart.
+    """
+    return jax_internals.new_cpu_device(threads)
+
+
+def find_device(name: str, threads: int) -> Any:
+    device = find_devices(name)[0]
+    return cpu(threads, "learning") if device.platform == "cpu" else device
+
+
+def find_devices(name: str) -> list[Any]:
+    try:
+        return jax.devices(None if name == "auto" else name)
+    except RuntimeError as error:
+        raise InputError(
+            "JAX sees no GPU. Use --device cpu, or install its CUDA build: "
+            + install_command("cuda")
+        ) from error
+
+
+def has_fast_bfloat16() -> bool:
+    return "avx512_bf16" in processor.description()
+
+
+def available_bytes(device: Any) -> int:
+    stats = device.memory_stats() or {}
+    if device.platform != "cpu" and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return memory.available_bytes()
+
+
+def compile_for(
+    device: Any, function: Callable, *examples: Any, donate: bool = False, once: bool = False
+) -> Any:
+    """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
+
+    `device` may be a sharding over several. With `donate`, the first argument's buffers are written
+    in place. What will run only `once` is not worth optimising.
+    """
+    sharding = device if isinstance(device, Sharding) else make_single_device_sharding(device)
+    device = next(iter(sharding.device_set))
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
+    jitted = jax.jit(
+        function, in_shardings=sharding, out_shardings=sharding, donate_argnums=(0,) * donate
+    )
+    options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
+    shared = len(sharding.device_set) > 1
+    with jax_internals.older_partitioner() if shared else contextlib.nullcontext():
+        lowered = jitted.lower(*shapes)
+        compiled = jax_internals.compile_with(lowered, options if device.platform == "cpu" else {})
+    if analysis := compiled.memory_analysis():
+        memory.require(
+            analysis.argument_size_in_bytes + analysis.temp_size_in_bytes,
+            available_bytes(device),
+            "Training",
+            memory.advice(),
+        )
+    return compiled
+
+
+def place(tree: Any, device: Any) -> Any:
+    """Host arrays as device arrays of their own. On a CPU, `device_put` alone may share memory."""
+    return jax.tree.map(lambda x: jax.device_put(np.array(x), device), tree)

@@ -1,0 +1,36 @@
+"""Pytrees as named arrays. An array's name is its path through the tree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from fulltilt.core.errors import InputError
+from fulltilt.system.files import Arrays
+
+
+def _name(prefix: str, path: Any) -> str:
+    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".strip(".")
+
+
+def to_arrays(tree: Any, prefix: str = "") -> Arrays:
+    """On a CPU the arrays are views, to be let go before the tree is next donated."""
+    return {_name(prefix, path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def from_arrays(shapes: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+    def find(path: Any, shape: Any) -> np.ndarray:
+        array = arrays.get(_name(prefix, path))
+        if array is None or (array.shape, array.dtype) != (shape.shape, shape.dtype):
+            raise InputError(
+                f"The saved run has no array {_name(prefix, path)!r} of shape {shape.shape}. "
+                "Load it with the algorithm and the settings that it was trained with."
+            )
+        return array
+
+    return jax.tree.map_with_path(find, shapes)
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,1 @@
+"""Starting a run, and driving its loop while it logs, evaluates and saves."""

@@ -1,0 +1,1 @@
+"""Choosing devices, threads, workers and kernels for a run."""

@@ -1,0 +1,84 @@
+"""Whether a run uses the native kernels, and with which instructions."""
+
+from fulltilt.core.errors import InputError
+from fulltilt.engine import flops
+from fulltilt.engine.program import Program
+from fulltilt.kernels import instructions, library
+from fulltilt.kernels.building import BuildError
+from fulltilt.kernels.instructions import PLAIN
+from fulltilt.kernels.library import Native
+from fulltilt.runs.options import STEPS
+from fulltilt.system import fallbacks
+from fulltilt.system.jax_internals import UnavailableError
+from fulltilt.training.autotune.worker_count import Note
+
+# Two layers of 64 at batch 64 come to twice this.
+_LEAST_WORK = 3_000_000
+_LITTLE = 0.05
+
+
+def would_pay(program: Program) -> bool:
+    return program.schedule.plan.planner or program.size_of_work >= _LEAST_WORK
+
+
+def choose(asked: str, program: Program, note: Note) -> str:
+    """Never from a timing or the run's length, since the path changes the rounding."""
+    if asked != "auto":
+        return required(asked, note)
+    return _best(instructions.runnable(), note) if would_pay(program) else PLAIN
+
+
+def required(asked: str, note: Note) -> str:
+    if asked not in (PLAIN, *instructions.runnable()):
+        raise InputError(f"kernels is {asked}, which this processor lacks. Use auto.")
+    try:
+        return asked if asked == PLAIN else _loaded(asked, note)
+    except BuildError as error:
+        raise InputError(f"kernels is {asked}, but they are not to be had. {error}") from error
+
+
+def on_resuming(recorded: str, asked: str | None, note: Note) -> str:
+    """A run keeps its path wherever that can be run."""
+    if asked not in (None, "auto"):
+        found = required(asked, note)
+    elif asked is None and recorded == PLAIN:
+        found = PLAIN
+    else:
+        kept = asked is None and recorded in instructions.runnable()
+        found = _best([recorded] if kept else instructions.runnable(), note)
+    if found != recorded:
+        note(f"The run's kernels were {recorded} and are now {found}, so rounding will differ.")
+    return found
+
+
+def of(name: str, platform: str, threads: int | None) -> Native | None:
+    usable = platform == "cpu" and name not in (PLAIN, "auto")
+    return Native(name, threads or 1) if usable else None
+
+
+def threads_for_xla(program: Program, threads: int) -> int:
+    """With a pool of its own, XLA passes calls between threads: a loss if it has no work."""
+    if threads == 1 or program.kernels is None or program.schedule.plan.planner:
+        return threads
+    try:
+        left, whole = (flops.of_run(x, int(STEPS.high)) for x in (program, program.plain))
+    except UnavailableError as error:
+        fallbacks.report(f"XLA keeps threads that it may have no work for. {error}")
+        return threads
+    return 1 if left < _LITTLE * whole else threads
+
+
+def _best(names: list[str], note: Note) -> str:
+    for name in names:
+        try:
+            return _loaded(name, note)
+        except BuildError as error:
+            failure = error
+    if names:
+        note(f"The run is slower without its native kernels. {failure}")
+    return PLAIN
+
+
+def _loaded(name: str, note: Note) -> str:
+    library.load(name, lambda: note("Building the native kernels, once for this machine."))
+    return name

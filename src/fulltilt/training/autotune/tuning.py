@@ -1,0 +1,157 @@
+"""Choosing where to learn and to act: by timing the work, where that can repay its compiling."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fulltilt.core.errors import counted
+from fulltilt.engine import flops
+from fulltilt.engine.collectors import policy_runner
+from fulltilt.engine.program import Program
+from fulltilt.engine.rng import Stream, key_for
+from fulltilt.runs.options import Options
+from fulltilt.system import backend, fallbacks, processor
+from fulltilt.system.jax_internals import UnavailableError
+from fulltilt.training.autotune import kernel_choice, timings
+from fulltilt.training.autotune.worker_count import Note
+
+# Two layers of 100 at batch 64 come to a third of this.
+_SMALL_WORK = 80_000_000
+# In operations. A CPU needs half a minute for the first, and half a second for the second.
+_RUN_WORTH_TIMING, _LONGEST_CALL_TIMED = 3e12, 5e10
+# More hardware must cut the time to this share.
+_WORTHWHILE = 0.87
+
+
+class Place(NamedTuple):
+    platform: str
+    threads: int
+
+    @property
+    def device(self) -> Any:
+        return backend.find_device(self.platform, self.threads)
+
+    def __str__(self) -> str:
+        if self.platform != "cpu":
+            return f"the {self.platform.upper()}"
+        return counted(self.threads, "CPU thread")
+
+
+def is_small(program: Program) -> bool:
+    """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
+    return not program.schedule.plan.planner and program.size_of_work < _SMALL_WORK
+
+
+def precision_at(place: Place, program: Program, options: Options) -> str:
+    """Never from a timing, since it changes the arithmetic."""
+    if options.precision != "auto":
+        return options.precision
+    # Only on datasets has bfloat16 been seen to learn as well as float32.
+    full = is_small(program) or not program.schedule.offline
+    reduced = place.platform == "cpu" and backend.has_fast_bfloat16() and not full
+    return "bfloat16" if reduced else "float32"
+
+
+def for_learning(program: Program, options: Options, note: Note) -> Place:
+    schedule, platform = program.schedule, backend.find_devices(options.device)[0].platform
+    usual = Place(platform, options.threads or (1 if is_small(program) else processor.cores()))
+    index = schedule.plan.stages.index(schedule.busiest)
+    # A large update gains from a second thread. On a shared machine a short timing may miss that.
+    fewest = 1 if is_small(program) else min(2, processor.cores())
+    counts = [n for n in _doubling(processor.cores()) if n >= fewest]
+    counts = [options.threads] if options.threads else counts
+    on_cpu = platform == "cpu"
+    shared = (options.devices or 1) > 1 or options.inference_device
+    settled = len(counts) == 1 if on_cpu else options.device != "auto"
+    if settled or shared or schedule.plan.planner:
+        return usual
+    try:
+        call = flops.of_stage(program, index)
+    except UnavailableError as error:
+        fallbacks.report(f"The number of threads is chosen without a timing. {error}")
+        return usual
+    calls = schedule.calls_by(schedule.busiest, schedule.iterations_for(program.task.steps))
+    if call > _LONGEST_CALL_TIMED or (on_cpu and call * calls < _RUN_WORTH_TIMING):
+        return usual
+
+    def seconds(place: Place) -> float:
+        there = dataclasses.replace(
+            program,
+            precision=precision_at(place, program, options),
+            kernels=kernel_choice.of(options.kernels, *place),
+        )
+        return _update_seconds(there, index, place) / schedule.busiest.gradient_steps
+
+    best = Place("cpu", counts[0])
+    found = {best: seconds(best)}
+    for place in (Place("cpu", count) for count in counts[1:]):
+        found[place] = seconds(place)
+        if found[place] > _WORTHWHILE * found[best]:
+            break
+        best = place
+    if not on_cpu:
+        found[usual] = seconds(usual)
+        best = min(best, usual, key=found.__getitem__)
+    note(_told("An update", found, best))
+    return best
+
+
+def acts_with_learner(program: Program, learning: Place, *, overlaps: bool, note: Note) -> bool:
+    """Acting on the host is on one CPU thread, unless the learner's device is quicker and free."""
+    plan, alone = program.schedule.plan, Place("cpu", 1)
+    taken = learning.platform == "cpu" and (overlaps or plan.early)
+    if plan.planner or taken or learning == alone or policy_runner.is_light(program, plan.num_envs):
+        return plan.planner
+    found = {place: _action_seconds(program, place) for place in (alone, learning)}
+    best = learning if found[learning] < _WORTHWHILE * found[alone] else alone
+    note(_told("Acting", found, best))
+    return best == learning
+
+
+def _doubling(cores: int) -> Iterator[int]:
+    yield from itertools.takewhile(lambda n: n < cores, (2**i for i in itertools.count()))
+    yield cores
+
+
+def _told(work: str, found: dict[Place, float], best: Place) -> str:
+    times = ", ".join(f"{1000 * seconds:.3g} ms on {place}" for place, seconds in found.items())
+    return f"{work} takes {times}, so it runs on {best}."
+
+
+def _update_seconds(program: Program, index: int, place: Place) -> float:
+    def measure() -> float:
+        device = place._replace(
+            threads=kernel_choice.threads_for_xla(program, place.threads)
+        ).device
+        return timings.of_update(device, program, index, timings.zeros(program.state_shapes))
+
+    size = (flops.of_stage(program.plain, index), program.batch_shapes(index))
+    return timings.cached(("update", _identity(program, place), *size), measure)
+
+
+def _action_seconds(program: Program, place: Place) -> float:
+    row = program.row_shapes(program.schedule.plan.num_envs)
+
+    def act(policy: Any, memory: Any, step: Any, tick: Any) -> Any:
+        return program.act(policy, memory, step, tick, key_for(tick, Stream.ACT, tick))
+
+    def measure() -> float:
+        policy = timings.zeros(program.algo.policy(program.state_shapes))
+        # Past any warm-up. As in a run, the inputs come from the host and the outputs go back.
+        inputs = (*timings.zeros((row.memory, row.step)), np.uint32(2**31 - 1))
+        compiled = backend.compile_for(place.device, act, policy, *inputs)
+        policy = jax.device_put(policy, place.device)
+        return timings.of_call(lambda: jax.device_get(compiled(policy, *inputs)))
+
+    return timings.cached(("act", _identity(program, place), row.step), measure)
+
+
+def _identity(program: Program, place: Place) -> object:
+    """Rates and coefficients are left out, so that the runs of a sweep share a timing."""
+    weights = [leaf.shape for leaf in jax.tree.leaves(program.state_shapes)]
+    kind = place.device.device_kind
+    return type(program.algo).__qualname__, weights, program.precision, program.kernels, place, kind

@@ -1,0 +1,132 @@
+"""Starting a run from another one's networks, optimisers and scalers."""
+
+import dataclasses
+import os
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine.loops.base import Loop
+from fulltilt.evaluation.playing import require_fit
+from fulltilt.runs.config import Config, Origin
+from fulltilt.runs.run import Run, load_for
+from fulltilt.system import backend, trees
+from fulltilt.training.setup.sources import Source, origin_of
+
+
+def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
+    earlier = given if isinstance(given, Run) else load_for(given, algo)
+    then, now = type(earlier.algo), type(algo)
+    if not (issubclass(then, now) or issubclass(now, then)):
+        raise InputError(
+            f"The run to start from is {then.__name__}, not {now.__name__}. Use the same algorithm."
+        )
+    return earlier
+
+
+def fitted(source: Source, task: Task) -> Source:
+    """The source, in the earlier run's spaces. Its networks would mean nothing in any others."""
+    if isinstance(source, Dataset):
+        return source._aligned(task.observations, task.actions)
+    require_fit(task, source)
+    own, given = task.actions, source.actions
+    (low, high), (env_low, env_high) = own.bounds, given.bounds
+    slack = 1e-5 * (high - low)
+    beyond = (low < env_low - slack).any() or (high > env_high + slack).any()
+    if source.observations != task.observations or (own.kind == "continuous" and beyond):
+        raise InputError(
+            f"The run to start from takes a {task.observations} and acts in {own.space()}, but "
+            f"{source.name} has a {source.observations} and actions in {given.space()}. Leave "
+            "start_from out, or start from a run with those spaces."
+        )
+    return source
+
+
+def unused_actions(source: Source, task: Task) -> str | None:
+    """A warning, if the environment has actions that the earlier run's networks cannot give."""
+    if isinstance(source, Dataset):
+        return None
+    own, given = task.actions, source.actions
+    if own.kind == "continuous":
+        (low, high), (env_low, env_high) = own.bounds, given.bounds
+        # Bounds that were taken from a log fall a little short of the environment's.
+        slack = 0.01 * np.where(np.isfinite(high - low), high - low, 0)
+        has_more = bool((env_low < low - slack).any() or (env_high > high + slack).any())
+        kept = f"the bounds {low[0].tolist()} to {high[0].tolist()}"
+    else:
+        has_more = own.counts != given.counts
+        kept = f"the choices {' x '.join(reprlib.repr(x.tolist()) for x in own.values)}"
+    if not has_more:
+        return None
+    return (
+        f"{source.name} takes actions in {given.space()}, but the run keeps {kept} of the one that "
+        "it starts from, and will never take the other actions. To use them, train without "
+        "start_from, or from a dataset that has this action space."
+    )
+
+
+def task_of(earlier: Run, source: Source, steps: int) -> Task:
+    task = dataclasses.replace(earlier._config.task, steps=steps)
+    if isinstance(source, Dataset) or source.actions.kind != task.actions.kind:
+        return task
+    actions = dataclasses.replace(task.actions, dtype=source.actions.dtype)
+    return dataclasses.replace(task, actions=actions)
+
+
+def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Dataset | None]:
+    """The run with its start recorded, and the dataset that shares each batch with replay."""
+    config = dataclasses.replace(config, start=str(earlier.path or earlier))
+    then = earlier._config
+    origin = then.source if then.loop == "dataset" else then.offline_data
+    online = config.loop != "dataset" and config.algo.plan().uses_replay
+    if not (online and config.options.offline_share) or (origin is None and given is None):
+        return config, None
+    if config.algo.plan().sequences or config.algo.plan().planner:
+        raise InputError(
+            "This algorithm's replay cannot be mixed with a dataset. Leave offline_data out."
+        )
+    if given is None and earlier._data is not None:
+        given = earlier._data
+    data = _opened(config, origin, given)
+    options = dataclasses.replace(config.options, compress=False)
+    return dataclasses.replace(config, offline_data=origin_of(data), options=options), data
+
+
+def same_data(config: Config, given: Any) -> Dataset | None:
+    """The mixed dataset of a run that is resumed."""
+    if config.offline_data is None:
+        return None
+    data = _opened(config, config.offline_data, given)
+    if data.checksum() != config.offline_data.checksum:
+        raise InputError(
+            f"The run mixed in {config.offline_data.name}, and this data differs from that. Give "
+            "it as it was first given, with offline_data."
+        )
+    return data
+
+
+def _opened(config: Config, origin: Origin | None, given: Any) -> Dataset:
+    if given is None and not (origin and origin.path and os.path.exists(origin.path)):  # noqa: PTH110
+        raise InputError(
+            "Fine-tuning mixes the earlier run's dataset into each batch, and that has moved or "
+            "was never in a file. Give it with --offline-data, or start with --offline-share 0."
+        )
+    if not isinstance(given, Dataset):
+        given = origin.load(given, config.task.observations) if origin else Dataset.load(given)
+    return given._aligned(config.task.observations, config.task.actions)
+
+
+def take_over(loop: Loop, earlier: Run) -> None:
+    fresh = loop.learner.state
+    try:
+        state = trees.from_arrays(fresh, earlier._saved(), "learner.state")
+    except InputError as error:
+        raise InputError(
+            "The run to start from has networks of other shapes. Keep its settings of shape, such "
+            "as hidden, history and num_critics."
+        ) from error
+    loop.start_from(backend.place(loop.program.algo.carry_over(state, fresh), loop.device))

@@ -1,0 +1,1 @@
+"""From the user's request to a resolved configuration, and from that to a trainer."""

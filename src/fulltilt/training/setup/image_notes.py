@@ -1,0 +1,29 @@
+"""Telling the user when an observation looks like an image and is not convolved."""
+
+from collections.abc import Iterator
+
+import jax
+
+from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.nets.encoders.builder import Own, Pictures
+
+
+def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
+    """A note for each such part of the observation."""
+    if not (parts := [part for part in task.observations.parts if part.looks_like_image]):
+        return
+    state = jax.eval_shape(lambda: algo.init(jax.random.key(0), task))
+    modules = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Own | Pictures))
+    if any(isinstance(module, Own) for module in modules):
+        return
+    convolves = any(isinstance(module, Pictures) for module in modules)
+    for part in parts:
+        flattened = f"The {part.name} of shape {part.shape} is flattened, not convolved"
+        if not part.is_image:
+            yield (
+                f"{flattened}. A new run convolves a uint8 Box up to 255 of at least 8x8, or a "
+                "float Box within [-1, 1] of at least 32x32 with at most 16 channels. A run that "
+                "goes on from another keeps its networks."
+            )
+        elif not convolves:
+            yield f"{flattened}: {type(algo).__name__} has no network for images."

@@ -1,0 +1,170 @@
+"""Planning a run's memory, so that one which cannot fit is refused before anything is taken."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+
+import jax
+import psutil
+
+from fulltilt.core import settings
+from fulltilt.core.algorithm import Algorithm, FromAll, FromReplay, Task
+from fulltilt.core.context import Scope
+from fulltilt.core.errors import InputError
+from fulltilt.engine.program import Program
+from fulltilt.engine.schedule import Schedule
+from fulltilt.replay.images import Images
+from fulltilt.replay.ring import Ring, Rows
+from fulltilt.runs.options import Options
+from fulltilt.system import backend, memory, trees
+
+# The settings that decide each size, of which an algorithm has some. The usual ones come first.
+_ROLLOUT = ("num_envs", "rollout_length")
+_UPDATES = ("epochs", "updates_per_step", "updates_per_iteration", *_ROLLOUT)
+_BATCH = ("batch_size", "burn_in", "history", "context")
+_NETWORKS = (
+    *("hidden", "width", "layers", "critic_hidden", "phi_hidden", "encoder_hidden", "memory_size"),
+    *("num_critics", "members", "heads", "atoms", "context_size", "context_steps", "history"),
+)
+_PROGRAM = (
+    *("batch_size", "minibatch_size", *_ROLLOUT, *_NETWORKS, *_BATCH, "buffer_size", "epochs"),
+    *("action_samples", "candidates", "particles", "horizon", "future", "mediators", "phi_steps"),
+    *("cg_iterations", "line_search_tries", "search_iterations", "updates_per_iteration"),
+)
+# About the least that each takes on the host, beside its data: a Gymnasium environment, an Atari
+# emulator, the arrays of one step of all environments, and a worker's process.
+_ENVIRONMENT_BYTES, _EMULATOR_BYTES, _STEP_BYTES, _WORKER_BYTES = 2_000, 1_000_000, 600, 5_000_000
+# The training process holds a connection and a file for each worker.
+_FILES_PER_WORKER, _SPARE_FILES = 2, 30
+
+
+def lower(algo: Algorithm, names: Sequence[str] = _PROGRAM) -> str:
+    """Advice that names those of `names` that `algo` has, and has raised if it raised any."""
+    defaults = {f.name: _size(f.default) for f in settings.fields(type(algo)) if f.kind is not bool}
+    own = [name for name in dict.fromkeys(names) if name in defaults]
+    growth = {name: _size(getattr(algo, name)) / (defaults[name] or 1) for name in own}
+    raised = sorted((name for name in own if growth[name] > 1), key=lambda name: -growth[name])
+    *others, last = (raised or [name for name in own if growth[name]])[:3] or ["its size"]
+    return f"Lower {', '.join(others)}{' or ' * bool(others)}{last}."
+
+
+def advising(algo: Algorithm) -> Scope:
+    """Within this, a compiled program that is too large is blamed on `algo`'s own settings."""
+    return memory.advising(lower(algo))
+
+
+def most_available(options: Options) -> int:
+    """On the host or on the device, before it is settled which of them learns."""
+    device = backend.find_devices(options.device)[0]
+    return max(memory.available_bytes(), backend.available_bytes(device))
+
+
+def require_room_to_act(
+    algo: Algorithm, task: Task, schedule: Schedule, options: Options, *, on_host: bool, atari: bool
+) -> None:
+    """The checks that are plain arithmetic. They come before any environment or worker is made."""
+    plan, host = schedule.plan, memory.available_bytes()
+    if options.eval_every != 0:
+        memory.require_episodes(options.eval_episodes, "eval_episodes")
+    if schedule.offline:
+        return
+    row = trees.size_in_bytes(Rows.like(task.observations, task.actions))
+    rollout = plan.rollout_length * (row * plan.num_envs + _STEP_BYTES * on_host)
+    available = host if on_host else most_available(options)
+    memory.require(rollout, available, "A rollout", _shorter_rollouts(algo))
+    require_countable(algo, schedule)
+    if not on_host:
+        return
+    if not options.cluster:
+        what = f"Making {plan.num_envs:,} environments"
+        size = plan.num_envs * (_EMULATOR_BYTES if atari else _ENVIRONMENT_BYTES)
+        memory.require(size, host, what, lower(algo, ["num_envs"]))
+        if options.workers:
+            _require_room_for_workers(min(options.workers, plan.num_envs), host)
+    if options.lag and not (task.observations.has_image and options.compress is not False):
+        size = 2 * schedule.round_length(options.lag) * rollout
+        memory.require(size, host, "Holding the rollouts that await the learner", "Lower lag.")
+
+
+def require_countable(algo: Algorithm, schedule: Schedule) -> None:
+    """That compiled code, which counts in int32, can count the work of one iteration."""
+    for count, unit, remedy in (
+        (schedule.steps_per_iteration, "steps", _shorter_rollouts(algo)),
+        (schedule.least_lag, "updates", lower(algo, _UPDATES)),
+    ):
+        if count > settings.LARGEST_COUNT:
+            raise InputError(
+                f"One rollout takes {count:,} {unit}, and the most is "
+                f"{settings.LARGEST_COUNT:,}. {remedy}"
+            )
+
+
+def require_memory(
+    program: Program, data: Ring | None, available: int, *, compress: bool = False
+) -> None:
+    """That the dataset, the replay, each batch and the networks fit in `available` bytes.
+
+    `compress` is for a program that has yet to be told that its replay is compressed.
+    """
+    algo, plan, offline = program.algo, program.schedule.plan, program.schedule.offline
+    remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_share to 0."
+    memory.require(trees.size_in_bytes(data), available, "The dataset", remedy)
+    row = trees.size_in_bytes(program.rows())
+    if not offline:
+        rollout = row * plan.num_envs * plan.rollout_length
+        memory.require(rollout, available, "A rollout", _shorter_rollouts(algo))
+    for stage in plan.stages:
+        if isinstance(stage, FromReplay) and not isinstance(stage, FromAll):
+            batch = row * program.schedule.rows(stage)
+            memory.require(batch, available, "A batch", lower(algo, _BATCH))
+    state = trees.size_in_bytes(program.state_shapes)
+    memory.require(state, available, "The networks' state", lower(algo, _NETWORKS))
+    if not offline and plan.uses_replay:
+        program = dataclasses.replace(program, compress=True) if compress else program
+        size = replay_bytes(program)
+        available = memory.available_bytes() if program.compress else available
+        if size > available:
+            remedy = f"Lower buffer_size to {buffer_that_fits(program, available):,} or less."
+            memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
+
+
+def replay_bytes(program: Program) -> int:
+    """Once it is full. Compressed frames are counted at a cautious size."""
+    plan, rows, frames = program.schedule.plan, program.replay_rows(), 0
+    if program.compress:
+        images = Images(program.task.observations, plan)
+        rows, frames = images.referring(rows), images.planned_step_bytes * plan.buffer_size
+    return trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
+
+
+def buffer_that_fits(program: Program, available: int) -> int:
+    """A round number that leaves about half of the memory free."""
+    size = program.schedule.plan.buffer_size * available // replay_bytes(program) // 2
+    return round(size, 2 - len(str(size)))
+
+
+def _require_room_for_workers(count: int, available: int) -> None:
+    memory.require(
+        _WORKER_BYTES * count, available, f"Starting {count:,} workers", "Lower workers."
+    )
+    if sys.platform == "linux":
+        process = psutil.Process()
+        limit = process.rlimit(psutil.RLIMIT_NOFILE)[0]
+        most = max(0, (limit - process.num_fds() - _SPARE_FILES) // _FILES_PER_WORKER)
+        if count > most:
+            raise InputError(
+                f"workers is {count:,}, and a limit of {limit:,} open files allows {most:,}. Lower "
+                "workers, or raise that limit with `ulimit -n`."
+            )
+
+
+def _shorter_rollouts(algo: Algorithm) -> str:
+    """An algorithm that learns from unrolls collects a whole batch of them at a time."""
+    return lower(algo, (*_ROLLOUT, *["batch_size"] * bool(algo.plan().unrolls)))
+
+
+def _size(value: object) -> float:
+    """A setting as one number. Widths are summed, and one that is left open counts as 0."""
+    if isinstance(value, tuple):
+        return sum(value)
+    return value if isinstance(value, int | float) else 0

@@ -1,0 +1,116 @@
+"""Opening what the user gave as a source, and checking that the algorithm can learn from it."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.errors import InputError
+from fulltilt.core.planning import Planning
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data.dataset import Dataset
+from fulltilt.data.reading import MINARI_ID
+from fulltilt.envs import registry
+from fulltilt.envs.adapters import atari
+from fulltilt.envs.environment import Environment
+from fulltilt.envs.planning import planning_of
+from fulltilt.runs.config import Origin
+
+Source = Dataset | Environment
+
+
+def open_source(source: Any, rules: atari.Rules | None = None) -> Source:
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, str | os.PathLike):
+        registry.refuse_code_file(os.fspath(source))
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
+        return Dataset.load(source)
+    return Environment(source, rules)
+
+
+def is_path(text: str) -> bool:
+    if text in gym.registry or atari.names_a_game(text):
+        return False
+    looks_like_file = re.search(r"^[./~]|\.[A-Za-z]\w*$", text) and ":" not in text[2:]
+    is_minari_id = re.fullmatch(MINARI_ID, text) and (
+        text.split("/")[0] not in {spec.namespace for spec in gym.registry.values()}
+    )
+    return bool(looks_like_file or is_minari_id) or (":" not in text[2:] and os.path.exists(text))  # noqa: PTH110
+
+
+def origin_of(source: Source) -> Origin:
+    if isinstance(source, Environment):
+        return Origin(source.name, id=source.id)
+    name, path = (source.path.name, str(source.path)) if source.path else ("a dataset", None)
+    return Origin(name, path=path, checksum=source.checksum(), reading=source.reading)
+
+
+def spaces_of(source: Source) -> tuple[ObservationSpec, ActionSpec]:
+    if isinstance(source, Dataset):
+        return source.observation_spec, source.action_spec
+    return source.observations, source.actions
+
+
+def planning_for(algo: Algorithm, source: Source) -> Planning | None:
+    return planning_of(source) if algo.plan().planner and isinstance(source, Environment) else None
+
+
+def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
+    """The algorithm, with as many environments as the source has, or an error that says why not."""
+    name, actions = type(algo).__name__, spaces_of(source)[1]
+    source_name = source.name if isinstance(source, Environment) else "the dataset"
+    if actions.kind not in algo.action_kinds:
+        raise InputError(
+            f"{name} takes {' or '.join(algo.action_kinds)} actions, but {source_name} has "
+            f"{actions}. Choose an algorithm for those; `fulltilt train --help` lists them."
+        )
+    if algo.needs_bounded_actions and not actions.bounded:
+        raise InputError(
+            f"{name} needs bounded actions, and those of {source_name} are not. Give the action "
+            "space a finite low and high."
+        )
+    plan = algo.plan()
+    if isinstance(source, Dataset):
+        if plan.on_policy or plan.planner:
+            raise InputError(
+                f"{name} learns from its own fresh rollouts, so it cannot learn from a dataset. "
+                "Give it an environment, or choose an offline algorithm."
+            )
+        if plan.sequences:
+            raise InputError(
+                f"{name} learns from the memory that it had while acting, which a dataset lacks. "
+                "Give it an environment, or choose an offline algorithm."
+            )
+        return algo
+    if algo.needs_dataset:
+        raise InputError(
+            f"{name} copies logged actions, so it learns only from a dataset. Record one with "
+            "`fulltilt collect`, or choose another algorithm."
+        )
+    algo = algo.for_episodes_of(source.time_limit)
+    plan = algo.plan()
+    if source.game and algo.presets and algo == type(algo)():
+        presets = "atari" if "atari" in algo.presets else ", ".join(algo.presets)
+        note(f"{name}'s defaults suit small tasks. For Atari, use --preset ({presets}).")
+    if source.count not in (None, plan.num_envs):
+        if plan.num_envs != getattr(type(algo), "num_envs", None):
+            raise InputError(
+                f"num_envs is {plan.num_envs}, but the environment given holds {source.count}. "
+                "Leave num_envs out, or give an id or a function that makes one environment."
+            )
+        note(f"num_envs is {source.count}, which is what the environment given holds.")
+        changes: dict[str, Any] = {"num_envs": source.count}
+        algo = dataclasses.replace(algo, **changes)
+        plan = algo.plan()
+    if plan.uses_replay and plan.buffer_size < plan.num_envs * plan.rollout_length:
+        raise InputError(
+            f"buffer_size is {plan.buffer_size:,}, less than one rollout. Raise it to at least "
+            f"{plan.num_envs * plan.rollout_length:,} (num_envs x rollout_length), or lower those."
+        )
+    return algo

@@ -1,0 +1,232 @@
+"""Driving a loop: cutting it into blocks, and logging, evaluating and saving between them."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fulltilt.core.errors import DivergedError, InputError, Interrupted, Remark, diverged
+from fulltilt.engine.loops.base import Loop, Report
+from fulltilt.evaluation.evaluator import Evaluator
+from fulltilt.profiling import accounting
+from fulltilt.runs.config import Config
+from fulltilt.runs.options import Limits
+from fulltilt.runs.progress import Display
+from fulltilt.runs.recorder import Recorder
+from fulltilt.runs.run import Run
+from fulltilt.training.interrupts import Interrupts
+from fulltilt.training.validation import PREFIX, Validator
+
+Callback = Callable[[dict[str, float]], Any]
+
+# Long enough that the gap between blocks costs nothing, and short enough to answer Ctrl-C.
+_BLOCK_SECONDS = 0.4
+# A run that diverges is told to lower the first of these that its algorithm has.
+_STEP_SIZES = ("learning_rate", "max_kl")
+
+
+class Session:
+    def __init__(
+        self,
+        config: Config,
+        loop: Loop,
+        recorder: Recorder,
+        evaluator: Evaluator | None,
+        validator: Validator | None,
+        display: Display,
+        limits: Limits,
+        callback: Callback | None,
+    ) -> None:
+        self.config, self.loop, self.recorder = config, loop, recorder
+        self.evaluator, self.validator, self.display = evaluator, validator, display
+        self.limits, self.callback = limits, callback
+        self.schedule, self.clock = loop.program.schedule, loop.clock
+        self._block = 1
+        # Whether a block has begun and not ended, so that the loop's state may be half changed.
+        self._in_block = False
+        # Whether an evaluation has used the training environment since the last block.
+        self._episodes_displaced = False
+        # The mean of those that ended lately.
+        self.episode_length: float | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.loop.iteration * self.schedule.steps_per_iteration
+
+    def run(self) -> Run:
+        with Interrupts() as interrupts:
+            for _ in self.blocks(interrupts):
+                pass
+        self.display.finish(self.recorder.summary["phase_seconds"])
+        return self.recorder.run()
+
+    def blocks(self, interrupts: Interrupts) -> Iterator[None]:
+        """The whole run, with a pause after each block but the last."""
+        if self.recorder.folder and "status" not in self.recorder.summary:
+            self.save("running")
+        last = self.schedule.iterations_for(self.config.steps)
+        self._note_rounding(last * self.schedule.steps_per_iteration)
+        unit = "updates" if self.schedule.offline else "steps"
+        self.display.start(self.steps, last * self.schedule.steps_per_iteration, unit)
+        status = "finished" if self.loop.iteration >= last else "running"
+        if status == "finished":
+            self.save(status)
+        while status == "running":
+            with self._rescuing(interrupts):
+                status = self._next_block(last, interrupts)
+            if status == "running":
+                yield
+        if status == "interrupted" or interrupts.received:
+            folder = self.recorder.folder
+            saved = f"It is saved in {folder.path}." if folder else "It had no folder to save in."
+            raise Interrupted(f"The run was interrupted at step {self.steps:,}. {saved}")
+
+    def _next_block(self, last: int, interrupts: Interrupts) -> str:
+        """Train for one block, then log, evaluate and save if that is due. Returns the status."""
+        options, status = self.config.options, "running"
+        log_at = min(last, self._next_multiple(options.log_every))
+        evaluate_at = min(last, self._next_multiple(options.eval_every))
+        report = self._advance(min(log_at, evaluate_at))
+        if self.loop.iteration == last:
+            status = "finished"
+        elif self._out_of_time():
+            status = "out of time"
+        ending = status != "running"
+        if ending or self.loop.iteration in (log_at, evaluate_at):
+            stop = self._log(report, evaluate=ending or self.loop.iteration == evaluate_at)
+            status = stop if stop and not ending else status
+        self.display.update(self.steps)
+        if status == "running" and (interrupts.received or self.display.lost_its_reader):
+            status = "interrupted"
+        if status != "running" or self.recorder.save_is_due():
+            self.save(status)
+        if status == "running":
+            self.recorder.show_progress(self._counts())
+        return status
+
+    @contextlib.contextmanager
+    def _rescuing(self, interrupts: Interrupts) -> Iterator[None]:
+        """Save what was learned before an error, if the state is sound. The error goes on."""
+        try:
+            yield
+        except DivergedError as error:
+            names = (name for name in _STEP_SIZES if hasattr(self.config.algo, name))
+            error.args = (*error.args[:2], next(names, None))
+            raise
+        except BaseException as error:
+            if (folder := self.recorder.folder) and not interrupts.insisted:
+                # If saving fails too, the first error is still the one to report.
+                with contextlib.suppress(InputError):
+                    unsaved = self.steps > self.recorder.saved_steps
+                    if unsaved and (not self._in_block or self.loop.recover()):
+                        self.save("failed")
+                where = f"{folder.path} as of step {self.recorder.saved_steps:,}"
+                error.add_note(Remark(f"The run is saved in {where}, and can be resumed."))
+            raise
+
+    def _note_rounding(self, total: int) -> None:
+        if total >= 2 * self.config.steps and total > self.steps:
+            names = (
+                name for name in ("num_envs", "rollout_length") if hasattr(self.config.algo, name)
+            )
+            self.display.note(
+                f"steps is {self.config.steps:,}, but one rollout ({' x '.join(names)}) has "
+                f"{total:,}. The run takes them all, and can be saved only after that."
+            )
+
+    def save(self, status: str) -> None:
+        self._require_finite_weights()
+        with self.clock.phase("checkpoint"):
+            self.recorder.save(self._counts(), status, self.loop.snapshot, self.loop.policy())
+
+    def _advance(self, until: int) -> Report:
+        """One block. Its length doubles or halves towards the time that a block should take."""
+        # Only now, since after the last evaluation nothing needs the open episodes.
+        if self._episodes_displaced:
+            self._episodes_displaced = False
+            self.loop.reopen_episodes()
+        warm_up_ends = self.schedule.first_replay_iteration
+        if self.loop.iteration < warm_up_ends:
+            until = min(until, warm_up_ends)
+        elif self.loop.iteration == warm_up_ends:
+            self._block = 1
+        length, started = min(self._block, until - self.loop.iteration), time.perf_counter()
+        self._in_block = True
+        with accounting.block(self.clock):
+            report = self.loop.advance(length)
+        self._in_block = False
+        seconds = time.perf_counter() - started
+        if seconds > 2 * _BLOCK_SECONDS:
+            self._block = max(1, self._block // 2)
+        elif seconds < _BLOCK_SECONDS and length == self._block:
+            self._block *= 2
+        means = report.means()
+        self.episode_length = means.get("episode_length", self.episode_length)
+        for name, value in means.items():
+            if not math.isfinite(value):
+                raise diverged(name, self.steps)
+        return report
+
+    def _log(self, report: Report, *, evaluate: bool) -> str | None:
+        """Write a row of metrics. Returns the reason to stop, if it gives one."""
+        values, stop = report.means(), None
+        self.loop.clear_totals()
+        if evaluate and self.evaluator:
+            values |= self._evaluate(self.evaluator)
+            goal = self.limits.stop_at_return
+            if goal is not None and values["eval_return"] >= goal:
+                stop = "reached the return"
+        if evaluate and self.validator:
+            values |= self._validate(self.validator)
+            options = self.config.options
+            waited = self.steps - self.recorder.summary["best_validation_steps"]
+            if options.patience and waited >= options.patience * (options.eval_every or 0):
+                stop = "stopped improving"
+        row = self.recorder.log(self._counts(), values)
+        self.display.record(row)
+        answer = self.callback and self.callback(row)
+        if answer is True or answer is np.True_:
+            stop = "stopped by the callback"
+        return stop
+
+    def _evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        self._require_finite_weights()
+        with self.clock.phase("evaluation"):
+            result = evaluator(self.recorder.policy_with(self.loop.policy()))
+            self.recorder.keep_if_best(result.mean, self.steps)
+        if result.capped:
+            self.display.note(f"The step cap cut {result.capped} evaluation episodes short.")
+        self._episodes_displaced = evaluator.borrows_training_env
+        values = {"eval_normalised": result.normalised, "eval_q": result.mean_q}
+        values["eval_prediction_error"] = result.prediction_error
+        values = {"eval_return": result.mean, "eval_return_std": result.std} | values
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _validate(self, validator: Validator) -> dict[str, float]:
+        with self.clock.phase("evaluation"):
+            values = validator(self.loop.learner.state)
+            name = f"{PREFIX}{self.config.algo.validation_metric}"
+            if not math.isfinite(values[name]):
+                raise diverged(name, self.steps)
+            # Where there are real returns, they choose the best policy.
+            policy = None if self.evaluator else self.loop.policy()
+            self.recorder.keep_if_lowest(values[name], self.steps, policy)
+        return values
+
+    def _counts(self) -> dict[str, int]:
+        return {"steps": self.steps, "updates": self.schedule.updates_after(self.loop.iteration)}
+
+    def _next_multiple(self, every: int | None) -> int:
+        """The first iteration after this one that ends on or past a multiple of `every` steps."""
+        return self.schedule.iterations_for((self.steps // every + 1) * every) if every else 2**63
+
+    def _out_of_time(self) -> bool:
+        limit = self.limits.max_seconds
+        return limit is not None and self.clock.since_start() >= limit
+
+    def _require_finite_weights(self) -> None:
+        if not self.loop.is_finite():
+            raise diverged("a weight", self.steps)

@@ -1,0 +1,1 @@
+"""Plots and videos of a run."""

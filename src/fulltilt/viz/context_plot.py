@@ -1,0 +1,77 @@
+"""A picture of the contexts that a model has learned."""
+
+import contextlib
+import itertools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import SubFigure
+
+from fulltilt.deploy.policy import Policy
+from fulltilt.envs import episodes as host
+from fulltilt.envs.environment import Environment
+from fulltilt.evaluation import model_error
+from fulltilt.evaluation.playing import play, require_fit
+from fulltilt.runs.run import load, recorded_id
+
+_TRAINING_EPISODES, _TEST_EPISODES, _MOST_STEPS = 100, 10, 200
+
+
+class Contexts(NamedTuple):
+    """A row for each episode: its mean context, its parameters, and whether it is of a test set."""
+
+    values: np.ndarray
+    parameters: dict[str, np.ndarray]
+    tested: np.ndarray
+
+
+def of_run(path: Path, env: str | None) -> Contexts | None:
+    """None if it has no context, or no environment that names its parameters."""
+    run = load(path)
+    if not (env := env or recorded_id(run._config.source)):
+        return None
+    with contextlib.closing(Environment(env)) as environment:
+        require_fit(run.policy.task, environment)
+        return contexts_of(run.policy, environment)
+
+
+def contexts_of(policy: Policy, env: Environment) -> Contexts | None:
+    """From random play, which needs no planning and shows every episode's dynamics alike."""
+    simulator, spec, random = [env.simulators(1)], env.actions, np.random.default_rng(0)
+    sets = [0] * _TRAINING_EPISODES + [*range(1, env.test_sets + 1)] * _TEST_EPISODES
+    episodes, parameters = [], []
+
+    def choose(*_: object) -> np.ndarray:
+        return spec.to_env(random.uniform(-1, 1, (1, spec.size)))
+
+    for number, test_set in enumerate(sets):
+        with env.on_test_set(test_set):
+            steps = play(env, simulator, choose, [host.episode_seed(0, host.EVALUATION, number)])
+            first_steps = list(itertools.islice(steps, _MOST_STEPS))
+            episodes += model_error.episodes_of(policy.task, first_steps)
+        parameters.append(dict(env.attribute("parameters") or {}))
+    found = [x.context for x in model_error.predictions(policy, episodes)]
+    if found[0] is None or not parameters[0]:
+        return None
+    named = {name: np.array([row[name] for row in parameters]) for name in parameters[0]}
+    return Contexts(np.array([x.mean(0) for x in found]), named, np.array(sets) > 0)
+
+
+def draw(figure: SubFigure, contexts: Contexts) -> None:
+    """On the two axes along which the training set's contexts vary most."""
+    trained = contexts.values[~contexts.tested]
+    directions = np.linalg.svd(trained - trained.mean(0), full_matrices=False)[2][:2]
+    points = (contexts.values - trained.mean(0)) @ directions.T
+    points = np.pad(points, ((0, 0), (0, 2 - points.shape[1])))
+    panels = figure.subplots(1, len(contexts.parameters), sharey=True, squeeze=False)[0]
+    for axes, (name, values) in zip(panels, contexts.parameters.items(), strict=True):
+        for rows, marker in ((~contexts.tested, "o"), (contexts.tested, "^")):
+            scale = {"vmin": values.min(), "vmax": values.max(), "cmap": "turbo"}
+            dots = axes.scatter(*points[rows].T, c=values[rows], marker=marker, s=18, **scale)
+        figure.colorbar(dots, ax=axes).set_label(name.replace("_", " "), parse_math=False)
+        axes.set(xlabel="first principal axis")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="second principal axis")
+    tests = " (triangles: test sets)" * bool(contexts.tested.any())
+    figure.suptitle(f"Each episode's mean context{tests}", fontsize=11)
