@@ -10,7 +10,7 @@ import fulltilt as ft
 from fulltilt.algos.model_based.model import Units
 from fulltilt.algos.model_based.windows import Steps, locate
 from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import Stored
+from fulltilt.core.experience import BufferContents
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.envs.varied import pendulum, rewards
@@ -39,7 +39,7 @@ def random_steps(task, length, envs, seed=0):
     states = random.normal(size=(length + 1, envs, task.observations.size)).astype(np.float32)
     actions = random.uniform(-1, 1, (length, envs, task.actions.size)).astype(np.float32)
     ended = np.zeros((length, envs), bool)
-    return Stored(states[:-1], actions, states[1:], ended, np.int32(length))
+    return BufferContents(states[:-1], actions, states[1:], ended, np.int32(length))
 
 
 def state_and_batch(algo, task, stored):

@@ -24,7 +24,7 @@ RESULTS = (Actor, Advice, Diagnosis, Estimate, Evaluation, Inspection, Report, S
 MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting"}
 # Of `extend`'s classes, what only fulltilt's own algorithms may rely on.
 INTERNAL = {"for_episodes_of", "predictions", "planning", "statistics", "holding", "torso"}
-INTERNAL |= {"unrolls", "raw_games", "planner", "sequences", "early", "on_policy", "uses_replay"}
+INTERNAL |= {"unrolls", "raw_rewards", "expensive_acting", "early", "on_policy", "uses_replay"}
 # What a function's `**` stands for.
 KEYWORDS = {"collect": Collecting, "watch": Watching, "estimate": Estimating, "load": Reading}
 

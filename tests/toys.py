@@ -11,11 +11,14 @@ from gymnasium import spaces
 import fulltilt as ft
 from fulltilt import algos
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromReplay, FromRollout, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.plan import Plan
 from fulltilt.profiling.clock import Clock
 from fulltilt.runs import metrics
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Options
+from fulltilt.samplers.rollouts import FromRollout
+from fulltilt.samplers.transitions import FromReplay
 from fulltilt.system import files
 from fulltilt.training.setup import assembly, configuration, sources
 

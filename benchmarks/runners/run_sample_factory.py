@@ -3,7 +3,7 @@
 import ale_py.env
 import gymnasium as gym
 from common import Stopwatch, arguments, report
-from sample_factory.algo.learning.learner import Learner
+from sample_factory.algo.learning.learner import LearnerState
 from sample_factory.algo.runners.runner import AlgoObserver
 from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
@@ -29,7 +29,7 @@ def make(name: str, *_: object, **__: object) -> gym.Env:
 
 
 # With V-trace, its summaries read a field that is never set, and the learner stops.
-Learner._record_summaries = lambda self, values: None
+LearnerState._record_summaries = lambda self, values: None
 
 
 class Tick(AlgoObserver):

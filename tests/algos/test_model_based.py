@@ -23,7 +23,7 @@ from fulltilt.algos.model_based.base import gaussian_loss
 from fulltilt.algos.model_based.model import Scale, Units
 from fulltilt.algos.model_based.planner import expected_returns
 from fulltilt.algos.model_based.windows import Steps, Window, locate
-from fulltilt.core.experience import Stored, TimeStep
+from fulltilt.core.experience import BufferContents, TimeStep
 from fulltilt.envs.classic_control.varied_pendulum import VariedPendulum
 from fulltilt.maths import chunking, relations
 from fulltilt.nets.dynamics import Bounds, Dynamics
@@ -51,7 +51,7 @@ def test_a_history_is_the_same_when_acting_and_when_stored():
     """Two episodes of 4 and 2 steps, and a row of padding. A state is a square."""
     states, ended = np.float32([0, 1, 4, 9, 100, 121, 7]), np.arange(7)[:, None] == 3
     states, actions = states[:, None, None], np.arange(1.0, 8)[:, None, None]
-    steps = Steps.of(Stored(states, actions, states, ended, 6))
+    steps = Steps.of(BufferContents(states, actions, states, ended, 6))
     changes = [[0, 0], [1, 0], [1, 3], [3, 5], [0, 0], [21, 0]]
     taken = [[0, 0], [1, 0], [1, 2], [2, 3], [0, 0], [5, 0]]
     assert [x.tolist() for x in steps.window(jnp.arange(6), 2).history()] == [changes, taken]

@@ -10,7 +10,7 @@ from single_updates import KEY, batch_of, giving, start, with_critics
 from toys import box
 
 import fulltilt as ft
-from fulltilt.core.experience import Excerpts
+from fulltilt.core.experience import EpisodeWindows
 from fulltilt.maths import losses
 
 
@@ -100,7 +100,7 @@ def test_the_decision_transformer_sees_nothing_from_its_own_action_on():
     model = start(ft.DT(context=4, width=8, layers=2, heads=2), box(1, -1, 1)).model.net
 
     def third_output(seen, action, wanted):
-        steps = Excerpts(
+        steps = EpisodeWindows(
             seen[None, :, None], action[None, :, None], wanted[None], jnp.arange(4)[None], None
         )
         return model(steps, 0, KEY)[0, 2, 0]

@@ -11,7 +11,8 @@ from toys import Bandit, Constant, train
 
 import fulltilt as ft
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import PRIORITY, Task
+from fulltilt.core.algorithm import Task
+from fulltilt.core.plan import PRIORITY
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.maths.categorical import project
 from fulltilt.nets import noisy

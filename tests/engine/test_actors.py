@@ -21,9 +21,11 @@ from plain_envs import Faulty, Ticker
 from toys import assert_same_arrays, checkpoint, make_loop, small, train
 
 import fulltilt as ft
-from fulltilt.core.algorithm import Algorithm, FromRollout, Plan
+from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.plan import Plan
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.options import Options
+from fulltilt.samplers.rollouts import FromRollout
 from fulltilt.training.autotune import worker_count
 
 

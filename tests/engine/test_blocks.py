@@ -10,7 +10,7 @@ from toys import PLANNERS, SMALL, make_loop, small
 
 import fulltilt as ft
 from fulltilt import algos
-from fulltilt.engine.loops.host import SteppedLoop
+from fulltilt.engine.loops.host import HostLoop
 from fulltilt.system import backend
 
 LOG = ft.Dataset.from_arrays(
@@ -51,7 +51,7 @@ def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin, monkeypatc
     # Nothing is run, so nothing needs compiling for this CPU.
     monkeypatch.setattr(backend, "compile_for", lambda *_, **__: None)
     loop = loop_of(name, twin=twin, begun=False)
-    stepped = isinstance(loop, SteppedLoop)
+    stepped = isinstance(loop, HostLoop)
     shapes = (loop.shapes, loop.input_shapes) if stepped else (loop.carried_shapes,)
     exported = jax.export.export(jax.jit(loop.block), platforms=["cuda"])(*shapes, np.int32(1))
     assert "stablehlo.while" in exported.mlir_module()

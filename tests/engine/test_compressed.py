@@ -9,8 +9,9 @@ from gymnasium import spaces
 from toys import assert_same_arrays, checkpoint, make_loop, small, train
 
 import fulltilt as ft
+from fulltilt.core.step_spec import Steps
 from fulltilt.replay import frames, images
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.replay.buffer import ReplayBuffer
 
 
 class Film(gym.Env):
@@ -87,8 +88,11 @@ def test_only_bytes_cross_to_the_learner_in_rounds_of_bounded_size():
 
 def test_a_slot_that_was_written_again_keeps_its_priority():
     # At tick 9 the third row is the next to be written, and the first the one after.
-    ring, slots = Ring(Rows((), None, np.zeros((3, 1)), None, None, ()), 2, 3), np.array([2, 0])
-    assert ring.holds(slots, ring.expiry(slots, 9, None), 10, None).tolist() == [False, True]
+    buffer, slots = (
+        ReplayBuffer(Steps((), None, np.zeros((3, 1)), None, None, ()), 2, 3),
+        np.array([2, 0]),
+    )
+    assert buffer.holds(slots, buffer.expiry(slots, 9), 10).tolist() == [False, True]
 
 
 @pytest.mark.parametrize("name", ["dqn", "ppo"])

@@ -8,7 +8,7 @@ from toys import Bandit, box
 import fulltilt as ft
 from fulltilt.core.algorithm import Task
 from fulltilt.engine.collectors import to_numpy
-from fulltilt.engine.collectors.synchronous import LockstepCollector
+from fulltilt.engine.collectors.synchronous import SynchronousCollector
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.envs.environment import Environment
@@ -35,7 +35,7 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     task = Task(env.observations, env.actions, 100)
     program = Program(algo, task, Schedule(algo.plan(), False), "float32")
     episodes = Episodes("it", env.simulators(3), env.observations, env.actions, 7)
-    acting = LockstepCollector(program, episodes, Clock(), 4, 1).acting
+    acting = SynchronousCollector(program, episodes, Clock(), 4, 1).acting
     assert acting.split is not None
     policy = jax.device_get(jax.tree.leaves(algo.policy(algo.init(jax.random.key(0), task))))
     compiled = jax.jit(acting.act)

@@ -2,14 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fulltilt.engine.distributed.unroll_queue import UnrollStore
+from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 
 ENVS = st.lists(st.integers(0, 3), min_size=1, max_size=4, unique=True)
 
 
 @given(st.lists(st.tuples(ENVS, st.sampled_from(["step"] * 5 + ["fail"])), min_size=5, max_size=60))
 def test_each_step_is_in_one_unroll_and_a_failure_loses_only_an_open_one(events):
-    store, open_rows, expected = UnrollStore([np.int64(0)] * 2, 4, 3), [[], [], [], []], []
+    store, open_rows, expected = UnrollQueue([np.int64(0)] * 2, 4, 3), [[], [], [], []], []
     for time, (envs, event) in enumerate(events):
         if event == "fail":
             assert store.discard(np.array(envs)) == sum(len(open_rows[env]) for env in envs)

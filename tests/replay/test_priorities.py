@@ -6,11 +6,11 @@ from scipy import stats
 from toys import box
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import FromReplay
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.replay import sampling
+from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.replay.priorities import Priorities
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.samplers.transitions import TransitionSampler
 
 find, assign = jax.jit(Priorities.find), jax.jit(Priorities.set)
 
@@ -55,19 +55,22 @@ def test_sums_do_not_drift():
 @pytest.mark.fault("priorities")
 @pytest.mark.every(2)
 def test_sampling_returns_when_the_newest_step_holds_nearly_all_priority(size):
-    shapes = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), 333, 1)
-    stage = FromReplay(None, size, 0.5, n_step=20, prioritised=True)
+    spec = StepSpec(ObservationSpec.of(box(1)), ActionSpec.of(box(1)))
+    shapes = ReplayBuffer.shapes(spec, 333, 1)
+    sampler = TransitionSampler(size, 0.5, n_step=20, prioritised=True)
 
     def steps(start, end):
         value = jnp.arange(start, end, dtype=float)[:, None, None]
         never = value[..., 0] < 0
-        return Rows((value,), value, value[..., 0], never, never, (value + 1,))
+        return Steps((value,), value, value[..., 0], never, never, (value + 1,))
 
     @jax.jit
     def draw():
-        ring = Ring.empty(shapes, prioritised=True).add(steps(0, 199))
-        ring = ring._replace(priorities=ring.priorities._replace(largest=1e6)).add(steps(199, 200))
-        return sampling.sample(ring, stage, 1, size, jax.random.key(0))[0]
+        buffer = ReplayBuffer.empty(shapes, prioritised=True).add(steps(0, 199))
+        buffer = buffer._replace(priorities=buffer.priorities._replace(largest=1e6)).add(
+            steps(199, 200)
+        )
+        return sampler.sample(buffer, spec, size, jax.random.key(0))[0]
 
     batch = draw()
     assert batch.action.max() == np.median(batch.action) == 199

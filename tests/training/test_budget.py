@@ -13,7 +13,7 @@ from fulltilt import algos
 from fulltilt.core import settings
 from fulltilt.core.errors import DivergedError
 from fulltilt.data.reading import Reading
-from fulltilt.engine.loops.host import SteppedLoop
+from fulltilt.engine.loops.host import HostLoop
 from fulltilt.ope.results import Estimating
 from fulltilt.system import memory
 from fulltilt.training.setup import memory_budget
@@ -97,7 +97,7 @@ def test_a_diverging_algorithm_is_not_told_to_lower_a_rate_that_it_lacks(monkeyp
     def advance(loop, iterations):
         raise DivergedError("a weight", 3)
 
-    monkeypatch.setattr(SteppedLoop, "advance", advance)
+    monkeypatch.setattr(HostLoop, "advance", advance)
     with pytest.raises(ft.InputError, match=r"by step 3\. Scale very large"):
         train(Tally(), Counter, 10)
 

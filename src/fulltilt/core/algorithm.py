@@ -1,32 +1,27 @@
 """The contract between an algorithm and the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, get_args
 
 import numpy as np
+from gymnasium import Space
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Predictions, Rollout, Stored, TimeStep
+from fulltilt.core.experience import BufferContents, Predictions, TimeStep
 from fulltilt.core.keywords import require_settings
+from fulltilt.core.plan import Plan
 from fulltilt.core.planning import Planning
-from fulltilt.core.settings import DEFAULT_STEPS, validate
+from fulltilt.core.settings import validate
 from fulltilt.core.spaces import ObservationSpec
-
-Metrics = dict[str, Array]
-# Under this name a prioritised stage returns, among its metrics, a new priority for each row.
-PRIORITY = "priority"
-# The denominator of `bellman_error`. Validation pools batches with it, and it is never logged.
-BELLMAN_SCALE = "bellman_scale"
-# A row of the log has the sum of a metric whose name ends so, and the mean of any other.
-COUNT = "_count"
+from fulltilt.core.step_spec import ObservationFormat, StepSpec
 
 
 class Statistics(NamedTuple):
-    """Of a dataset. The first two are for each encoded feature of one observation."""
+    """A dataset's statistics. The first two are for each flat feature of one observation."""
 
     mean: np.ndarray
     std: np.ndarray
@@ -50,112 +45,22 @@ class Task:
     offline: bool = False
 
 
-@dataclass(frozen=True)
-class FromReplay:
-    """A stage that learns from `Transitions` sampled from replay or from a dataset."""
-
-    update: Callable[[Any, Any, PRNGKeyArray], tuple[Any, Metrics]]
-    batch_size: int
-    gamma: float
-    # In calls of `update`.
-    updates_per_step: float = 1.0
-    n_step: int = 1
-    # Whether the batch has these fields.
-    next_action: bool = False
-    return_to_go: bool = False
-    # Replay is then sampled by priority. A dataset, and replay that is mixed with one, never is.
-    prioritised: bool = False
-    # A call may cut its batch up, and take a gradient step on each of so many pieces.
-    gradient_steps: int = 1
-    # The stage runs before the iteration's rollout is stored, so it need not wait for that.
-    early: bool = False
-
-
-@dataclass(frozen=True)
-class FromEpisodes(FromReplay):
-    """A stage that learns from `Excerpts` of a dataset's episodes."""
-
-    length: int = 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class FromSequences(FromReplay):
-    """A stage that learns from `Sequences`: whole rollouts of single environments, by priority."""
-
-    # The plan's `rollout_length`.
-    length: int
-    burn_in: int
-    # For each environment of a new rollout. Of its fields, `step` and the observations are None.
-    first_priority: Callable[[Rollout], Array]
-
-
-@dataclass(frozen=True, kw_only=True)
-class FromAll(FromReplay):
-    """A stage that is given all that is `Stored`, once an iteration, and draws its own batches."""
-
-    # The gradient steps of one call, from the number of transitions that it is given.
-    steps_for: Callable[[int], int]
-
-
-@dataclass(frozen=True)
-class FromRollout:
-    """A stage that is called once with each fresh rollout."""
-
-    update: Callable[[Any, Rollout, PRNGKeyArray], tuple[Any, Metrics]]
-    # What one call does: this many gradient steps, each on this many rows (None: all of them).
-    gradient_steps: int = 1
-    batch_size: int | None = None
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One iteration: `rollout_length` steps in each environment, then each stage in order."""
-
-    stages: tuple[FromReplay | FromRollout, ...]
-    num_envs: int = 1
-    rollout_length: int = 1
-    buffer_size: int = 0
-    # Stages that learn from replay wait for this many steps.
-    learning_starts: int = 0
-    # For this many steps the engine draws uniform actions and does not call `act`.
-    random_steps: int = 0
-    # Each observation is shown after those before it, so many in all, in one row of features.
-    history: int = 1
-    # An algorithm that tolerates a lagging policy learns from this many unrolls at a time. They are
-    # rollouts of any environments, which may step at their own pace. It has no `random_steps`.
-    unrolls: int = 0
-    # Whether Atari's rewards and lives are to be left as they are, whatever the run's options.
-    raw_games: bool = False
-    # Acting is a search, which needs the task's `planning`, and as much hardware as learning.
-    planner: bool = False
-    # The length of a run, unless the user gives one.
-    steps: int = DEFAULT_STEPS
-
-    @property
-    def sequences(self) -> FromSequences | None:
-        return next((stage for stage in self.stages if isinstance(stage, FromSequences)), None)
-
-    @property
-    def early(self) -> list[int]:
-        """The indices of the stages that are."""
-        return [i for i, x in enumerate(self.stages) if isinstance(x, FromReplay) and x.early]
-
-    @property
-    def on_policy(self) -> bool:
-        return any(isinstance(stage, FromRollout) for stage in self.stages)
-
-    @property
-    def uses_replay(self) -> bool:
-        return any(isinstance(stage, FromReplay) for stage in self.stages)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Algorithm(ABC):
-    """Settings, and pure functions of a state. The state is any pytree of arrays."""
+    """The base of every algorithm: a frozen dataclass of settings, with pure functions of a state.
+
+    A subclass defines `plan`, `init` and `act`, and the updates that its plan names. The state is
+    any pytree of arrays.
+    """
 
     action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "multi-discrete")
     needs_bounded_actions: ClassVar[bool] = False
     needs_dataset: ClassVar[bool] = False
+    # Whether `Task.planning` must hold the environment's reward function.
+    needs_reward_function: ClassVar[bool] = False
+    # "flat" is one float32 vector of features. "tree" is the observation's arrays in their own
+    # shapes and units, nested as the environment nests them.
+    observation_format: ClassVar[ObservationFormat] = "flat"
     # The metric that judges the fit on held-out episodes. Lower is better.
     validation_metric: ClassVar[str | None] = None
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
@@ -197,6 +102,10 @@ class Algorithm(ABC):
         An algorithm with memory clears it where `step.first` is set.
         """
 
+    def info_spaces(self, task: Task) -> Mapping[str, Space]:
+        """The keys of the environment's `info` that the algorithm reads, each with its space."""
+        return {}
+
     def policy(self, state: Any) -> Any:
         """The part of the state that `act` needs. Only this is saved as the policy."""
         return state
@@ -221,6 +130,22 @@ class Algorithm(ABC):
         """Log probabilities, up to a constant, of every choice of a discrete action."""
         raise InputError(f"{type(self).__name__} gives no probabilities of actions.")
 
-    def predictions(self, policy: Any, stored: Stored) -> Predictions:
-        """A plan with a `planner` has these."""
+    def predictions(self, policy: Any, stored: BufferContents) -> Predictions:
+        """The errors of a learned dynamics model on these steps."""
         raise InputError(f"{type(self).__name__} has no model to predict with.")
+
+
+def step_spec(algo: Algorithm, task: Task) -> StepSpec:
+    """What `algo` needs of each step of `task`, and the form in which it wants that."""
+    if algo.observation_format not in get_args(ObservationFormat):
+        raise InputError(
+            f"{type(algo).__name__}.observation_format is {algo.observation_format!r}. Use 'flat' "
+            "or 'tree'."
+        )
+    spec = StepSpec(
+        task.observations,
+        task.actions,
+        observation_format=algo.observation_format,
+        history=algo.plan().history,
+    )
+    return spec.with_info(algo.info_spaces(task))

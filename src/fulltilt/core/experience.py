@@ -1,14 +1,23 @@
-"""What an algorithm is shown. Observations are encoded, and actions are in its own units."""
+"""The records of experience that an algorithm is given.
+
+Observations are in its `observation_format`, and continuous actions are scaled to [-1, 1]. Read
+fields by name, since a release may add more at the end.
+"""
 
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
+from fulltilt.core.step_spec import Info
+
+# Flat features as one array, or arrays that are nested as the environment nests them.
+Observation = Any
+
 
 class TimeStep(NamedTuple):
     """What is known when an action is chosen, for each of several environments."""
 
-    observation: Any
+    observation: Observation
     # These two are zero at an episode's first step.
     last_action: Array
     last_reward: Float[Array, "*batch"]
@@ -16,6 +25,8 @@ class TimeStep(NamedTuple):
     env_index: Int[Array, "*batch"]
     # Steps of the run so far, over all environments, for schedules.
     elapsed: Float[Array, "*batch"]
+    # The declared keys of the `info` that came with the observation.
+    info: Info = None
 
 
 class Rollout(NamedTuple):
@@ -30,7 +41,8 @@ class Rollout(NamedTuple):
     terminated: Bool[Array, "time env"]
     truncated: Bool[Array, "time env"]
     # What each step led to, before any reset.
-    next_observation: Any
+    next_observation: Observation
+    next_info: Info = None
 
     def next_step(self) -> TimeStep:
         """What would be known after each step if its episode went on."""
@@ -39,6 +51,7 @@ class Rollout(NamedTuple):
             last_action=self.action,
             last_reward=self.reward,
             first=self.step.first & False,
+            info=self.next_info,
         )
 
 
@@ -56,48 +69,57 @@ class Sequences(NamedTuple):
 class Transitions(NamedTuple):
     """A sampled batch. The target of a row is `reward + discount * value(next_observation)`."""
 
-    observation: Any
+    observation: Observation
     action: Array
     # The discounted sum over the k steps that the row spans.
     reward: Float[Array, " batch"]
     # gamma ** k, or 0 if the last of those steps terminated.
     discount: Float[Array, " batch"]
-    next_observation: Any
-    # The rest is there only if the stage asks. An episode's last row has no next action.
+    next_observation: Observation
+    # The rest is None unless it was asked for. An episode's last row has no next action.
     next_action: Any = None
     has_next_action: Any = None
     # Discounted, to the end of the logged episode. It is -inf in rows that are not a dataset's.
     return_to_go: Any = None
-    # In proportion to the chance that the row had. It is None where sampling is uniform.
+    # In proportion to the probability with which the row was drawn.
     priority: Any = None
+    # The declared keys of the `info` that came with each of the two observations.
+    info: Info = None
+    next_info: Info = None
+    # What `act` returned beside the action.
+    extras: Any = None
 
 
-class Excerpts(NamedTuple):
+class EpisodeWindows(NamedTuple):
     """Consecutive steps, with leading axes (batch, step). Padding follows an episode's end."""
 
-    observation: Any
+    observation: Observation
     action: Array
     return_to_go: Float[Array, "batch step"]
     # Steps since the episode began.
     time: Int[Array, "batch step"]
     valid: Bool[Array, "batch step"]
+    info: Info = None
 
 
-class Stored(NamedTuple):
+class BufferContents(NamedTuple):
     """All of replay, with leading axes (row, environment). The oldest row is first."""
 
-    observation: Any
+    observation: Observation
     action: Array
-    next_observation: Any
+    next_observation: Observation
     ended: Bool[Array, "row env"]
-    # Those after so many are padding, so that the shapes never change.
+    # The rows after so many are padding, so that the shapes never change.
     rows: Int[Array, ""]
+    reward: Any = None
+    info: Info = None
+    next_info: Info = None
 
 
 class Predictions(NamedTuple):
-    """What a model makes of `Stored` steps, with the same leading axes."""
+    """What a model makes of `BufferContents` steps, with the same leading axes."""
 
-    # Squared, in units of the spread of what is predicted.
+    # Squared, in units of the standard deviation of what is predicted.
     error: Any
     # The same, with the history of the environment before it at that row.
     swapped_error: Any

@@ -1,7 +1,8 @@
-"""Showing an algorithm its last few observations while it acts. Replay rebuilds the same ones."""
+"""Frame stacking while an algorithm acts. Samplers rebuild the same stacks from replay."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
@@ -10,19 +11,32 @@ from fulltilt.core.experience import TimeStep
 
 
 def init_memory(algo: Algorithm, task: Task, count: int) -> Any:
-    own, earlier = algo.init_memory(task, count), algo.plan().history - 1
-    return (jnp.zeros((count, earlier * task.observations.size)), own) if earlier else own
+    """The algorithm's own memory, after the earlier frames if it stacks any."""
+    own, earlier, spec = algo.init_memory(task, count), algo.plan().history - 1, task.observations
+    if not earlier:
+        return own
+    if algo.observation_format == "tree":
+        return jax.tree.map(jnp.asarray, spec.join(spec.empty(count, earlier))), own
+    return jnp.zeros((count, earlier * spec.size)), own
 
 
 def act(
     algo: Algorithm, policy: Any, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
 ) -> tuple[Array, Any, Any]:
-    """An episode's first observation stands in for those before it."""
+    """`algo.act` on a stack. An episode's first observation stands in for those before it."""
     count = algo.plan().history - 1
     if not count:
         return algo.act(policy, memory, step, key, explore)
     (earlier, own), latest = memory, step.observation
-    earlier = jnp.where(step.first[:, None], jnp.concatenate([latest] * count, axis=1), earlier)
-    shown = jnp.concatenate([earlier, latest], axis=1)
-    action, own, extras = algo.act(policy, own, step._replace(observation=shown), key, explore)
-    return action, (shown[:, latest.shape[1] :], own), extras
+    if algo.observation_format == "tree":
+        latest = jax.tree.map(lambda frame: frame[:, None], latest)
+
+    def stacked(frames: Array, frame: Array) -> Array:
+        first = step.first.reshape(-1, *[1] * (frame.ndim - 1))
+        frames = jnp.where(first, jnp.concatenate([frame] * count, axis=1), frames)
+        return jnp.concatenate([frames, frame], axis=1)
+
+    stack = jax.tree.map(stacked, earlier, latest)
+    action, own, extras = algo.act(policy, own, step._replace(observation=stack), key, explore)
+    earlier = jax.tree.map(lambda frames, frame: frames[:, frame.shape[1] :], stack, latest)
+    return action, (earlier, own), extras

@@ -48,6 +48,9 @@ class Dataset:
     reading: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Signs that the log was not read as it was meant. Training and `inspect` show them.
     warnings: tuple[str, ...] = ()
+    # For each key of `info` that was kept: what came with the observation, and with the next one.
+    infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    next_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_arrays(

@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import frame_stack
-from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Predictions, Stored, TimeStep
+from fulltilt.core.experience import BufferContents, Predictions, TimeStep
 from fulltilt.core.spaces import Parts
 from fulltilt.deploy import inputs
 from fulltilt.system import forks, trees
@@ -31,7 +31,9 @@ class _Weights(NamedTuple):
 
 
 class Policy:
-    """Acts in float32, and on the CPU unless it plans. A `window` has axes (batch, step).
+    """A trained policy. It acts in float32, and on the CPU unless acting is expensive.
+
+    A `window` of observations has leading axes (batch, history).
 
     It can be copied and pickled. The copy holds only the settings and the NumPy arrays, and starts
     JAX at its first use.
@@ -47,7 +49,8 @@ class Policy:
 
     def __setstate__(self, state: tuple[Algorithm, Task, Arrays]) -> None:
         self.algo, self.task, self.arrays = state
-        self.history = self.algo.plan().history
+        self.spec = step_spec(self.algo, self.task)
+        self.history = self.spec.history
         self._programs: dict[str, Callable] = {}
 
     def with_arrays(self, arrays: Arrays) -> Self:
@@ -94,7 +97,7 @@ class Policy:
         weights = self.weights
         return self._for_any_batch(self._values, self._weights.critic or weights, window, action)
 
-    def predictions(self, stored: Stored) -> Predictions:
+    def predictions(self, stored: BufferContents) -> Predictions:
         return jax.device_get(self.compiled(self._predictions)(self.weights, stored))
 
     def actions(self, window: Parts) -> np.ndarray:
@@ -122,7 +125,7 @@ class Policy:
 
     def decide(self, weights: list[Array], window: Parts) -> Array:
         """The pure function behind `actions`."""
-        features, count = self.task.observations.encode_history(window), window[0].shape[0]
+        features, count = self.spec.decode_stack(window), window[0].shape[0]
         like = self.task.actions.empty(1)
         last_action = jnp.zeros((count, *like.shape[1:]), like.dtype)
         step = self._step(features, last_action, jnp.zeros(count), jnp.ones(count, bool))
@@ -151,7 +154,7 @@ class Policy:
         self, weights: list[Array], memory: Any, seen: tuple, draw: Array, explore: bool
     ) -> Any:
         """The pure function behind `Actor`: the next actions, and the next memory."""
-        step = self._step(self.task.observations.encode(seen[0]), *seen[1:])
+        step = self._step(self.spec.decode(seen[0]), *seen[1:])
         key: PRNGKeyArray = jax.random.wrap_key_data(draw, impl="threefry2x32")
         return frame_stack.act(self.algo, self.tree(0, weights), memory, step, key, explore)[:2]
 
@@ -177,15 +180,15 @@ class Policy:
         return jax.lax.map(one, (only, memory, seen))
 
     def _logits(self, weights: list[Array], window: Parts) -> Array:
-        features = self.task.observations.encode_history(window)
+        features = self.spec.decode_stack(window)
         return self.algo.logits(self.tree(0, weights), features)
 
     def _values(self, weights: list[Array], window: Parts, action: Array) -> Array:
-        features = self.task.observations.encode_history(window)
+        features = self.spec.decode_stack(window)
         has_critic = bool(jax.tree.leaves(self._shapes[1]))
         return self.algo.q_values(self.tree(int(has_critic), weights), features, action)
 
-    def _predictions(self, weights: list[Array], stored: Stored) -> Predictions:
+    def _predictions(self, weights: list[Array], stored: BufferContents) -> Predictions:
         return self.algo.predictions(self.tree(0, weights), stored)
 
     def _step(self, features: Array, last_action: Array, reward: Array, first: Array) -> TimeStep:
@@ -212,7 +215,7 @@ class Policy:
 
     @functools.cached_property
     def _weights(self) -> _Weights:
-        device = jax.devices(None if self.task.planning else "cpu")[0]
+        device = jax.devices(None if self.algo.plan().expensive_acting else "cpu")[0]
         return _Weights._make(
             jax.device_put(jax.tree.leaves(trees.from_arrays(shapes, self.arrays, prefix)), device)
             for shapes, prefix in zip(self._shapes, ("", CRITIC), strict=True)

@@ -86,7 +86,7 @@ def _of_learner(program: Program | None, platform: str) -> tuple[str, str]:
     if program is None:
         return "learner", "The updates take the longest."
     stage = program.schedule.busiest
-    each = flops.of_stage(program, program.schedule.plan.stages.index(stage))
+    each = flops.of_stage(program, program.schedule.stages.index(stage))
     each /= stage.gradient_steps
     size = f"{each / 1e6:,.1f} million operations on {program.schedule.rows(stage):,} rows"
     if each < _TINY.get(platform, _TINY["gpu"]):
@@ -101,14 +101,14 @@ def _of_inference(program: Program | None) -> tuple[str, str]:
     if program is None:
         return "inference", "Choosing actions takes the longest."
     plan = program.schedule.plan
-    if not plan.planner and policy_runner.is_light(program, 4 * plan.num_envs):
+    if not plan.expensive_acting and policy_runner.is_light(program, 4 * plan.num_envs):
         return "frequent inference", (
             f"Actions are chosen {plan.num_envs} at a time, so the fixed cost of a call sets the "
             "pace."
         )
     each = flops.of_acting(program) / plan.num_envs
     return "heavy inference", (
-        f"{'Planning' if plan.planner else 'Choosing actions'} sets the pace, at "
+        f"{'Planning' if plan.expensive_acting else 'Choosing actions'} sets the pace, at "
         f"{each / 1e6:,.1f} million operations for each action."
     )
 

@@ -44,13 +44,15 @@ class Reduction:
         rate, steps = _USUAL_SHARE * peak, program.schedule.steps_per_iteration
         if plan.uses_replay:
             # This comes first, since a buffer must hold the warm-up.
-            caps["learning_starts"] = max(_WARM_UP_STEPS, 2 * steps * bool(plan.sequences))
+            caps["learning_starts"] = max(
+                _WARM_UP_STEPS, 2 * steps * plan.replay_samplers[0].reads_sequences
+            )
             compress = host_frames.is_chosen(options.compress, plan, task.observations)
             size = memory_budget.replay_bytes(dataclasses.replace(program, compress=compress))
             if size > _REPLAY_BYTES:
                 caps["buffer_size"] = max(plan.buffer_size * _REPLAY_BYTES // size, 4 * steps)
         seconds = steps * step_seconds + plan.rollout_length * flops.of_acting(program) / rate
-        if plan.planner:
+        if plan.expensive_acting:
             updates = _ITERATION_SECONDS * rate / flops.of_stage(program, 0)
             caps["updates_per_iteration"] = max(1, min(int(updates), 300))
         elif plan.on_policy and not plan.unrolls:

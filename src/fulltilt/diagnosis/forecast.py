@@ -45,7 +45,7 @@ def seconds(trial: Trial, evaluating: Evaluating | None, disk_rate: float) -> di
         total["learner"], total["replay"] = total["learner"] - drawing, total["replay"] + drawing
     for name in _ACTING:
         total[name] += split[name] * warming / tried_steps
-    if schedule.plan.planner:
+    if schedule.plan.expensive_acting:
         # It acts at random until its first fit.
         total["inference"] *= 1 - 1 / iterations
     for name in (*PHASES, "overhead"):
@@ -92,13 +92,13 @@ def _filled_bytes(trial: Trial) -> int:
 
 def _rows(schedule: Schedule, iterations: int) -> int:
     """That are learned from in the first `iterations`."""
-    return sum(schedule.updates_by(x, iterations) * schedule.rows(x) for x in schedule.plan.stages)
+    return sum(schedule.updates_by(x, iterations) * schedule.rows(x) for x in schedule.stages)
 
 
 def _split(trial: Trial) -> dict[str, float]:
     """A fused block is one call, which the clock gives to the learner, or else to a planner."""
     found, count = dict(trial.steady.seconds), trial.steady.last - trial.steady.first
-    whole = "inference" if trial.tried.plan.planner else "learner"
+    whole = "inference" if trial.tried.plan.expensive_acting else "learner"
     if alone := count * sum(trial.fused_parts.values()):
         scale = min(1, found[whole] / alone)
         found[whole] -= scale * alone

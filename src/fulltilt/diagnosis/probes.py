@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.core.algorithm import FromAll, FromReplay
 from fulltilt.deploy.actor import Actor
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop
@@ -65,7 +64,7 @@ def fused_parts(loop: FusedLoop) -> dict[str, float]:
 
         stepping = _in_a_loop(loop.device, step, world.envs, world.seen.last_action)
         parts["environment"] = plan.rollout_length * stepping
-        if not plan.planner:
+        if not plan.expensive_acting:
             rollout = timings.zeros(program.rollout_shapes(plan.rollout_length, plan.num_envs))
             acting = learner._replace(replay=None, data=None)
             both = _in_a_loop(loop.device, collect, (world, rollout), acting)
@@ -76,30 +75,30 @@ def fused_parts(loop: FusedLoop) -> dict[str, float]:
 def sampling(loop: Loop) -> float:
     """The seconds in an iteration of drawing batches, where the learner's own block does that."""
     program, total = loop.program, 0.0
-    rings = (loop.learner.replay, loop.learner.data)
-    if program.compress or all(ring is None for ring in rings):
+    buffers = (loop.learner.replay, loop.learner.data)
+    if program.compress or all(buffer is None for buffer in buffers):
         return total
-    for index, stage in enumerate(program.schedule.plan.stages):
-        if isinstance(stage, FromReplay) and not isinstance(stage, FromAll):
+    for index, stage in enumerate(program.schedule.stages):
+        if stage.sampler.draws_batches:
 
-            def sample(_: Any, rings: Any, counter: Array, index: int = index) -> Any:
-                return program.sample(index, rings[0], rings[1], np.uint32(0), counter)[0]
+            def sample(_: Any, buffers: Any, counter: Array, index: int = index) -> Any:
+                return program.sample(index, buffers[0], buffers[1], np.uint32(0), counter)[0]
 
-            batch = timings.zeros(jax.eval_shape(sample, None, rings, jnp.int32(0)))
-            seconds = _in_a_loop(loop.device, sample, batch, rings)
-            total += float(program.schedule.rate(stage)) * seconds
+            batch = timings.zeros(jax.eval_shape(sample, None, buffers, jnp.int32(0)))
+            seconds = _in_a_loop(loop.device, sample, batch, buffers)
+            total += float(program.schedule.rate(stage) / stage.every) * seconds
     return total
 
 
 def updating(loop: Loop) -> float:
     """The seconds in an iteration of updates on given batches, or 0 if not all are from replay."""
     program, total = loop.program, 0.0
-    for index, stage in enumerate(program.schedule.plan.stages):
-        if not isinstance(stage, FromReplay) or isinstance(stage, FromAll):
+    for index, stage in enumerate(program.schedule.stages):
+        if not stage.sampler.draws_batches:
             return 0.0
         state = loop.learner.state
         seconds = timings.of_update(loop.device, program, index, state, timings.typical)
-        total += float(program.schedule.rate(stage)) * seconds
+        total += float(program.schedule.rate(stage) / stage.every) * seconds
     return total
 
 

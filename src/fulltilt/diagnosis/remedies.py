@@ -122,7 +122,7 @@ def _changing(phase: str, config: Config, cause: Cause) -> Iterator[Changes]:
 
     narrower = {"hidden": tuple(max(1, width // 2) for width in algo.get("hidden", ()))}
     online = config.loop != "dataset"
-    if plan.planner:
+    if plan.expensive_acting:
         if phase == "inference":
             yield from (scaled(candidates=0.5), scaled(horizon=0.5), narrower)
         elif phase == "learner":
@@ -146,5 +146,5 @@ def _changing(phase: str, config: Config, cause: Cause) -> Iterator[Changes]:
         yield (scaled(updates_per_step=0.5) or scaled(epochs=0.5)) if online else {}
         yield scaled(batch_size=0.5) if cause.name != "tiny updates" else {}
         yield narrower if cause.name == "large network" else {}
-    if config.loop == "stepped" and not (options.lag or plan.on_policy or plan.planner):
+    if config.loop == "stepped" and not (options.lag or plan.on_policy or plan.expensive_acting):
         yield {"lag": DEFAULT_LAG}

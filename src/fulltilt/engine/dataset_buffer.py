@@ -1,6 +1,5 @@
-"""A dataset as the engine reads it: a full ring on the host, and batches drawn from that."""
+"""A dataset as the engine reads it: a full replay buffer on the host, and batches from that."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,75 +7,100 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.core.algorithm import FromEpisodes, FromReplay
-from fulltilt.data import episodes
+from fulltilt.core.errors import InputError
+from fulltilt.core.step_spec import Info, Steps, StepSpec
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine.program import Program
 from fulltilt.engine.rng import sampling_key
-from fulltilt.maths.returns import returns_to_go
-from fulltilt.replay import sampling
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend, trees
 
 _CHUNK_BYTES, _CHUNK_UPDATES = 32_000_000, 64
 
 
-def ring_of(data: Dataset, program: Program) -> Ring:
+def buffer_of(data: Dataset, program: Program) -> ReplayBuffer:
     """Observations are not copied, so those on disk stay there."""
-    split, ended = data.observation_spec.split, data._ended
-    rows = Rows(
-        split(data.observations),
-        program.task.actions.from_env(data.actions),
-        data.rewards,
-        data.terminations,
-        data.truncations,
-        split(data.next_observations),
+    split, spec = data.observation_spec.split, program.env_spec
+    steps = Steps(
+        observation=split(data.observations),
+        action=spec.actions.from_env(data.actions),
+        reward=data.rewards,
+        terminated=data.terminations,
+        truncated=data.truncations,
+        next_observation=split(data.next_observations),
+        info=_declared(spec, data.infos),
+        next_info=_declared(spec, data.next_infos),
     )
-    for stage in _stages(program):
-        if stage.return_to_go:
-            returns = jax.jit(functools.partial(returns_to_go, gamma=stage.gamma))
-            rows = rows._replace(return_to_go=np.asarray(returns(data.rewards, ended)))
-        if isinstance(stage, FromEpisodes):
-            rows = rows._replace(time=episodes.times(ended).astype(np.int32))
-    counters: Any = (np.int32(0), np.int32(len(data)))
-    return Ring(jax.tree.map(lambda column: column[:, None], rows), *counters)
+    for sampler in program.schedule.plan.replay_samplers:
+        steps = sampler.with_dataset_columns(steps)
+    head: Any = np.int32(0)
+    filled: Any = np.int32(len(data))
+    return ReplayBuffer(jax.tree.map(lambda column: column[:, None], steps), head, filled)
 
 
-def _stages(program: Program) -> list[FromReplay]:
-    return [stage for stage in program.schedule.plan.stages if isinstance(stage, FromReplay)]
+def _declared(spec: StepSpec, logged: dict[str, np.ndarray]) -> Info:
+    """The columns of the `info` keys that the algorithm declares, in their declared dtypes."""
+    info = {}
+    for part in spec.info:
+        if part.key not in logged:
+            raise InputError(
+                f"The algorithm declares {part.name}, and the dataset has "
+                f"{', '.join(map(repr, logged)) or 'no info'}. Give the key to "
+                "Dataset.from_arrays, in infos and next_infos."
+            )
+        column = logged[part.key]
+        if column.shape[1:] != part.shape or not (
+            part.valid(column).all() and part.survives_cast(column)
+        ):
+            raise InputError(
+                f"The algorithm declares a {part}, and the dataset's, of shape "
+                f"{column.shape[1:]}, is not in that space. Correct the data or info_spaces."
+            )
+        info[part.key] = column.astype(part.dtype, copy=False)
+    return info or None
 
 
-class Chunks:
+class BatchChunks:
     """The batches of `length` consecutive iterations, gathered on the host."""
 
-    def __init__(self, program: Program, ring: Ring, most: int = _CHUNK_UPDATES) -> None:
-        self._program, self._rows, self._stages = program, ring.rows, _stages(program)
-        one = jax.eval_shape(lambda x: self._gather(x.rows, self._one(x, np.uint32(0), 0)), ring)
+    def __init__(self, program: Program, buffer: ReplayBuffer, most: int = _CHUNK_UPDATES) -> None:
+        self._spec, self._rows = program.spec, buffer.rows
+        self._samplers = program.schedule.plan.replay_samplers
+        one = jax.eval_shape(
+            lambda x: self._gather(x.rows, self._select(x, np.uint32(0), 0)), buffer
+        )
         self.length = max(1, min(most, _CHUNK_BYTES // trees.size_in_bytes(one)))
         self.shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self.length, *x.shape), x.dtype), one
         )
-        device, rows = backend.cpu(1, "sampling"), ring.rows
-        light = Rows((), None, rows.reward, rows.terminated, rows.truncated, ())
-        self._light = backend.place(ring._replace(rows=light), device)
-        self._pick = backend.compile_for(
-            device, self._picks, self._light, np.uint32(0), np.int32(0)
+        # Selecting runs under JAX, which is given the small columns alone.
+        small = buffer.rows._replace(
+            observation=(), action=None, next_observation=(), return_to_go=None, time=None
+        )
+        device = backend.cpu(1, "sampling")
+        self._small = backend.place(buffer._replace(rows=small), device)
+        self._compiled = backend.compile_for(
+            device, self._select_chunk, self._small, np.uint32(0), np.int32(0)
         )
 
     def __call__(self, seed: int, number: int) -> list[Any]:
-        picks = self._pick(self._light, np.uint32(seed), np.int32(number * self.length))
-        return self._gather(self._rows, jax.device_get(picks))
+        """For each stage, its batches of the chunk with this number."""
+        selections = self._compiled(self._small, np.uint32(seed), np.int32(number * self.length))
+        return self._gather(self._rows, jax.device_get(selections))
 
-    def _gather(self, rows: Rows, picks: list[sampling.Picks]) -> list[Any]:
-        return [sampling.gather(rows, *pair) for pair in zip(picks, self._stages, strict=True)]
+    def _gather(self, steps: Steps, selections: list[Any]) -> list[Any]:
+        pairs = zip(self._samplers, selections, strict=True)
+        return [sampler.gather(steps, selection) for sampler, selection in pairs]
 
-    def _picks(self, ring: Ring, seed: Array, first: Array) -> list[sampling.Picks]:
-        return jax.lax.map(lambda i: self._one(ring, seed, i), first + jnp.arange(self.length))
+    def _select_chunk(self, buffer: ReplayBuffer, seed: Array, first: Array) -> list[Any]:
+        iterations = first + jnp.arange(self.length)
+        return jax.lax.map(lambda iteration: self._select(buffer, seed, iteration), iterations)
 
-    def _one(self, ring: Ring, seed: Any, iteration: Any) -> list[sampling.Picks]:
-        """What each stage would sample from the dataset if that were on the device."""
-        history = self._program.schedule.plan.history
-        return [
-            sampling.pick(ring, x, history, x.batch_size, sampling_key(seed, index, iteration))
-            for index, x in enumerate(self._stages)
-        ]
+    def _select(self, buffer: ReplayBuffer, seed: Any, iteration: Any) -> list[Any]:
+        """What each stage would select if the dataset were on the device."""
+        selections = []
+        for index, sampler in enumerate(self._samplers):
+            assert sampler.batch_size is not None
+            key = sampling_key(seed, index, iteration)
+            selections.append(sampler.select(buffer, self._spec, sampler.batch_size, key)[0])
+        return selections

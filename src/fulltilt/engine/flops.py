@@ -13,14 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from fulltilt.core.algorithm import FromAll
 from fulltilt.engine.program import Program
 from fulltilt.kernels.operation import PRIMITIVE_NAME
 from fulltilt.system import jax_internals
 
 
 def of_stage(program: Program, index: int) -> float:
-    """In one call. A stage that is given all of replay counts as one of its gradient steps."""
+    """In one call. A stage with `gradient_steps_for` counts as one of its gradient steps."""
     step = functools.partial(program.step, index, seed=np.uint32(0), counter=0)
     return count(step, program.state_shapes, program.batch_shapes(index))
 
@@ -28,8 +27,8 @@ def of_stage(program: Program, index: int) -> float:
 def of_learning(program: Program, iterations: int) -> float:
     """In so many iterations from the start of a run."""
     schedule, total = program.schedule, 0.0
-    for index, stage in enumerate(schedule.plan.stages):
-        times = schedule.updates_by if isinstance(stage, FromAll) else schedule.calls_by
+    for index, stage in enumerate(schedule.stages):
+        times = schedule.updates_by if stage.gradient_steps_for else schedule.calls_by
         total += times(stage, iterations) * of_stage(program, index)
     return total
 
@@ -44,8 +43,8 @@ def of_acting(program: Program) -> float:
 def of_run(program: Program, steps: int) -> float:
     schedule = program.schedule
     iterations = schedule.iterations_for(steps)
-    # A planner acts at random until its first fit.
-    acted = (iterations - schedule.plan.planner) * schedule.steps_per_iteration
+    # A search has nothing to search with before the first update, and is skipped until then.
+    acted = (iterations - schedule.plan.expensive_acting) * schedule.steps_per_iteration
     acted = 0 if schedule.offline else max(0, acted - schedule.plan.random_steps)
     return of_learning(program, iterations) + (
         acted and of_acting(program) * acted / schedule.plan.num_envs

@@ -1,10 +1,10 @@
-"""An algorithm's plan as pure functions that every loop compiles: acting, and one iteration."""
+"""An algorithm's plan as the pure functions that every loop compiles: acting, and one iteration."""
 
 import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,33 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from fulltilt.core import frame_stack
-from fulltilt.core.algorithm import (
-    BELLMAN_SCALE,
-    PRIORITY,
-    Algorithm,
-    FromAll,
-    FromEpisodes,
-    FromReplay,
-    FromRollout,
-    FromSequences,
-    Metrics,
-    Task,
-)
+from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.plan import BELLMAN_SCALE, PRIORITY, Metrics
 from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.core.spaces import Parts
-from fulltilt.engine.encoding import encoded
+from fulltilt.core.step_spec import Steps, StepSpec
 from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
 from fulltilt.nets import products
-from fulltilt.replay import sampling, sequences
-from fulltilt.replay.ring import Ring, Rows
-from fulltilt.replay.sequences import SequenceRing, Unrolls
+from fulltilt.replay.buffer import ReplayBuffer
+from fulltilt.samplers.base import Sampler
 from fulltilt.system import sharding, trees
 
 
@@ -52,20 +41,24 @@ class Totals(NamedTuple):
         return Totals(jax.tree.map(jnp.add, self.sums, metrics), self.calls + 1)
 
 
-class Learner(NamedTuple):
+class LearnerState(NamedTuple):
+    """All that learning changes. The field names are part of the checkpoint format."""
+
+    # The algorithm's own state.
     state: Any
-    # A `Ring` or a `SequenceRing`, if replay is on the device.
+    # The buffer that the plan's samplers read, if replay is on the device.
     replay: Any
     totals: tuple[Totals, ...]
     iteration: Array
     seed: Array
     # A dataset that lives on the device.
-    data: Ring | None = None
+    data: ReplayBuffer | None = None
 
 
-class Seen(NamedTuple):
+class Observed(NamedTuple):
     """The part of a `TimeStep` that comes from the environments."""
 
+    # With the declared `info` at its end, as `StepSpec.parts` orders them.
     observation: Parts
     last_action: Any
     last_reward: Any
@@ -74,11 +67,17 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """The train step of one algorithm on one task.
+
+    The rollouts that it takes are as collectors give them: each observation is the `Parts` that
+    the environment reported.
+    """
+
     algo: Algorithm
     task: Task
     schedule: Schedule
     precision: str
-    # The share of each batch that comes from a dataset, where there is replay too.
+    # The fraction of each batch that comes from a dataset, where there is replay too.
     offline_share: float = 0.0
     # Whether replay is compressed on the host, and so is not the learner's.
     compress: bool = False
@@ -86,8 +85,21 @@ class Program:
     mesh: Mesh | None = None
     kernels: Native | None = None
 
-    def init(self, seed: Array) -> Learner:
-        """The caller supplies any dataset."""
+    @functools.cached_property
+    def env_spec(self) -> StepSpec:
+        """What environments must give. Unlike `spec`, this needs no tracing."""
+        return step_spec(self.algo, self.task)
+
+    @functools.cached_property
+    def spec(self) -> StepSpec:
+        """`env_spec`, with the extras of `act` if replay keeps those."""
+        if not any(sampler.extras for sampler in self.schedule.plan.replay_samplers):
+            return self.env_spec
+        extras = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), self._row.extras)
+        return dataclasses.replace(self.env_spec, extras=extras)
+
+    def init(self, seed: Array) -> LearnerState:
+        """The first state. The caller supplies any dataset."""
         state = self.algo.init(key_for(seed, Stream.INIT), self.task)
         # Python numbers are weakly typed, which their successors in a loop would not be.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
@@ -97,47 +109,31 @@ class Program:
         totals = tuple(
             Totals(dict.fromkeys(names, jnp.zeros(())), jnp.int32(0)) for names in self.metric_names
         )
-        return Learner(state, replay, totals, jnp.int32(0), seed)
+        return LearnerState(state, replay, totals, jnp.int32(0), seed)
 
-    def rows(self, *leading: int) -> Rows:
-        return Rows.like(self.task.observations, self.task.actions, *leading)
-
-    def replay_rows(self) -> Any:
-        """The shapes of all the rows that replay holds."""
-        plan = self.schedule.plan
-        if not plan.sequences:
-            return self.rows(plan.buffer_size // plan.num_envs, plan.num_envs)
-        return Unrolls.of(self.rollout_shapes(sequences.column_length(plan), plan.num_envs)).steps()
-
-    def to_store(self, rollout: Rollout) -> Any:
-        """What replay is given of a rollout."""
-        return (Unrolls if self.schedule.plan.sequences else Rows).of(rollout)
-
-    def empty_replay(self, shapes: Any) -> Any:
-        if stage := self.schedule.plan.sequences:
-            return SequenceRing.empty(shapes, self.init_memory(), stage)
-        asked = any(getattr(stage, "prioritised", False) for stage in self.schedule.plan.stages)
-        return Ring.empty(shapes, prioritised=asked and not self.offline_share)
+    # Acting
 
     def init_memory(self) -> Any:
         return frame_stack.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
 
-    def time_step(self, seen: Seen, tick: Any) -> TimeStep:
+    def time_step(self, observed: Observed, tick: ArrayLike) -> TimeStep:
         """For every environment. `tick` counts the steps of one."""
-        envs, shape = self.schedule.plan.num_envs, seen.first.shape
+        envs, shape = self.schedule.plan.num_envs, observed.first.shape
         elapsed = jnp.asarray(tick, jnp.float32) * envs
-        index, elapsed = (jnp.broadcast_to(x, shape) for x in (jnp.arange(envs), elapsed))
         return TimeStep(
-            seen.observation, seen.last_action, seen.last_reward, seen.first, index, elapsed
+            **observed._asdict(),
+            env_index=jnp.broadcast_to(jnp.arange(envs), shape),
+            elapsed=jnp.broadcast_to(elapsed, shape),
         )
 
     def act(
-        self, policy: Any, memory: Any, seen: Seen | TimeStep, tick: Array, key: PRNGKeyArray
+        self, policy: Any, memory: Any, given: Observed | TimeStep, tick: Array, key: PRNGKeyArray
     ) -> tuple[Array, Any, Any]:
-        """Explore: at random while warming up, then as the algorithm does."""
-        step = seen if isinstance(seen, TimeStep) else self.time_step(seen, tick)
-        step = step._replace(observation=self.task.observations.encode(step.observation))
-        plan, like = self.schedule.plan, self.task.actions.empty(len(seen.first))
+        """Explores: at random while warming up, then as the algorithm does."""
+        step = given if isinstance(given, TimeStep) else self.time_step(given, tick)
+        observation, info = self.env_spec.separate(step.observation)
+        step = step._replace(observation=self.env_spec.decode(observation), info=info)
+        plan, like = self.schedule.plan, self.task.actions.empty(len(step.first))
 
         def chosen() -> tuple[Array, Any, Any]:
             with self._as_acting():
@@ -155,51 +151,87 @@ class Program:
 
         if not plan.random_steps:
             return chosen()
-        random_ticks = min(-(-plan.random_steps // plan.num_envs), LARGEST_COUNT)
+        random_ticks = min(math.ceil(plan.random_steps / plan.num_envs), LARGEST_COUNT)
         return jax.lax.cond(tick < random_ticks, random, chosen)
 
-    def learn(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
-        """One iteration. Each stage has its one of `batches`, if those are given."""
+    # Replay
+
+    @property
+    def replay_sampler(self) -> Sampler:
+        """The sampler that lays replay out."""
+        return self.schedule.plan.replay_samplers[0]
+
+    def replay_rows(self) -> Any:
+        """The shapes of all the rows that replay holds."""
+        plan = self.schedule.plan
+        steps_per_env = plan.buffer_size // plan.num_envs
+        return self.replay_sampler.buffer_rows(self.spec, steps_per_env, plan.num_envs)
+
+    def empty_replay(self, rows: Any) -> Any:
+        asked = any(sampler.prioritised for sampler in self.schedule.plan.replay_samplers)
+        prioritised = asked and not self.offline_share
+        return self.replay_sampler.empty_buffer(rows, self.init_memory(), prioritised)
+
+    def to_store(self, rollout: Rollout) -> Any:
+        """What replay is given of a rollout."""
+        return self.replay_sampler.to_store(self.with_info(rollout), self.spec)
+
+    def with_info(self, rollout: Rollout) -> Rollout:
+        """Moves the declared `info` out of a collector's observations, into its own fields."""
+        observation, info = self.spec.separate(rollout.step.observation)
+        next_observation, next_info = self.spec.separate(rollout.next_observation)
+        step = rollout.step._replace(observation=observation, info=info)
+        return rollout._replace(step=step, next_observation=next_observation, next_info=next_info)
+
+    def sample(
+        self, index: int, replay: Any, data: ReplayBuffer | None, seed: Any, counter: Any
+    ) -> tuple[Any, Any]:
+        """A stage's batch from replay, a dataset or both, and the slots that it came from."""
+        sampler, key = self.schedule.stages[index].sampler, sampling_key(seed, index, counter)
+        assert sampler.batch_size is not None
+        if replay is None or data is None:
+            return sampler.sample(replay or data, self.spec, sampler.batch_size, key)
+        offline_size = math.ceil(self.offline_share * sampler.batch_size)
+        offline_key, online_key = jax.random.split(key)
+        offline = sampler.sample(data, self.spec, offline_size, offline_key)
+        online = sampler.sample(replay, self.spec, sampler.batch_size - offline_size, online_key)
+        return jax.tree.map(lambda *halves: jnp.concatenate(halves), offline, online)
+
+    # Learning
+
+    def learn(
+        self, learner: LearnerState, rollout: Rollout | None, batches: Sequence[Any] | None = None
+    ) -> LearnerState:
+        """One iteration. `batches` has one for each stage, where the host has drawn them."""
         return self.learn_from(self.learn_early(learner, batches), rollout, batches)
 
-    def learn_early(self, learner: Learner, batches: Any = None) -> Learner:
+    def learn_early(
+        self, learner: LearnerState, batches: Sequence[Any] | None = None
+    ) -> LearnerState:
+        """Runs the stages that need not wait for the rollout."""
         for index in self.schedule.plan.early:
-            learner = self._run_stage(index, learner, batches and batches[index])
+            learner = self._run_stage(index, learner, batches[index] if batches else None)
         return learner
 
-    def learn_from(self, learner: Learner, rollout: Rollout | None, batches: Any = None) -> Learner:
-        """Store the rollout, and run the stages that are not early."""
+    def learn_from(
+        self, learner: LearnerState, rollout: Rollout | None, batches: Sequence[Any] | None = None
+    ) -> LearnerState:
+        """Stores the rollout, and runs the stages that are not early."""
         if learner.replay is not None and rollout is not None:
-            replay = learner.replay.add(self.to_store(rollout), self.schedule.plan.sequences)
+            replay = self.replay_sampler.add(learner.replay, self.to_store(rollout))
             learner = learner._replace(replay=replay)
-        for index, stage in enumerate(self.schedule.plan.stages):
-            if index not in self.schedule.plan.early:
-                given = batches and batches[index] if isinstance(stage, FromReplay) else rollout
-                learner = self._run_stage(index, learner, given)
+        for index, stage in enumerate(self.schedule.stages):
+            if stage.sampler.on_policy:
+                assert rollout is not None
+                learner = self._run_stage(index, learner, self.with_info(rollout))
+            elif not stage.early:
+                learner = self._run_stage(index, learner, batches[index] if batches else None)
         return learner._replace(iteration=learner.iteration + 1)
-
-    def sample(self, index: int, replay: Any, data: Any, seed: Any, counter: Any) -> Any:
-        """A stage's batch from replay, a dataset or both, and the slots that it came from."""
-        stage: Any = self.schedule.plan.stages[index]
-        key = sampling_key(seed, index, counter)
-
-        def draw(ring: Ring, size: int, key: Array) -> tuple[Any, Array]:
-            return sampling.sample(ring, stage, self.schedule.plan.history, size, key)
-
-        if isinstance(replay, SequenceRing):
-            return replay.sample(stage, key)
-        if isinstance(stage, FromAll):
-            return replay.stored(), None
-        if replay is None or data is None:
-            return draw(replay or data, stage.batch_size, key)
-        logged = math.ceil(self.offline_share * stage.batch_size)
-        both = map(draw, (data, replay), (logged, stage.batch_size - logged), jax.random.split(key))
-        return jax.tree.map(lambda *halves: jnp.concatenate(halves), *both)
 
     def step(
         self, index: int, state: Any, batch: Any, seed: Any, counter: Any
     ) -> tuple[Any, Metrics, Array | None]:
-        """One call of a stage, on observations as they are stored. Last come any new priorities."""
+        """One call of a stage: the next state, the metrics to log, and any new priorities."""
         state, metrics = self.update(index, state, batch, seed, counter)
         logged = {k: v for k, v in metrics.items() if k not in (PRIORITY, BELLMAN_SCALE)}
         return state, logged, metrics.get(PRIORITY)
@@ -207,11 +239,41 @@ class Program:
     def update(
         self, index: int, state: Any, batch: Any, seed: Any, counter: Any
     ) -> tuple[Any, Metrics]:
-        """Like `step`, but with every metric that the stage returns."""
-        stage = self.schedule.plan.stages[index]
+        """Decodes a batch and calls the stage's update, which gives all of its metrics."""
+        stage = self.schedule.stages[index]
         with self._as_learning():
-            batch = encoded(self.task.observations, stage, batch)
+            batch = stage.sampler.decode(batch, self.spec)
             return stage.update(state, batch, update_key(seed, index, counter))
+
+    def _run_stage(self, index: int, learner: LearnerState, given: Any) -> LearnerState:
+        """Makes the calls that are due in this iteration, on the `given` batch or on drawn ones."""
+        stage, replay, seed = self.schedule.stages[index], learner.replay, learner.seed
+
+        def call(counter: Array, carried: Any) -> Any:
+            state, totals, priorities = carried
+            batch, slots = given, None
+            if given is None:
+                buffer = replay and replay._replace(priorities=priorities)
+                batch, slots = self.sample(index, buffer, learner.data, seed, counter)
+            state, metrics, new_priorities = self.step(index, state, batch, seed, counter)
+            if priorities and new_priorities is not None:
+                priorities = priorities.set(slots, new_priorities)
+            return state, totals.add(metrics), priorities
+
+        carried = (learner.state, learner.totals[index], replay and replay.priorities)
+        done, due = (self.schedule.calls_by(stage, learner.iteration + i) for i in range(2))
+        if not self.schedule.runs_once_per_iteration(stage):
+            carried = jax.lax.fori_loop(done, due, call, carried)
+        elif stage.always_runs:
+            carried = call(learner.iteration, carried)
+        else:
+            carried = jax.lax.fori_loop(done, due, lambda _, x: call(learner.iteration, x), carried)
+        state, totals, priorities = carried
+        return learner._replace(
+            state=state,
+            totals=(*learner.totals[:index], totals, *learner.totals[index + 1 :]),
+            replay=replay and replay._replace(priorities=priorities),
+        )
 
     @contextlib.contextmanager
     def _as_learning(self) -> Iterator[None]:
@@ -223,37 +285,13 @@ class Program:
             yield
 
     def _as_acting(self) -> contextlib.AbstractContextManager[None]:
-        """Other policies are too small for the kernels, and may act beside a busy learner."""
-        if self.schedule.plan.planner:
+        """Most policies are too small for the kernels, and may act beside a busy learner."""
+        if self.schedule.plan.expensive_acting:
             return self._as_learning()
         alone = self.kernels and dataclasses.replace(self.kernels, threads=1)
         return library.using(alone if self.task.observations.has_image else None)
 
-    def _run_stage(self, index: int, learner: Learner, given: Any) -> Learner:
-        stage, replay, seed = self.schedule.plan.stages[index], learner.replay, learner.seed
-
-        def update(counter: Array, carried: Any) -> Any:
-            state, totals, priorities = carried
-            ring = replay and replay._replace(priorities=priorities)
-            batch, slots = (
-                (given, None) if given else self.sample(index, ring, learner.data, seed, counter)
-            )
-            state, metrics, new = self.step(index, state, batch, seed, counter)
-            if priorities and new is not None:
-                priorities = priorities.set(slots, new)
-            return state, totals.add(metrics), priorities
-
-        carried = (learner.state, learner.totals[index], replay and replay.priorities)
-        if self.schedule.offline or not isinstance(stage, FromReplay):
-            state, totals, priorities = update(learner.iteration, carried)
-        else:
-            done, due = (self.schedule.calls_by(stage, learner.iteration + i) for i in range(2))
-            state, totals, priorities = jax.lax.fori_loop(done, due, update, carried)
-        return learner._replace(
-            state=state,
-            totals=(*learner.totals[:index], totals, *learner.totals[index + 1 :]),
-            replay=replay and replay._replace(priorities=priorities),
-        )
+    # Shapes, found by tracing. Nothing is allocated.
 
     @functools.cached_property
     def state_shapes(self) -> Any:
@@ -261,15 +299,19 @@ class Program:
 
     @property
     def plain(self) -> "Program":
+        """The same program without native kernels."""
         return dataclasses.replace(self, kernels=None) if self.kernels else self
 
     @property
     def size_of_work(self) -> int:
-        """Of an update, roughly and without tracing it: its rows times the state's bytes."""
+        """A rough cost of an update that needs no tracing: its rows times the state's bytes."""
         return self.schedule.rows(self.schedule.busiest) * trees.size_in_bytes(self.state_shapes)
 
+    def step_shapes(self, *leading: int) -> Steps:
+        return ReplayBuffer.shapes(self.spec, *leading)
+
     def row_shapes(self, count: int) -> Rollout:
-        """One step of `count` environments, with observations as they are stored."""
+        """One step of `count` environments, as a collector gives it."""
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), self._row
         )
@@ -279,13 +321,15 @@ class Program:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((length, *x.shape), x.dtype), row)
 
     def batch_shapes(self, index: int) -> Any:
-        """Of what a stage is given, with observations as they are stored."""
-        schedule, stage = self.schedule, self.schedule.plan.stages[index]
-        if isinstance(stage, FromRollout):
-            return self.rollout_shapes(schedule.plan.rollout_length, schedule.width)
-        rows = self.replay_rows() if isinstance(stage, FromSequences) else self.rows(1, 1)
-        if isinstance(stage, FromEpisodes) or (stage.return_to_go and not self.compress):
+        """A stage's batch, before it is decoded."""
+        schedule = self.schedule
+        if schedule.stages[index].sampler.on_policy:
+            return self.with_info(self.rollout_shapes(schedule.plan.rollout_length, schedule.width))
+        if schedule.offline:
+            rows = self.step_shapes(1, 1)
             rows = rows._replace(return_to_go=rows.reward, time=np.zeros((1, 1), np.int32))
+        else:
+            rows = self.replay_rows()
         return jax.eval_shape(
             lambda: self.sample(index, self.empty_replay(rows), None, np.uint32(0), 0)[0]
         )
@@ -296,16 +340,25 @@ class Program:
             step = functools.partial(self.step, index, seed=np.uint32(0), counter=0)
             return tuple(jax.eval_shape(step, self.state_shapes, self.batch_shapes(index))[1])
 
-        return tuple(map(names, range(len(self.schedule.plan.stages))))
+        return tuple(map(names, range(len(self.schedule.stages))))
 
     @functools.cached_property
     def _row(self) -> Rollout:
-        def one_row(state: Any) -> Rollout:
-            row = jax.tree.map(jnp.zeros_like, self.rows(self.schedule.plan.num_envs))
-            seen = Seen(row.observation, row.action, row.reward, row.terminated)
-            memory = self.init_memory()
-            tick, key = jnp.int32(0), jax.random.key(0)
-            extras = self.act(self.algo.policy(state), memory, seen, tick, key)[2]
-            return Rollout(self.time_step(seen, tick), memory, extras, *row[1:6])
+        count, spec = self.schedule.plan.num_envs, self.env_spec
 
-        return jax.eval_shape(one_row, self.state_shapes)
+        def one_row(state: Any, parts: Parts, steps: Steps) -> Rollout:
+            observed = Observed(parts, steps.action, steps.reward, first=steps.terminated)
+            memory, tick, key = self.init_memory(), jnp.int32(0), jax.random.key(0)
+            return Rollout(
+                step=self.time_step(observed, tick),
+                memory=memory,
+                extras=self.act(self.algo.policy(state), memory, observed, tick, key)[2],
+                action=steps.action,
+                reward=steps.reward,
+                terminated=steps.terminated,
+                truncated=steps.truncated,
+                next_observation=parts,
+            )
+
+        parts = tuple(jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for x in spec.parts)
+        return jax.eval_shape(one_row, self.state_shapes, parts, ReplayBuffer.shapes(spec, count))

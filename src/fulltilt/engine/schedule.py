@@ -1,26 +1,31 @@
 """Counting steps and updates. The same arithmetic runs on the host and in compiled code."""
 
+import functools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from fulltilt.core.algorithm import FromAll, FromReplay, FromRollout, FromSequences, Plan
 from fulltilt.core.errors import InputError
+from fulltilt.core.plan import Plan, Stage
 from fulltilt.core.settings import LARGEST_COUNT
 
 DEFAULT_LAG = 64
 
-Stage = FromReplay | FromRollout
-
 
 @dataclass(frozen=True)
 class Schedule:
+    """When each stage of a plan is called, on one kind of source."""
+
     plan: Plan
     # On a dataset an iteration is one update of each stage, and counts as one step.
     offline: bool
     # With actors, an iteration is the next `plan.unrolls` unrolls that any environments finish.
     actors: bool = False
+
+    @functools.cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(stage.to_stage() for stage in self.plan.stages)
 
     @property
     def width(self) -> int:
@@ -33,17 +38,20 @@ class Schedule:
         plan = self.plan
         if plan.on_policy and plan.unrolls:
             return plan.unrolls
-        return min(_batch_size(stage) or plan.num_envs for stage in plan.stages)
+        return min(_minibatch_size(stage) or plan.num_envs for stage in self.stages)
 
     def rows(self, stage: Stage) -> int:
-        """The steps in one update."""
-        span = stage.burn_in + stage.length if isinstance(stage, FromSequences) else 1
-        return (_batch_size(stage) or self.steps_per_iteration) * span
+        """The steps in one gradient step."""
+        return (_minibatch_size(stage) or self.steps_per_iteration) * stage.sampler.steps_per_item
 
     @property
     def busiest(self) -> Stage:
         """The stage that learns from the most rows in an iteration."""
-        return max(self.plan.stages, key=lambda x: self.rate(x) * x.gradient_steps * self.rows(x))
+
+        def work(stage: Stage) -> Fraction:
+            return self.rate(stage) * stage.gradient_steps * self.rows(stage) / stage.every
+
+        return max(self.stages, key=work)
 
     @property
     def steps_per_iteration(self) -> int:
@@ -56,44 +64,60 @@ class Schedule:
         return 0 if self.offline else min(first, LARGEST_COUNT - 1)
 
     def iterations_for(self, steps: int) -> int:
-        return -(-steps // self.steps_per_iteration)
+        """The fewest iterations that take so many steps."""
+        return (steps + self.steps_per_iteration - 1) // self.steps_per_iteration
+
+    def runs_once_per_iteration(self, stage: Stage) -> bool:
+        return self.offline or stage.sampler.on_policy
 
     def rate(self, stage: Stage) -> Fraction:
-        """Calls in each iteration, once the stage has started."""
-        if self.offline or isinstance(stage, FromRollout):
+        """Calls in each iteration while the stage runs, before `every` skips any."""
+        if self.runs_once_per_iteration(stage):
             return Fraction(1)
         return Fraction(stage.updates_per_step * self.steps_per_iteration).limit_denominator(10_000)
 
     def calls_by(self, stage: Stage, iterations: Any) -> Any:
         """A stage's calls in the first `iterations`. A fractional rate is spread evenly."""
-        if isinstance(stage, FromReplay):
-            first = self.first_replay_iteration + (stage.early and not self.offline)
-            iterations = (iterations > first) * (iterations - first)
+        # These are `min` and `max`, written so that Python's integers and JAX's both take them.
+        if stage.stop is not None:
+            last = min(self.iterations_for(stage.stop), LARGEST_COUNT)
+            iterations = iterations - (iterations > last) * (iterations - last)
+        first = min(self.iterations_for(stage.start), LARGEST_COUNT)
+        if not self.runs_once_per_iteration(stage):
+            first = max(first, self.first_replay_iteration + stage.early)
+        iterations = (iterations > first) * (iterations - first)
         # In this order no product passes int32 before the result does.
         rate = self.rate(stage)
         whole, part = divmod(rate.numerator, rate.denominator)
         cycles, rest = iterations // rate.denominator, iterations % rate.denominator
-        return iterations * whole + cycles * part + rest * part // rate.denominator
+        calls = iterations * whole + cycles * part + rest * part // rate.denominator
+        return calls if stage.every == 1 else (calls - 1) // min(stage.every, LARGEST_COUNT) + 1
 
     def updates_after(self, iterations: int) -> int:
-        """Those of the stage that takes the most, which is the critic's where they differ."""
-        return max(self.updates_by(stage, iterations) for stage in self.plan.stages)
+        """The gradient steps of the stage that takes the most, such as a critic's."""
+        return max(self.updates_by(stage, iterations) for stage in self.stages)
 
     def updates_by(self, stage: Stage, iterations: int) -> int:
-        if not isinstance(stage, FromAll):
+        """A stage's gradient steps in the first `iterations`."""
+        if stage.gradient_steps_for is None:
             return self.calls_by(stage, iterations) * stage.gradient_steps
-        room = self.plan.buffer_size - self.plan.buffer_size % self.plan.num_envs
-        calls = range(self.first_replay_iteration + 1, iterations + 1)
-        return sum(stage.steps_for(min(room, i * self.steps_per_iteration)) for i in calls)
+        capacity = self.plan.buffer_size - self.plan.buffer_size % self.plan.num_envs
+        return sum(
+            (self.calls_by(stage, done) - self.calls_by(stage, done - 1))
+            * stage.gradient_steps_for(min(capacity, done * self.steps_per_iteration))
+            for done in range(1, iterations + 1)
+        )
 
     @property
     def least_lag(self) -> int:
-        return math.ceil(self._fastest)
+        return math.ceil(self._most_updates_per_iteration)
 
     def default_lag(self) -> int:
         if self.plan.unrolls:
             return self.least_lag
-        return 0 if self.plan.on_policy or self.plan.planner else max(DEFAULT_LAG, self.least_lag)
+        if self.plan.on_policy or self.plan.expensive_acting:
+            return 0
+        return max(DEFAULT_LAG, self.least_lag)
 
     def round_length(self, lag: int) -> int:
         """Iterations that are collected while as many are learned from.
@@ -105,15 +129,15 @@ class Schedule:
                 f"lag is {lag}, but one rollout is followed by {self.least_lag} updates. "
                 f"Use 0 for the strict order, or at least {self.least_lag}."
             )
-        return math.floor((lag / self._fastest + 1) / 2)
+        return math.floor((lag / self._most_updates_per_iteration + 1) / 2)
 
     @property
-    def _fastest(self) -> Fraction:
-        return max(self.rate(stage) * stage.gradient_steps for stage in self.plan.stages)
+    def _most_updates_per_iteration(self) -> Fraction:
+        return max(self.rate(stage) * stage.gradient_steps for stage in self.stages)
 
 
-def _batch_size(stage: Stage) -> int | None:
-    """Of one gradient step."""
-    if isinstance(stage, FromReplay):
-        return stage.batch_size // stage.gradient_steps
-    return stage.batch_size
+def _minibatch_size(stage: Stage) -> int | None:
+    """The items in one gradient step. None means a whole rollout."""
+    if stage.minibatch_size or stage.sampler.batch_size is None:
+        return stage.minibatch_size
+    return stage.sampler.batch_size // stage.gradient_steps

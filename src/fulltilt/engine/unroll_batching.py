@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core.algorithm import FromRollout, Metrics, Plan
 from fulltilt.core.experience import Rollout
+from fulltilt.core.plan import Metrics, Plan, Stage
 from fulltilt.system import sharding
 
 
-def in_lockstep(plan: Plan) -> Plan:
+def for_synchronous_envs(plan: Plan) -> Plan:
     """A rollout is made long enough to cut into whole batches, which are learned from in turn."""
     if not plan.on_policy or plan.unrolls in (0, plan.num_envs):
         return plan
@@ -25,18 +25,20 @@ def in_lockstep(plan: Plan) -> Plan:
         pieces = rows.reshape(unrolls // plan.num_envs, length, plan.num_envs, *rest).swapaxes(1, 2)
         return pieces.reshape(batches, plan.unrolls, length, *rest).swapaxes(1, 2)
 
-    def in_batches(stage: FromRollout) -> FromRollout:
+    def in_batches(stage: Stage) -> Stage:
         def update(state: Any, rollout: Rollout, key: PRNGKeyArray) -> tuple[Any, Metrics]:
             state, metrics = jax.lax.scan(
-                lambda state, row: stage.update(state, sharding.spread(row[0], axis=1), row[1]),
+                lambda state, row: stage.update(state, sharding.shard(row[0], axis=1), row[1]),
                 state,
                 (jax.tree.map(cut, rollout), jax.random.split(key, batches)),
             )
             return state, jax.tree.map(jnp.mean, metrics)
 
-        return FromRollout(update, stage.gradient_steps * batches, stage.batch_size)
+        gradient_steps = stage.gradient_steps * batches
+        return dataclasses.replace(stage, update=update, gradient_steps=gradient_steps)
 
-    stages = tuple(in_batches(x) if isinstance(x, FromRollout) else x for x in plan.stages)
+    stages = tuple(stage.to_stage() for stage in plan.stages)
+    stages = tuple(in_batches(stage) if stage.sampler.on_policy else stage for stage in stages)
     return dataclasses.replace(
         plan, stages=stages, rollout_length=length * unrolls // plan.num_envs
     )

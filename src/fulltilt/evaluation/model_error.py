@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import Predictions, Stored
+from fulltilt.core.experience import BufferContents, Predictions
 from fulltilt.deploy.policy import Policy
 from fulltilt.evaluation.playing import Step
 
@@ -41,7 +41,9 @@ def predictions(policy: Policy, episodes: Sequence[Episode]) -> list[Predictions
         for column in zip(*episodes, strict=True)
     )
     ended = (steps[:, None] + 1) % np.array([lengths]) == 0
-    found = policy.predictions(Stored._make([*columns, ended, np.int32(len(steps))]))
+    found = policy.predictions(
+        BufferContents._make([*columns, ended, np.int32(len(steps)), None, None, None])
+    )
     return [jax.tree.map(lambda x, i=i, n=n: x[:n, i], found) for i, n in enumerate(lengths)]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from fulltilt.core.algorithm import BELLMAN_SCALE
+from fulltilt.core.plan import BELLMAN_SCALE
 
 Reduction = Literal["min", "mix", "mean", "max"]
 

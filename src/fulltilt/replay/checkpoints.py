@@ -11,19 +11,19 @@ from fulltilt.system.files import Arrays
 PREFIX = "replay"
 
 
-def to_arrays(ring: Any) -> Arrays:
-    rows = jax.tree.map(lambda column: np.asarray(column)[: int(ring.filled)], ring.rows)
-    return trees.to_arrays(ring._replace(rows=rows), PREFIX)
+def to_arrays(buffer: Any) -> Arrays:
+    rows = jax.tree.map(lambda column: np.asarray(column)[: int(buffer.filled)], buffer.rows)
+    return trees.to_arrays(buffer._replace(rows=rows), PREFIX)
 
 
 def from_arrays(shapes: Any, arrays: Arrays) -> Any:
-    ring = trees.from_arrays(shapes._replace(rows=_filled(shapes.rows, arrays)), arrays, PREFIX)
-    spare = len(shapes.rows.reward) - int(ring.filled)
+    buffer = trees.from_arrays(shapes._replace(rows=_filled(shapes.rows, arrays)), arrays, PREFIX)
+    spare = len(shapes.rows.reward) - int(buffer.filled)
 
     def pad(column: np.ndarray) -> np.ndarray:
         return np.pad(column, [(0, spare)] + [(0, 0)] * (column.ndim - 1)) if spare else column
 
-    return ring._replace(rows=jax.tree.map(pad, ring.rows))
+    return buffer._replace(rows=jax.tree.map(pad, buffer.rows))
 
 
 def _filled(shapes: Any, arrays: Arrays) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fulltilt.core.algorithm import Plan
+from fulltilt.core.plan import Plan
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.replay.frames import REFERENCE, Frames, stack_depth
 
@@ -20,7 +20,8 @@ _FOR_TRANSITIONS, _FOR_SEQUENCES = (8, 0.1), (40, 0.05)
 
 class Images:
     def __init__(self, spec: ObservationSpec, plan: Plan) -> None:
-        chunk, self._planned_share = _FOR_SEQUENCES if plan.sequences else _FOR_TRANSITIONS
+        sequences = any(sampler.reads_sequences for sampler in plan.samplers)
+        chunk, self._planned_share = _FOR_SEQUENCES if sequences else _FOR_TRANSITIONS
         self._parts = spec.parts
         self._frames = {
             i: Frames(part, plan.num_envs, chunk)

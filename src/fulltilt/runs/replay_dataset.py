@@ -1,32 +1,35 @@
 """The replay buffer of a run's checkpoint, as a dataset."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
-from fulltilt.core.algorithm import Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.log import Log
 from fulltilt.replay import images
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.replay.checkpoints import PREFIX
-from fulltilt.replay.ring import Rows
 from fulltilt.system import trees
 from fulltilt.system.files import Arrays
 
 
-def to_dataset(task: Task, plan: Plan, arrays: Arrays) -> Dataset:
+def to_dataset(algo: Algorithm, task: Task, arrays: Arrays) -> Dataset:
     """Oldest first, one environment after another."""
     if not arrays.get(f"{PREFIX}.filled", 0):
         raise InputError("This run has no replay. Only off-policy runs in an environment keep one.")
     spec, (filled, envs) = task.observations, arrays[f"{PREFIX}.rows.reward"].shape
-    shapes = Rows.like(spec, task.actions, filled, envs)
+    plan, shapes = algo.plan(), ReplayBuffer.shapes(step_spec(algo, task), filled, envs)
+    sequences = plan.replay_samplers[0].reads_sequences
     compressed = any(name.startswith(images.PREFIX) for name in arrays)
     stored = images.Images(spec, plan)
     rows = trees.from_arrays(
         stored.referring(shapes) if compressed else shapes, arrays, f"{PREFIX}.rows"
     )
-    if plan.sequences:
+    if sequences:
         ends = arrays[f"{PREFIX}.counts"].astype(int) * plan.rollout_length
     else:
         ends = np.full(envs, filled + arrays[f"{PREFIX}.head"])
@@ -34,7 +37,7 @@ def to_dataset(task: Task, plan: Plan, arrays: Arrays) -> Dataset:
     row, env = np.concatenate(columns), np.repeat(np.arange(envs), list(map(len, columns)))
     rows = jax.tree.map(lambda column: column[row, env], rows)
     rows.truncated[np.diff(env, append=envs) > 0] = True
-    if plan.sequences:
+    if sequences:
         # An episode that a failed worker or a resume left open shows only by the next one's start.
         rows.truncated[:-1] |= arrays[f"{PREFIX}.rows.first"][row, env][1:] & ~rows.terminated[:-1]
     if compressed:
@@ -50,4 +53,6 @@ def to_dataset(task: Task, plan: Plan, arrays: Arrays) -> Dataset:
         observation_spec=spec,
         action_spec=task.actions,
     )
-    return Dataset._of(log)
+    return dataclasses.replace(
+        Dataset._of(log), infos=rows.info or {}, next_infos=rows.next_info or {}
+    )

@@ -83,7 +83,7 @@ class Run:
 
     def dataset(self) -> Dataset:
         """The replay of an off-policy run."""
-        return replay_dataset.to_dataset(self._config.task, self.algo.plan(), self._saved())
+        return replay_dataset.to_dataset(self.algo, self._config.task, self._saved())
 
     def _with(self, policy: Policy) -> "Run":
         config = replace(self._config, task=policy.task)

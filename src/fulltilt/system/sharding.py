@@ -17,7 +17,7 @@ def over(mesh: Mesh | None) -> Scope:
     return holding(_mesh, mesh)
 
 
-def spread(batch: Any, axis: int = 0) -> Any:
+def shard(batch: Any, axis: int = 0) -> Any:
     """The same values. Each device works on its share of them, and the compiler sums gradients."""
     if (mesh := _mesh.get()) is None:
         return batch
@@ -28,6 +28,6 @@ def spread(batch: Any, axis: int = 0) -> Any:
     )
 
 
-def devices() -> int:
+def device_count() -> int:
     mesh = _mesh.get()
     return mesh.size if mesh else 1

@@ -85,7 +85,9 @@ def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Datase
     online = config.loop != "dataset" and config.algo.plan().uses_replay
     if not (online and config.options.offline_share) or (origin is None and given is None):
         return config, None
-    if config.algo.plan().sequences or config.algo.plan().planner:
+    if any(
+        sampler.why_not_offline or sampler.extras for sampler in config.algo.plan().replay_samplers
+    ):
         raise InputError(
             "This algorithm's replay cannot be mixed with a dataset. Leave offline_data out."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import DivergedError, InputError, Interrupted, Remark, diverged
-from fulltilt.engine.loops.base import Loop, Report
+from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.evaluation.evaluator import Evaluator
 from fulltilt.profiling import accounting
 from fulltilt.runs.config import Config
@@ -142,7 +142,7 @@ class Session:
         with self.clock.phase("checkpoint"):
             self.recorder.save(self._counts(), status, self.loop.snapshot, self.loop.policy())
 
-    def _advance(self, until: int) -> Report:
+    def _advance(self, until: int) -> BlockReport:
         """One block. Its length doubles or halves towards the time that a block should take."""
         # Only now, since after the last evaluation nothing needs the open episodes.
         if self._episodes_displaced:
@@ -170,7 +170,7 @@ class Session:
                 raise diverged(name, self.steps)
         return report
 
-    def _log(self, report: Report, *, evaluate: bool) -> str | None:
+    def _log(self, report: BlockReport, *, evaluate: bool) -> str | None:
         """Write a row of metrics. Returns the reason to stop, if it gives one."""
         values, stop = report.means(), None
         self.loop.clear_totals()

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fulltilt.core.algorithm import BELLMAN_SCALE, PRIORITY, Metrics
+from fulltilt.core.plan import BELLMAN_SCALE, PRIORITY, Metrics
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import dataset_buffer
 from fulltilt.engine.program import Program
@@ -19,7 +19,9 @@ class Validator:
     """Runs each update on the same held-out batches every time, and keeps only its metrics."""
 
     def __init__(self, program: Program, device: Any, data: Dataset) -> None:
-        chunks = dataset_buffer.Chunks(program, dataset_buffer.ring_of(data, program), _BATCHES)
+        chunks = dataset_buffer.BatchChunks(
+            program, dataset_buffer.buffer_of(data, program), _BATCHES
+        )
         self._program, self._batches = program, jax.device_put(chunks(0, 0), device)
         self._compiled = backend.compile_for(
             device, self._metrics, program.state_shapes, chunks.shapes

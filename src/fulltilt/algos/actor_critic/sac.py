@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.bellman import WithCritics
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import squashed_sample
 from fulltilt.nets.heads import Critics, wide_gaussian

@@ -8,8 +8,9 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.unrolled import Unrolled
-from fulltilt.core.algorithm import FromRollout, Metrics, Plan, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.schedules import annealed
@@ -17,6 +18,7 @@ from fulltilt.nets.heads import StochasticPolicy
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import PopArt
 from fulltilt.nets.recurrent import Trunk
+from fulltilt.samplers.rollouts import FromRollout
 
 
 class Policy(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Annotated
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.bellman import WithCritics
-from fulltilt.core.algorithm import Metrics
 from fulltilt.core.experience import TimeStep
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.losses import advantage_weights
 from fulltilt.nets.heads import BoundedGaussian

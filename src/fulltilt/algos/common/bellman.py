@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fulltilt.algos.common.off_policy import OffPolicy, Scaled
-from fulltilt.core.algorithm import Metrics
 from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting, Tau
 from fulltilt.maths import losses
 from fulltilt.nets.heads import Critics

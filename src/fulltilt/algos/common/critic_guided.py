@@ -28,14 +28,17 @@ from fulltilt.algos.common.policy_gradient import (
 )
 from fulltilt.algos.on_policy.trpo import TRPO
 from fulltilt.core import settings
-from fulltilt.core.algorithm import FromReplay, FromRollout, Metrics, Plan, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.chunking import largest_divisor
 from fulltilt.maths.control_variates import gradient_variance, with_slope
 from fulltilt.nets.heads import StochasticPolicy
 from fulltilt.nets.late_critic import LateCritic
 from fulltilt.optim.train_state import Trained, track
+from fulltilt.samplers.rollouts import FromRollout
+from fulltilt.samplers.transitions import FromReplay
 from fulltilt.system import sharding
 
 Eta = Annotated[
@@ -125,7 +128,7 @@ class CriticGuided(TRPO):
         """An update on each `batch_size` rows. The policy stands still, so one pass serves all."""
 
         def update(critic: Any, rows: tuple[Transitions, Any]) -> tuple[Any, Metrics]:
-            (trained, target), (batch, next_policy) = critic, sharding.spread(rows)
+            (trained, target), (batch, next_policy) = critic, sharding.shard(rows)
             value = batch.reward + batch.discount * target.under(
                 batch.next_observation, next_policy
             )

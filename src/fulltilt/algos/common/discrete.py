@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.algos.common.bellman import WithCritics
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Metrics
 from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import epsilon_greedy, pick
 from fulltilt.maths.losses import critic_metrics

@@ -7,12 +7,14 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromReplay, Metrics, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Setting
 from fulltilt.nets.encoders.builder import Builder, Encoder
 from fulltilt.nets.normalisers import Scaler
+from fulltilt.samplers.transitions import FromReplay
 
 NStep = Annotated[int, Setting("Rewards summed before bootstrapping.", low=1, high=100)]
 

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.control_variates import gradient_variance
 from fulltilt.maths.returns import episode_times, gae
@@ -22,6 +23,7 @@ from fulltilt.nets.baselines import LinearBaseline, NeuralBaseline
 from fulltilt.nets.heads import StochasticPolicy
 from fulltilt.nets.mlp import MLP, redrawn
 from fulltilt.optim.train_state import Trained, if_finite
+from fulltilt.samplers.rollouts import FromRollout
 
 Actor = Trained[StochasticPolicy]
 Objective = Callable[[StochasticPolicy], Array]

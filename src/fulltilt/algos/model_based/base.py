@@ -13,15 +13,17 @@ from fulltilt.algos.model_based.model import Belief, Member, Model, Units
 from fulltilt.algos.model_based.planner import expected_returns
 from fulltilt.algos.model_based.windows import Steps, Window, locate
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromAll, Metrics, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Predictions, Stored, TimeStep
+from fulltilt.core.experience import BufferContents, Predictions, TimeStep
+from fulltilt.core.plan import Metrics, Plan, Stage
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths import cem
 from fulltilt.nets import dynamics
 from fulltilt.nets.dynamics import Bounds, Dynamics
 from fulltilt.nets.mlp import MLP, redrawn
 from fulltilt.optim.train_state import Trained
+from fulltilt.samplers.whole_buffer import WholeBufferSampler
 from fulltilt.system import sharding
 
 BACKWARD_WEIGHT = 0.5
@@ -92,6 +94,7 @@ def encoder_decay(encoder: MLP) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class ModelBased(Algorithm):
     action_kinds: ClassVar[tuple[str, ...]] = ("continuous",)
+    needs_reward_function: ClassVar = True
     needs_bounded_actions = True
     # The layer of a dynamics model that the context joins.
     context_layer: ClassVar[int]
@@ -143,13 +146,18 @@ class ModelBased(Algorithm):
 
     def plan(self) -> Plan:
         steps = self.num_envs * self._span
-        stage = FromAll(self.update, self.batch_size, 1, 1 / steps, steps_for=self.updates_for)
+        stage = Stage(
+            self.update,
+            WholeBufferSampler(self.batch_size),
+            updates_per_step=1 / steps,
+            gradient_steps_for=self.updates_for,
+        )
         return Plan(
             (stage,),
             self.num_envs,
             self._span,
             buffer_size=self.buffer_size,
-            planner=True,
+            expensive_acting=True,
             steps=self.iterations * steps,
         )
 
@@ -159,7 +167,7 @@ class ModelBased(Algorithm):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         assert task.planning is not None
         nothing = jnp.zeros((1, 1, self.state_size(task))), jnp.zeros((1, 1, task.actions.size))
-        steps = Steps.of(Stored(*nothing, nothing[0], jnp.ones((1, 1), bool), jnp.int32(1)))
+        steps = Steps.of(BufferContents(*nothing, nothing[0], jnp.ones((1, 1), bool), jnp.int32(1)))
         units = Units.of(task.planning, task.actions, steps, self.context_steps)
         history = units.history(steps.window(jnp.zeros(1, int), self.context_steps))
         inputs, target = units.example(0, *steps[:3])
@@ -212,7 +220,9 @@ class ModelBased(Algorithm):
         plans = jax.lax.cond(policy.fits > 0, planned, random)
         return plans[:, 0], Memory(window, jnp.pad(plans[:, 1:], ((0, 0), (0, 1), (0, 0)))), ()
 
-    def update(self, state: State, stored: Stored, key: PRNGKeyArray) -> tuple[State, Metrics]:
+    def update(
+        self, state: State, stored: BufferContents, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
         steps, labels = self.labelled(stored)
         units = Units.of(state.units.planning, state.units.actions, steps, self.context_steps)
         state = state._replace(units=units)
@@ -226,7 +236,7 @@ class ModelBased(Algorithm):
 
         def descend(index: Array, state: State, shares: Any) -> tuple[State, Metrics]:
             rows = self.draw(row_ends[-1], sample_key, jax.random.fold_in(key, index))
-            return self.descend(state, sharding.spread(jax.vmap(batch)(rows), axis=1), shares)
+            return self.descend(state, sharding.shard(jax.vmap(batch)(rows), axis=1), shares)
 
         def one_epoch(number: Array, carried: tuple[State, Metrics]) -> tuple[State, Metrics]:
             shares, first = self.share_out(carried[0], steps), number * epoch
@@ -270,7 +280,7 @@ class ModelBased(Algorithm):
     def penalty(self, bounds: tuple[Bounds, ...]) -> Array:
         return bounds[0].penalty() + BACKWARD_WEIGHT * sum(x.penalty() for x in bounds[1:])
 
-    def predictions(self, policy: Model, stored: Stored) -> Predictions:
+    def predictions(self, policy: Model, stored: BufferContents) -> Predictions:
         steps, (length, envs) = self.labelled(stored)[0], stored.ended.shape
         window = steps.window(jnp.arange(length * envs), self.context_steps)
         inputs, target = policy.units.example(0, *steps[:3])
@@ -295,7 +305,7 @@ class ModelBased(Algorithm):
         """What `descend` is to know for the next epoch."""
         return None
 
-    def labelled(self, stored: Stored) -> tuple[Steps, Array]:
+    def labelled(self, stored: BufferContents) -> tuple[Steps, Array]:
         """The steps, and for each a number that those with the same dynamics share."""
         steps = Steps.of(stored)
         return steps, steps.first

@@ -20,7 +20,7 @@ from fulltilt.algos.model_based.base import (
     gaussian_loss,
 )
 from fulltilt.algos.model_based.model import Member
-from fulltilt.core.algorithm import Metrics
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.nets.dynamics import Bounds
 

@@ -29,9 +29,9 @@ def expected_returns(
     forwards, (envs, candidates, horizon, _) = model.members.dynamics[0], tried.shape
     members, values = len(forwards.output.bias), states.shape[1]
     noise = jax.random.normal(key, (members, candidates, horizon, particles, values))
-    tried, noise = sharding.spread((tried, noise), axis=1)
+    tried, noise = sharding.shard((tried, noise), axis=1)
     widest = max(layer.bias.shape[1] for layer in (*forwards.hidden, forwards.output))
-    room = chunking.values_at_once() * sharding.devices() // (widest * particles)
+    room = chunking.values_at_once() * sharding.device_count() // (widest * particles)
 
     def of_member(member: tuple[Dynamics, Belief, Array]) -> Array:
         forward, beliefs, noise = member

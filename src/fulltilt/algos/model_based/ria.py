@@ -20,8 +20,9 @@ from fulltilt.algos.model_based.base import (
 )
 from fulltilt.algos.model_based.model import Member
 from fulltilt.algos.model_based.windows import Steps
-from fulltilt.core.algorithm import Metrics, Task
-from fulltilt.core.experience import Stored
+from fulltilt.core.algorithm import Task
+from fulltilt.core.experience import BufferContents
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths import relations
 from fulltilt.nets import dynamics
@@ -132,7 +133,7 @@ class RIA(ModelBased):
         pair = [one, other] if self.relation == "linear" else [abs(one - other), one * other]
         return head(jnp.concatenate(pair, axis=-1))[..., 0]
 
-    def labelled(self, stored: Stored) -> tuple[Steps, Array]:
+    def labelled(self, stored: BufferContents) -> tuple[Steps, Array]:
         steps, episodes = super().labelled(stored)
         if not self.true_labels:
             return steps, episodes

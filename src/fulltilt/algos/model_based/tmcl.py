@@ -19,7 +19,7 @@ from fulltilt.algos.model_based.base import (
 )
 from fulltilt.algos.model_based.model import Member
 from fulltilt.algos.model_based.windows import Steps
-from fulltilt.core.algorithm import Metrics
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Count, Setting
 from fulltilt.nets.dynamics import Bounds
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from fulltilt.core.experience import Stored
+from fulltilt.core.experience import BufferContents
 
 
 class Window(NamedTuple):
@@ -53,7 +53,7 @@ class Steps(NamedTuple):
     last: Int[Array, " slot"]
 
     @classmethod
-    def of(cls, stored: Stored) -> Self:
+    def of(cls, stored: BufferContents) -> Self:
         row = jnp.arange(len(stored.ended))[:, None]
         real = jnp.broadcast_to(row < stored.rows, stored.ended.shape)
         columns = (*stored[:3], real, stored.ended | (row >= stored.rows - 1))

@@ -7,8 +7,9 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.advantage_weighted import AdvantageWeighted
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.nets.heads import BoundedGaussian, Critics
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.optim.train_state import Trained, track

@@ -9,13 +9,15 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.off_policy import Sampled, Scaled
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import FromReplay, Metrics, Plan, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import LearningRate, Setting
 from fulltilt.maths.distributions import Categorical, Gaussian
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.optim.train_state import Trained
+from fulltilt.samplers.transitions import FromReplay
 
 
 class Clone(eqx.Module):

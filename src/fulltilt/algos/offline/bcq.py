@@ -11,8 +11,9 @@ from fulltilt.algos.common.bellman import NumCritics, WithCritics
 from fulltilt.algos.common.discrete import Chooser, Epsilon, double_q_loss
 from fulltilt.algos.common.off_policy import Scaled
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import Categorical
 from fulltilt.nets.heads import Critics

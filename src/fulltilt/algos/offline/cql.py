@@ -14,8 +14,9 @@ from fulltilt.algos.common.bellman import bellman_loss
 from fulltilt.algos.common.discrete import Chooser, Epsilon, double_q_loss
 from fulltilt.algos.common.off_policy import Scaled
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import Gaussian, pick, squashed_sample
 from fulltilt.nets.heads import Critics, wide_gaussian

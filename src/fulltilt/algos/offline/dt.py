@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core import settings
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Algorithm, FromEpisodes, Metrics, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Excerpts, TimeStep
+from fulltilt.core.experience import EpisodeWindows, TimeStep
+from fulltilt.core.plan import Metrics, Plan, Stage
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import Categorical
 from fulltilt.maths.schedules import linear
@@ -22,6 +23,7 @@ from fulltilt.nets.mlp import MLP, Layer
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.nets.transformer import Transformer, small_layer
 from fulltilt.optim.train_state import Trained
+from fulltilt.samplers.episodes import EpisodeSampler
 
 # Later steps share the last embedding.
 _TIMES = 1000
@@ -37,7 +39,7 @@ class Model(eqx.Module):
     actions: ActionSpec = eqx.field(static=True)
 
     def __call__(
-        self, steps: Excerpts, dropout: float, key: PRNGKeyArray
+        self, steps: EpisodeWindows, dropout: float, key: PRNGKeyArray
     ) -> Float[Array, "batch step output"]:
         """Each step's action, or its logits, from all that came before that action."""
         batch, length, continuous = *steps.time.shape, self.actions.kind == "continuous"
@@ -61,7 +63,7 @@ class Scales(NamedTuple):
     return_size: Array
     highest_return: Array
 
-    def __call__(self, steps: Excerpts) -> Excerpts:
+    def __call__(self, steps: EpisodeWindows) -> EpisodeWindows:
         return steps._replace(
             observation=self.observation(steps.observation),
             return_to_go=steps.return_to_go / self.return_size,
@@ -105,9 +107,7 @@ class DT(Algorithm):
     def plan(self) -> Plan:
         if self.width % self.heads:
             raise InputError(f"width is {self.width}. Use a multiple of heads ({self.heads}).")
-        stage = FromEpisodes(
-            self.update, self.batch_size, 1, return_to_go=True, length=self.context
-        )
+        stage = Stage(self.update, EpisodeSampler(self.batch_size, self.context))
         return Plan((stage,))
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
@@ -130,21 +130,26 @@ class DT(Algorithm):
     def policy(self, state: State) -> Policy:
         return Policy(state.model.net, state.scales)
 
-    def init_memory(self, task: Task, count: int) -> Excerpts:
+    def init_memory(self, task: Task, count: int) -> EpisodeWindows:
         shape = (count, self.context)
         seen, action = jnp.zeros((*shape, task.observations.size)), task.actions.empty(*shape)
         flags = jnp.zeros(shape, bool)
-        return Excerpts(seen, jnp.asarray(action), jnp.zeros(shape), flags.astype(int), flags)
+        return EpisodeWindows(seen, jnp.asarray(action), jnp.zeros(shape), flags.astype(int), flags)
 
     def act(
-        self, policy: Policy, memory: Excerpts, step: TimeStep, key: PRNGKeyArray, explore: bool
+        self,
+        policy: Policy,
+        memory: EpisodeWindows,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
     ) -> tuple[Array, Any, Any]:
         """The memory holds the newest step last. The model reads an episode's oldest first."""
         target = policy.scales.highest_return if self.target_return is None else self.target_return
         wanted = jnp.where(step.first, target, memory.return_to_go[:, -1] - step.last_reward)
         time = jnp.where(step.first, 0, memory.time[:, -1] + 1)
         memory = memory._replace(action=memory.action.at[:, -1].set(step.last_action))
-        latest = Excerpts(step.observation, step.last_action, wanted, time, step.first)
+        latest = EpisodeWindows(step.observation, step.last_action, wanted, time, step.first)
         memory = jax.tree.map(
             lambda old, new: jnp.concatenate([old[:, 1:], new[:, None]], axis=1), memory, latest
         )
@@ -156,7 +161,9 @@ class DT(Algorithm):
             output = policy.model.actions.from_choice(choice)
         return output, memory, ()
 
-    def update(self, state: State, batch: Excerpts, key: PRNGKeyArray) -> tuple[State, Metrics]:
+    def update(
+        self, state: State, batch: EpisodeWindows, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
         def loss(model: Model) -> tuple[Array, Metrics]:
             output = model(state.scales(batch), self.dropout, key)
             if model.actions.kind == "continuous":

@@ -7,8 +7,9 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.advantage_weighted import AdvantageWeighted
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.losses import expectile_loss
 from fulltilt.nets.heads import BoundedGaussian, Critics

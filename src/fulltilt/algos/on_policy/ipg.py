@@ -10,11 +10,13 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.critic_guided import Critic, CriticGuided, Terms
 from fulltilt.algos.common.policy_gradient import Samples, State, standardised
-from fulltilt.core.algorithm import FromReplay, Metrics, Plan, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Setting
 from fulltilt.nets.late_critic import LateCritic
+from fulltilt.samplers.transitions import FromReplay
 
 
 @dataclass(frozen=True, kw_only=True)

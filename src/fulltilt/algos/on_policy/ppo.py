@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.returns import gae, returns_so_far
@@ -24,6 +25,7 @@ from fulltilt.nets.mlp import MLP, Activation
 from fulltilt.nets.normalisers import RunningMoments
 from fulltilt.nets.recurrent import Cells, Trunk
 from fulltilt.optim.train_state import Trained
+from fulltilt.samplers.rollouts import FromRollout
 from fulltilt.system import sharding
 
 
@@ -212,7 +214,7 @@ class PPO(Algorithm):
         )
 
         def descend(nets: Trained[Nets], index: Array) -> tuple[Trained[Nets], Metrics]:
-            minibatch = sharding.spread(jax.tree.map(lambda column: column[index], samples))
+            minibatch = sharding.shard(jax.tree.map(lambda column: column[index], samples))
             return nets.descend(
                 lambda net: self.loss(net, minibatch),
                 rate,

@@ -18,8 +18,9 @@ from fulltilt.algos.common.policy_gradient import (
     standardised,
 )
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromRollout, Metrics, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.experience import Rollout, TimeStep
+from fulltilt.core.plan import Metrics, Plan
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.control_variates import gradient_variance, stein_gradients, with_slope
 from fulltilt.maths.distributions import Gaussian
@@ -28,6 +29,7 @@ from fulltilt.nets.late_critic import LateCritic
 from fulltilt.nets.mlp import MLP, redrawn
 from fulltilt.nets.normalisers import RunningMoments
 from fulltilt.optim.train_state import Trained, if_finite
+from fulltilt.samplers.rollouts import FromRollout
 from fulltilt.system import sharding
 
 _VALUE_EPOCHS, _VALUE_BATCH = 10, 256
@@ -251,7 +253,7 @@ class Stein(Algorithm):
         inputs = _timed(_scaled(state.moments, observation), time)
 
         def descend(value: Trained[MLP], index: Array) -> tuple[Trained[MLP], Array]:
-            seen, target = sharding.spread((inputs[index], returns[index]))
+            seen, target = sharding.shard((inputs[index], returns[index]))
             return value.descend(lambda net: (jnp.mean((net(seen)[:, 0] - target) ** 2),) * 2, rate)
 
         size = min(_VALUE_BATCH, len(samples.time))

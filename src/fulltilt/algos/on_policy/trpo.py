@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from fulltilt.algos.common.policy_gradient import Actor, Objective, PolicyGradient
-from fulltilt.core.algorithm import Metrics
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths import trust_region
 from fulltilt.nets import products

@@ -13,8 +13,9 @@ from jaxtyping import Array, PRNGKeyArray
 from fulltilt.algos.common.actor_critic import ActorCritic, Nets, Policy
 from fulltilt.algos.common.unrolled import Unrolls
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Rollout
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.maths.returns import gae

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jaxtyping import Array
 
 from fulltilt.algos.common.policy_gradient import Actor, Objective, PolicyGradient, adam_step
-from fulltilt.core.algorithm import Metrics
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import LearningRate
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.actor_critic import ActorCritic, Nets, Policy
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Rollout
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.returns import vtrace
 from fulltilt.nets.normalisers import PopArt

@@ -11,8 +11,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.off_policy import NStep, OffPolicy, Scaled
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Metrics, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import Metrics
 from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import epsilon_greedy, pick
 from fulltilt.maths.losses import critic_metrics

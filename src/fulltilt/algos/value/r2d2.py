@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.algos.common.off_policy import NStep
 from fulltilt.algos.common.unrolled import Unrolled, Unrolls
 from fulltilt.core import settings
-from fulltilt.core.algorithm import PRIORITY, FromSequences, Metrics, Plan, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
+from fulltilt.core.plan import PRIORITY, Metrics, Plan, Stage
 from fulltilt.core.settings import Count, Setting
 from fulltilt.maths.distributions import epsilon_greedy, pick
 from fulltilt.maths.returns import n_step_targets
@@ -21,6 +22,7 @@ from fulltilt.maths.value_transform import squash, unsquash
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.recurrent import Trunk
 from fulltilt.optim.train_state import Trained, copy_if
+from fulltilt.samplers.sequences import SequenceSampler
 
 
 class Net(NamedTuple):
@@ -93,16 +95,10 @@ class R2D2(Unrolled):
     raw_games: Annotated[bool, Setting("Atari: never clip rewards, or end at a lost life.")] = False
 
     def plan(self) -> Plan:
-        stage = FromSequences(
-            self.update,
-            self.batch_size,
-            self.gamma,
-            self.updates_per_step,
-            prioritised=True,
-            length=self.rollout_length,
-            burn_in=self.burn_in,
-            first_priority=self.first_priority,
+        sampler = SequenceSampler(
+            self.batch_size, self.rollout_length, self.burn_in, self.first_priority
         )
+        stage = Stage(self.update, sampler, updates_per_step=self.updates_per_step)
         return Plan(
             (stage,),
             self.num_envs,
@@ -110,7 +106,7 @@ class R2D2(Unrolled):
             buffer_size=self.buffer_size,
             learning_starts=self.learning_starts,
             unrolls=min(self.batch_size, self.num_envs),
-            raw_games=self.raw_games,
+            raw_rewards=self.raw_games,
         )
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:

@@ -16,9 +16,10 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.algos.value.dqn import DQN, Policy, State
-from fulltilt.core.algorithm import PRIORITY, Metrics, Plan, Task
+from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import TimeStep, Transitions
+from fulltilt.core.plan import PRIORITY, Metrics, Plan
 from fulltilt.core.settings import Setting
 from fulltilt.maths.categorical import project
 from fulltilt.maths.distributions import pick
@@ -125,7 +126,7 @@ class Rainbow(DQN):
         if len(self.value_range) != 2 or self.value_range[0] >= self.value_range[1]:
             raise InputError(f"value_range is {self.value_range}. Give a low and then a high.")
         plan = super().plan()
-        stage = dataclasses.replace(plan.stages[0], prioritised=self.prioritised)  # type: ignore[arg-type]
+        stage = dataclasses.replace(plan.stages[0], prioritised=self.prioritised)  # type: ignore[type-var]
         return dataclasses.replace(plan, stages=(stage,))
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:

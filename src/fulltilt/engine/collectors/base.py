@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from fulltilt.core.experience import Rollout
-from fulltilt.engine.collectors.policy_runner import Acting
+from fulltilt.engine.collectors.policy_runner import PolicyRunner
 from fulltilt.profiling.clock import Clock
 from fulltilt.system.files import Arrays
 
@@ -15,7 +15,7 @@ Weights = list[np.ndarray]
 
 
 class Collector(ABC):
-    acting: Acting
+    acting: PolicyRunner
     clock: Clock
     seed: int
     metric_names: tuple[str, ...] = ()

@@ -10,15 +10,15 @@ from jaxtyping import Array
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import Parts
-from fulltilt.engine.program import Learner, Program, Seen
+from fulltilt.engine.program import LearnerState, Observed, Program
 from fulltilt.engine.rng import Stream, key_for
 from fulltilt.envs import contract
 from fulltilt.envs.jax_env import Batched, JaxEnv, Timed, where_rows
 
 
-class World(NamedTuple):
+class EnvState(NamedTuple):
     envs: Timed
-    seen: Seen
+    seen: Observed
     memory: Any
     open_returns: Array
     # The number of finished episodes, the sum of their returns and of their lengths.
@@ -27,24 +27,24 @@ class World(NamedTuple):
     fault: Array
 
 
-class CompiledWorld:
+class CompiledCollector:
     def __init__(self, name: str, env: JaxEnv, program: Program) -> None:
         self.name, self.batched, self.program = name, Batched(env), program
         self.count = program.schedule.plan.num_envs
 
-    def init(self, seed: Array) -> World:
+    def init(self, seed: Array) -> EnvState:
         envs, seen, _ = self._reset(key_for(seed, Stream.START))
         memory = self.program.init_memory()
-        return World(
+        return EnvState(
             envs, seen, memory, jnp.zeros(self.count), jnp.zeros(3), jnp.full(3, -1, "int32")
         )
 
-    def collect(self, world: World, learner: Learner) -> tuple[World, Rollout]:
+    def collect(self, world: EnvState, learner: LearnerState) -> tuple[EnvState, Rollout]:
         program, length = self.program, self.program.schedule.plan.rollout_length
         policy = program.algo.policy(learner.state)
         ticks = learner.iteration * length + jnp.arange(length)
 
-        def step(world: World, tick: Array) -> tuple[World, tuple[Rollout, Array]]:
+        def step(world: EnvState, tick: Array) -> tuple[EnvState, tuple[Rollout, Array]]:
             act_key, step_key, reset_key = (
                 key_for(learner.seed, stream, tick)
                 for stream in (Stream.ACT, Stream.STEP, Stream.RESET)
@@ -63,10 +63,10 @@ class CompiledWorld:
             ended, returns = terminated | truncated, world.open_returns + reward
             finished = jnp.stack([jnp.ones(self.count), returns, envs.steps.astype(float)], axis=1)
             totals = world.totals + jnp.where(ended[:, None], finished, 0).sum(0)
-            going = (envs, Seen(observation, action, reward, jnp.zeros(self.count, bool)))
+            going = (envs, Observed(observation, action, reward, jnp.zeros(self.count, bool)))
             *fresh, changed_at_reset = self._reset(reset_key)
             envs, seen = where_rows(ended, tuple(fresh), going)
-            world = World(envs, seen, memory, jnp.where(ended, 0, returns), totals, world.fault)
+            world = EnvState(envs, seen, memory, jnp.where(ended, 0, returns), totals, world.fault)
             return world, (row, changed | changed_at_reset)
 
         world, outputs = jax.lax.scan(step, world, ticks)
@@ -87,11 +87,11 @@ class CompiledWorld:
             steps = (tick + (field >= len(names))) * self.count
             raise non_finite_environment(self.name, env, steps, name)
 
-    def _reset(self, key: Array) -> tuple[Timed, Seen, Array]:
+    def _reset(self, key: Array) -> tuple[Timed, Observed, Array]:
         envs, observation = self.batched.reset(jax.random.split(key, self.count))
         observation, changed = self.batched.stored(observation)
         action = jnp.asarray(self.program.task.actions.empty(self.count))
-        seen = Seen(observation, action, jnp.zeros(self.count), jnp.ones(self.count, bool))
+        seen = Observed(observation, action, jnp.zeros(self.count), jnp.ones(self.count, bool))
         return envs, seen, changed
 
     def _first_fault(self, fault: Array, rollout: Rollout, changed: Array, ticks: Array) -> Array:

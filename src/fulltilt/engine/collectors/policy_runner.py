@@ -31,13 +31,13 @@ def require_finite(action: np.ndarray, step: int) -> None:
         raise diverged("the policy's action", step)
 
 
-class Acting:
+class PolicyRunner:
     """Trees are flat lists here, because every microsecond is paid on each step."""
 
     def __init__(
         self, program: Program, row: Rollout, seed: int, steps_per_policy: int, device: Any = None
     ) -> None:
-        """The row's step is a `Seen` or a whole `TimeStep`. With no `device`, it uses the CPU."""
+        """The row's step is `Observed` or a `TimeStep`. With no `device`, it uses the CPU."""
         self.program = program
         self._seed = np.array(seed, np.uint32)
         policy = program.algo.policy(program.state_shapes)

@@ -11,8 +11,8 @@ import numpy as np
 
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.engine.collectors.base import Collector, Weights
-from fulltilt.engine.collectors.policy_runner import Acting, require_finite
-from fulltilt.engine.program import Program, Seen
+from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finite
+from fulltilt.engine.program import Observed, Program
 from fulltilt.envs.adapters.realign import Realigner
 from fulltilt.envs.episodes import Episodes
 from fulltilt.profiling.clock import Clock
@@ -20,7 +20,7 @@ from fulltilt.system import trees
 from fulltilt.system.files import Arrays
 
 
-class LockstepCollector(Collector):
+class SynchronousCollector(Collector):
     def __init__(
         self,
         program: Program,
@@ -34,10 +34,10 @@ class LockstepCollector(Collector):
         self.program, self.episodes, self.clock, self.seed = program, episodes, clock, episodes.seed
         self._round, self._in_flight, plan = round_length, in_flight, program.schedule.plan
         row = program.row_shapes(plan.num_envs)
-        seen: Any = Seen(*row.step[:4])
+        seen: Any = Observed(*row.step[:4])
         self._row = row._replace(step=seen)
         self._columns, self._structure = jax.tree.flatten(self._row)
-        self.acting = Acting(
+        self.acting = PolicyRunner(
             program, self._row, self.seed, round_length * plan.rollout_length, device
         )
         self._realigner: Realigner | None = None
@@ -92,7 +92,7 @@ class LockstepCollector(Collector):
             rollout = jax.tree.unflatten(self._structure, columns)
             ticks, index = np.indices(rollout.reward.shape, np.int32)
             elapsed = (ticks + first * plan.rollout_length).astype(np.float32) * plan.num_envs
-            return rollout._replace(step=TimeStep._make([*rollout.step, index, elapsed]))
+            return rollout._replace(step=TimeStep._make([*rollout.step, index, elapsed, None]))
 
     def _step(self, policy: list[np.ndarray]) -> list[Any]:
         """One step of every environment, as the leaves of a `Rollout`."""

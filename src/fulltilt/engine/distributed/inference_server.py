@@ -14,8 +14,8 @@ import numpy as np
 
 from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors.base import Collector, Weights
-from fulltilt.engine.collectors.policy_runner import Acting, require_finite
-from fulltilt.engine.distributed.unroll_queue import UnrollStore
+from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finite
+from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 from fulltilt.engine.program import Program
 from fulltilt.envs.workers.asynchronous import FreeRunning
 from fulltilt.profiling.clock import Clock
@@ -43,11 +43,11 @@ class InferenceServer(Collector):
         self._workers_at_once = -(-len(groups) // 2)
         self._batch = self._workers_at_once * max(map(len, groups))
         row = program.row_shapes(self._batch)
-        self.acting = Acting(program, row, self.seed, 2 * plan.rollout_length, device)
+        self.acting = PolicyRunner(program, row, self.seed, 2 * plan.rollout_length, device)
         leaves, self._structure = jax.tree.flatten(row)
         # The first column is the number of updates behind the policy that chose the action.
         columns = [np.int64(0), *(np.zeros(x.shape[1:], x.dtype) for x in leaves)]
-        self._store = UnrollStore(columns, plan.num_envs, plan.rollout_length)
+        self._store = UnrollQueue(columns, plan.num_envs, plan.rollout_length)
         self._memory = [np.array(leaf) for leaf in jax.tree.leaves(program.init_memory())]
         # The workers that wait for actions, and since when.
         self._ready: dict[int, float] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-class UnrollStore:
+class UnrollQueue:
     """Each environment has one open unroll. Finished ones wait in the order that they finished."""
 
     def __init__(self, columns: Sequence[Any], envs: int, length: int) -> None:

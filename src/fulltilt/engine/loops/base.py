@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fulltilt.core.algorithm import COUNT
+from fulltilt.core.plan import COUNT
 from fulltilt.deploy.policy import CRITIC
-from fulltilt.engine.program import Learner, Program, Totals
+from fulltilt.engine.program import LearnerState, Program, Totals
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay import checkpoints
-from fulltilt.replay.ring import Ring
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend, trees
 from fulltilt.system.files import Arrays
 
 
-class Report(NamedTuple):
+class BlockReport(NamedTuple):
     """Sums since `clear_totals` was last called."""
 
     stages: tuple[Totals, ...]
@@ -42,13 +42,15 @@ class Report(NamedTuple):
 class Loop(ABC):
     """Making a loop compiles it. Then `begin` or `restore` gives it a state."""
 
-    learner: Learner
+    learner: LearnerState
 
-    def __init__(self, program: Program, device: Any, clock: Clock, data: Ring | None) -> None:
+    def __init__(
+        self, program: Program, device: Any, clock: Clock, data: ReplayBuffer | None
+    ) -> None:
         """`data` is a dataset on the host, for the learner to hold on the device."""
         self.program, self.device, self.clock, self._data = program, device, clock, data
-        self.shapes: Learner = jax.eval_shape(program.init, np.uint32(0))._replace(
-            data=jax.eval_shape(lambda ring: ring, data)
+        self.shapes: LearnerState = jax.eval_shape(program.init, np.uint32(0))._replace(
+            data=jax.eval_shape(lambda buffer: buffer, data)
         )
         self.iteration = 0
 
@@ -57,7 +59,7 @@ class Loop(ABC):
         return [name for stage in self.program.metric_names for name in stage]
 
     @abstractmethod
-    def advance(self, iterations: int) -> Report:
+    def advance(self, iterations: int) -> BlockReport:
         """Collect and learn. How a run is cut into these calls never changes its result."""
 
     def begin(self, seed: int) -> None:
@@ -103,8 +105,10 @@ class Loop(ABC):
         return {name: array.copy() for name, array in arrays.items()}
 
     def replay_bytes(self) -> int:
-        rings = [ring for ring in (self.shapes.replay, self.shapes.data) if ring]
-        return trees.size_in_bytes([(ring.rows, getattr(ring, "memories", ())) for ring in rings])
+        buffers = [buffer for buffer in (self.shapes.replay, self.shapes.data) if buffer]
+        return trees.size_in_bytes(
+            [(buffer.rows, getattr(buffer, "memories", ())) for buffer in buffers]
+        )
 
     def is_finite(self) -> bool:
         return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(self.learner.state))

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.engine.collectors.compiled import CompiledWorld, World
-from fulltilt.engine.loops.base import Loop, Report
-from fulltilt.engine.program import Learner, Program
+from fulltilt.engine.collectors.compiled import CompiledCollector, EnvState
+from fulltilt.engine.loops.base import BlockReport, Loop
+from fulltilt.engine.program import LearnerState, Program
 from fulltilt.profiling.clock import Clock
-from fulltilt.replay.ring import Ring
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend, trees
 from fulltilt.system.files import Arrays
 
-Carried = tuple[Learner, World | None]
+Carried = tuple[LearnerState, EnvState | None]
 
 
 class FusedLoop(Loop):
@@ -26,12 +26,12 @@ class FusedLoop(Loop):
         program: Program,
         device: Any,
         clock: Clock,
-        data: Ring | None,
-        source: CompiledWorld | None,
+        data: ReplayBuffer | None,
+        source: CompiledCollector | None,
     ) -> None:
         super().__init__(program, device, clock, data)
         self.source = source
-        self.world: World | None = None
+        self.world: EnvState | None = None
         world = jax.eval_shape(source.init, np.uint32(0)) if source else None
         self.carried_shapes: Carried = (self.shapes, world)
         self._compile()
@@ -49,7 +49,7 @@ class FusedLoop(Loop):
         learner, world = jax.lax.fori_loop(0, length, iteration, carried)
         return (learner, world), (learner.totals, world and (world.totals, world.fault))
 
-    def advance(self, iterations: int) -> Report:
+    def advance(self, iterations: int) -> BlockReport:
         with self.clock.phase("learner"):
             (self.learner, self.world), report = self.compiled_block(
                 (self.learner, self.world), self._length(iterations)
@@ -86,17 +86,17 @@ class FusedLoop(Loop):
             self.device, self.block, self.carried_shapes, np.int32(0), donate=True
         )
 
-    def _reported(self, totals: Any, from_world: Any) -> Report:
+    def _reported(self, totals: Any, from_world: Any) -> BlockReport:
         if self.source is None:
-            return Report(totals, np.zeros(3))
+            return BlockReport(totals, np.zeros(3))
         self.source.raise_fault(from_world[1])
-        return Report(totals, from_world[0])
+        return BlockReport(totals, from_world[0])
 
 
-class PlanningLoop(FusedLoop):
+class SplitLoop(FusedLoop):
     """A planner's iteration takes seconds, so its halves can be two calls that are timed apart."""
 
-    def advance(self, iterations: int) -> Report:
+    def advance(self, iterations: int) -> BlockReport:
         for _ in range(iterations):
             with self.clock.phase("inference"):
                 world, rollout = jax.block_until_ready(

@@ -18,10 +18,10 @@ from jaxtyping import Array
 
 from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors.base import Collector
-from fulltilt.engine.loops.base import Loop, Report
-from fulltilt.engine.program import Learner, Program
+from fulltilt.engine.loops.base import BlockReport, Loop
+from fulltilt.engine.program import LearnerState, Program
 from fulltilt.profiling.clock import Clock
-from fulltilt.replay.ring import Ring
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend
 from fulltilt.system.files import Arrays
 
@@ -29,13 +29,13 @@ from fulltilt.system.files import Arrays
 _BROKEN_OFF = "broken_off"
 
 
-class SteppedLoop(Loop):
+class HostLoop(Loop):
     def __init__(
         self,
         program: Program,
         device: Any,
         clock: Clock,
-        data: Ring | None,
+        data: ReplayBuffer | None,
         make_collector: Callable[[int, int], Collector],
         lag: int,
     ) -> None:
@@ -63,8 +63,10 @@ class SteppedLoop(Loop):
     def metric_names(self) -> list[str]:
         return [*super().metric_names, *self.collector.metric_names]
 
-    def block(self, learner: Learner, rollouts: Rollout, count: Array) -> tuple[Learner, Any]:
-        def iteration(index: Array, learner: Learner) -> Learner:
+    def block(
+        self, learner: LearnerState, rollouts: Rollout, count: Array
+    ) -> tuple[LearnerState, Any]:
+        def iteration(index: Array, learner: LearnerState) -> LearnerState:
             rollout = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, index * self.length, self.length),
                 rollouts,
@@ -75,7 +77,7 @@ class SteppedLoop(Loop):
         learner = jax.lax.fori_loop(0, count, iteration, learner)
         return learner, self._policy_copy(learner)
 
-    def advance(self, iterations: int) -> Report:
+    def advance(self, iterations: int) -> BlockReport:
         end, pending = self.iteration + iterations, deque[Future]()
         while self.iteration < end:
             count = min(end - self.iteration, self.round - self.iteration % self.round)
@@ -95,7 +97,7 @@ class SteppedLoop(Loop):
                 pending.append(self._thread.submit(self._take_beside, work, count, self.iteration))
             while len(pending) > (self.iteration < end):
                 self.collector.wait(pending.popleft())
-        return Report(jax.device_get(self.learner.totals), *self.collector.totals())
+        return BlockReport(jax.device_get(self.learner.totals), *self.collector.totals())
 
     def begin(self, seed: int) -> None:
         super().begin(seed)
@@ -172,7 +174,7 @@ class SteppedLoop(Loop):
         updates = self.program.schedule.updates_after(self.iteration)
         self.collector.start_from([np.array(leaf) for leaf in leaves], updates)
 
-    def _policy_copy(self, learner: Learner) -> list[Array]:
+    def _policy_copy(self, learner: LearnerState) -> list[Array]:
         """A real copy: the learner's own buffers are given away at its next call."""
         return [jnp.copy(x) for x in jax.tree.leaves(self.program.algo.policy(learner.state))]
 

@@ -1,6 +1,6 @@
 """The stepped loop for images, with its replay compressed on the host.
 
-The ring holds references in the place of images, and is sampled as any other. While the learner
+The buffer holds references in the place of images, and is sampled as any other. While the learner
 takes one round's batches, the host plays the next round, draws its batches and decodes them. The
 priorities that a round gives come into force together with its policy.
 """
@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.core.algorithm import Plan
 from fulltilt.core.experience import Rollout
+from fulltilt.core.plan import Plan
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.engine.loops.host import SteppedLoop
+from fulltilt.engine.loops.host import HostLoop
 from fulltilt.engine.loops.host_replay import HostReplay
-from fulltilt.engine.program import Learner
+from fulltilt.engine.program import LearnerState
 from fulltilt.system import trees
 from fulltilt.system.files import Arrays
 
@@ -28,7 +28,7 @@ _ROUND_BYTES = 32_000_000
 
 def suits(plan: Plan, observations: ObservationSpec) -> bool:
     has_frames = any(part.is_byte_image for part in observations.parts)
-    return has_frames and len(plan.stages) == 1 and not plan.on_policy
+    return has_frames and len(plan.stages) == 1 and plan.samplers[0].allows_compression
 
 
 def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:
@@ -36,9 +36,9 @@ def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> 
     return asked is not False and suits(plan, observations)
 
 
-class CompressedLoop(SteppedLoop):
+class CompressedHostLoop(HostLoop):
     def _round_length(self, lag: int) -> int:
-        schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages
+        schedule, (stage,) = self.program.schedule, self.program.schedule.stages
         iteration = schedule.rate(stage) * trees.size_in_bytes(self.program.batch_shapes(0))
         return max(1, min(super()._round_length(lag), math.floor(_ROUND_BYTES / iteration)))
 
@@ -46,8 +46,8 @@ class CompressedLoop(SteppedLoop):
         self.replay = HostReplay(self.program, self.round, self._in_flight)
         return self.replay.batch_shapes
 
-    def block(self, learner: Learner, batches: Any, count: Array) -> tuple[Learner, Any]:
-        schedule, (stage,) = self.program.schedule, self.program.schedule.plan.stages
+    def block(self, learner: LearnerState, batches: Any, count: Array) -> tuple[LearnerState, Any]:
+        schedule, (stage,) = self.program.schedule, self.program.schedule.stages
         done, due = (schedule.calls_by(stage, learner.iteration + n) for n in (0, count))
 
         def update(counter: Array, carried: Any) -> Any:
@@ -60,7 +60,7 @@ class CompressedLoop(SteppedLoop):
         start = (
             learner.state,
             learner.totals[0],
-            jnp.zeros((len(batches.reward), stage.batch_size)),
+            jnp.zeros((len(batches.reward), self.replay.batch_size)),
         )
         state, totals, priorities = jax.lax.fori_loop(done, due, update, start)
         learner = learner._replace(

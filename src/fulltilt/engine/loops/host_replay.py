@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.core.algorithm import FromReplay
 from fulltilt.engine.program import Program
 from fulltilt.replay import checkpoints
 from fulltilt.replay.images import Images
@@ -31,12 +30,13 @@ class Feedback(NamedTuple):
 class HostReplay:
     def __init__(self, program: Program, round_length: int, rounds_in_flight: int) -> None:
         self._program, self._round, plan = program, round_length, program.schedule.plan
-        (stage,) = plan.stages
-        assert isinstance(stage, FromReplay)
-        self._stage = stage
+        (self._stage,) = program.schedule.stages
+        self._sampler = self._stage.sampler
+        assert self._sampler.batch_size is not None
+        self.batch_size = self._sampler.batch_size
         self._images = Images(program.task.observations, plan)
         self._device = device = backend.cpu(1, "sampling")
-        self._ring_shapes = jax.eval_shape(self._empty)
+        self._buffer_shapes = jax.eval_shape(self._empty)
         self._most = math.ceil(program.schedule.rate(self._stage) * round_length)
         rollouts = program.rollout_shapes(
             round_length * plan.rollout_length, program.schedule.width
@@ -46,23 +46,23 @@ class HostReplay:
         self._draw = backend.compile_for(
             device,
             self._add_and_draw,
-            self._ring_shapes,
+            self._buffer_shapes,
             rows,
             np.uint32(0),
             count,
             count,
             donate=True,
         )
-        shape = (rounds_in_flight, self._most, self._stage.batch_size)
+        shape = (rounds_in_flight, self._most, self.batch_size)
         self._feedback = Feedback(
             np.zeros(shape, np.int32),
             np.zeros(shape, np.uint32),
             np.full(shape, np.nan, np.float32),
         )
-        if self._stage.prioritised:
+        if self._sampler.prioritised:
             one = Feedback(*(x[0] for x in self._feedback))
             self._reprioritise = backend.compile_for(
-                device, self._reprioritised, self._ring_shapes, one, np.uint32(0), donate=True
+                device, self._reprioritised, self._buffer_shapes, one, np.uint32(0), donate=True
             )
         self.batch_shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((self._most, *x.shape), x.dtype), program.batch_shapes(0)
@@ -72,22 +72,22 @@ class HostReplay:
 
     @property
     def nbytes(self) -> int:
-        return self._images.nbytes + trees.size_in_bytes(self._ring_shapes)
+        return self._images.nbytes + trees.size_in_bytes(self._buffer_shapes)
 
     def begin(self, seed: int) -> None:
         empty = backend.compile_for(self._device, self._empty, once=True)
-        self._seed, self._ring = np.uint32(seed), empty()
+        self._seed, self._buffer = np.uint32(seed), empty()
 
     def feed(self, rows: Any, first: int, count: int) -> tuple[Any, np.ndarray]:
         """Stores `count` iterations. Gives their batches, and where to put their priorities."""
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
         number, within = divmod(first, self._round)
         feedback = Feedback(*(x[number % len(x)] for x in self._feedback))
-        if not within and self._stage.prioritised:
-            self._ring = self._reprioritise(self._ring, feedback, np.uint32(first * length))
+        if not within and self._sampler.prioritised:
+            self._buffer = self._reprioritise(self._buffer, feedback, np.uint32(first * length))
             feedback.priorities[:] = np.nan
-        self._ring, drawn, oldest = self._draw(
-            self._ring,
+        self._buffer, drawn, oldest = self._draw(
+            self._buffer,
             self._images.store(rows, count * length),
             self._seed,
             np.int32(first),
@@ -104,18 +104,18 @@ class HostReplay:
         return batches, feedback.priorities[part]
 
     def cut(self) -> None:
-        ring = self._ring
-        self._ring = backend.compile_for(
-            self._device, type(ring).cut, ring, donate=True, once=True
-        )(ring)
+        buffer = self._buffer
+        self._buffer = backend.compile_for(
+            self._device, type(buffer).cut, buffer, donate=True, once=True
+        )(buffer)
 
     def snapshot(self) -> Arrays:
         feedback = trees.to_arrays(self._feedback, "feedback")
-        return checkpoints.to_arrays(self._ring) | self._images.to_arrays() | feedback
+        return checkpoints.to_arrays(self._buffer) | self._images.to_arrays() | feedback
 
     def restore(self, arrays: Arrays, seed: int) -> None:
-        ring = checkpoints.from_arrays(self._ring_shapes, arrays)
-        self._seed, self._ring = np.uint32(seed), backend.place(ring, self._device)
+        buffer = checkpoints.from_arrays(self._buffer_shapes, arrays)
+        self._seed, self._buffer = np.uint32(seed), backend.place(buffer, self._device)
         self._feedback = Feedback(
             *map(np.array, trees.from_arrays(self._feedback, arrays, "feedback"))
         )
@@ -124,41 +124,46 @@ class HostReplay:
     def _empty(self) -> Any:
         return self._program.empty_replay(self._images.referring(self._program.replay_rows()))
 
-    def _no_batches(self, ring: Any) -> tuple[Any, Array, Array]:
-        batch, slots = jax.eval_shape(lambda: self._program.sample(0, ring, None, np.uint32(0), 0))
+    def _no_batches(self, buffer: Any) -> tuple[Any, Array, Array]:
+        batch, slots = jax.eval_shape(
+            lambda: self._program.sample(0, buffer, None, np.uint32(0), 0)
+        )
         one = (batch, slots, jax.ShapeDtypeStruct(slots.shape, np.uint32))
         return jax.tree.map(lambda x: jnp.zeros((self._most, *x.shape), x.dtype), one)
 
-    def _add_and_draw(self, ring: Any, rows: Any, seed: Array, first: Array, count: Array) -> Any:
+    def _add_and_draw(self, buffer: Any, rows: Any, seed: Array, first: Array, count: Array) -> Any:
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
 
         def iteration(index: Array, carried: Any) -> Any:
             new = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, index * length, length), rows
             )
-            ring, ticks = carried[0].add(new, self._stage), jnp.uint32((first + index + 1) * length)
+            buffer, ticks = (
+                self._sampler.add(carried[0], new),
+                jnp.uint32((first + index + 1) * length),
+            )
             base, done, due = (
                 schedule.calls_by(self._stage, first + n) for n in (0, index, index + 1)
             )
 
             def draw(counter: Array, drawn: Any) -> Any:
-                batch, slots = self._program.sample(0, ring, None, seed, counter)
-                one = (batch, slots, ring.expiry(slots, ticks, self._stage))
+                batch, slots = self._program.sample(0, buffer, None, seed, counter)
+                one = (batch, slots, buffer.expiry(slots, ticks))
                 return jax.tree.map(lambda x, y: x.at[counter - base].set(y), drawn, one)
 
-            return ring, jax.lax.fori_loop(done, due, draw, carried[1])
+            return buffer, jax.lax.fori_loop(done, due, draw, carried[1])
 
-        ring, drawn = jax.lax.fori_loop(0, count, iteration, (ring, self._no_batches(ring)))
-        return ring, drawn, ring.oldest(self._stage)
+        buffer, drawn = jax.lax.fori_loop(0, count, iteration, (buffer, self._no_batches(buffer)))
+        return buffer, drawn, buffer.oldest()
 
-    def _reprioritised(self, ring: Any, feedback: Feedback, ticks: Array) -> Any:
+    def _reprioritised(self, buffer: Any, feedback: Feedback, ticks: Array) -> Any:
         """A slot that was written again after it was drawn keeps the priority of its new step."""
 
         def apply(priorities: Any, update: Feedback) -> tuple[Any, None]:
-            same = ring.holds(update.slots, update.expiry, ticks, self._stage)
+            same = buffer.holds(update.slots, update.expiry, ticks)
             return priorities.set(update.slots, jnp.where(same, update.priorities, jnp.nan)), None
 
-        return ring._replace(priorities=jax.lax.scan(apply, ring.priorities, feedback)[0])
+        return buffer._replace(priorities=jax.lax.scan(apply, buffer.priorities, feedback)[0])
 
     def _room(self, part: int, shape: tuple[int, ...]) -> np.ndarray:
         rooms = self._rooms[0]

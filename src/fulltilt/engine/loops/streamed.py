@@ -10,32 +10,34 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from fulltilt.engine.dataset_buffer import Chunks
-from fulltilt.engine.loops.base import Loop, Report
-from fulltilt.engine.program import Learner, Program
+from fulltilt.engine.dataset_buffer import BatchChunks
+from fulltilt.engine.loops.base import BlockReport, Loop
+from fulltilt.engine.program import LearnerState, Program
 from fulltilt.profiling.clock import Clock
-from fulltilt.replay.ring import Ring
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend
 
 
 class StreamedLoop(Loop):
-    def __init__(self, program: Program, device: Any, clock: Clock, data: Ring, seed: int) -> None:
+    def __init__(
+        self, program: Program, device: Any, clock: Clock, data: ReplayBuffer, seed: int
+    ) -> None:
         super().__init__(program, device, clock, None)
-        self.chunks, self._seed = Chunks(program, data), seed
+        self.chunks, self._seed = BatchChunks(program, data), seed
         self.compiled_block = backend.compile_for(
             device, self.block, self.shapes, self.chunks.shapes, np.int32(0), donate=True
         )
         self._thread = ThreadPoolExecutor(1, "fulltilt-prefetch")
         self._fetched: dict[int, Future] = {}
 
-    def block(self, learner: Learner, chunk: Any, count: Array) -> Learner:
-        def iteration(_: Array, learner: Learner) -> Learner:
+    def block(self, learner: LearnerState, chunk: Any, count: Array) -> LearnerState:
+        def iteration(_: Array, learner: LearnerState) -> LearnerState:
             batches = jax.tree.map(lambda x: x[learner.iteration % self.chunks.length], chunk)
             return self.program.learn(learner, None, batches)
 
         return jax.lax.fori_loop(0, count, iteration, learner)
 
-    def advance(self, iterations: int) -> Report:
+    def advance(self, iterations: int) -> BlockReport:
         end = self.iteration + iterations
         while self.iteration < end:
             number, done = divmod(self.iteration, self.chunks.length)
@@ -50,7 +52,7 @@ class StreamedLoop(Loop):
                 self.learner = self.compiled_block(self.learner, chunk, np.int32(count))
                 jax.block_until_ready(self.learner.iteration)
             self.iteration += count
-        return Report(jax.device_get(self.learner.totals), np.zeros(3))
+        return BlockReport(jax.device_get(self.learner.totals), np.zeros(3))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

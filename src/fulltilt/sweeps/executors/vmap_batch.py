@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from fulltilt.core import settings
-from fulltilt.engine.loops.base import Report
+from fulltilt.engine.loops.base import BlockReport
 from fulltilt.engine.loops.fused import Carried, FusedLoop
 from fulltilt.system import backend
 from fulltilt.training.setup.configuration import schedule_of
@@ -24,7 +24,7 @@ from fulltilt.training.setup.configuration import schedule_of
 class Lane(FusedLoop):
     bundle: "Bundle"
 
-    def advance(self, iterations: int) -> Report:
+    def advance(self, iterations: int) -> BlockReport:
         """The first lane to ask moves them all, and the others take what it asked for."""
         if self.iteration == self.bundle.iteration:
             with self.clock.phase("learner"):

@@ -18,7 +18,7 @@ _LITTLE = 0.05
 
 
 def would_pay(program: Program) -> bool:
-    return program.schedule.plan.planner or program.size_of_work >= _LEAST_WORK
+    return program.schedule.plan.expensive_acting or program.size_of_work >= _LEAST_WORK
 
 
 def choose(asked: str, program: Program, note: Note) -> str:
@@ -58,7 +58,7 @@ def of(name: str, platform: str, threads: int | None) -> Native | None:
 
 def threads_for_xla(program: Program, threads: int) -> int:
     """With a pool of its own, XLA passes calls between threads: a loss if it has no work."""
-    if threads == 1 or program.kernels is None or program.schedule.plan.planner:
+    if threads == 1 or program.kernels is None or program.schedule.plan.expensive_acting:
         return threads
     try:
         left, whole = (flops.of_run(x, int(STEPS.high)) for x in (program, program.plain))

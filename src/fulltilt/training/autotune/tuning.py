@@ -43,7 +43,7 @@ class Place(NamedTuple):
 
 def is_small(program: Program) -> bool:
     """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
-    return not program.schedule.plan.planner and program.size_of_work < _SMALL_WORK
+    return not program.schedule.plan.expensive_acting and program.size_of_work < _SMALL_WORK
 
 
 def precision_at(place: Place, program: Program, options: Options) -> str:
@@ -59,7 +59,7 @@ def precision_at(place: Place, program: Program, options: Options) -> str:
 def for_learning(program: Program, options: Options, note: Note) -> Place:
     schedule, platform = program.schedule, backend.find_devices(options.device)[0].platform
     usual = Place(platform, options.threads or (1 if is_small(program) else processor.cores()))
-    index = schedule.plan.stages.index(schedule.busiest)
+    index = schedule.stages.index(schedule.busiest)
     # A large update gains from a second thread. On a shared machine a short timing may miss that.
     fewest = 1 if is_small(program) else min(2, processor.cores())
     counts = [n for n in _doubling(processor.cores()) if n >= fewest]
@@ -67,7 +67,7 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     on_cpu = platform == "cpu"
     shared = (options.devices or 1) > 1 or options.inference_device
     settled = len(counts) == 1 if on_cpu else options.device != "auto"
-    if settled or shared or schedule.plan.planner:
+    if settled or shared or schedule.plan.expensive_acting:
         return usual
     try:
         call = flops.of_stage(program, index)
@@ -104,8 +104,13 @@ def acts_with_learner(program: Program, learning: Place, *, overlaps: bool, note
     """Acting on the host is on one CPU thread, unless the learner's device is quicker and free."""
     plan, alone = program.schedule.plan, Place("cpu", 1)
     taken = learning.platform == "cpu" and (overlaps or plan.early)
-    if plan.planner or taken or learning == alone or policy_runner.is_light(program, plan.num_envs):
-        return plan.planner
+    if (
+        plan.expensive_acting
+        or taken
+        or learning == alone
+        or policy_runner.is_light(program, plan.num_envs)
+    ):
+        return plan.expensive_acting
     found = {place: _action_seconds(program, place) for place in (alone, learning)}
     best = learning if found[learning] < _WORTHWHILE * found[alone] else alone
     note(_told("Acting", found, best))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import cloudpickle
 
-from fulltilt.core.algorithm import Plan
 from fulltilt.core.errors import InputError
+from fulltilt.core.plan import Plan
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
 from fulltilt.envs.workers.cluster import Cluster

@@ -7,13 +7,13 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
 from fulltilt.engine import dataset_buffer
 from fulltilt.engine.collectors.base import Collector
-from fulltilt.engine.collectors.compiled import CompiledWorld
-from fulltilt.engine.collectors.synchronous import LockstepCollector
+from fulltilt.engine.collectors.compiled import CompiledCollector
+from fulltilt.engine.collectors.synchronous import SynchronousCollector
 from fulltilt.engine.distributed.inference_server import InferenceServer
 from fulltilt.engine.loops.base import Loop
-from fulltilt.engine.loops.fused import FusedLoop, PlanningLoop
-from fulltilt.engine.loops.host import SteppedLoop
-from fulltilt.engine.loops.host_frames import CompressedLoop
+from fulltilt.engine.loops.fused import FusedLoop, SplitLoop
+from fulltilt.engine.loops.host import HostLoop
+from fulltilt.engine.loops.host_frames import CompressedHostLoop
 from fulltilt.engine.loops.streamed import StreamedLoop
 from fulltilt.engine.program import Program
 from fulltilt.envs.episodes import Episodes
@@ -61,36 +61,36 @@ def build(
         threads = kernel_choice.threads_for_xla(program, options.threads or 1)
     placed = placement.place(dataclasses.replace(options, threads=threads))
     device, available = placed.home, backend.available_bytes(placed.learners[0])
-    fused = fused or (PlanningLoop if plan.planner else FusedLoop)
+    fused = fused or (SplitLoop if plan.expensive_acting else FusedLoop)
     with clock.phase("replay"):
-        ring = None if data is None else dataset_buffer.ring_of(data, program)
+        buffer = None if data is None else dataset_buffer.buffer_of(data, program)
     with clock.phase("compile"):
-        if ring and options.stream and schedule.offline:
+        if buffer and options.stream and schedule.offline:
             memory_budget.require_memory(program, None, available)
-            return StreamedLoop(program, device, clock, ring, config.seed)
-        memory_budget.require_memory(program, ring, available)
+            return StreamedLoop(program, device, clock, buffer, config.seed)
+        memory_budget.require_memory(program, buffer, available)
         if isinstance(source, Dataset):
-            return fused(program, device, clock, ring, None)
+            return fused(program, device, clock, buffer, None)
         if (compiled := source.compiled(options.twin)) is not None:
-            world = CompiledWorld(source.name, compiled, program)
-            return fused(program, device, clock, ring, world)
+            world = CompiledCollector(source.name, compiled, program)
+            return fused(program, device, clock, buffer, world)
     with clock.phase("environment"):
         simulators = Lockstep(pool) if pool else source.simulators(plan.num_envs)
 
     def collector(round_length: int, in_flight: int) -> Collector:
         spaces = (task.observations, task.actions)
         acts_on = None
-        if options.act_on == "learner" or (plan.planner and options.act_on == "auto"):
-            acts_on = device if plan.planner else placed.learners[0]
+        if options.act_on == "learner" or (plan.expensive_acting and options.act_on == "auto"):
+            acts_on = device if plan.expensive_acting else placed.learners[0]
         if pool and schedule.actors:
             actors = FreeRunning(source.name, pool, *spaces, config.seed)
             return InferenceServer(program, actors, clock, placed.inference or acts_on)
         episodes = Episodes(source.name, simulators, *spaces, config.seed)
-        return LockstepCollector(program, episodes, clock, round_length, in_flight, acts_on)
+        return SynchronousCollector(program, episodes, clock, round_length, in_flight, acts_on)
 
     with clock.phase("compile"):
-        kind = CompressedLoop if compress else SteppedLoop
-        return kind(program, device, clock, ring, collector, options.lag or 0)
+        kind = CompressedHostLoop if compress else HostLoop
+        return kind(program, device, clock, buffer, collector, options.lag or 0)
 
 
 def _kernels(config: Config, placed: placement.Placement) -> Native | None:

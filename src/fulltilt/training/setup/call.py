@@ -9,7 +9,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop
-from fulltilt.engine.loops.host import SteppedLoop
+from fulltilt.engine.loops.host import HostLoop
 from fulltilt.envs import sharing
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.environment import Environment
@@ -137,7 +137,7 @@ class Call(contextlib.ExitStack):
             self._mark_training(source)
         for note in flattened_images(config.algo, loop.program.task):
             display.note(note)
-        if isinstance(loop, SteppedLoop) and loop.collector.acting.note:
+        if isinstance(loop, HostLoop) and loop.collector.acting.note:
             display.note(loop.collector.acting.note)
         with clock.phase("compile"):
             validator = Validator(loop.program, loop.device, held_out) if held_out else None

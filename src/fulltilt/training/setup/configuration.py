@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from fulltilt.core.algorithm import Algorithm, Plan, Task
+from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
+from fulltilt.core.plan import Plan
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import unroll_batching
@@ -33,7 +34,7 @@ def loop_name(source: Source, plan: Plan, options: Options) -> str:
 def schedule_of(plan: Plan, loop: str) -> Schedule:
     if loop == "actors":
         return Schedule(plan, offline=False, actors=True)
-    return Schedule(unroll_batching.in_lockstep(plan), offline=loop == "dataset")
+    return Schedule(unroll_batching.for_synchronous_envs(plan), offline=loop == "dataset")
 
 
 def require_room_to_act(algo: Algorithm, source: Source, task: Task, options: Options) -> None:
@@ -81,7 +82,7 @@ def configure(
     # A run from a GPU keeps "auto", so that it also resumes where there is none.
     options = dataclasses.replace(options, device="cpu") if place.platform == "cpu" else options
     # Each step of a planner is dear, and its training return already is that of its policy.
-    evaluations = 1 if schedule.plan.planner else 20 if options.validation else 10
+    evaluations = 1 if schedule.plan.expensive_acting else 20 if options.validation else 10
     automatic, idle = placement.choose(options, schedule, small=tuning.is_small(program))
     if place.platform != "cpu" or automatic["devices"] > 1:
         options = dataclasses.replace(options, kernels="plain")

@@ -8,13 +8,13 @@ import jax
 import psutil
 
 from fulltilt.core import settings
-from fulltilt.core.algorithm import Algorithm, FromAll, FromReplay, Task
+from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.context import Scope
 from fulltilt.core.errors import InputError
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.replay.images import Images
-from fulltilt.replay.ring import Ring, Rows
 from fulltilt.runs.options import Options
 from fulltilt.system import backend, memory, trees
 
@@ -68,7 +68,7 @@ def require_room_to_act(
         memory.require_episodes(options.eval_episodes, "eval_episodes")
     if schedule.offline:
         return
-    row = trees.size_in_bytes(Rows.like(task.observations, task.actions))
+    row = trees.size_in_bytes(ReplayBuffer.shapes(step_spec(algo, task)))
     rollout = plan.rollout_length * (row * plan.num_envs + _STEP_BYTES * on_host)
     available = host if on_host else most_available(options)
     memory.require(rollout, available, "A rollout", _shorter_rollouts(algo))
@@ -100,7 +100,7 @@ def require_countable(algo: Algorithm, schedule: Schedule) -> None:
 
 
 def require_memory(
-    program: Program, data: Ring | None, available: int, *, compress: bool = False
+    program: Program, data: ReplayBuffer | None, available: int, *, compress: bool = False
 ) -> None:
     """That the dataset, the replay, each batch and the networks fit in `available` bytes.
 
@@ -109,12 +109,12 @@ def require_memory(
     algo, plan, offline = program.algo, program.schedule.plan, program.schedule.offline
     remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_share to 0."
     memory.require(trees.size_in_bytes(data), available, "The dataset", remedy)
-    row = trees.size_in_bytes(program.rows())
+    row = trees.size_in_bytes(program.step_shapes())
     if not offline:
         rollout = row * plan.num_envs * plan.rollout_length
         memory.require(rollout, available, "A rollout", _shorter_rollouts(algo))
-    for stage in plan.stages:
-        if isinstance(stage, FromReplay) and not isinstance(stage, FromAll):
+    for stage in program.schedule.stages:
+        if stage.sampler.draws_batches:
             batch = row * program.schedule.rows(stage)
             memory.require(batch, available, "A batch", lower(algo, _BATCH))
     state = trees.size_in_bytes(program.state_shapes)

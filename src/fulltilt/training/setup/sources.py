@@ -58,7 +58,11 @@ def spaces_of(source: Source) -> tuple[ObservationSpec, ActionSpec]:
 
 
 def planning_for(algo: Algorithm, source: Source) -> Planning | None:
-    return planning_of(source) if algo.plan().planner and isinstance(source, Environment) else None
+    return (
+        planning_of(source)
+        if algo.needs_reward_function and isinstance(source, Environment)
+        else None
+    )
 
 
 def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
@@ -77,14 +81,9 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
         )
     plan = algo.plan()
     if isinstance(source, Dataset):
-        if plan.on_policy or plan.planner:
+        if plan.why_not_offline:
             raise InputError(
-                f"{name} learns from its own fresh rollouts, so it cannot learn from a dataset. "
-                "Give it an environment, or choose an offline algorithm."
-            )
-        if plan.sequences:
-            raise InputError(
-                f"{name} learns from the memory that it had while acting, which a dataset lacks. "
+                f"{name} learns from {plan.why_not_offline}, so it cannot learn from a dataset. "
                 "Give it an environment, or choose an offline algorithm."
             )
         return algo

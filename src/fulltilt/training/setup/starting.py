@@ -24,7 +24,7 @@ from fulltilt.training.trainer import Session
 def begin(call: Call, request: Request, total: int | None = None) -> Session:
     """With a `total`, the run is planned for the request's steps, and goes on to that."""
     options = request.options
-    if request.algo.plan().raw_games:
+    if request.algo.plan().raw_rewards:
         options = dataclasses.replace(options, life_loss=False, clip_rewards=False)
     if call.folder:
         call.folder.require_unused()

@@ -1,14 +1,12 @@
-"""The ring of unrolls, against a plain list of each environment's steps."""
-
-import functools
+"""Replay of unrolls, against a plain list of each environment's steps."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fulltilt.core.algorithm import FromSequences
-from fulltilt.replay.sequences import SequenceRing, Unrolls
+from fulltilt.replay.sequence_buffer import Unrolls
+from fulltilt.samplers.sequences import SequenceSampler
 
 LENGTH, HELD, ENVS = 3, 2, 3
 
@@ -17,34 +15,29 @@ def unrolls(envs, starts):
     """Everything about a step is 1000 * environment + its number, the memory entering it too."""
     label = np.float32(1000 * envs + starts + np.arange(LENGTH)[:, None])
     flag, env = np.zeros(label.shape, bool), np.broadcast_to(envs, label.shape)
-    return Unrolls((label,), label, label, flag, flag, (label + 1,), label, label, flag, env, label)
+    return Unrolls(
+        (label,), label, label, flag, flag, (label + 1,), label, label, flag, env=env, memory=label
+    )
 
 
 @pytest.mark.parametrize("burn_in", [0, 2, 3, 7])
 @pytest.mark.every(2)
 def test_samples_are_the_newest_unrolls_each_with_the_memory_that_entered_its_burn_in(burn_in):
-    stage = FromSequences(
-        None,
-        600,
-        0.9,
-        length=LENGTH,
-        burn_in=burn_in,
-        first_priority=lambda x: 1 + x.reward[0] // 1000,
-    )
-    like = unrolls(np.arange(ENVS), 0).steps()
+    sampler = SequenceSampler(600, LENGTH, burn_in, lambda x: 1 + x.reward[0] // 1000)
+    like = unrolls(np.arange(ENVS), 0)._replace(env=None, memory=None)
     shapes = jax.tree.map(lambda x: np.zeros((HELD * LENGTH + burn_in, ENVS), x.dtype), like)
-    ring = SequenceRing.empty(shapes, jnp.zeros(ENVS), stage)
-    add = jax.jit(functools.partial(SequenceRing.add, stage=stage))
-    sample = jax.jit(lambda ring: ring.sample(stage, jax.random.key(0)))
-    holds = jax.jit(lambda old, new, x: new.holds(x, old.expiry(x, 0, stage), 0, stage))
+    buffer = sampler.empty_buffer(shapes, jnp.zeros(ENVS), prioritised=True)
+    add = jax.jit(sampler.add)
+    sample = jax.jit(lambda buffer: sampler.sample(buffer, None, 600, jax.random.key(0)))
+    holds = jax.jit(lambda old, new, x: new.holds(x, old.expiry(x, 0), 0))
     rng, counts, earlier = np.random.default_rng(0), np.zeros(ENVS, int), None
     for _ in range(12):
         envs, starts = rng.choice(ENVS, 4, p=[0.6, 0.3, 0.1]), []
         for env in envs:
             starts.append(counts[env] * LENGTH)
             counts[env] += 1
-        ring = add(ring, unrolls(envs, np.array(starts)))
-        batch, slots = jax.device_get(sample(ring))
+        buffer = add(buffer, unrolls(envs, np.array(starts)))
+        batch, slots = jax.device_get(sample(buffer))
         start = batch.reward[burn_in] - 1000 * batch.env
         held = [(e, n * LENGTH) for e in range(ENVS) for n in range(counts[e])[-HELD:]]
         assert set(zip(batch.env, start, strict=True)) == set(held)
@@ -55,5 +48,5 @@ def test_samples_are_the_newest_unrolls_each_with_the_memory_that_entered_its_bu
         mass = np.bincount([env for env, _ in held], [1 + env for env, _ in held])
         np.testing.assert_allclose(np.bincount(batch.env) / 600, mass / mass.sum(), atol=0.02)
         if earlier:
-            assert holds(earlier[0], ring, earlier[1]).tolist() == [x in held for x in earlier[2]]
-        earlier = (ring, slots, list(zip(batch.env, start, strict=True)))
+            assert holds(earlier[0], buffer, earlier[1]).tolist() == [x in held for x in earlier[2]]
+        earlier = (buffer, slots, list(zip(batch.env, start, strict=True)))

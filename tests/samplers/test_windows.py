@@ -1,4 +1,7 @@
-"""Histories, next actions and excerpts, against a plain list."""
+"""Frame stacks, next actions and episode windows, against a plain list."""
+
+import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -8,27 +11,32 @@ from hypothesis import strategies as st
 from toys import box
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import FromEpisodes, FromReplay
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.replay import sampling
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.replay.buffer import ReplayBuffer
+from fulltilt.samplers.episodes import EpisodeSampler
+from fulltilt.samplers.transitions import TransitionSampler
 
 CAPACITY, DRAWS = 8, 200
-SHAPES = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), CAPACITY, 1)
+SPEC = StepSpec(ObservationSpec.of(box(1)), ActionSpec.of(box(1)))
+SHAPES = ReplayBuffer.shapes(SPEC, CAPACITY, 1)
 ENDINGS = st.lists(st.sampled_from([False, False, True]), min_size=1, max_size=20)
-add, sample = (
-    jax.jit(Ring.add),
-    jax.jit(lambda *given: sampling.sample(*given)[0], static_argnums=(1, 2, 3)),
-)
+add = jax.jit(ReplayBuffer.add)
 
 
-def drawn(endings, stage, history):
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def sample(buffer, sampler, history):
+    spec = dataclasses.replace(SPEC, history=history)
+    return sampler.sample(buffer, spec, DRAWS, jax.random.key(0))[0]
+
+
+def drawn(endings, sampler, history):
     """Step t shows t, acts t and leads to t + 0.5."""
-    ring = Ring.empty(SHAPES)
+    buffer = ReplayBuffer.empty(SHAPES)
     for t, ended in enumerate(endings):
         value, flag = np.full((1, 1, 1), t, np.float32), np.full((1, 1), ended)
-        ring = add(ring, Rows((value,), value, value[0], flag & False, flag, (value + 0.5,)))
-    return jax.device_get(sample(ring, stage, history, DRAWS, jax.random.key(0)))
+        buffer = add(buffer, Steps((value,), value, value[0], flag & False, flag, (value + 0.5,)))
+    return jax.device_get(sample(buffer, sampler, history))
 
 
 def episode_around(t, endings):
@@ -40,7 +48,7 @@ def episode_around(t, endings):
 @given(ENDINGS)
 @pytest.mark.fault("ring wrap")
 def test_a_history_and_a_next_action_stay_within_their_episode(endings):
-    batch = drawn(endings, FromReplay(None, DRAWS, 1, n_step=3, next_action=True), 4)
+    batch = drawn(endings, TransitionSampler(DRAWS, 1, n_step=3, next_action=True), 4)
     for i, t in enumerate(batch.action[:, 0].astype(int)):
         episode = episode_around(t, endings)
         last = min(t + 2, episode[-1])
@@ -52,8 +60,16 @@ def test_a_history_and_a_next_action_stay_within_their_episode(endings):
 
 
 @given(ENDINGS)
-def test_an_excerpt_stops_at_its_episodes_end(endings):
-    batch = drawn(endings, FromEpisodes(None, DRAWS, 1, length=4), 1)
+def test_a_window_stops_at_its_episodes_end(endings):
+    batch = drawn(endings, EpisodeSampler(DRAWS, length=4), 1)
     for steps, valid in zip(batch.action[..., 0].astype(int), batch.valid, strict=True):
         rest = [t for t in episode_around(steps[0], endings) if t >= steps[0]]
         assert steps[valid].tolist() == rest[:4]
+
+
+def test_a_dataset_gives_windows_their_time_and_return_to_go():
+    ended = np.array([False, True, True, False, False, True])
+    steps = Steps((), None, np.ones(6, np.float32), ended, ended & False, ())
+    steps = EpisodeSampler(1, length=2, gamma=0.5).with_dataset_columns(steps)
+    assert steps.time.tolist() == [0, 1, 0, 0, 1, 2]
+    assert steps.return_to_go.tolist() == [1.5, 1, 1, 1.75, 1.5, 1]

@@ -8,27 +8,28 @@ from hypothesis import strategies as st
 from toys import box
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import FromReplay
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.replay import sampling
-from fulltilt.replay.ring import Ring, Rows
+from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.replay.buffer import ReplayBuffer
+from fulltilt.samplers.transitions import TransitionSampler
 
 CAPACITY, ENVS, N_STEP, GAMMA = 8, 2, 3, 0.5
-SHAPES = Rows.like(ObservationSpec.of(box(1)), ActionSpec.of(box(1)), CAPACITY, ENVS)
-add = jax.jit(Ring.add)
-STAGE = FromReplay(None, 1600, GAMMA, n_step=N_STEP)
-sample = jax.jit(lambda ring: sampling.sample(ring, STAGE, 1, 1600, jax.random.key(0))[0])
+SPEC = StepSpec(ObservationSpec.of(box(1)), ActionSpec.of(box(1)))
+SHAPES = ReplayBuffer.shapes(SPEC, CAPACITY, ENVS)
+add = jax.jit(ReplayBuffer.add)
+SAMPLER = TransitionSampler(1600, GAMMA, n_step=N_STEP)
+sample = jax.jit(lambda buffer: SAMPLER.sample(buffer, SPEC, 1600, jax.random.key(0))[0])
 
 
 def filled(endings, chunk):
     """Step t of environment e is numbered 100 * e + t + 1, in every field."""
     number = np.float32(np.arange(1, len(endings) + 1)[:, None] + 100 * np.arange(ENVS))
     column = number[..., None]
-    rows = Rows((column,), column, number, endings % 2 == 1, endings >= 2, (column + 0.5,))
-    ring = Ring.empty(SHAPES)
+    rows = Steps((column,), column, number, endings % 2 == 1, endings >= 2, (column + 0.5,))
+    buffer = ReplayBuffer.empty(SHAPES)
     for start in range(0, len(endings), chunk):
-        ring = add(ring, jax.tree.map(lambda x, start=start: x[start : start + chunk], rows))
-    return ring
+        buffer = add(buffer, jax.tree.map(lambda x, start=start: x[start : start + chunk], rows))
+    return buffer
 
 
 def reference(endings):
@@ -45,8 +46,8 @@ def reference(endings):
     return expected
 
 
-def drawn(ring):
-    return np.column_stack([leaf.reshape(1600, -1) for leaf in jax.tree.leaves(sample(ring))])
+def drawn(buffer):
+    return np.column_stack([leaf.reshape(1600, -1) for leaf in jax.tree.leaves(sample(buffer))])
 
 
 # 1 is terminated, 2 is truncated and 3 is both.
@@ -61,7 +62,7 @@ def test_the_samples_are_exactly_those_of_a_plain_list(endings, chunk):
     assert set(map(tuple, drawn(filled(endings, chunk)).tolist())) == reference(endings)
 
 
-def test_sampling_is_uniform_after_the_ring_wraps():
+def test_sampling_is_uniform_after_the_buffer_wraps():
     _, counts = np.unique(drawn(filled(np.zeros((20, ENVS)), 1))[:, 0], return_counts=True)
     assert counts == pytest.approx([100] * 16, abs=40)
 

@@ -1,0 +1,134 @@
+"""The one description of a step, from which shared memory, replay and batches are laid out.
+
+Environments, workers and collectors carry what an environment reports as one flat tuple of arrays,
+`Parts`: those of the observation, and then one for each declared `info` key. `StepSpec.separate`
+takes the two apart. Workers import this module, so it does not import JAX.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec, Part, Parts
+
+ObservationFormat = Literal["flat", "tree"]
+# The array of each declared `info` key, or None where the algorithm declares none.
+Info = dict[str, Any] | None
+
+
+class Steps(NamedTuple):
+    """Steps as they are stored. The field names are part of the checkpoint format.
+
+    In a replay buffer the leading axes are (row, environment), and consecutive rows of one
+    environment are consecutive in time. A field that is None takes no room.
+    """
+
+    observation: Parts
+    action: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+    # What the step led to, before any reset.
+    next_observation: Parts
+    # The `info` that came with each of the two observations.
+    info: Info = None
+    next_info: Info = None
+    # What `act` returned beside the action. It is kept only if a sampler asks for it.
+    extras: Any = None
+    # Only a dataset has these two, and only if a sampler asks for them.
+    return_to_go: Any = None
+    time: Any = None
+
+
+@dataclass(frozen=True)
+class InfoPart(Part):
+    """The array of one declared `info` key, which is the whole of its `path`."""
+
+    @classmethod
+    def of(cls, key: str, space: spaces.Space) -> Self:
+        simple = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+        if not isinstance(key, str) or not isinstance(space, simple):
+            raise InputError(
+                f"info_spaces maps {key!r} to {space!r}. Map the name of each key to a Box, "
+                "Discrete, MultiDiscrete or MultiBinary space of Gymnasium."
+            )
+        (part,) = ObservationSpec.of(space).parts
+        return cls((key,), part.kind, part.shape, part.starts, part.sizes)
+
+    @property
+    def key(self) -> str:
+        return str(self.path[0])
+
+    @property
+    def name(self) -> str:
+        return f"info[{self.key!r}]"
+
+
+@dataclass(frozen=True)
+class StepSpec:
+    """The shapes and dtypes of one step, and the form in which an algorithm is shown it."""
+
+    observations: ObservationSpec
+    actions: ActionSpec
+    info: tuple[InfoPart, ...] = ()
+    observation_format: ObservationFormat = "flat"
+    # The number of consecutive observations that are stacked into one.
+    history: int = 1
+    # What `act` returns beside an action, as a pytree of arrays, if replay keeps that.
+    extras: Any = dataclasses.field(default=None, compare=False)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """Every array that an environment reports with an observation."""
+        return (*self.observations.parts, *self.info)
+
+    def with_info(self, declared: Mapping[str, spaces.Space]) -> Self:
+        info = sorted(map(InfoPart.of, declared, declared.values()), key=lambda part: part.key)
+        return dataclasses.replace(self, info=tuple(info))
+
+    def empty_parts(self, *leading: int) -> Parts:
+        return tuple(np.zeros((*leading, *part.shape), part.dtype) for part in self.parts)
+
+    def separate(self, parts: Parts) -> tuple[Parts, Info]:
+        """Splits what an environment reports into its observation and its `info`."""
+        count = len(self.observations.parts)
+        info = {part.key: array for part, array in zip(self.info, parts[count:], strict=True)}
+        return tuple(parts[:count]), info or None
+
+    def example(self) -> Steps:
+        """One step of zeros, with no leading axes."""
+        observation, info = self.separate(self.empty_parts())
+        return Steps(
+            observation=observation,
+            action=self.actions.empty(),
+            reward=np.zeros((), np.float32),
+            terminated=np.zeros((), bool),
+            truncated=np.zeros((), bool),
+            next_observation=observation,
+            info=info,
+            next_info=info,
+            extras=self.extras,
+        )
+
+    def decode(self, observation: Parts) -> Any:
+        """A stored observation, with any leading axes, in the algorithm's `observation_format`."""
+        if self.observation_format == "tree":
+            return self.observations.join(observation)
+        return self.observations.encode(observation)
+
+    def decode_stack(self, observations: Parts) -> Any:
+        """Like `decode`, for stacked observations with leading axes (batch, history).
+
+        Flat features are joined into one row. A tree keeps the history axis if it is longer than 1.
+        """
+        if self.observation_format == "flat":
+            return self.observations.encode_history(observations)
+        if self.history == 1:
+            observations = tuple(part[:, 0] for part in observations)
+        return self.observations.join(observations)

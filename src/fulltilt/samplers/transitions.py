@@ -1,0 +1,189 @@
+"""Batches of n-step transitions, drawn uniformly or by priority, with replacement."""
+
+import functools
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from fulltilt.core.experience import Transitions
+from fulltilt.core.plan import Stage, Update
+from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.maths.returns import n_step_return, returns_to_go
+from fulltilt.replay.buffer import ReplayBuffer, read
+from fulltilt.samplers.base import Sampler
+from fulltilt.system import sharding
+
+
+class Selection(NamedTuple):
+    """Rows of the buffer. A frame stack is oldest first, and its last row is the step itself."""
+
+    env: Int[Array, "batch 1"]
+    first_stack: Int[Array, "batch history"]
+    # Of the last of the n steps: its frame stack, whether its episode goes on, and the row after.
+    last_stack: Int[Array, "batch history"]
+    continues: Bool[Array, " batch"]
+    next_row: Int[Array, "batch 1"]
+    reward: Float[Array, " batch"]
+    discount: Float[Array, " batch"]
+    priority: Float[Array, " batch"] | None
+
+
+@dataclass(frozen=True)
+class TransitionSampler(Sampler):
+    """Draws `Transitions`. None of them reaches across the end of an episode.
+
+    Args:
+        batch_size: Transitions in a batch.
+        gamma: The discount, for n-step returns and for `return_to_go`.
+        n_step: Steps that each transition spans.
+        next_action: Whether the batch has `next_action` and `has_next_action`.
+        return_to_go: Whether the batch has `return_to_go`.
+        extras: Whether the batch has the `extras` that `act` returned.
+        prioritised: Draw by priority. A dataset, and replay that is mixed with one, never is.
+
+    Example:
+        Draw from the newest 1,000 rows alone::
+
+            class Recent(TransitionSampler):
+                def draw(self, buffer, size, key):
+                    capacity, envs = buffer.rows.reward.shape
+                    row_key, env_key = jax.random.split(key)
+                    age = jax.random.randint(row_key, (size,), 0, jnp.minimum(buffer.filled, 1000))
+                    row = (buffer.head - 1 - age) % capacity
+                    return row * envs + jax.random.randint(env_key, (size,), 0, envs)
+    """
+
+    allows_compression: ClassVar[bool] = True
+
+    batch_size: int
+    gamma: float
+    _: KW_ONLY
+    n_step: int = 1
+    next_action: bool = False
+    return_to_go: bool = False
+    extras: bool = False
+    prioritised: bool = False
+
+    def draw(self, buffer: ReplayBuffer, size: int, key: PRNGKeyArray) -> Int[Array, " size"]:
+        """The slots, `row * num_envs + env`, at which the transitions begin."""
+        if self.prioritised and buffer.priorities:
+            return buffer.priorities.draw(size, key)
+        return buffer.uniform_slots(size, key)
+
+    def select(
+        self, buffer: ReplayBuffer, spec: StepSpec, size: int, key: PRNGKeyArray
+    ) -> tuple[Selection, Array]:
+        capacity, envs = buffer.rows.reward.shape
+        slots = self.draw(buffer, size, key)
+        priority = buffer.priorities.of(slots) if self.prioritised and buffer.priorities else None
+        row, env = jnp.divmod(slots[:, None], envs)
+
+        span = (row + jnp.arange(self.n_step)[None]) % capacity
+        rewards, terminated = read((buffer.rows.reward, buffer.rows.terminated), span, env)
+        truncated = buffer.is_cut(span, env)
+        reward, discount, last = n_step_return(
+            rewards.T, terminated.T, truncated.T, gamma=self.gamma
+        )
+        last_row = (row + last[:, None]) % capacity
+        continues = ~buffer.ends_episode(last_row, env)
+        selection = Selection(
+            env=env,
+            first_stack=buffer.rows_up_to(row, env, spec.history),
+            last_stack=buffer.rows_up_to(last_row, env, spec.history),
+            continues=continues[:, 0],
+            next_row=(last_row + continues) % capacity,
+            reward=reward,
+            discount=discount,
+            priority=priority,
+        )
+        return selection, slots
+
+    def gather(self, steps: Steps, selection: Selection) -> Transitions:
+        env, last_stack = selection.env, selection.last_stack
+        observation = read(steps.observation, selection.first_stack, env)
+        next_observation = read(steps.next_observation, last_stack[..., -1:], env)
+        if last_stack.shape[-1] > 1:
+            earlier = read(steps.observation, last_stack[..., 1:], env)
+            next_observation = tuple(
+                old.__array_namespace__().concat([old, new], axis=last_stack.ndim - 1)
+                for old, new in zip(earlier, next_observation, strict=True)
+            )
+        row, env = selection.first_stack[..., -1], env[..., 0]
+        batch = Transitions(
+            observation=observation,
+            action=read(steps.action, row, env),
+            reward=selection.reward,
+            discount=selection.discount,
+            next_observation=next_observation,
+            priority=selection.priority,
+            info=read(steps.info, row, env),
+            next_info=read(steps.next_info, last_stack[..., -1], env),
+            extras=read(steps.extras, row, env) if self.extras else None,
+        )
+        if self.next_action:
+            next_action = read(steps.action, selection.next_row[..., 0], env)
+            batch = batch._replace(next_action=next_action, has_next_action=selection.continues)
+        if self.return_to_go:
+            known = read(steps.return_to_go, row, env)
+            unknown = np.full(row.shape, -np.inf, np.float32)
+            batch = batch._replace(return_to_go=unknown if known is None else known)
+        return batch
+
+    def decode(self, batch: Transitions, spec: StepSpec) -> Transitions:
+        batch = sharding.shard(batch)
+        return batch._replace(
+            observation=spec.decode_stack(batch.observation),
+            next_observation=spec.decode_stack(batch.next_observation),
+        )
+
+    def with_dataset_columns(self, steps: Steps) -> Steps:
+        return with_return_to_go(steps, self.gamma) if self.return_to_go else steps
+
+
+def with_return_to_go(steps: Steps, gamma: float) -> Steps:
+    discounted = jax.jit(functools.partial(returns_to_go, gamma=gamma))
+    ended = steps.terminated | steps.truncated
+    return steps._replace(return_to_go=np.asarray(discounted(steps.reward, ended)))
+
+
+@dataclass(frozen=True)
+class FromReplay:
+    """A stage that learns from `Transitions`, drawn from replay or from a dataset.
+
+    It is short for a `Stage` with a `TransitionSampler`, whose arguments these are.
+
+    Example:
+        >>> FromReplay(self.update, batch_size=256, gamma=0.99, n_step=3)
+    """
+
+    update: Update
+    batch_size: int
+    gamma: float
+    updates_per_step: float = 1.0
+    n_step: int = 1
+    next_action: bool = False
+    return_to_go: bool = False
+    prioritised: bool = False
+    gradient_steps: int = 1
+    early: bool = False
+
+    def to_stage(self) -> Stage:
+        sampler = TransitionSampler(
+            self.batch_size,
+            self.gamma,
+            n_step=self.n_step,
+            next_action=self.next_action,
+            return_to_go=self.return_to_go,
+            prioritised=self.prioritised,
+        )
+        return Stage(
+            self.update,
+            sampler,
+            updates_per_step=self.updates_per_step,
+            gradient_steps=self.gradient_steps,
+            early=self.early,
+        )
