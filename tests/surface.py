@@ -65,9 +65,10 @@ def python():
     for prefix, module in (("ft", ft), ("extend", extend)):
         for name in sorted(set(module.__all__) - set(algos.CLASSES.values())):
             found, label = getattr(module, name), f"{prefix}.{name}"
-            yield from (
-                members(label, found) if inspect.isclass(found) else [(label, parameters(found))]
-            )
+            if inspect.isclass(found):
+                yield from members(label, found)
+            else:
+                yield label, parameters(found) if inspect.isfunction(found) else []
     for kind in RESULTS:
         yield from members(kind.__name__, kind)
 

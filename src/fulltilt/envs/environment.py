@@ -11,6 +11,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
+from fulltilt.core.step_spec import InfoPart
 from fulltilt.envs import registry, sharing
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.adapters.vector import Vector, require_conventions
@@ -32,6 +33,9 @@ class Environment:
 
     It closes the environments that it made, and never one that it was handed.
     """
+
+    # The keys of `info` that the algorithm declares.
+    info: tuple[InfoPart, ...] = ()
 
     def __init__(self, source: Any, rules: atari.Rules | None = None) -> None:
         self._make: Callable[[], Any] | None = None

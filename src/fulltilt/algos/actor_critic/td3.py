@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.bellman import WithCritics
+from fulltilt.algos.common.settings import LearningRate
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
 from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Count, LearningRate, Setting
+from fulltilt.core.settings import Count, Setting
 from fulltilt.nets.heads import Critics
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler

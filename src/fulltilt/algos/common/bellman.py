@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fulltilt.algos.common.off_policy import OffPolicy, Scaled
+from fulltilt.algos.common.settings import Tau
 from fulltilt.core.experience import Transitions
 from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Setting, Tau
+from fulltilt.core.settings import Setting
 from fulltilt.maths import losses
 from fulltilt.nets.heads import Critics
 from fulltilt.optim.train_state import Trained

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.common.bellman import bellman_loss
 from fulltilt.algos.common.policy_gradient import (
     Actor,
@@ -27,7 +28,6 @@ from fulltilt.algos.common.policy_gradient import (
     standardised,
 )
 from fulltilt.algos.on_policy.trpo import TRPO
-from fulltilt.core import settings
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Transitions
 from fulltilt.core.plan import Metrics, Plan

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.core import settings
+from fulltilt.algos.common import settings
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import TimeStep, Transitions

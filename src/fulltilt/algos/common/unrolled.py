@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from jaxtyping import PRNGKeyArray
 
-from fulltilt.core import settings
+from fulltilt.algos.common import settings
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.settings import Count, Setting
 from fulltilt.nets.encoders.builder import Builder, Torso

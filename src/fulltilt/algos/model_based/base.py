@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.model_based.model import Belief, Member, Model, Units
 from fulltilt.algos.model_based.planner import expected_returns
 from fulltilt.algos.model_based.windows import Steps, Window, locate
-from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import BufferContents, Predictions, TimeStep
@@ -122,11 +122,15 @@ class ModelBased(Algorithm):
     batch_size: Annotated[int, Count("Rows that each member has in an update.", low=1)] = 128
     learning_rate: settings.LearningRate = 1e-3
     updates_per_iteration: Annotated[
-        int, Count("Updates in each fit (0: as many as epochs takes).")
+        int, Count("Updates in each fit (0: as many as epochs takes).", cost="updates")
     ] = 1500
-    epochs: Annotated[int, Setting("Passes over all rows in each such fit.", 1, 10_000)] = 50
-    horizon: Annotated[int, Count("Steps that the planner looks ahead.", low=1)] = 30
-    candidates: Annotated[int, Count("Plans tried in each iteration of the search.", low=1)] = 100
+    epochs: Annotated[
+        int, Setting("Passes over all rows in each such fit.", 1, 10_000, cost="updates")
+    ] = 50
+    horizon: Annotated[int, Count("Steps that the planner looks ahead.", low=1, cost="acting")] = 30
+    candidates: Annotated[
+        int, Count("Plans tried in each iteration of the search.", low=1, cost="acting")
+    ] = 100
     elites: Annotated[int, Count("The best plans, which guide the next iteration.", low=1)] = 10
     search_iterations: Annotated[int, Count("Iterations of the search for a step.", low=1)] = 3
     particles: Annotated[int, Count("Futures that each member samples for a plan.", low=1)] = 1

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.off_policy import Sampled, Scaled
+from fulltilt.algos.common.settings import LearningRate
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
 from fulltilt.core.plan import Metrics, Plan
-from fulltilt.core.settings import LearningRate, Setting
+from fulltilt.core.settings import Setting
 from fulltilt.maths.distributions import Categorical, Gaussian
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler

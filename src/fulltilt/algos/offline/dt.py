@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.core import settings
+from fulltilt.algos.common import settings
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from fulltilt.algos.actor_critic.td3 import TD3
+from fulltilt.algos.common.settings import LearningRate
 from fulltilt.core.experience import Transitions
-from fulltilt.core.settings import LearningRate, Setting
+from fulltilt.core.settings import Setting
 from fulltilt.maths.losses import unitless_mean
 from fulltilt.nets.heads import Critics
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.common.policy_gradient import (
     GradientVariance,
     Samples,
@@ -17,7 +18,6 @@ from fulltilt.algos.common.policy_gradient import (
     samples_of,
     standardised,
 )
-from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.plan import Metrics, Plan

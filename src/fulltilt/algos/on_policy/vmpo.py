@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.common.actor_critic import ActorCritic, Nets, Policy
 from fulltilt.algos.common.unrolled import Unrolls
-from fulltilt.core import settings
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Rollout
 from fulltilt.core.plan import Metrics

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from jaxtyping import Array
 
 from fulltilt.algos.common.policy_gradient import Actor, Objective, PolicyGradient, adam_step
+from fulltilt.algos.common.settings import LearningRate
 from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import LearningRate
 
 
 @dataclass(frozen=True, kw_only=True)

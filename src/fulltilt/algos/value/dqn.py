@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.common.off_policy import NStep, OffPolicy, Scaled
-from fulltilt.core import settings
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import TimeStep, Transitions
 from fulltilt.core.plan import Metrics

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.common.off_policy import NStep
 from fulltilt.algos.common.unrolled import Unrolled, Unrolls
-from fulltilt.core import settings
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
 from fulltilt.core.plan import PRIORITY, Metrics, Plan, Stage

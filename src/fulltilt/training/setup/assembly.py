@@ -6,26 +6,19 @@ from fulltilt.core.errors import counted
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
 from fulltilt.engine import dataset_buffer
-from fulltilt.engine.collectors.base import Collector
-from fulltilt.engine.collectors.compiled import CompiledCollector
-from fulltilt.engine.collectors.synchronous import SynchronousCollector
-from fulltilt.engine.distributed.inference_server import InferenceServer
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop, SplitLoop
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.engine.loops.host_frames import CompressedHostLoop
 from fulltilt.engine.loops.streamed import StreamedLoop
 from fulltilt.engine.program import Program
-from fulltilt.envs.episodes import Episodes
-from fulltilt.envs.workers.asynchronous import FreeRunning
 from fulltilt.envs.workers.pool import Pool
-from fulltilt.envs.workers.synchronous import Lockstep
 from fulltilt.kernels.library import Native
 from fulltilt.profiling.clock import Clock
 from fulltilt.runs.config import Config
 from fulltilt.system import backend
 from fulltilt.training.autotune import kernel_choice, placement
-from fulltilt.training.setup import memory_budget
+from fulltilt.training.setup import collectors, memory_budget
 from fulltilt.training.setup.configuration import schedule_of
 from fulltilt.training.setup.sources import Source
 
@@ -71,23 +64,14 @@ def build(
         memory_budget.require_memory(program, buffer, available)
         if isinstance(source, Dataset):
             return fused(program, device, clock, buffer, None)
-        if (compiled := source.compiled(options.twin)) is not None:
-            world = CompiledCollector(source.name, compiled, program)
-            return fused(program, device, clock, buffer, world)
-    with clock.phase("environment"):
-        simulators = Lockstep(pool) if pool else source.simulators(plan.num_envs)
-
-    def collector(round_length: int, in_flight: int) -> Collector:
-        spaces = (task.observations, task.actions)
-        acts_on = None
-        if options.act_on == "learner" or (plan.expensive_acting and options.act_on == "auto"):
-            acts_on = device if plan.expensive_acting else placed.learners[0]
-        if pool and schedule.actors:
-            actors = FreeRunning(source.name, pool, *spaces, config.seed)
-            return InferenceServer(program, actors, clock, placed.inference or acts_on)
-        episodes = Episodes(source.name, simulators, *spaces, config.seed)
-        return SynchronousCollector(program, episodes, clock, round_length, in_flight, acts_on)
-
+        if compiled := collectors.compiled(source, program, use_port=options.twin):
+            return fused(program, device, clock, buffer, compiled)
+    acts_on = None
+    if options.act_on == "learner" or (plan.expensive_acting and options.act_on == "auto"):
+        acts_on = device if plan.expensive_acting else placed.learners[0]
+    collector = collectors.on_host(
+        source, program, pool, config.seed, clock, acts_on, placed.inference
+    )
     with clock.phase("compile"):
         kind = CompressedHostLoop if compress else HostLoop
         return kind(program, device, clock, buffer, collector, options.lag or 0)

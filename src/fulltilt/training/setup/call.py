@@ -91,6 +91,7 @@ class Call(contextlib.ExitStack):
         seed: int,
         options: Options,
     ) -> Config:
+        sources.declare_info(algo, task, source, env)
         cores, note = self.join(options.cluster), self.display.note
         with self.clock.phase("environment"):
             workers = worker_count.count(source, algo.plan(), task.steps, options, cores, note)
@@ -110,6 +111,7 @@ class Call(contextlib.ExitStack):
     ) -> Session:
         folder, clock, display, options = self.folder, self.clock, self.display, config.options
         env = env or (source if isinstance(source, Environment) else None)
+        sources.declare_info(config.algo, config.task, source, env)
         given_env = env.source if env else None
         if not options.eval_every:
             env = None

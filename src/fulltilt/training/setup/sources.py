@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
@@ -63,6 +63,13 @@ def planning_for(algo: Algorithm, source: Source) -> Planning | None:
         if algo.needs_reward_function and isinstance(source, Environment)
         else None
     )
+
+
+def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
+    """Tells environments which `info` keys to report. It comes before any copy of them is made."""
+    for source in sources:
+        if isinstance(source, Environment):
+            source.info = step_spec(algo, task).info
 
 
 def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:

@@ -1,0 +1,48 @@
+"""Connecting a program to its environments, through the collector that suits them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fulltilt.engine.collectors.base import Collector
+from fulltilt.engine.collectors.compiled import CompiledCollector
+from fulltilt.engine.collectors.synchronous import SynchronousCollector
+from fulltilt.engine.distributed.inference_server import InferenceServer
+from fulltilt.engine.program import Program
+from fulltilt.envs.environment import Environment
+from fulltilt.envs.episodes import Episodes
+from fulltilt.envs.workers.asynchronous import FreeRunning
+from fulltilt.envs.workers.pool import Pool
+from fulltilt.envs.workers.synchronous import Lockstep
+from fulltilt.profiling.clock import Clock
+
+
+def compiled(source: Environment, program: Program, *, use_port: bool) -> CompiledCollector | None:
+    """The collector of an environment that runs inside the compiled program, if this one can."""
+    env = source.compiled(use_port)
+    return None if env is None else CompiledCollector(source.name, env, program)
+
+
+def on_host(
+    source: Environment,
+    program: Program,
+    pool: Pool | None,
+    seed: int,
+    clock: Clock,
+    acting_device: Any,
+    inference_device: Any,
+) -> Callable[[int, int], Collector]:
+    """Opens the environments. The result makes their collector, as `HostLoop` expects."""
+    with clock.phase("environment"):
+        simulators = Lockstep(pool) if pool else source.simulators(program.schedule.plan.num_envs)
+
+    def collector(round_length: int, in_flight: int) -> Collector:
+        spaces = (program.task.observations, program.task.actions)
+        if pool and program.schedule.actors:
+            actors = FreeRunning(source.name, pool, *spaces, seed)
+            return InferenceServer(program, actors, clock, inference_device or acting_device)
+        episodes = Episodes(source.name, simulators, *spaces, seed)
+        return SynchronousCollector(
+            program, episodes, clock, round_length, in_flight, acting_device
+        )
+
+    return collector
