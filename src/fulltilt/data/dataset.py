@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,9 +23,14 @@ from fulltilt.data.transitions import transitions
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
-    """A row for each transition, in the environment's own units, episode after episode.
+    """An offline dataset: a row for each transition, in the environment's own units.
 
-    Make one with `Dataset.from_arrays` or `Dataset.load`.
+    Episodes follow one another, and each ends in a termination or a truncation. Make a dataset
+    with `Dataset.from_arrays` or `Dataset.load`.
+
+    Example:
+        >>> data = ft.Dataset.load("log.csv")
+        >>> run = ft.train(ft.IQL(), data, steps=100_000)
     """
 
     observations: Any
@@ -63,16 +69,39 @@ class Dataset:
         truncations: ArrayLike | None = None,
         next_observations: Any = None,
         log_probabilities: ArrayLike | None = None,
+        infos: Mapping[str, ArrayLike] | None = None,
+        next_infos: Mapping[str, ArrayLike] | None = None,
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
     ) -> Self:
-        """Steps in order, where `rewards[t]` and the two flags result from `actions[t]`.
-
-        Without `next_observations` each step leads to the following row, so the last step of an
-        episode that did not terminate is dropped. Without `action_space`, integers are discrete
-        actions and floats are continuous ones, bounded by the range that they cover.
+        """Builds a dataset from arrays with a row for each step, in order.
 
         The names of a data frame's columns are kept, and the trained policy reads frames by them.
+
+        Args:
+            observations: An array, a dict or tuple of arrays, or a data frame.
+            actions: The action taken at each observation, as an array or a data frame.
+            rewards: The reward that resulted from each action.
+            terminations: Whether each action ended its episode, so that no reward can follow.
+            truncations: Whether the episode was cut short there, as by a time limit.
+            next_observations: What each step led to. By default that is the following row, so the
+                last step of a truncated episode is dropped.
+            log_probabilities: Of each action, under the policy that took it.
+            infos: For each key of `info`, the values that came with the observations.
+            next_infos: The values that came with the next observations. By default they are the
+                following row's, and an episode's last step, if it is kept, repeats its own.
+            observation_space: By default it is inferred, and `uint8` means pixels.
+            action_space: By default integers are discrete, and floats are continuous and bounded
+                by the range that they cover.
+
+        Example:
+            >>> data = ft.Dataset.from_arrays(
+            ...     observations=[[0.0], [0.5], [1.0]],
+            ...     actions=[0, 1, 0],
+            ...     rewards=[0.0, 0.0, 1.0],
+            ...     terminations=[False, False, True],
+            ...     infos={"action_mask": [[1, 0], [1, 1], [1, 0]]},
+            ... )
         """
         warnings = frames.row_warnings(
             {
@@ -83,6 +112,8 @@ class Dataset:
                 "truncations": truncations,
                 "next_observations": next_observations,
                 "log_probabilities": log_probabilities,
+                "infos": infos,
+                "next_infos": next_infos,
             }
         )
         columns: frames.Columns = ()
@@ -100,6 +131,8 @@ class Dataset:
             truncations=truncations,
             next_observations=next_observations,
             log_probabilities=log_probabilities,
+            infos=infos,
+            next_infos=next_infos,
             warnings=warnings,
             observation_columns=columns,
             action_columns=tuple(name for name, _ in action_columns),
@@ -112,10 +145,14 @@ class Dataset:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **reading: Any) -> Self:
-        """Read a file, a folder or a Minari id. The format is recognised by content.
+        """Reads a dataset, whose format is recognised by its content. Nothing in a file is run.
 
-        Nothing in a file is ever run. The keywords are the flags of `fulltilt inspect --help`,
-        such as `reward_column="profit"`.
+        Args:
+            path: A file, a folder or a Minari id.
+            **reading: How to read it: the flags of `fulltilt inspect --help`, as keywords.
+
+        Example:
+            >>> data = ft.Dataset.load("log.csv", reward_column="profit", endings="terminated")
         """
         from fulltilt.data import readers
 
@@ -144,21 +181,39 @@ class Dataset:
         )
 
     def split(self, share: float, *, seed: int = 0) -> tuple[Self, Self]:
-        """The rest, and `share` of the episodes, drawn at random. One episode is split by time."""
+        """Splits the episodes at random into two datasets. A single episode is split by time.
+
+        Args:
+            share: The fraction of the episodes that goes to the second dataset.
+            seed: Decides which episodes those are.
+
+        Example:
+            >>> training, held_out = data.split(0.2)
+        """
         sizes = episodes.lengths(self._ended)
         if len(self) < 2 or not 0 < share < 1:
             raise InputError("A split needs two transitions or more, and a share between 0 and 1.")
         count = len(sizes) if len(sizes) > 1 else len(self)
-        held = np.arange(count) >= count - np.clip(round(share * count), 1, count - 1)
+        held_out = np.arange(count) >= count - np.clip(round(share * count), 1, count - 1)
         if len(sizes) > 1:
-            held = np.repeat(np.random.default_rng(seed).permutation(held), sizes)
-        return self._subset(np.flatnonzero(~held)), self._subset(np.flatnonzero(held))
+            held_out = np.repeat(np.random.default_rng(seed).permutation(held_out), sizes)
+        return self._subset(np.flatnonzero(~held_out)), self._subset(np.flatnonzero(held_out))
 
     def checksum(self) -> int:
-        """Tells a resumed run whether it was given the data that it started on."""
-        split, checksum = self.observation_spec.split, 0
-        columns = (self.actions, self.rewards, self.terminations, self.truncations)
-        for array in (*split(self.observations), *split(self.next_observations), *columns):
+        """A CRC-32 of the transitions, by which a resumed run recognises the data it started on.
+
+        It covers infos that were given as arrays. It leaves out those read from a file, since runs
+        of earlier releases recorded that file's checksum without them.
+        """
+        split = self.observation_spec.split
+        columns = [*split(self.observations), *split(self.next_observations)]
+        columns += [self.actions, self.rewards, self.terminations, self.truncations]
+        if self.format == "arrays":
+            for key in sorted(self.infos):
+                name = np.frombuffer(key.encode(), np.uint8)
+                columns += [name, self.infos[key], self.next_infos[key]]
+        checksum = 0
+        for array in columns:
             checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
         return checksum
 
@@ -203,5 +258,7 @@ class Dataset:
             next_observations=next_seen,
             episode_returns=episodes.returns(self.rewards[rows], ended),
             log_probabilities=None if chances is None else chances[rows],
+            infos={key: storage.take(values, rows) for key, values in self.infos.items()},
+            next_infos={key: storage.take(values, rows) for key, values in self.next_infos.items()},
             path=None,
         )

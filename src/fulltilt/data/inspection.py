@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,8 @@ class Inspection:
     lengths: dict[str, float]
     guesses: list[str]
     warnings: list[str]
+    # The dtype and the shape of each key of the infos.
+    infos: dict[str, str] = field(default_factory=dict)
 
 
 def inspect(data: Dataset | str | os.PathLike[str], **reading: Any) -> Inspection:
@@ -58,6 +60,7 @@ def inspect(data: Dataset | str | os.PathLike[str], **reading: Any) -> Inspectio
         lengths=_spread(episodes.lengths(data._ended)),
         guesses=list(data.notes),
         warnings=[*data.warnings, *(warning for check in checks for warning in check(data))],
+        infos={key: f"{x.dtype} of shape {x.shape[1:]}" for key, x in data.infos.items()},
     )
 
 

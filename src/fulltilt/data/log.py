@@ -27,6 +27,9 @@ class Log:
     # Rows that hold only what an episode's last action led to. Their other values are fillers.
     finals: np.ndarray | None = None
     log_probabilities: Any = None
+    # For each key, the `info` that came with each row's observation, and with its next one.
+    infos: Any = None
+    next_infos: Any = None
     observation_spec: ObservationSpec | None = None
     action_spec: ActionSpec | None = None
     # Whether `terminations` may mark time limits too.

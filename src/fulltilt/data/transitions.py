@@ -1,131 +1,218 @@
-"""From a log's rows to checked transitions. Every format passes through here."""
+"""Turns a log's rows into checked transitions. Every format passes through here."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ObservationSpec, Part, Parts
-from fulltilt.data import action_specs, arrays, episodes, last_rewards, limits, row_numbers, storage
+from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.data import (
+    action_specs,
+    arrays,
+    episodes,
+    infos,
+    last_rewards,
+    limits,
+    row_numbers,
+    storage,
+)
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
 
 
+class _Steps(NamedTuple):
+    """The rows of a log that took an action. Each array has an item for each such row."""
+
+    rows: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    # Terminated or truncated.
+    ended: np.ndarray
+    # Truncations at which rows are missing, where the episode itself went on.
+    cuts: np.ndarray
+    # Whether the row below holds what the step led to.
+    has_next_row: np.ndarray
+    # Truncations that neither the log nor the user said were truncations.
+    assumed_truncated: np.ndarray
+
+
 def transitions(log: Log, reading: Reading) -> dict[str, Any]:
-    """The fields of a `Dataset`."""
-    reward = arrays.column("rewards", log.rewards).astype(np.float32)
-    rows, notes = len(reward), list(log.notes)
-    limits.require(rows, limits.ROWS, "rows", "Use fewer episodes.")
-    action = arrays.numeric("actions", log.actions, rows)
-    action_spec = log.action_spec or action_specs.by_type(action, reading)
-    action = arrays.actions_within(action, action_spec)
+    """The fields of a `Dataset`. What is assumed on the way is added to the log's notes."""
+    rewards = arrays.column("rewards", log.rewards).astype(np.float32)
+    size = len(rewards)
+    limits.require(size, limits.ROWS, "rows", "Use fewer episodes.")
+    actions, action_spec = _actions(log, reading, size)
+    observations, spec = _observations(log, size)
+    steps = _steps(log, reading, rewards)
+    _check_last_rewards(log, steps)
+
+    # A reader's arrays can be compacted in place, and a caller's must be copied.
+    from_file = log.format != "arrays"
+    if log.next_observations is None:
+        kept = _with_known_result(log, steps)
+        # A terminated step needs no successor, so its own observation stands in.
+        next_rows = (steps.rows + steps.has_next_row)[kept]
+        next_observations = _select(spec, observations, next_rows, in_place=False)
+    else:
+        kept = np.ones(len(steps.rows), bool)
+        parts = arrays.observation_parts("next_observations", log.next_observations, spec, size)
+        next_observations = _select(spec, parts, steps.rows, in_place=from_file)
+
+    rows = steps.rows[kept]
+    # The step before a dropped one becomes the last of its episode.
+    ended = steps.ended | np.roll(~kept, -1)
+    log_probabilities = None
+    if log.log_probabilities is not None:
+        logged = arrays.column("log_probabilities", log.log_probabilities, size)
+        log_probabilities = logged[rows].astype(np.float32)
+    step_infos, next_infos = _infos(log, steps, kept, size)
+    return {
+        "observations": _select(spec, observations, rows, in_place=from_file),
+        "actions": actions[rows],
+        "rewards": steps.rewards[kept],
+        "terminations": steps.terminated[kept],
+        "truncations": (ended & ~steps.terminated)[kept],
+        "next_observations": next_observations,
+        "episode_returns": episodes.returns(steps.rewards, steps.ended),
+        "observation_spec": spec,
+        "action_spec": action_spec,
+        "log_probabilities": log_probabilities,
+        "infos": step_infos,
+        "next_infos": next_infos,
+        "format": log.format,
+        "notes": tuple(log.notes),
+        "warnings": tuple(log.warnings),
+    }
+
+
+def _actions(log: Log, reading: Reading, size: int) -> tuple[np.ndarray, ActionSpec]:
+    actions = arrays.numeric("actions", log.actions, size)
+    spec = log.action_spec or action_specs.by_type(actions, reading)
+    actions = arrays.actions_within(actions, spec)
+    if len(log.action_columns) == spec.size:
+        spec = dataclasses.replace(spec, columns=log.action_columns)
+    return actions, spec
+
+
+def _observations(log: Log, size: int) -> tuple[Parts, ObservationSpec]:
     spec = log.observation_spec or ObservationSpec.of(arrays.observation_space_of(log.observations))
-    seen = arrays.observation_parts("observations", log.observations, spec, rows)
+    parts = arrays.observation_parts("observations", log.observations, spec, size)
     if log.observation_columns and spec.parts[0].shape == (spec.size,):
         spec = dataclasses.replace(spec, columns=log.observation_columns)
         log.warnings += [
             f"Column {name!r} looks like a row number or a timestamp. If it is one, drop it from "
             "the observations."
-            for name, values in row_numbers.single_columns(spec.columns, seen[0])
+            for name, values in row_numbers.single_columns(spec.columns, parts[0])
             if row_numbers.is_suspect(name, values)
         ]
-    if len(log.action_columns) == action_spec.size:
-        action_spec = dataclasses.replace(action_spec, columns=log.action_columns)
+    return parts, spec
 
-    terminated = arrays.flags("terminations", log.terminations, rows)
+
+def _steps(log: Log, reading: Reading, rewards: np.ndarray) -> _Steps:
+    """Separates steps from final observations, and decides how each episode ends."""
+    size = len(rewards)
+    terminated = arrays.flags("terminations", log.terminations, size)
     ended = terminated.copy()
     if log.truncations is not None:
-        ended |= arrays.flags("truncations", log.truncations, rows)
+        ended |= arrays.flags("truncations", log.truncations, size)
     ended[-1] = True
-    finals = np.zeros(rows, bool) if log.finals is None else log.finals
+    finals = np.zeros(size, bool) if log.finals is None else log.finals
     if reading.reward_shift:
-        notes.append("Moved each reward one row up, so an episode's last row is its final state.")
+        log.notes.append(
+            "Moved each reward one row up, so an episode's last row is its final state."
+        )
         finals = finals | (ended & ~np.roll(finals, -1))
-        reward = np.roll(reward, -1)
+        rewards = np.roll(rewards, -1)
 
-    # From here on, arrays have an item for each step that took an action.
-    steps = np.flatnonzero(~finals)
-    if not len(steps):
+    # From here on, arrays have an item for each row that took an action.
+    rows = np.flatnonzero(~finals)
+    if not len(rows):
         raise InputError("every episode has one row, so no action has a result. Check the file.")
-    closed = np.roll(finals, -1)[steps] & (steps < rows - 1)
-    terminated = terminated[steps] | (closed & np.roll(terminated, -1)[steps])
-    ended, reward = ended[steps] | closed, reward[steps]
-    cuts = np.zeros(len(steps), bool)
+    before_final = np.roll(finals, -1)[rows] & (rows < size - 1)
+    terminated = terminated[rows] | (before_final & np.roll(terminated, -1)[rows])
+    ended = ended[rows] | before_final
+    cuts = np.zeros(len(rows), bool)
     if log.cuts is not None:
-        cuts = log.cuts[steps + closed] & ~terminated
-    ages = episodes.times(ended) + (0 if log.earlier_steps is None else log.earlier_steps[steps])
-    guessed = terminated if log.mixed_endings else ended & log.unmarked_endings
+        cuts = log.cuts[rows + before_final] & ~terminated
+    times = episodes.times(ended)
+    if log.earlier_steps is not None:
+        times = times + log.earlier_steps[rows]
+    ambiguous = terminated if log.mixed_endings else ended & log.unmarked_endings
     if reading.time_limit:
-        ages %= reading.time_limit
-        timed_out = ages == reading.time_limit - 1
+        times %= reading.time_limit
+        timed_out = times == reading.time_limit - 1
         ended, cuts = ended | timed_out, cuts & ~timed_out
-    terminated, guesses = episodes.judged(
-        terminated, ended & ~cuts, ages, reading.endings, log.mixed_endings
+    terminated, notes = episodes.judged(
+        terminated, ended & ~cuts, times, reading.endings, log.mixed_endings
     )
+    log.notes += notes
     if cuts.any() and reading.endings in ("terminated", "by-length"):
-        guesses.append(f"The {cuts.sum():,} cuts at missing rows stay truncations.")
-    returns = episodes.returns(reward, ended)
-    known = closed | ~ended | (log.next_observations is not None)
-    truncated = ended & ~terminated & ~cuts
-    warnings = list(log.warnings)
-    # The endings whose kind neither the log nor the user has stated.
-    guessed = guessed & truncated & (reading.endings == "auto")
-    for chosen_steps, is_guess in ((guessed, True), (truncated & ~guessed, False)):
-        dropped = reward[chosen_steps & ~known]
-        warnings += last_rewards.check_dropped(dropped, reward[~ended], guessed=is_guess)
+        log.notes.append(f"The {cuts.sum():,} cuts at missing rows stay truncations.")
+    assumed_truncated = ambiguous & ended & ~terminated & ~cuts & (reading.endings == "auto")
+    has_next_row = before_final | ~ended
+    return _Steps(rows, rewards[rows], terminated, ended, cuts, has_next_row, assumed_truncated)
+
+
+def _check_last_rewards(log: Log, steps: _Steps) -> None:
+    """Warns, or refuses, if treating episodes as truncated loses what looks like their outcome."""
+    has_result = steps.has_next_row | (log.next_observations is not None)
+    assumed, others = steps.assumed_truncated, steps.rewards[~steps.ended]
+    stated = steps.ended & ~steps.terminated & ~steps.cuts & ~assumed
+    for truncated, guessed in ((assumed, True), (stated, False)):
+        dropped = steps.rewards[truncated & ~has_result]
+        log.warnings += last_rewards.check_dropped(dropped, others, guessed=guessed)
     if log.unmarked_endings:
-        warnings += last_rewards.check_kept(reward[guessed & known], reward[~ended])
+        log.warnings += last_rewards.check_kept(steps.rewards[assumed & has_result], others)
 
-    if log.next_observations is None:
-        kept = known | terminated
-        if not kept.any():
-            remedy = "mark them as terminations"
-            if log.format != "arrays":
-                remedy = "use --endings terminated"
-            raise InputError(
-                "every episode is one step long and truncated, so no step has a known result. "
-                "Give next_observations"
-                + ("." if cuts.any() else f" or, if each step stands alone, {remedy}.")
-            )
-        if lost := np.count_nonzero(~kept):
-            guesses.append(
-                f"Dropped the last step of {lost:,} truncated episodes, as the log does not say "
-                "what it led to."
-            )
-        ended = ended | np.roll(~kept, -1)
-        # A terminated step needs no successor, so its own observation stands in.
-        following, next_rows = seen, (steps + known)[kept]
+
+def _with_known_result(log: Log, steps: _Steps) -> np.ndarray:
+    """The mask of the steps that can be kept from a log with no next observations."""
+    kept = steps.has_next_row | steps.terminated
+    if not kept.any():
+        mark = "mark them as terminations" if log.format == "arrays" else "use --endings terminated"
+        alternative = "" if steps.cuts.any() else f" or, if each step stands alone, {mark}"
+        raise InputError(
+            "every episode is one step long and truncated, so no step has a known result. "
+            f"Give next_observations{alternative}."
+        )
+    if dropped := np.count_nonzero(~kept):
+        log.notes.append(
+            f"Dropped the last step of {dropped:,} truncated episodes, as the log does not say "
+            "what it led to."
+        )
+    return kept
+
+
+def _select(spec: ObservationSpec, parts: Parts, rows: np.ndarray, *, in_place: bool) -> Any:
+    """These rows of an observation's parts, nested as the environment nests them."""
+    selected = []
+    for array, part in zip(parts, spec.parts, strict=True):
+        if in_place and array.dtype == part.dtype and array.flags.c_contiguous:
+            selected.append(storage.keep(array, rows))
+        else:
+            selected.append(storage.take(array, rows, part.dtype))
+    return spec.join(tuple(selected))
+
+
+def _infos(log: Log, steps: _Steps, kept: np.ndarray, size: int) -> tuple[infos.Infos, infos.Infos]:
+    """The infos before and after each kept step."""
+    if log.format == "arrays":
+        before, after = infos.checked(log.infos, log.next_infos, size)
     else:
-        kept, next_rows = np.ones(len(steps), bool), steps
-        following = arrays.observation_parts("next_observations", log.next_observations, spec, rows)
-
-    def observations(parts: Parts, rows: np.ndarray, *, in_place: bool) -> Any:
-        def chosen(array: np.ndarray, part: Part) -> np.ndarray:
-            if in_place and array.dtype == part.dtype and array.flags.c_contiguous:
-                return storage.keep(array, rows)
-            return storage.take(array, rows, part.dtype)
-
-        return spec.join(tuple(map(chosen, parts, spec.parts)))
-
-    # A reader's arrays are ours to change, and a caller's are not.
-    ours = log.format != "arrays"
-    next_observations = observations(following, next_rows, in_place=ours and following is not seen)
-    steps, chances = steps[kept], log.log_probabilities
-    if chances is not None:
-        chances = arrays.column("log_probabilities", chances, rows)[steps].astype(np.float32)
-    return {
-        "observations": observations(seen, steps, in_place=ours),
-        "actions": action[steps],
-        "rewards": reward[kept],
-        "terminations": terminated[kept],
-        "truncations": (ended & ~terminated)[kept],
-        "next_observations": next_observations,
-        "episode_returns": returns,
-        "observation_spec": spec,
-        "action_spec": action_spec,
-        "log_probabilities": chances,
-        "format": log.format,
-        "notes": (*notes, *guesses),
-        "warnings": tuple(warnings),
-    }
+        # A reader has left out what it cannot use, since the file may be wanted for the rest.
+        before, after = log.infos or {}, log.next_infos
+    rows = next_rows = steps.rows[kept]
+    if after is None:
+        after, next_rows = before, rows + steps.has_next_row[kept]
+        repeated = np.count_nonzero(kept & ~steps.has_next_row & ~steps.terminated)
+        if before and repeated:
+            log.notes.append(
+                f"The last step of {repeated:,} truncated episodes has its own info as the next "
+                "one, as the log has no next infos."
+            )
+    return (
+        {key: storage.take(values, rows) for key, values in before.items()},
+        {key: storage.take(values, next_rows) for key, values in after.items()},
+    )

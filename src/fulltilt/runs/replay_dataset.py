@@ -1,7 +1,5 @@
 """The replay buffer of a run's checkpoint, as a dataset."""
 
-import dataclasses
-
 import jax
 import numpy as np
 
@@ -50,9 +48,9 @@ def to_dataset(algo: Algorithm, task: Task, arrays: Arrays) -> Dataset:
         terminations=rows.terminated,
         truncations=rows.truncated,
         next_observations=spec.join(rows.next_observation),
+        infos=rows.info,
+        next_infos=rows.next_info,
         observation_spec=spec,
         action_spec=task.actions,
     )
-    return dataclasses.replace(
-        Dataset._of(log), infos=rows.info or {}, next_infos=rows.next_info or {}
-    )
+    return Dataset._of(log)

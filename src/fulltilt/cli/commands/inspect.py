@@ -34,6 +34,8 @@ def main(arguments: Sequence[str]) -> None:
         "Return": f"mean {figure(found.mean_return, digits=6)}; {returns}",
         "Length": ", ".join(f"{name} {x:,.10g}" for name, x in found.lengths.items()),
     }
+    if found.infos:
+        lines["Info"] = "; ".join(f"{key}: {text}" for key, text in found.infos.items())
     for name, text in lines.items():
         print(f"{name:13}{text}")
     print_list("Guesses", found.guesses)

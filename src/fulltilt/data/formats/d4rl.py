@@ -1,9 +1,11 @@
 """D4RL's HDF5 files, and others with the same flat arrays."""
 
+import contextlib
+
 import h5py
 import numpy as np
 
-from fulltilt.data import arrays, continuity
+from fulltilt.data import arrays, continuity, infos, storage
 from fulltilt.data.formats import hdf5
 from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 from fulltilt.data.reading import Reading
@@ -33,4 +35,22 @@ def read(file: h5py.File, reading: Reading) -> Log:
             "The file has no timeouts, so only terminations end episodes. If the task has a time "
             "limit (1000 in D4RL's locomotion), give it with --time-limit."
         )
+    _add_infos(file, log)
     return continuity.cut_at_jumps(log)
+
+
+def _add_infos(file: h5py.File, log: Log) -> None:
+    stored = hdf5.info_arrays(file)
+    stored.pop("action_log_probs", None)
+    usable = {
+        key: array
+        for key, array in stored.items()
+        if array is not None and array.shape[:1] == log.rewards.shape
+    }
+    sizes = {key: array.nbytes for key, array in usable.items()}
+    log.infos = {}
+    for key in infos.affordable(sizes, getattr(log.observations, "nbytes", 0)):
+        with contextlib.suppress(*hdf5.UNREADABLE):
+            log.infos[key] = storage.joined([usable[key]])
+    if left_out := stored.keys() - log.infos.keys():
+        log.notes.append(infos.left_out_note(left_out))

@@ -8,9 +8,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from fulltilt.core.errors import InputError
+from fulltilt.core.errors import MALFORMED, InputError
 from fulltilt.data import limits, storage
 from fulltilt.system import memory
+
+# What reading a damaged or unsuitable array can raise.
+UNREADABLE = (InputError, OSError, RuntimeError, *MALFORMED)
 
 
 @contextlib.contextmanager
@@ -60,6 +63,34 @@ def numbers(found: Any) -> h5py.Dataset:
 def array(group: h5py.Group, path: str) -> np.ndarray:
     found = numbers(item(group, path))
     return storage.joined([found]) if found.shape else np.asarray(found[()])
+
+
+def info_arrays(parent: h5py.Group) -> dict[str, h5py.Dataset | None]:
+    """The arrays in the group `infos`, not yet read. A nested key is named as in `goal/x`.
+
+    None stands for one that cannot be used, since no fault in these makes a file unreadable.
+    """
+    found: dict[str, h5py.Dataset | None] = {}
+
+    def visit(group: h5py.Group, prefix: str) -> None:
+        for name in group:
+            key = f"{prefix}{name}"
+            try:
+                value = item(group, name)
+                if not isinstance(value, h5py.Group):
+                    found[key] = numbers(value)
+                elif prefix:
+                    # Groups can form a cycle, so only one level of them is entered.
+                    found[key] = None
+                else:
+                    visit(value, f"{key}/")
+            except UNREADABLE:
+                found[key] = None
+
+    with contextlib.suppress(*UNREADABLE):
+        if isinstance(infos := item(parent, "infos"), h5py.Group):
+            visit(infos, "")
+    return found
 
 
 def nested(group: h5py.Group, path: str, depth: int = 0) -> Any:

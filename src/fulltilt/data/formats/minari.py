@@ -1,5 +1,6 @@
 """Minari's folders, in HDF5, Arrow or Parquet. Nothing that their metadata names is imported."""
 
+import contextlib
 import io
 import re
 from collections.abc import Iterator
@@ -90,7 +91,10 @@ def read_hdf5(file: h5py.File, reading: Reading) -> Log:
         if hdf5.has(group, f"infos/{LOG_PROBABILITY}"):
             chances = hdf5.array(group, f"infos/{LOG_PROBABILITY}")
         terminated = bool(hdf5.array(group, "terminations").reshape(-1)[-1:].any())
-        return Episode(tuple(parts), hdf5.array(group, "actions"), rewards, terminated, chances)
+        infos = hdf5.info_arrays(group)
+        infos.pop(LOG_PROBABILITY, None)
+        taken = hdf5.array(group, "actions")
+        return Episode(tuple(parts), taken, rewards, terminated, chances, infos)
 
     return _finished(stacked("Minari", map(episode, names)), spec, actions, reading)
 
@@ -166,13 +170,38 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
         infos, chances = columns.get("infos"), None
         if infos is not None and LOG_PROBABILITY in (field.name for field in infos.type):
             chances = values(infos.field(LOG_PROBABILITY), (-1,)).astype(np.float64)
+        arrays = {} if infos is None else _arrow_infos(infos)
     except InputError:
         raise
     except (pa.ArrowException, OSError, *MALFORMED) as error:
         raise InputError(
             f"episode {folder.name} is damaged ({error}). Save or download it again."
         ) from error
-    return Episode(tuple(parts), taken, rewards, bool(ends[-1:].any()), chances)
+    return Episode(tuple(parts), taken, rewards, bool(ends[-1:].any()), chances, arrays)
+
+
+def _arrow_infos(column: pa.Array, prefix: str = "") -> dict[str, np.ndarray | None]:
+    """The arrays of a column of infos. None stands for one that does not hold numbers."""
+    found: dict[str, np.ndarray | None] = {}
+    if not pa.types.is_struct(column.type):
+        return found
+    for field, values in zip(column.type, column.flatten(), strict=True):
+        key = prefix + field.name
+        if pa.types.is_struct(field.type) and not prefix:
+            found |= _arrow_infos(values, f"{key}/")
+            continue
+        found[key] = None
+        with contextlib.suppress(pa.ArrowException, *MALFORMED):
+            shape: list[int] = []
+            if pa.types.is_fixed_size_list(field.type):
+                # Minari flattens each row, and records its shape as text such as "2,3".
+                shape = [int(n) for n in field.metadata[b"shape"].split(b",") if n]
+                values = values.flatten()
+            array = values.to_numpy(zero_copy_only=False).reshape(len(column), *shape)
+            if array.dtype.kind in "biuf":
+                found[key] = array
+    found.pop(LOG_PROBABILITY, None)
+    return found
 
 
 def _arrow_table(path: Path) -> pa.Table:

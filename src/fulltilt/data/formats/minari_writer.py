@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +28,28 @@ class Writer:
         self.episodes = self.steps = 0
 
     def add(
-        self, seed: int, observations: Any, chances: np.ndarray | None, **columns: np.ndarray
+        self,
+        seed: int,
+        observations: Any,
+        chances: np.ndarray | None,
+        infos: Mapping[str, np.ndarray] | None = None,
+        **columns: np.ndarray,
     ) -> None:
-        """`observations` has a row more than the actions, rewards, terminations and truncations."""
+        """Appends one episode.
+
+        Args:
+            seed: The seed of its reset.
+            observations: Nested as the space is, with a row for each step and a final one.
+            chances: The log probability of each action, if known.
+            infos: For each key, the value that came with each observation.
+            **columns: The actions, rewards, terminations and truncations of each step.
+        """
         group, steps = self._file.create_group(f"episode_{self.episodes}"), len(columns["rewards"])
         group.attrs.update(id=self.episodes, seed=seed, total_steps=steps)
         _store(group, "observations", observations, self._spaces[0])
         group.update(columns)
+        for key, values in (infos or {}).items():
+            group[f"infos/{key}"] = values
         if chances is not None:
             # The first row of an info belongs to the reset.
             group[f"infos/{LOG_PROBABILITY}"] = np.append(0.0, chances)

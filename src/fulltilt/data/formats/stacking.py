@@ -1,12 +1,15 @@
 """Formats that store each episode by itself, as one log."""
 
-from collections.abc import Iterable
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import storage
+from fulltilt.data import infos, storage
+from fulltilt.data.formats import hdf5
 from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 
 
@@ -18,13 +21,49 @@ class Episode(NamedTuple):
     terminated: bool
     # As in Minari's infos: a first value that belongs to the reset, then one for each step.
     log_probabilities: np.ndarray | None = None
+    # For each key, an array with a row for each observation, or None if it cannot be used.
+    infos: Mapping[str, Any] = {}
+
+
+class _InfoStack:
+    """Joins the infos of episodes. A key is kept if every episode has it, in the same form."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, list[np.ndarray]] = {}
+        self._bytes = Counter[str]()
+        self._observation_bytes = 0
+        self._is_first = True
+        self.keys_met: set[str] = set()
+
+    def add(self, episode: Episode) -> None:
+        self.keys_met.update(episode.infos)
+        self._observation_bytes += sum(part.nbytes for part in episode.observations)
+        if self._is_first:
+            self._arrays, self._is_first = {key: [] for key in episode.infos}, False
+        sizes = {}
+        for key, earlier in self._arrays.items():
+            array = episode.infos.get(key)
+            if array is None or array.shape[:1] != episode.observations[0].shape[:1]:
+                continue
+            if not earlier or array.shape[1:] == earlier[0].shape[1:]:
+                self._bytes[key] += array.nbytes
+                sizes[key] = self._bytes[key]
+        kept = {}
+        for key in infos.affordable(sizes, self._observation_bytes):
+            with contextlib.suppress(*hdf5.UNREADABLE):
+                self._arrays[key].append(episode.infos[key][()])
+                kept[key] = self._arrays[key]
+        self._arrays = kept
+
+    def joined(self) -> infos.Infos:
+        return {key: storage.joined(arrays) for key, arrays in self._arrays.items()}
 
 
 def stacked(name: str, episodes: Iterable[Episode]) -> Log:
     """Its observations are a tuple of the parts."""
     parts: list[storage.Pile] = []
     columns: list[list[Any]] = []
-    layout, has_probabilities = None, False
+    layout, has_probabilities, info_stack = None, False, _InfoStack()
     for number, episode in enumerate(episodes):
         arrays = (*episode.observations, episode.actions)
         steps, rows = episode.rewards.size, {x.shape[:1] for x in episode.observations}
@@ -40,6 +79,7 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
         parts = parts or [storage.Pile() for _ in episode.observations]
         for pile, part in zip(parts, episode.observations, strict=True):
             pile.add(part if isinstance(part, np.ndarray) else storage.joined([part]))
+        info_stack.add(episode)
         place = np.arange(len(episode.observations[0]))
         # A final row repeats the last step's values, as fillers.
         filled, chances = np.minimum(place, steps - 1), episode.log_probabilities
@@ -62,6 +102,10 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
         np.concatenate, zip(*columns, strict=True)
     )
     usable = np.isfinite(chances).all()
+    notes = [UNUSABLE_PROBABILITIES] if has_probabilities and not usable else []
+    kept_infos = info_stack.joined()
+    if left_out := info_stack.keys_met - kept_infos.keys():
+        notes.append(infos.left_out_note(left_out))
     return Log(
         format=name,
         observations=tuple(pile.whole() for pile in parts),
@@ -71,5 +115,6 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
         truncations=ended,
         finals=finals,
         log_probabilities=chances if usable else None,
-        notes=[UNUSABLE_PROBABILITIES] if has_probabilities and not usable else [],
+        infos=kept_infos,
+        notes=notes,
     )
