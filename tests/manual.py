@@ -44,7 +44,10 @@ def made_quick(command, *words):
     if command in ("train", "doctor") and ":" not in words[0]:
         usual, swept = algos.named(words[0])(), " ".join(words).replace("-", "_")
         for name, value in dataclasses.asdict(small(words[0])).items():
-            if value != getattr(usual, name) and f"{name}=" not in swept:
+            # A setting may be repeated only under the name that the command uses for it.
+            names = [x for x, own in type(usual).setting_names.items() if own == name]
+            if value != getattr(usual, name) and not any(f"{x}=" in swept for x in names):
+                written = next((x for x in names if f"__{x}" in swept.split()), name)
                 values = value if isinstance(value, tuple) else [value]
-                flags += [f"--{name.replace('_', '-')}", *map(str, values)]
+                flags += [f"--{written.replace('_', '-')}", *map(str, values)]
     return [command, *words, *flags]

@@ -7,19 +7,13 @@ import io
 import re
 
 import fulltilt as ft
-from fulltilt import algos, cli, extend
+from fulltilt import algos, cli, extend, types
 from fulltilt.core import settings
-from fulltilt.data.inspection import Inspection
 from fulltilt.data.reading import Reading
-from fulltilt.deploy.actor import Actor
-from fulltilt.diagnosis.result import Advice, Diagnosis
-from fulltilt.evaluation.evaluator import Evaluation
-from fulltilt.ope.results import Estimate, Estimating, Report
+from fulltilt.ope.results import Estimating
 from fulltilt.runs.collection import Collecting
-from fulltilt.sweeps.ranking import Standing
 from fulltilt.viz.video import Watching
 
-RESULTS = (Actor, Advice, Diagnosis, Estimate, Evaluation, Inspection, Report, Standing)
 # The user makes these.
 MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting"}
 # Of `extend`'s classes, what only fulltilt's own algorithms may rely on.
@@ -29,12 +23,18 @@ INTERNAL |= {"unrolls", "raw_rewards", "expensive_acting", "early", "on_policy",
 KEYWORDS = {"collect": Collecting, "watch": Watching, "estimate": Estimating, "load": Reading}
 
 
+def declared_names(owner):
+    """Those of a dataclass's fields, and their aliases."""
+    aliases = [alias for field in settings.fields(owner) for alias in field.setting.aliases]
+    return [*(field.name for field in dataclasses.fields(owner)), *aliases]
+
+
 def parameters(function):
     """One that may be given by position has its place too."""
     found = []
     for place, (name, x) in enumerate(inspect.signature(function).parameters.items()):
         if x.kind is x.VAR_KEYWORD and function.__name__ in KEYWORDS:
-            found += [field.name for field in settings.fields(KEYWORDS[function.__name__])]
+            found += declared_names(KEYWORDS[function.__name__])
         elif x.kind is not x.VAR_KEYWORD and name not in {"self", *INTERNAL}:
             found.append(name if x.kind is x.KEYWORD_ONLY else f"{name}@{place}")
     return found
@@ -69,20 +69,20 @@ def python():
                 yield from members(label, found)
             else:
                 yield label, parameters(found) if inspect.isfunction(found) else []
-    for kind in RESULTS:
-        yield from members(kind.__name__, kind)
+    for name in types.__all__:
+        yield from members(name, getattr(types, name))
 
 
 def algorithms():
     for name, kind in algos.CLASSES.items():
         assert getattr(ft, kind) is algos.named(name)
-        yield f"ft.{kind}", [field.name for field in dataclasses.fields(getattr(ft, kind))]
+        yield f"ft.{kind}", declared_names(getattr(ft, kind))
         yield f"{name} --preset", list(getattr(ft, kind).presets)
 
 
 def commands():
     """Less the flags that are an algorithm's settings."""
-    own = {field.name.replace("_", "-") for field in settings.fields(ft.BC)}
+    own = {name.replace("_", "-") for name in declared_names(ft.BC)}
     for command in cli.COMMANDS:
         asks = command in ("train", "doctor")
         found = flags(command, *["bc"] * asks)

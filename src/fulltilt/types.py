@@ -1,11 +1,18 @@
-"""The types of what fulltilt's functions return, for annotations and `isinstance`."""
+"""The types of what fulltilt's functions return, for annotations and `isinstance`.
+
+`Advice`, `Report` and `Standing` are other names for `Recommendation`, `OPEResult` and `RankEntry`.
+"""
 
 from fulltilt.data.inspection import Inspection
 from fulltilt.deploy.actor import Actor
-from fulltilt.diagnosis.result import Advice, Diagnosis
+from fulltilt.diagnosis.result import Diagnosis, Recommendation
 from fulltilt.evaluation.evaluator import Evaluation
 from fulltilt.ope.results import Estimate, Report
-from fulltilt.sweeps.ranking import Standing
+from fulltilt.sweeps.ranking import RankEntry
+
+Advice = Recommendation
+OPEResult = Report
+Standing = RankEntry
 
 __all__ = [
     "Actor",
@@ -14,6 +21,9 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Inspection",
+    "OPEResult",
+    "RankEntry",
+    "Recommendation",
     "Report",
     "Standing",
 ]

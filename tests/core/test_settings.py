@@ -8,6 +8,8 @@ from fulltilt import algos
 from fulltilt.core import settings
 from fulltilt.runs.options import Limits, Options
 
+CODE = {"encoder", "optimiser"}
+
 
 @pytest.mark.parametrize(
     ("given", "message"),
@@ -40,7 +42,7 @@ def test_settings_are_stored_as_their_declared_type():
 @pytest.mark.parametrize("owner", [*map(algos.named, algos.CLASSES), Options, Limits])
 def test_every_setting_has_help(owner):
     described = {field.name for field in settings.fields(owner) if field.setting.help}
-    assert described == {field.name for field in dataclasses.fields(owner)} - {"encoder"}
+    assert described == {field.name for field in dataclasses.fields(owner)} - CODE
 
 
 def test_a_preset_can_be_changed_and_an_unknown_one_is_refused():

@@ -22,7 +22,6 @@ def names(*owners):
         ("dqn", "n_steps", "n_step"),
         ("ppo", "lr", "learning_rate"),
         ("ppo", "batch_size", "minibatch_size"),
-        ("ppo", "ent_coef", "entropy_weight"),
         ("sac", "ent_coef", "initial_temperature"),
         ("sac", "gradient_steps", "updates_per_step"),
         ("sac", "total_timesteps", "steps"),
@@ -30,7 +29,7 @@ def names(*owners):
         ("dt", "n_steps", "steps"),
         ("dt", "context_size", "context"),
         ("iql", "weight_temp", "beta"),
-        ("iql", "actor_learning_rate", "learning_rate"),
+        ("dqn", "actor_learning_rate", "learning_rate"),
         ("cql", "n_critics", "num_critics"),
         ("bcq", "action_flexibility", "threshold"),
     ],
@@ -43,7 +42,7 @@ def test_another_library_s_name_is_answered_with_ours(name, foreign, ours, capsy
 
 
 def test_every_translation_is_a_name_that_exists():
-    others = {"steps", "out", "env", "quiet", "episodes", "encoder"}
+    others = {"steps", "out", "env", "quiet", "episodes", "encoder", "optimiser"}
     known = names(*map(algos.named, algos.CLASSES), Options, Limits) | others
     for entries in vocabulary._TRANSLATIONS.values():
         assert {getattr(entry, "name", entry) for entry in entries} <= known
@@ -60,7 +59,7 @@ def test_a_setting_of_another_algorithm_is_never_taken_for_a_slip(name):
     ("call", "message"),
     [
         (lambda: ft.PPO(gamam=1), "Did you mean gamma"),
-        (lambda: ft.PPO(normalize_rewards=True), "Did you mean normalise_rewards"),
+        (lambda: ft.PPO(normalise_reward=True), "Did you mean normalise_rewards"),
         (lambda: ft.PPO(use_sde=True), "Nothing here corresponds"),
         (lambda: ft.PPO(clip_range_vf=1), "Nothing here corresponds"),
         (lambda: ft.PPO(buffer_size=1), "Its settings are hidden, "),
@@ -82,8 +81,8 @@ def test_an_unknown_keyword_gets_advice_and_is_still_a_type_error(call, message)
 
 
 def test_a_sweep_knows_the_other_names():
-    with pytest.raises(ft.InputError, match="Use entropy_weight"):
-        ft.sweep(ft.PPO(), "CartPole-v1", out="x", over={"ent_coef": [0, 1]})
+    with pytest.raises(ft.InputError, match="Use learning_rate"):
+        ft.sweep(ft.PPO(), "CartPole-v1", out="x", over={"lr": [0, 1]})
 
 
 @pytest.mark.parametrize(

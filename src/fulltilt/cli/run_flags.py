@@ -13,7 +13,7 @@ from fulltilt.core import settings
 from fulltilt.core.errors import InputError
 from fulltilt.data.reading import Reading
 from fulltilt.runs.options import SEED, STEPS, Limits, Options
-from fulltilt.sweeps.grid import AT_ONCE, SEEDS
+from fulltilt.sweeps.grid import AT_ONCE, SEEDS, sweepable
 
 FOR_GROUPS = ("seeds", "over", "at_once", "vectorise")
 _WORDS = {"on": True, "true": True, "off": False, "false": False}
@@ -61,7 +61,9 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         metavar="NAME=A,B",
         help="Train every combination, such as gamma=0.9,0.99 hidden=64x64,256x256.",
     )
-    group.add_argument("--at-once", type=number, metavar="N", help=AT_ONCE.help)
+    group.add_argument(
+        "--max-parallel", "--at-once", dest="at_once", type=number, metavar="N", help=AT_ONCE.help
+    )
     group.add_argument(
         "--vectorise",
         action=argparse.BooleanOptionalAction,
@@ -87,16 +89,18 @@ def parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def _swept(texts: Sequence[str], algorithm: type, given: dict[str, Any]) -> dict[str, list[Any]]:
-    kinds = {f.name: f.kind for owner in (algorithm, Options) for f in settings.fields(owner)}
+    fields = sweepable(algorithm)
     over = {}
     for text in texts:
         name, _, values = text.partition("=")
         name = name.strip().replace("-", "_")
         if not values:
             raise InputError(f"Cannot read --sweep {text}. Write it as gamma=0.9,0.99.")
-        if name in over or name in given:
+        field = fields.get(name)
+        if name in over or (field.name if field else name) in given:
             raise InputError(f"{name} is given twice. Put all of its values in one --sweep.")
-        over[name] = [_value(x.strip(), kinds.get(name)) for x in values.split(",") if x.strip()]
+        kind = field.kind if field else None
+        over[name] = [_value(x.strip(), kind) for x in values.split(",") if x.strip()]
     return over
 
 

@@ -1,4 +1,4 @@
-"""Settings: dataclass fields that carry their help text and their valid range."""
+"""Settings: dataclass fields that carry their help text, their valid range and their aliases."""
 
 import dataclasses
 import functools
@@ -7,9 +7,10 @@ import numbers
 import sys
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+from fulltilt.core import spelling
 from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
 
@@ -28,7 +29,8 @@ class Setting:
         help: What the setting is. The command shows this beside its flag.
         low: The smallest value allowed.
         high: The largest value allowed.
-        aliases: Other names that are accepted for it, as keywords and as flags.
+        aliases: Other names that are accepted for it, as keywords and as flags. Help shows the
+            first of them first. American spellings are accepted without being listed.
         cost: What takes time in proportion to it, so that the doctor may try a lower value:
             "acting" for each choice of an action, or "updates" for each round of learning.
 
@@ -43,6 +45,10 @@ class Setting:
     aliases: tuple[str, ...] = ()
     cost: Literal["acting", "updates"] | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.aliases, str):
+            raise InputError(f"aliases is {self.aliases!r}. Give a tuple: ({self.aliases!r},).")
+
 
 @dataclasses.dataclass(frozen=True)
 class Count(Setting):
@@ -51,12 +57,33 @@ class Count(Setting):
     high: float = LARGEST_COUNT
 
 
+@dataclasses.dataclass(frozen=True)
+class Choice(Setting):
+    """One of a `Literal`'s values. `synonyms` pairs other words with the values that they mean."""
+
+    synonyms: tuple[tuple[str, str], ...] = ()
+
+
 class Field(NamedTuple):
+    """A dataclass field that is annotated with a `Setting`."""
+
     name: str
+    # The declared type, without any `| None`.
     kind: Any
     optional: bool
     default: Any
     setting: Setting
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its declared names, with the one that help and advice use first."""
+        return (*self.setting.aliases, self.name)
+
+    def checked(self, value: Any, written: str | None = None) -> Any:
+        """`value` as the field stores it. An error calls the field what was `written`."""
+        if value is None and self.optional:
+            return None
+        return checked(written or self.name, value, self.kind, self.setting)
 
 
 @functools.cache
@@ -67,42 +94,83 @@ def fields(owner: type) -> tuple[Field, ...]:
     for field in dataclasses.fields(owner):
         if typing.get_origin(hints[field.name]) is Annotated:
             kind, setting = typing.get_args(hints[field.name])[:2]
-            optional = isinstance(kind, types.UnionType)
+            optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
             kind = typing.get_args(kind)[0] if optional else kind
             found.append(Field(field.name, kind, optional, field.default, setting))
     return tuple(found)
 
 
-def from_keywords(owner: type[Owner], given: dict[str, Any]) -> Owner:
-    require_options(given, [field.name for field in fields(typing.cast(type, owner))])
-    return owner(**given)
+@functools.cache
+def spellings(owner: type) -> spelling.Spellings:
+    """Every name by which a field of a dataclass is accepted, and the field that it means."""
+    aliases: dict[str, tuple[str, ...]] = {field.name: () for field in dataclasses.fields(owner)}
+    aliases |= {field.name: field.setting.aliases for field in fields(owner)}
+    return spelling.spellings(aliases)
+
+
+def by_field_name(owner: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Keywords with each alias replaced by the name of its field. Unknown ones stay as they are.
+
+    A value that came under an alias is checked here, so that an error uses the user's own word.
+    """
+    accepted, declared = spellings(owner), {field.name: field for field in fields(owner)}
+    for written, value in given.items():
+        name = accepted.get(written, written)
+        if name != written and name in declared:
+            declared[name].checked(value, written)
+    return spelling.respelled(given, accepted)
+
+
+def from_keywords(owner: type[Owner], given: Mapping[str, Any]) -> Owner:
+    """A dataclass of settings, from keywords that may be aliases. An unknown one gets advice."""
+    kind = typing.cast(type, owner)
+    require_options(given, spellings(kind))
+    return owner(**by_field_name(kind, given))
 
 
 def validate(settings: Any) -> None:
-    """Check each field of a frozen dataclass, and store it as its declared type."""
+    """Checks each setting of a frozen dataclass, and stores it as its declared type."""
     for field in fields(settings.__class__):
-        value = getattr(settings, field.name)
-        if value is not None or not field.optional:
-            object.__setattr__(
-                settings, field.name, checked(field.name, value, field.kind, field.setting)
-            )
+        object.__setattr__(settings, field.name, field.checked(getattr(settings, field.name)))
+
+
+def choices(kind: Any, setting: Setting) -> dict[str, str]:
+    """Every word that a `Literal` setting accepts, and the value that it means."""
+    aliases: dict[str, list[str]] = {x: [] for x in typing.get_args(kind) if isinstance(x, str)}
+    for word, value in setting.synonyms if isinstance(setting, Choice) else ():
+        aliases[value].append(word)
+    return spelling.spellings(aliases)
 
 
 def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
     """`value` as a `kind`, or an error that says what the setting takes."""
     if typing.get_origin(kind) is tuple:
-        if isinstance(value, str) and typing.get_args(kind)[0] is str:
-            return (value,)
-        if isinstance(value, str) or not isinstance(value, Iterable):
-            raise InputError(f"{name} is {value!r}, but takes a list, such as (256, 256).")
-        return tuple(checked(name, item, typing.get_args(kind)[0], setting) for item in value)
+        return _checked_tuple(name, value, typing.get_args(kind), setting)
     if typing.get_origin(kind) is Literal or kind is bool:
-        choices = typing.get_args(kind) or (True, False)
-        if value not in choices:
-            raise InputError(f"{name} is {value!r}. Use one of: {', '.join(map(str, choices))}.")
-        return choices[choices.index(value)]
-    if kind not in (int, float):
-        return str(value) if kind is str else value
+        allowed = typing.get_args(kind) or (True, False)
+        meant = choices(kind, setting).get(value, value) if isinstance(value, str) else value
+        if meant not in allowed:
+            raise InputError(f"{name} is {value!r}. Use one of: {', '.join(map(str, allowed))}.")
+        return allowed[allowed.index(meant)]
+    if kind in (int, float):
+        return _checked_number(name, value, kind, setting)
+    return str(value) if kind is str else value
+
+
+def _checked_tuple(name: str, value: Any, items: tuple[Any, ...], setting: Setting) -> tuple:
+    if isinstance(value, str) and items[0] is str:
+        return (value,)
+    any_length = items[-1] is Ellipsis or len(items) == 1
+    wanted = "a list, such as (256, 256)" if any_length else f"a list of {len(items)} values"
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise InputError(f"{name} is {value!r}, but takes {wanted}.")
+    found = tuple(checked(name, item, items[0], setting) for item in value)
+    if not any_length and len(found) != len(items):
+        raise InputError(f"{name} is {found!r}, but takes {wanted}.")
+    return found
+
+
+def _checked_number(name: str, value: Any, kind: type, setting: Setting) -> int | float:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if is_number and isinstance(value, int) and abs(value) > sys.float_info.max:
         # No float holds it, and Python may refuse even to print it.
@@ -111,11 +179,11 @@ def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
     if in_range and (kind is float or value == int(value)):
         return kind(value)
     too_high = is_number and value > setting.high
-    raise InputError(f"{name} is {value!r}. Use {_describe(kind, setting, too_high=too_high)}.")
+    raise InputError(f"{name} is {value!r}. Use {_valid_range(kind, setting, too_high=too_high)}.")
 
 
-def _describe(kind: type, setting: Setting, *, too_high: bool) -> str:
-    """A bound that only the machine sets is left out, unless it is the one that was passed."""
+def _valid_range(kind: type, setting: Setting, *, too_high: bool) -> str:
+    """The range in words. A bound that only int32 sets is left out, unless it was exceeded."""
     noun = "a whole number" if kind is int else "a finite number"
     if setting.high < LARGEST_COUNT or too_high:
         return f"{noun} from {setting.low:,} to {setting.high:,}"

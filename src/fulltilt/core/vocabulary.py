@@ -1,6 +1,7 @@
-"""What to say of a name that is no setting: fulltilt's name for it, or that it has none.
+"""Advice for an unknown setting: fulltilt's counterpart of it, or that there is none.
 
-The foreign names are those of Stable-Baselines3 2.9, sb3-contrib 2.9 and d3rlpy 2.8.
+The foreign names are those of Stable-Baselines3 2.9, sb3-contrib 2.9 and d3rlpy 2.8. One that
+means exactly what a setting means is that setting's alias, and gets here only for other algorithms.
 """
 
 import difflib
@@ -8,33 +9,37 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 
-class Ours(NamedTuple):
+class Counterpart(NamedTuple):
     """fulltilt's name for a foreign setting, and how its value differs."""
 
     name: str
     difference: str = ""
-    # A setting that only the algorithms have for which this translation holds.
-    beside: str | None = None
+    # The translation holds only for algorithms that have this setting too.
+    only_with: str | None = None
 
 
-_ONE_RATE = (Ours("learning_rate", "which is the step size of all the networks"),)
-_WIDTHS = (Ours("hidden", "which gives the widths of the hidden layers"),)
-_NETWORK = (*_WIDTHS, Ours("width", "which is the size of each token"))
+_ONE_RATE = (Counterpart("learning_rate", "which is the step size of all the networks"),)
+_CRITICS_RATE = "which is the critics' step size, and the actor's unless that has its own"
+_OPTIMISER = (Counterpart("optimiser", "which makes an Optax transformation"),)
+_WIDTHS = (Counterpart("hidden", "which gives the widths of the hidden layers"),)
+_NETWORK = (*_WIDTHS, Counterpart("width", "which is the size of each token"))
 _UPDATES = "which counts the updates for each step of one environment"
-_RUN_FOLDER = (Ours("out", "the run folder, which holds the metrics and TensorBoard's events"),)
+_RUN_FOLDER = (
+    Counterpart("out", "the run folder, which holds the metrics and TensorBoard's events"),
+)
 
 # The first translation that the algorithm has is the one that is offered.
-_TRANSLATIONS: dict[str, tuple[Ours | str, ...]] = {
+_TRANSLATIONS: dict[str, tuple[Counterpart | str, ...]] = {
     # n_steps has one meaning on-policy and another off-policy, and a third in d3rlpy.
     "n_steps": (
-        Ours("rollout_length", beside="gae_lambda"),
-        Ours("rollout_length", beside="trace_decay"),
-        Ours(
+        Counterpart("rollout_length", only_with="gae_lambda"),
+        Counterpart("rollout_length", only_with="trace_decay"),
+        Counterpart(
             "n_step",
             "the rewards that are summed before bootstrapping (d3rlpy's n_steps, the length of the "
             "run, is {steps})",
         ),
-        Ours("steps", "the length of the run"),
+        Counterpart("steps", "the length of the run"),
     ),
     "total_timesteps": ("steps",),
     "n_timesteps": ("steps",),
@@ -47,42 +52,51 @@ _TRANSLATIONS: dict[str, tuple[Ours | str, ...]] = {
     "clip_range": ("clip",),
     "ent_coef": (
         "entropy_weight",
-        Ours("initial_temperature", "which is only where the learned weight starts"),
+        Counterpart("initial_temperature", "which is only where the learned weight starts"),
     ),
     "vf_coef": ("value_weight",),
     "target_kl": ("max_kl",),
     "cg_max_steps": ("cg_iterations",),
     "line_search_max_iter": ("line_search_tries",),
     "train_freq": ("rollout_length",),
-    "gradient_steps": (Ours("updates_per_step", _UPDATES),),
-    "action_noise": (Ours("exploration_noise", "the standard deviation of Gaussian noise"),),
+    "gradient_steps": (Counterpart("updates_per_step", _UPDATES),),
+    "action_noise": (Counterpart("exploration_noise", "the standard deviation of Gaussian noise"),),
     "target_policy_noise": ("target_noise",),
     "exploration_fraction": ("exploration_share",),
     "exploration_final_eps": ("final_epsilon",),
-    "target_update_interval": (Ours("target_period", "which counts updates, and not steps"),),
+    "target_update_interval": (
+        Counterpart("target_period", "which counts updates, and not steps"),
+    ),
     "policy_kwargs": _NETWORK,
     "net_arch": _NETWORK,
     "activation_fn": ("activation",),
     "ortho_init": ("orthogonal_init",),
     "log_std_init": ("initial_log_std",),
     "lstm_hidden_size": ("memory_size",),
+    "optimizer_class": _OPTIMISER,
     "features_extractor_class": ("encoder",),
     "n_stack": ("history",),
     "frame_stack": ("history",),
     "norm_obs": ("normalise_observations",),
     "norm_reward": ("normalise_rewards",),
-    "eval_freq": (Ours("eval_every", "which counts steps over all environments"),),
+    "eval_freq": (Counterpart("eval_every", "which counts steps over all environments"),),
     "n_eval_episodes": ("eval_episodes", "episodes"),
     "eval_env": ("env",),
     "reward_threshold": ("stop_at_return",),
-    "log_interval": (Ours("log_every", "which counts steps"),),
-    "save_freq": (Ours("checkpoint_seconds", "which counts seconds"),),
+    "log_interval": (Counterpart("log_every", "which counts steps"),),
+    "save_freq": (Counterpart("checkpoint_seconds", "which counts seconds"),),
     "tensorboard_log": _RUN_FOLDER,
-    "verbose": (Ours("quiet", "which is the opposite"),),
-    "progress_bar": (Ours("quiet", "which is the opposite"),),
+    "verbose": (Counterpart("quiet", "which is the opposite"),),
+    "progress_bar": (Counterpart("quiet", "which is the opposite"),),
     # d3rlpy's.
     "actor_learning_rate": _ONE_RATE,
-    "critic_learning_rate": (Ours("learning_rate", _ONE_RATE[0].difference, "num_critics"),),
+    "critic_learning_rate": (
+        Counterpart("learning_rate", _CRITICS_RATE, only_with="actor_learning_rate"),
+        Counterpart("learning_rate", _ONE_RATE[0].difference, only_with="num_critics"),
+    ),
+    "optim_factory": _OPTIMISER,
+    "actor_optim_factory": _OPTIMISER,
+    "critic_optim_factory": _OPTIMISER,
     "encoder_factory": _NETWORK,
     "actor_encoder_factory": _WIDTHS,
     "critic_encoder_factory": ("critic_hidden", *_WIDTHS),
@@ -94,32 +108,32 @@ _TRANSLATIONS: dict[str, tuple[Ours | str, ...]] = {
     "actor_beta": ("actor_penalty",),
     "critic_beta": ("critic_penalty",),
     "weight_temp": ("beta",),
-    "lam": (Ours("beta", "which is 1 / lam"), "gae_lambda"),
+    "lam": (Counterpart("beta", "which is 1 / lam"), "gae_lambda"),
     "alpha": ("conservative_weight",),
     "alpha_threshold": ("target_gap",),
     "n_action_samples": ("action_samples",),
     "max_q_backup": ("max_backup",),
     "action_flexibility": ("threshold",),
-    "policy_type": (Ours("stochastic", "which is on or off"),),
-    "context_size": (Ours("context", beside="layers"),),
-    "num_heads": (Ours("heads", beside="layers"),),
+    "policy_type": (Counterpart("stochastic", "which is on or off"),),
+    "context_size": (Counterpart("context", only_with="layers"),),
+    "num_heads": (Counterpart("heads", only_with="layers"),),
     "num_layers": ("layers",),
     "attn_dropout": ("dropout",),
     "resid_dropout": ("dropout",),
     "embed_dropout": ("dropout",),
-    "observation_scaler": (Ours("scale_observations", "which is on or off"),),
-    "reward_scaler": (Ours("scale_rewards", "which is on or off"),),
+    "observation_scaler": (Counterpart("scale_observations", "which is on or off"),),
+    "reward_scaler": (Counterpart("scale_rewards", "which is on or off"),),
     "n_steps_per_epoch": ("eval_every",),
     "update_start_step": ("learning_starts",),
-    "random_steps": (Ours("learning_starts", "which also delays the first update"),),
-    "update_interval": (Ours("updates_per_step", _UPDATES),),
-    "n_updates": (Ours("updates_per_step", _UPDATES),),
+    "random_steps": (Counterpart("learning_starts", "which also delays the first update"),),
+    "update_interval": (Counterpart("updates_per_step", _UPDATES),),
+    "n_updates": (Counterpart("updates_per_step", _UPDATES),),
     "n_trials": ("eval_episodes", "episodes"),
     "eval_n_trials": ("eval_episodes", "episodes"),
     "logging_steps": ("log_every",),
-    "save_interval": (Ours("checkpoint_seconds", "which counts seconds"),),
+    "save_interval": (Counterpart("checkpoint_seconds", "which counts seconds"),),
     "experiment_name": _RUN_FOLDER,
-    "show_progress": (Ours("quiet", "which is the opposite"),),
+    "show_progress": (Counterpart("quiet", "which is the opposite"),),
 }
 _WITHOUT_COUNTERPART = {
     *("policy", "use_sde", "sde_sample_freq", "use_sde_at_warmup", "clip_range_vf"),
@@ -127,8 +141,8 @@ _WITHOUT_COUNTERPART = {
     *("replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class"),
     *("rollout_buffer_kwargs", "stats_window_size", "n_critic_updates", "sub_sampling_factor"),
     *("line_search_shrinking_factor", "temp_learning_rate", "alpha_learning_rate", "initial_alpha"),
-    *("soft_q_backup", "optim_factory", "actor_optim_factory", "critic_optim_factory"),
-    *("q_func_factory", "action_scaler", "compile_graph", "share_encoder", "max_timestep"),
+    *("soft_q_backup", "q_func_factory", "action_scaler", "compile_graph", "share_encoder"),
+    "max_timestep",
 }
 # Names of fulltilt's own that are spelt almost alike, and mean different things.
 _UNRELATED = {"noise", "noisy"}
@@ -145,10 +159,11 @@ def hint(name: str, known: Collection[str], *, flags: bool = False) -> str:
 
     name = name.lower()
     for entry in _TRANSLATIONS.get(name, ()):
-        ours = Ours(entry) if isinstance(entry, str) else entry
-        if ours.name in known and (ours.beside is None or ours.beside in known):
+        ours = Counterpart(entry) if isinstance(entry, str) else entry
+        if ours.name in known and (ours.only_with is None or ours.only_with in known):
             difference = ours.difference.format(steps=spelt("steps"))
-            return f" Use {spelt(ours.name)}{', ' * bool(difference)}{difference}."
+            advice = f" Use {spelt(ours.name)}"
+            return f"{advice}, {difference}." if difference else f"{advice}."
     if name in _TRANSLATIONS or name in _WITHOUT_COUNTERPART:
         return " Nothing here corresponds to it."
     meant = _mistyped(name, known)
@@ -156,13 +171,14 @@ def hint(name: str, known: Collection[str], *, flags: bool = False) -> str:
 
 
 def _mistyped(name: str, known: Collection[str]) -> str | None:
-    """Only a slip of a letter or two counts. A name that merely looks alike is another setting."""
+    """The known name that is a typo away. One that merely looks alike is another setting."""
 
-    def slips(other: str) -> int:
+    def typos(other: str) -> int:
         blocks = difflib.SequenceMatcher(None, name, other).get_matching_blocks()
         return max(len(name), len(other)) - sum(block.size for block in blocks)
 
     # A different first letter makes a different word, as with beta and eta.
     alike = [x for x in known if x[:1] == name[:1] and {name, x} != _UNRELATED]
-    closest = min(alike, key=slips, default=None)
-    return closest if closest and slips(closest) <= 1 + (len(name) >= 10) else None
+    closest = min(alike, key=typos, default=None)
+    allowed = 2 if len(name) >= 10 else 1
+    return closest if closest and typos(closest) <= allowed else None

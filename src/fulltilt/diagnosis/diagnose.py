@@ -19,7 +19,7 @@ from fulltilt.diagnosis import (
 )
 from fulltilt.diagnosis.downscale import Reduction
 from fulltilt.diagnosis.remedies import Remedy
-from fulltilt.diagnosis.result import Advice, Diagnosis
+from fulltilt.diagnosis.result import Diagnosis, Recommendation
 from fulltilt.diagnosis.trial import Trial
 from fulltilt.diagnosis.trial_budget import Forecast
 from fulltilt.engine import flops
@@ -100,7 +100,7 @@ def diagnose(request: Request, allowed: float, note: Note) -> Diagnosis:
         gpus=base.load.gpus,
         flops=work / (shares.total(seconds) - seconds["compile"] - seconds["evaluation"]),
         peak_flops=machine.peak(device.platform, options.precision) * (options.devices or 1),
-        advice=[Advice(x.remedy.flags, x.gain, x.remedy.changes_learning) for x in helping],
+        advice=[Recommendation(x.remedy.flags, x.gain, x.remedy.changes_learning) for x in helping],
         no_help=[x.remedy.flags for x in outcome.tried if x not in helping],
         untried=[remedy.flags for remedy in outcome.untried],
         findings=[

@@ -6,7 +6,7 @@ from fulltilt.profiling.gpus import Gpu
 
 
 @dataclass(frozen=True)
-class Advice:
+class Recommendation:
     flags: list[str]
     # Of the whole run, for the same number of steps.
     speedup: float
@@ -37,7 +37,7 @@ class Diagnosis:
     flops: float | None
     peak_flops: float | None
     # The best first. Then come the flags that were tried and did not help, and those not tried.
-    advice: list[Advice]
+    advice: list[Recommendation]
     no_help: list[list[str]]
     untried: list[list[str]]
     findings: list[str]

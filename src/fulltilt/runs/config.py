@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import platform
+import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -163,10 +164,19 @@ def algorithm_to_json(algo: Algorithm) -> dict[str, Any]:
     return {"algorithm": algos.name_of(algo), "settings": values}
 
 
+def needs_own_code(algo: Algorithm) -> bool:
+    """Whether a folder cannot rebuild `algo`: its class is the user's, or a field holds code."""
+    if algos.name_of(algo) not in algos.CLASSES:
+        return True
+    declared = {field.name for field in settings.fields(type(algo))}
+    others = (field for field in dataclasses.fields(algo) if field.name not in declared)
+    return any(getattr(algo, field.name) is not field.default for field in others)
+
+
 def _plain(value: Any) -> Any:
-    """Code is recorded by its name alone."""
+    """A setting as JSON. Code is recorded by its name alone, which is the same in any process."""
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     if isinstance(value, bool | int | float | str | None):
         return value
-    return getattr(value, "__qualname__", None) or repr(value)
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

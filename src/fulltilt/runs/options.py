@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from fulltilt.core.settings import Setting, validate
+from fulltilt.core.settings import Choice, Setting, validate
 from fulltilt.envs.adapters.atari import Rules
 
 Device = Literal["auto", "cpu", "gpu"]
@@ -30,9 +30,10 @@ class Options:
     ] = "auto"
     kernels: Annotated[
         Kernels,
-        Setting(
-            "Native code for networks on a CPU, or plain JAX (auto: the best that the processor "
-            "has, unless the network is tiny or there is no C++ compiler)."
+        Choice(
+            "Native code for networks on a CPU; xla or plain: none (auto: the best that the "
+            "processor has, unless the network is tiny or there is no C++ compiler).",
+            synonyms=(("xla", "plain"),),
         ),
     ] = "auto"
     threads: Annotated[
@@ -45,7 +46,8 @@ class Options:
         Side,
         Setting(
             "In a Gymnasium environment: act on one CPU thread, or on the learner's device (auto: "
-            "from a timing, if the policy is large)."
+            "from a timing, if the policy is large).",
+            aliases=("actor_device",),
         ),
     ] = "auto"
     devices: Annotated[
@@ -67,13 +69,16 @@ class Options:
         float, Setting("Seconds without an answer after which a worker counts as hung.", low=0.1)
     ] = 60.0
     worker_restarts: Annotated[int, Setting("Times that each worker may be restarted.")] = 3
-    twin: Annotated[bool, Setting("Train on the compiled twin of an id that has one.")] = True
+    twin: Annotated[
+        bool, Setting("Train on the compiled twin of an id that has one.", aliases=("jax_env",))
+    ] = True
     lag: Annotated[
         int | None,
         Setting(
             "Most updates by which acting may trail learning in a Gymnasium environment; 0 gives "
             "the strict order (default: 64 off-policy, 0 on-policy; with an algorithm that learns "
-            "from unrolls, workers then keep their own pace)."
+            "from unrolls, workers then keep their own pace).",
+            aliases=("max_policy_lag",),
         ),
     ] = None
     eval_every: Annotated[
@@ -99,7 +104,11 @@ class Options:
     ] = None
     offline_share: Annotated[
         float,
-        Setting("When fine-tuning, the share of each batch from the earlier dataset.", high=0.99),
+        Setting(
+            "When fine-tuning, the share of each batch from the earlier dataset.",
+            high=0.99,
+            aliases=("offline_ratio",),
+        ),
     ] = 0.5
     checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
     compress: Annotated[

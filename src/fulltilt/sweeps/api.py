@@ -7,12 +7,13 @@ from typing import Any
 
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, Interrupted
+from fulltilt.core.keywords import checking_keywords
 from fulltilt.core.settings import checked
 from fulltilt.envs.workers import cluster
+from fulltilt.runs.config import needs_own_code
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import STEPS, Limits
 from fulltilt.runs.progress import Display
-from fulltilt.runs.run import needs_own_code
 from fulltilt.sweeps.executors import processes, ray_tasks, vectorised
 from fulltilt.sweeps.folder import latest_summary
 from fulltilt.sweeps.grid import AT_ONCE
@@ -25,6 +26,7 @@ from fulltilt.training.interrupts import Interrupts
 from fulltilt.training.request import Request, Resumption
 
 
+@checking_keywords(at_once=AT_ONCE.aliases)
 def sweep(
     algo: Algorithm,
     source: Any,

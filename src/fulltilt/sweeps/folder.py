@@ -36,7 +36,7 @@ class GroupFolder:
         path = self.of(member).metrics
         return metrics.read(path) if path.exists() and member.name not in self.failures else []
 
-    def ranking(self) -> list[ranking.Standing]:
+    def ranking(self) -> list[ranking.RankEntry]:
         names = (name for x in self.members for name in self.of(x).validation_metrics())
         return ranking.rank(
             [(same[0].changes, [self.curve(x) for x in same]) for same in self.by_setting()],

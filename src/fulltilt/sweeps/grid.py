@@ -7,13 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fulltilt.core import settings, spelling
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
-from fulltilt.runs.options import SEED
+from fulltilt.runs.options import SEED, Options
 
 MOST_RUNS = 10_000
 SEEDS = Setting("Runs for each setting, with seeds that count up from seed.", 1, MOST_RUNS)
-AT_ONCE = Setting("Runs that train at one time (default: one for each core).", 1, MOST_RUNS)
+AT_ONCE = Setting(
+    "Runs that train at one time (default: one for each core).",
+    1,
+    MOST_RUNS,
+    aliases=("max_parallel",),
+)
 
 
 class Member(NamedTuple):
@@ -57,6 +63,14 @@ class Grid:
             for seed in range(self.first_seed, self.first_seed + self.seeds)
             for values in itertools.product(*self.over.values())
         ]
+
+
+def sweepable(algorithm: type) -> dict[str, settings.Field]:
+    """The settings and options that a sweep can vary, under every name that each is accepted by."""
+    fields = {f.name: f for owner in (algorithm, Options) for f in settings.fields(owner)}
+    del fields["cluster"]
+    accepted = spelling.spellings({name: field.setting.aliases for name, field in fields.items()})
+    return {written: fields[name] for written, name in accepted.items()}
 
 
 def text_of(value: Any) -> str:

@@ -3,10 +3,12 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from fulltilt.core.keywords import checking_keywords
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Kernels, Limits
 from fulltilt.sweeps import ranking
 from fulltilt.sweeps.folder import GroupFolder
+from fulltilt.sweeps.grid import AT_ONCE
 
 if TYPE_CHECKING:
     from fulltilt.runs.config import GivenAlgorithm
@@ -37,10 +39,11 @@ class Group:
             if self._folder.of(x).summary.exists()
         }
 
-    def ranking(self) -> list[ranking.Standing]:
+    def ranking(self) -> list[ranking.RankEntry]:
         """The settings, best first."""
         return self._folder.ranking()
 
+    @checking_keywords(at_once=AT_ONCE.aliases)
     def resume(
         self,
         *,

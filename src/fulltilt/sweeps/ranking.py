@@ -12,7 +12,7 @@ _RESAMPLES = 2_000
 _RETURNS = ("eval_return", "episode_return")
 
 
-class Standing(NamedTuple):
+class RankEntry(NamedTuple):
     """One setting: the interquartile mean of its runs' scores, and that mean's 95% interval."""
 
     settings: dict[str, Any]
@@ -39,7 +39,7 @@ def interval(values: np.ndarray) -> np.ndarray:
 
 def rank(
     settings: Sequence[tuple[Mapping[str, Any], Sequence[Rows]]], errors: Sequence[str] = ()
-) -> list[Standing]:
+) -> list[RankEntry]:
     """By returns, or else by the lowest of the first of `errors` that was logged.
 
     A setting that lost runs comes last, since those that survive would flatter it.
@@ -54,7 +54,7 @@ def rank(
             array = np.array(scores)
             values = [float(interquartile_mean(array)), *interval(array).tolist()]
         missing = len(curves) - len(scores)
-        standings.append(Standing._make([dict(changes), measure, *values, scores, missing]))
+        standings.append(RankEntry._make([dict(changes), measure, *values, scores, missing]))
     sign = -1 if measure in _RETURNS else 1
     return sorted(standings, key=lambda x: (x.missing, sign * (x.score or 0)))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fulltilt.core import settings
+from fulltilt.core import spelling
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.vocabulary import hint
@@ -17,7 +17,7 @@ from fulltilt.runs import config
 from fulltilt.runs.config import GivenAlgorithm, Origin
 from fulltilt.runs.options import Options
 from fulltilt.runs.run import Run
-from fulltilt.sweeps.grid import Grid, Member
+from fulltilt.sweeps.grid import Grid, Member, sweepable
 from fulltilt.system import backend
 from fulltilt.training.request import Request, Resumption
 from fulltilt.training.setup import configuration, sources, starting
@@ -134,8 +134,7 @@ def _checked(over: Any, algo: Algorithm) -> dict[str, list[Any]]:
     """Each value as its setting stores it."""
     if not isinstance(over, Mapping):
         raise InputError(f'over is {over!r}. Give a dict, such as {{"gamma": [0.9, 0.99]}}.')
-    known = {f.name: f for owner in (type(algo), Options) for f in settings.fields(owner)}
-    del known["cluster"]
+    known = sweepable(type(algo))
     found = {}
     for name, values in over.items():
         if name not in known:
@@ -145,12 +144,8 @@ def _checked(over: Any, algo: Algorithm) -> dict[str, list[Any]]:
             )
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"The sweep over {name} is {values!r}. Give a list of values.")
-        _, kind, optional, _, setting = known[name]
-        found[name] = [
-            None if x is None and optional else settings.checked(name, x, kind, setting)
-            for x in values
-        ]
-    return found
+        found[name] = [known[name].checked(value, name) for value in values]
+    return spelling.respelled(found, {name: field.name for name, field in known.items()})
 
 
 def _folder_of(start: Run | str | os.PathLike[str] | None) -> str | None:

@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from fulltilt.core.algorithm import Algorithm
-from fulltilt.core.keywords import with_advice
+from fulltilt.core.keywords import checking_keywords
+from fulltilt.core.settings import fields
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Kernels, Limits, Options, Precision, Side
@@ -17,7 +18,7 @@ from fulltilt.training.setup.call import Call
 from fulltilt.training.trainer import Callback
 
 
-@with_advice
+@checking_keywords(**{field.name: field.setting.aliases for field in fields(Options)})
 def train(
     algo: Algorithm,
     source: Any,
@@ -109,7 +110,7 @@ def train(
         return starting.begin(call, request).run()
 
 
-@with_advice
+@checking_keywords()
 def resume(
     path: str | os.PathLike[str],
     *,

@@ -12,16 +12,19 @@ from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine.loops.base import Loop
 from fulltilt.evaluation.playing import require_fit
-from fulltilt.runs.config import Config, Origin
-from fulltilt.runs.run import Run, load_for
+from fulltilt.runs.config import Config, Origin, needs_own_code
+from fulltilt.runs.run import Run, load
 from fulltilt.system import backend, trees
 from fulltilt.training.setup.sources import Source, origin_of
 
 
 def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
-    earlier = given if isinstance(given, Run) else load_for(given, algo)
+    """The run to fine-tune. `take_over` checks later that its arrays fit `algo`'s state."""
+    own_code = algo if needs_own_code(algo) else None
+    earlier = given if isinstance(given, Run) else load(given, algo=own_code)
     then, now = type(earlier.algo), type(algo)
-    if not (issubclass(then, now) or issubclass(now, then)):
+    same_family = now.state_family is not None and now.state_family == then.state_family
+    if not (same_family or issubclass(then, now) or issubclass(now, then)):
         raise InputError(
             f"The run to start from is {then.__name__}, not {now.__name__}. Use the same algorithm."
         )

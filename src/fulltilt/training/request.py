@@ -7,7 +7,7 @@ from typing import Any, Self
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
-from fulltilt.core.settings import checked
+from fulltilt.core.settings import by_field_name, checked, spellings
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
 
@@ -39,7 +39,8 @@ class Request:
     @classmethod
     def of(cls, algo: Algorithm, source: Any, keywords: dict[str, Any]) -> Self:
         options, own = _names(Options), _names(cls)[3:]
-        require_options(keywords, [*options, *own], algo)
+        require_options(keywords, [*spellings(Options), *own], algo)
+        keywords = by_field_name(Options, keywords)
         chosen = Options(**{k: v for k, v in keywords.items() if k in options})
         return cls(algo, source, chosen, **{k: v for k, v in keywords.items() if k in own})
 
@@ -67,6 +68,10 @@ class Resumption:
     device: Device | None = None
     cluster: str | None = None
     kernels: Kernels | None = None
+
+    def __post_init__(self) -> None:
+        if self.kernels is not None:
+            object.__setattr__(self, "kernels", Options(kernels=self.kernels).kernels)
 
 
 def _names(owner: type) -> list[str]:

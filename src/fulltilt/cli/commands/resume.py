@@ -33,7 +33,9 @@ def main(arguments: Sequence[str]) -> int:
         if f.name in ("device", "kernels")
     ]
     parser.add_settings("options of the engine", [*changeable, *settings.fields(Limits)])
-    parser.add_argument("--at-once", type=number, metavar="N", help=AT_ONCE.help)
+    parser.add_argument(
+        "--max-parallel", "--at-once", dest="at_once", type=number, metavar="N", help=AT_ONCE.help
+    )
     given = parser.parse(arguments)
     given["algo"] = algorithm(given["algo"]) if "algo" in given else None
     if RunFolder(given["path"]).group.exists():
