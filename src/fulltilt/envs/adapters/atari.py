@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from fulltilt.core.errors import InputError, nearest
+from fulltilt.core.settings import Setting, validate
 from fulltilt.core.spaces import Parts
 from fulltilt.envs.adapters.atari_scores import RANDOM_AND_HUMAN
 from fulltilt.envs.simulators import Outcome
@@ -20,11 +21,22 @@ EVALUATION_EPSILON = 0.001
 
 @dataclass(frozen=True)
 class Rules:
-    sticky_actions: float = 0.0
-    noops: int = 30
-    # These two change only what the learner is told.
-    life_loss: bool = True
-    clip_rewards: bool = True
+    """The settings of an Atari game. The last two change only what the learner is trained on."""
+
+    sticky_actions: Annotated[
+        float, Setting("Atari: probability that a frame repeats the last action.", high=1)
+    ] = 0.0
+    noops: Annotated[
+        int,
+        Setting("Atari: a game starts with fewer no-op frames than this, at random.", high=1000),
+    ] = 30
+    life_loss: Annotated[
+        bool, Setting("Atari: train as if a lost life were a termination (episodic life).")
+    ] = True
+    clip_rewards: Annotated[bool, Setting("Atari: train on rewards clipped to [-1, 1].")] = True
+
+    def __post_init__(self) -> None:
+        validate(self)
 
 
 def names_a_game(env_id: str) -> bool:
