@@ -9,6 +9,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
+import fulltilt as ft
+
 
 class Ticker(gym.Env):
     """Shows (steps so far, a number drawn at the reset), and pays its action for 3 to 7 steps."""
@@ -89,3 +91,76 @@ class Signing(Ticker):
         network = Path("/proc/self/ns/net").stat().st_ino
         (self.folder / f"{network}-{os.getpid()}.signed").touch()
         return super().step(action)
+
+
+def report(time):
+    """The info after so many steps. A reset leaves `cost` out."""
+    return {"turn": time % 2, "pair": np.float32([time, -time]), "cost": 10.0 * time}
+
+
+class Reporter(gym.Env):
+    """Shows its time, and pays its action. Its info is `report(time)`, and an unused key."""
+
+    observation_space = gym.spaces.Box(0, 10, (1,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length=5, change=dict):
+        self.length, self.change = length, change
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.observe(), {"turn": 0, "pair": [0, 0], "text": "unused"}
+
+    def step(self, action):
+        self.time += 1
+        info = self.change(report(self.time) | {"text": "unused"})
+        return self.observe(), float(action), self.time == self.length, False, info
+
+    def observe(self):
+        return np.float32([self.time])
+
+
+class NestedReporter(Reporter):
+    """The same, with the time in three arrays of different kinds."""
+
+    observation_space = gym.spaces.Dict(
+        time=gym.spaces.Box(0, 10, (1,), np.float32),
+        more=gym.spaces.Tuple([gym.spaces.Discrete(9), gym.spaces.Box(0, 255, (2, 2), np.uint8)]),
+    )
+
+    def observe(self):
+        return {"time": super().observe(), "more": (self.time, np.full((2, 2), self.time, "uint8"))}
+
+
+class ReporterAdapter(ft.EnvAdapter):
+    """`Reporter` as an adapter, whose simulator is a list that holds the time."""
+
+    observation_space, action_space = Reporter.observation_space, Reporter.action_space
+
+    def make(self):
+        return [0]
+
+    def reset(self, clock, seed):
+        clock[0] = 0
+        return clock, {}
+
+    def step(self, clock, action):
+        clock[0] += 1
+        return clock, action, clock[0] == 5, False, report(clock[0])
+
+
+class BatchedReporterAdapter(ft.BatchedEnvAdapter):
+    observation_space, action_space = Reporter.observation_space, Reporter.action_space
+
+    def make(self, num_envs):
+        return np.zeros((num_envs, 1), int)
+
+    def reset(self, clocks, seeds):
+        clocks[list(seeds)] = 0
+        return clocks, {}
+
+    def step(self, clocks, action):
+        clocks += 1
+        time = clocks[:, 0]
+        info = {"turn": time % 2, "pair": clocks * [1, -1], "cost": 10 * time}
+        return clocks, action, time == 5, np.zeros(len(time), bool), info

@@ -28,6 +28,9 @@ from .core.errors import InputError as InputError
 from .data.dataset import Dataset as Dataset
 from .data.inspection import inspect as inspect
 from .diagnosis.api import doctor as doctor
+from .envs.adapters.custom import BatchedEnvAdapter as BatchedEnvAdapter
+from .envs.adapters.custom import EnvAdapter as EnvAdapter
+from .envs.jax_env import BatchedJaxEnv as BatchedJaxEnv
 from .envs.jax_env import JaxEnv as JaxEnv
 from .ope.api import estimate as estimate
 from .runs.collection import collect as collect

@@ -32,9 +32,9 @@ def test_any_batch_is_served_by_a_few_programs(run, monkeypatch):
     monkeypatch.setattr(policy_module, "_LARGEST_BATCH", 32)
     policy, traced, decide = copy.copy(run.policy), [], policy_module.Policy.decide
 
-    def counting(self, weights, window):
+    def counting(self, weights, window, info):
         traced.append(len(window[0]))
-        return decide(self, weights, window)
+        return decide(self, weights, window, info)
 
     monkeypatch.setattr(policy_module.Policy, "decide", counting)
     each = np.array([policy(row) for row in ROWS])

@@ -12,7 +12,7 @@ from fulltilt.engine.collectors.synchronous import SynchronousCollector
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.episodes import Episodes
+from fulltilt.envs.episodes import EpisodeTracker
 from fulltilt.profiling.clock import Clock
 
 MIXED = spaces.Dict({"image": spaces.Box(0, 255, (2, 3), np.uint8), "speed": box(2, -1, 1)})
@@ -34,7 +34,7 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     env = Environment(lambda: Bandit(action_space, None, MIXED))
     task = Task(env.observations, env.actions, 100)
     program = Program(algo, task, Schedule(algo.plan(), False), "float32")
-    episodes = Episodes("it", env.simulators(3), env.observations, env.actions, 7)
+    episodes = EpisodeTracker("it", env.open_batch(3), 7)
     acting = SynchronousCollector(program, episodes, Clock(), 4, 1).acting
     assert acting.split is not None
     policy = jax.device_get(jax.tree.leaves(algo.policy(algo.init(jax.random.key(0), task))))

@@ -8,34 +8,34 @@ from toys import assert_same_arrays, checkpoint, small, train
 import fulltilt as ft
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.episodes import Episodes
+from fulltilt.envs.episodes import EpisodeTracker
 
 
 def one_game(env_id, **rules):
-    """Random play: what the learner is told at each step, and the game's totals."""
+    """Random play: what the learner is trained on at each step, and the game's totals."""
     env = Environment(env_id, atari.Rules(**rules))
-    episodes = Episodes(env_id, env.simulators(1), env.observations, env.actions, 0)
+    episodes = EpisodeTracker(env_id, env.open_batch(1), 0)
     episodes.begin()
-    rng, told = np.random.default_rng(0), []
+    rng, trained_on = np.random.default_rng(0), []
     while not episodes.totals[0]:
-        outcome = episodes.step(rng.integers(env.actions.choices, size=1))
-        told.append((outcome.reward[0], outcome.terminated[0], outcome.truncated[0]))
-    return np.array(told), episodes
+        result = episodes.step(rng.integers(env.actions.choices, size=1))
+        trained_on.append((result.reward[0], result.terminated[0], result.truncated[0]))
+    return np.array(trained_on), episodes
 
 
 @pytest.mark.fault("Atari score")
 def test_a_lost_life_ends_only_the_bootstrap_and_the_score_is_the_raw_whole_game():
-    told, episodes = one_game("ALE/MsPacman-v5")
+    trained_on, episodes = one_game("ALE/MsPacman-v5")
     raw, plain = one_game("ALE/MsPacman-v5", life_loss=False, clip_rewards=False)
-    assert (told[:, 1].sum(), raw[:, 1].sum()) == (3, 1)
-    assert told[:, 0].tolist() == raw[:, 0].clip(-1, 1).tolist()
+    assert (trained_on[:, 1].sum(), raw[:, 1].sum()) == (3, 1)
+    assert trained_on[:, 0].tolist() == raw[:, 0].clip(-1, 1).tolist()
     assert episodes.totals.tolist() == plain.totals.tolist() == [1, raw[:, 0].sum(), len(raw)]
     assert raw[:, 0].max() >= 10
 
 
 def test_breakout_loses_five_lives_in_one_game_and_then_starts_afresh():
-    told, episodes = one_game("ALE/Breakout-v5")
-    assert told[:, 1].sum() == 5
+    trained_on, episodes = one_game("ALE/Breakout-v5")
+    assert trained_on[:, 1].sum() == 5
     assert episodes.observation[0][0].any(axis=(1, 2)).tolist() == [0, 0, 0, 1]
     assert episodes.step(np.zeros(1, int)).observation[0][0].any(axis=(1, 2)).tolist() == [
         0,
@@ -48,8 +48,8 @@ def test_breakout_loses_five_lives_in_one_game_and_then_starts_afresh():
 @pytest.mark.fault("frame skip")
 def test_a_step_is_four_frames_and_the_cap_is_a_truncation(monkeypatch):
     monkeypatch.setattr(atari.Game, "max_episode_steps", 50)
-    told, _ = one_game("ALE/Skiing-v5", noops=0)
-    assert (len(told), told[-1, 1:].tolist()) == (50, [0, 1])
+    trained_on, _ = one_game("ALE/Skiing-v5", noops=0)
+    assert (len(trained_on), trained_on[-1, 1:].tolist()) == (50, [0, 1])
 
 
 @pytest.mark.fault("frame skip")
@@ -76,8 +76,8 @@ def test_a_run_resumes_exactly_is_scored_and_can_be_watched(monkeypatch):
     result = ft.evaluate("cut", episodes=2)
     assert result.normalised == pytest.approx((result.mean + 20.7) / (14.6 + 20.7))
     ft.watch(run, out="pong.gif", max_steps=30)
-    with Image.open("pong.gif") as film:
-        assert (film.size, film.n_frames > 10) == ((160, 210), True)
+    with Image.open("pong.gif") as video:
+        assert (video.size, video.n_frames > 10) == ((160, 210), True)
 
 
 @pytest.mark.parametrize(

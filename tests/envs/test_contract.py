@@ -45,9 +45,9 @@ class Seedless(Scripted):
 
 
 def first_step(env):
-    simulators = Environment(env).simulators(1)
-    simulators.reset(dict.fromkeys(range(simulators.count), 0))
-    return simulators.step(np.zeros((simulators.count, 1), np.float32))
+    batch = Environment(env).open_batch(1)
+    batch.reset(dict.fromkeys(range(batch.count), 0))
+    return batch.step(np.zeros((batch.count, 1), np.float32))
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
@@ -81,8 +81,8 @@ def test_an_error_in_the_environments_own_code_keeps_its_traceback():
 @pytest.mark.parametrize("reward", [2, np.float16(2), np.array([2.0]), [[2]], jnp.float32(2)])
 @pytest.mark.parametrize("flag", [1, np.array([True]), 1.0])
 def test_any_spelling_of_a_reward_or_a_flag_is_read(reward, flag):
-    outcome = first_step(Scripted((ZEROS, reward, flag, None, None)))
-    assert (*outcome.reward, *outcome.terminated, *outcome.truncated) == (2, True, False)
+    result = first_step(Scripted((ZEROS, reward, flag, None, None)))
+    assert (*result.reward, *result.terminated, *result.truncated) == (2, True, False)
 
 
 @pytest.mark.parametrize(
@@ -202,10 +202,10 @@ def test_a_vector_environment_that_resets_every_copy_is_refused():
     env.single_observation_space, env.single_action_space = box(2), box(1, -1, 1)
     env.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
     env.step = lambda _: (np.ones((2, 2)), [0, 0], [1, 0], [0, 0], {})
-    simulators = Environment(env).simulators(2)
-    simulators.step(np.zeros((2, 1)))
+    batch = Environment(env).open_batch(2)
+    batch.step(np.zeros((2, 1)))
     with pytest.raises(ft.InputError, match="reset_mask"):
-        simulators.reset({0: 0})
+        batch.reset({0: 0})
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_an_endless_episode_takes_bounded_memory_and_is_begun_anew(monkeypatch):
 
     def after(steps):
         env = Environment(Counter(length=-1))
-        made = episodes.Episodes("it", env.simulators(1), env.observations, env.actions, 0)
+        made = episodes.EpisodeTracker("it", env.open_batch(1), 0)
         made.begin()
         for _ in range(steps):
             made.step(np.zeros((1, 1), np.float32))
@@ -137,7 +137,7 @@ def test_an_episode_that_goes_differently_is_not_taken_up_again(noisy, steps_sen
             return observation, reward + self.steps * (noisy == "reward"), *rest
 
     env = Environment(robot := Unseeded())
-    made = episodes.Episodes("it", env.simulators(1), env.observations, env.actions, 0)
+    made = episodes.EpisodeTracker("it", env.open_batch(1), 0)
     made.begin()
     for _ in range(4):
         made.step(np.zeros((1, 1), np.float32))
@@ -149,7 +149,7 @@ def test_copies_that_share_one_environment_are_refused():
     env = Counter()
     for source in (SyncVectorEnv([lambda: env] * 2), lambda: gym.Wrapper(env)):
         with pytest.raises(ft.InputError, match="same environment twice"):
-            Environment(source).simulators(2)
+            Environment(source).open_batch(2)
 
 
 def test_an_environment_that_a_function_only_wraps_stays_open():

@@ -10,7 +10,7 @@ from toys import Counter
 
 import fulltilt as ft
 from fulltilt.algos.model_based.model import features_of, origin_of
-from fulltilt.envs.classic_control import twin_of
+from fulltilt.envs.environment import Environment
 from fulltilt.envs.varied import rewards
 
 # The sizes of an observation and an action, the time limit, and the number of test sets.
@@ -42,18 +42,20 @@ def test_a_step_of_the_pendulum_by_hand():
     reward = env.step(np.array([0.5]))[1]
     assert reward == pytest.approx(-2.467651)
     np.testing.assert_allclose(env.state[:2], [math.pi / 2 + 0.060667, 1.213333], atol=1e-6)
-    state, _, twin_reward, _ = twin_of(gym.make("VariedPendulum-v0")).step(
-        jax.numpy.array(start), np.float32([0.5]), None
+    state, _, port_reward, _ = (
+        Environment("VariedPendulum-v0")
+        .compiled(use_port=True)
+        .step(jax.numpy.array(start), np.float32([0.5]), None)
     )
-    np.testing.assert_allclose([*state, twin_reward], [*env.state, reward], rtol=1e-6)
+    np.testing.assert_allclose([*state, port_reward], [*env.state, reward], rtol=1e-6)
 
 
-def test_random_play_of_the_twin_earns_the_known_return():
-    twin = twin_of(gym.make("VariedPendulum-v0"))
+def test_random_play_of_the_port_earns_the_known_return():
+    port = Environment("VariedPendulum-v0").compiled(use_port=True)
 
     def episode(key):
         actions = jax.random.uniform(jax.random.fold_in(key, 1), (200, 1), minval=-1)
-        return jax.lax.scan(lambda x, a: twin.step(x, a, key)[::2], twin.reset(key)[0], actions)
+        return jax.lax.scan(lambda x, a: port.step(x, a, key)[::2], port.reset(key)[0], actions)
 
     states, earned = jax.jit(jax.vmap(episode))(jax.random.split(jax.random.key(0), 1000))
     assert np.sum(earned, axis=1).mean() == pytest.approx(-1677, abs=15)

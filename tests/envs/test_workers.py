@@ -14,29 +14,31 @@ from toys import Tally, train
 import fulltilt as ft
 from fulltilt.core.errors import WorkerError
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.episodes import Episodes
+from fulltilt.envs.episodes import EpisodeTracker
 from fulltilt.envs.workers import sizing
-from fulltilt.envs.workers.pool import Terms
-from fulltilt.envs.workers.processes import Processes
-from fulltilt.envs.workers.synchronous import Lockstep
+from fulltilt.envs.workers.pool import WorkerConfig
+from fulltilt.envs.workers.processes import ProcessPool
+from fulltilt.envs.workers.synchronous import SynchronousWorkers
 
 
 @contextlib.contextmanager
 def episodes_of(source, envs, workers, warn=pytest.fail, restarts=1, timeout=60):
     env, before = Environment(source), psutil.Process().children(recursive=True)
     with contextlib.ExitStack() as stack:
-        simulators = None if workers else env.simulators(envs)
+        batch = None if workers else env.open_batch(envs)
         if workers:
-            pool = Processes(env.recipe(), Terms(envs, workers, timeout, restarts, warn))
-            simulators = Lockstep(stack.enter_context(contextlib.closing(pool)))
-        episodes = Episodes("it", simulators, env.observations, env.actions, 0)
+            pool = ProcessPool(
+                env.worker_factory(), WorkerConfig(envs, workers, timeout, restarts, warn)
+            )
+            batch = SynchronousWorkers(stack.enter_context(contextlib.closing(pool)))
+        episodes = EpisodeTracker("it", batch, 0)
         episodes.begin()
         yield episodes
     assert psutil.Process().children(recursive=True) == before
 
 
 def played(episodes, steps):
-    actions = np.random.default_rng(0).integers(2, size=(steps, episodes.simulators.count))
+    actions = np.random.default_rng(0).integers(2, size=(steps, episodes.batch.count))
     rows = [(*episodes.observation, *(x := episodes.step(a))[0], *x[1:4]) for a in actions]
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
@@ -68,8 +70,14 @@ def test_a_worker_loads_no_jax_and_makes_an_id_that_only_the_learner_registered(
 def test_a_failed_worker_is_named_and_restarted_so_many_times(how, said):
     warnings, source = [], functools.partial(Faulty, how)
     with episodes_of(source, 2, 1, warnings.append, timeout=1) as episodes:
-        seen, led_to, reward, terminated, truncated = (x[9] for x in played(episodes, 19))
-        assert (seen == led_to).all() and truncated.all() and not (reward.any() or terminated.any())
+        observation, next_observation, reward, terminated, truncated = (
+            x[9] for x in played(episodes, 19)
+        )
+        assert (
+            (observation == next_observation).all()
+            and truncated.all()
+            and not (reward.any() or terminated.any())
+        )
         with pytest.raises(WorkerError, match=rf"(?s)Worker 0 \(environments 0 to 1\).*{said}"):
             played(episodes, 1)
     assert len(warnings) == 1
@@ -105,14 +113,16 @@ def test_the_number_of_workers_follows_from_the_time_of_a_step(
     assert sizing.best_count(sizing.StepTime(wall, busy), envs, cores, steps) == best
 
 
-def test_waiting_is_told_from_working():
-    step = sizing.time_steps(Environment(functools.partial(Ticker, 0.01)).recipe())
+def test_waiting_is_trained_on_from_working():
+    step = sizing.time_and_close(
+        Environment(functools.partial(Ticker, 0.01)).worker_factory().open_batch(1)
+    )
     assert step.wall > 0.005
     assert step.busy < step.wall / 5
 
 
 def test_an_emulators_own_thread_counts_as_working():
-    step = sizing.time_steps(Environment("ALE/Pong-v5").recipe())
+    step = sizing.time_and_close(Environment("ALE/Pong-v5").worker_factory().open_batch(1))
     assert step.busy > step.wall / 2
 
 

@@ -8,17 +8,17 @@ from toys import Counter, Tally, train
 
 import fulltilt as ft
 from fulltilt.cli import main
-from fulltilt.envs.rendering import Camera, opened
+from fulltilt.envs.rendering import Camera, offscreen
 
 
-@pytest.mark.parametrize("out", ["film.gif", "film.webp"])
-def test_a_film_is_made_with_no_display(out, monkeypatch, capsys):
+@pytest.mark.parametrize("out", ["video.gif", "video.webp"])
+def test_a_video_is_made_with_no_display(out, monkeypatch, capsys):
     monkeypatch.delenv("DISPLAY", raising=False)
     train(ft.DQN(hidden=(4,)), "Acrobot-v1", 1, out="run")
     assert main(["watch", "run", "--out", out, "--max-steps", "12"]) == 0
     assert "earns -12.0" in capsys.readouterr().out
-    with Image.open(out) as film:
-        assert (film.size, film.n_frames > 6) == ((480, 480), True)
+    with Image.open(out) as video:
+        assert (video.size, video.n_frames > 6) == ((480, 480), True)
 
 
 class Drawing(Counter):
@@ -41,8 +41,8 @@ def test_an_environment_that_draws_nothing_is_refused():
         (Drawing(np.eye(9, dtype=int)), "Every frame that Drawing drew is black"),
     ]:
         with pytest.raises(ft.InputError, match=message):
-            ft.watch(run, env, out="film.gif")
-    assert not Path("film.gif").exists()
+            ft.watch(run, env, out="video.gif")
+    assert not Path("video.gif").exists()
 
 
 @pytest.mark.parametrize("shape", [(5, 6), (5, 6, 1), (5, 6, 3), (3, 5, 6)])
@@ -60,12 +60,12 @@ def test_transparency_and_palettes_are_applied():
     assert Camera(Drawing(red)).frame()[0, 0].tolist() == [200, 0, 0]
 
 
-def test_a_film_has_the_first_and_the_last_frame():
+def test_a_video_has_the_first_and_the_last_frame():
     env = Drawing(*(np.full((9, 9), 40 * step + 40, np.uint8) for step in range(6)))
     env.metadata = {"render_fps": 100}
-    ft.watch(train(Tally(), Counter, 1), env, out="film.gif")
-    with Image.open("film.gif") as film:
-        greys = [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(film)]
+    ft.watch(train(Tally(), Counter, 1), env, out="video.gif")
+    with Image.open("video.gif") as video:
+        greys = [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(video)]
     assert greys == [40, 120, 200, 240]
 
 
@@ -87,6 +87,6 @@ def test_what_is_not_a_frame_is_refused(frames):
 @pytest.mark.parametrize("driver", [None, "dummy"])
 def test_drawing_does_not_use_the_driver_that_turns_highway_env_off(driver, monkeypatch):
     monkeypatch.setattr(os, "environ", {"SDL_VIDEODRIVER": driver} if driver else {})
-    with opened(Drawing(None)):
+    with offscreen():
         assert os.environ.get("SDL_VIDEODRIVER") != "dummy"
     assert os.environ.get("SDL_VIDEODRIVER") == driver

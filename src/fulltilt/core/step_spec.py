@@ -6,6 +6,7 @@ takes the two apart. Workers import this module, so it does not import JAX.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
@@ -69,6 +70,14 @@ class InfoPart(Part):
     def name(self) -> str:
         return f"info[{self.key!r}]"
 
+    @property
+    def default(self) -> np.ndarray:
+        """Its value if a reset leaves it out: zero, or the category that is nearest to zero."""
+        if self.kind != "discrete":
+            return np.zeros(self.shape, self.dtype)
+        nearest = np.clip(0, self.starts, np.add(self.starts, self.sizes) - 1)
+        return nearest.astype(self.dtype).reshape(self.shape)
+
 
 @dataclass(frozen=True)
 class StepSpec:
@@ -83,23 +92,31 @@ class StepSpec:
     # What `act` returns beside an action, as a pytree of arrays, if replay keeps that.
     extras: Any = dataclasses.field(default=None, compare=False)
 
-    @property
+    @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
         """Every array that an environment reports with an observation."""
         return (*self.observations.parts, *self.info)
 
     def with_info(self, declared: Mapping[str, spaces.Space]) -> Self:
+        """The same spec with these `info` keys, in sorted order."""
+        if not isinstance(declared, Mapping):
+            raise InputError(
+                f"info_spaces returned {declared!r}. Return a dict from each key to its space."
+            )
         info = sorted(map(InfoPart.of, declared, declared.values()), key=lambda part: part.key)
         return dataclasses.replace(self, info=tuple(info))
 
     def empty_parts(self, *leading: int) -> Parts:
+        """Zeros for each of `parts`, with these leading axes."""
         return tuple(np.zeros((*leading, *part.shape), part.dtype) for part in self.parts)
 
     def separate(self, parts: Parts) -> tuple[Parts, Info]:
         """Splits what an environment reports into its observation and its `info`."""
+        if not self.info:
+            return tuple(parts), None
         count = len(self.observations.parts)
         info = {part.key: array for part, array in zip(self.info, parts[count:], strict=True)}
-        return tuple(parts[:count]), info or None
+        return tuple(parts[:count]), info
 
     def example(self) -> Steps:
         """One step of zeros, with no leading axes."""

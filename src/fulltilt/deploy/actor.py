@@ -1,42 +1,68 @@
-"""Acting step by step, with the memory that a policy carries through an episode."""
+"""Acting step by step, with the recurrent state that a policy carries through an episode."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fulltilt.core import frame_stack
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import Info
 from fulltilt.deploy import inputs
-from fulltilt.deploy.policy import Policy, padded, padded_size
+from fulltilt.deploy.policy import ActorInput, Policy, padded, padded_size
 
 
 class Actor:
-    """A policy that follows one episode, or a batch of them, and carries its memory."""
+    """A policy that follows one episode, or a batch of them. `run.actor()` makes one.
+
+    It keeps the recurrent state and the stacked frames between steps, so it serves any algorithm.
+
+    Example:
+        Play one episode::
+
+            actor, reward, done = run.actor(), 0.0, False
+            observation, info = env.reset()
+            while not done:
+                action = actor.step(observation, reward, info=info)
+                observation, reward, terminated, truncated, info = env.step(action)
+                done = terminated or truncated
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._task = policy, policy.task
         self.reset()
 
     def reset(self) -> None:
-        """Call this before each episode."""
+        """Forgets the episode so far. Call it before each new one."""
         self._tick = 0
 
-    def step(self, observation: Any, reward: Any = 0.0) -> Any:
-        """The next action, given the reward that the last one earned."""
+    def step(
+        self, observation: Any, reward: ArrayLike = 0.0, *, info: Mapping[str, Any] | None = None
+    ) -> Any:
+        """The next action, in the environment's units and without exploration.
+
+        Args:
+            observation: As the environment gave it, or a batch of observations.
+            reward: What the last action earned: one number, or one for each row of the batch.
+            info: The `info` that came with the observation. It is needed only if the algorithm's
+                `act` reads it. At an episode's first step, a key that it lacks is taken as zero.
+        """
         window, single = inputs.observations(self._task.observations, observation)
-        count = len(window[0])
-        if self._tick == 0:
+        count, first = len(window[0]), self._tick == 0
+        if first:
             self._count, reward = count, 0.0
         elif count != self._count:
             raise InputError("The size of the batch changed within an episode. Call reset() first.")
-        batch = tuple(x[:, 0] for x in window), self._rewards(reward, count)
+        arrays = inputs.info(self._policy.required_info, info, count, after_reset=first)
+        batch = tuple(x[:, 0] for x in window), self._rewards(reward, count), arrays
         if count != padded_size(count):
             batch = padded(batch, 0, count)
         action = self._task.actions.labelled(self._next(*batch)[:count])
         return action[0] if single else action
 
-    def _rewards(self, given: Any, count: int) -> np.ndarray:
+    def _rewards(self, given: ArrayLike, count: int) -> np.ndarray:
         try:
             rewards = np.broadcast_to(np.ravel(np.asarray(given, np.float32)), count)
         except (TypeError, ValueError) as error:
@@ -49,12 +75,15 @@ class Actor:
         self,
         observation: Parts,
         reward: Any,
+        info: Info = None,
+        *,
         seed: int | None = None,
         only: np.ndarray | None = None,
     ) -> np.ndarray:
-        """For a batch that is split and checked, in the algorithm's units.
+        """The next actions in the algorithm's units, for a batch that is split and checked.
 
-        A `seed` explores. With `only`, those rows act separately, and the others repeat themselves.
+        A `seed` explores. With the mask `only`, those rows act separately, and the others repeat
+        their last action.
         """
         policy, weights = self._policy, self._policy.weights
         count, first = len(observation[0]), self._tick == 0
@@ -62,13 +91,18 @@ class Actor:
             self._memory = frame_stack.init_memory(policy.algo, self._task, count)
             self._action = self._task.actions.empty(count)
         last_reward = np.full(count, 0 if first else reward, np.float32)
-        seen = (observation, self._action, last_reward, np.full(count, first))
-        draw = np.array([seed or 0, self._tick], np.uint32)
+        given = ActorInput(observation, self._action, last_reward, np.full(count, first), info)
+        key_data = np.array([seed or 0, self._tick], np.uint32)
         if only is None:
             act = policy.compiled(policy.act, static_argnames="explore")
-            action, self._memory = act(weights, self._memory, seen, draw, explore=seed is not None)
+            result = act(weights, self._memory, given, key_data, explore=seed is not None)
         else:
             act = policy.compiled(policy.act_separately)
-            action, self._memory = act(weights, self._memory, seen, draw, only)
+            result = act(weights, self._memory, given, key_data, only)
+        action, self._memory = result
         self._action, self._tick = np.asarray(action), self._tick + 1
         return self._action
+
+    def _replace_last_action(self, action: np.ndarray) -> None:
+        """Tells the policy that another action was taken than the one it chose."""
+        self._action = action.astype(self._action.dtype)

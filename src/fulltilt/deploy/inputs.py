@@ -1,5 +1,7 @@
 """Reading what a caller gives a trained policy."""
 
+import reprlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,17 @@ import numpy as np
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.core.step_spec import Info, InfoPart
 from fulltilt.data import frames
+from fulltilt.envs import info as env_info
 
 
 def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[Parts, bool]:
-    """Arrays with leading axes (batch, step), and whether there was one item and no batch."""
-    steps = (history,) * (history > 1)
+    """An observation or a batch of them, split and checked.
+
+    Returns its arrays with leading axes (batch, history), and whether it was a single one.
+    """
+    steps = (history,) if history > 1 else ()
     expected = f"The policy takes a {spec}, or a batch of them"
     if steps:
         expected = (
@@ -47,6 +54,40 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
     return tuple(a.astype(p.dtype).reshape(*leading, *p.shape) for p, a in parts), single
 
 
+def info(
+    required: Sequence[InfoPart], given: Any, count: int, *, after_reset: bool = False
+) -> Info:
+    """The `required` keys of `given`, checked, with a row for each of `count` observations.
+
+    With `after_reset`, a key that is missing takes its default, as it does in training.
+    """
+    if not required:
+        return None
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"The policy reads {' and '.join(part.name for part in required)}. Pass the dict that "
+            "came with the observation as info=, to run.policy or to an actor's step."
+        )
+    arrays = {}
+    for part in required:
+        if part.key not in given and not after_reset:
+            raise InputError(
+                f"The policy reads {part.name}, and the info that it was given has only the keys "
+                f"{list(given)}. Add that key."
+            )
+        value = given.get(part.key, np.broadcast_to(part.default, (count, *part.shape)))
+        try:
+            arrays[part.key] = array = env_info.checked("The caller", part, value, count)
+        except InputError as error:
+            raise InputError(
+                f"The policy takes a {part} for each of the {count} observations, and cannot read "
+                f"{reprlib.repr(value)}."
+            ) from error
+        if not part.valid(array).all():
+            raise InputError(f"The policy takes a {part}, but it is NaN, infinite or out of range.")
+    return arrays
+
+
 def _by_name(columns: frames.Columns, given: Any) -> Any:
     """The policy's columns from a frame, a row or a list of rows. A bare array is unchanged."""
     if (present := frames.names(given)) is None:
@@ -68,7 +109,7 @@ def _by_name(columns: frames.Columns, given: Any) -> Any:
 
 
 def actions(spec: ActionSpec, given: Any, count: int) -> np.ndarray:
-    """From the log's or the environment's own terms to an algorithm's."""
+    """`count` actions, from the dataset's or the environment's own units to an algorithm's."""
     expected = f"Give one action for each observation. The policy has {spec}"
     present = frames.names(given) if len(spec.columns) == spec.size else None
     # A pandas Series of single actions has the labels of its rows for keys.
@@ -80,9 +121,8 @@ def actions(spec: ActionSpec, given: Any, count: int) -> np.ndarray:
         if spec.kind == "continuous":
             return spec.from_env(flat)
         choices = spec.labels or [values.tolist() for values in spec.values]
-        indices = [
-            [list(known).index(x) for x in xs] for known, xs in zip(choices, flat.T, strict=True)
-        ]
+        columns = zip(choices, flat.T, strict=True)
+        indices = [[list(known).index(value) for value in column] for known, column in columns]
     except (TypeError, ValueError) as error:
         raise InputError(f"{expected}, and cannot read these ({error}).") from error
     return np.array(indices, np.int32).T.reshape(spec.empty(count).shape)

@@ -2,20 +2,22 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
 from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.errors import InputError
-from fulltilt.core.experience import BufferContents, Predictions, TimeStep
+from fulltilt.core.experience import BufferContents, Observation, Predictions, TimeStep
 from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import Info, InfoPart
 from fulltilt.deploy import inputs
+from fulltilt.deploy.info_use import info_read_by_act
 from fulltilt.system import forks, trees
 from fulltilt.system.files import Arrays
 
@@ -30,13 +32,24 @@ class _Weights(NamedTuple):
     critic: list[Array]
 
 
+class ActorInput(NamedTuple):
+    """What an `Actor` knows when it chooses, for a batch. Observations are as they are stored."""
+
+    observation: Parts
+    last_action: Any
+    last_reward: Any
+    first: Any
+    # At least the keys that the policy reads.
+    info: Info
+
+
 class Policy:
-    """A trained policy. It acts in float32, and on the CPU unless acting is expensive.
+    """A trained policy, which `run.policy` is. Call it with an observation to get an action.
 
-    A `window` of observations has leading axes (batch, history).
+    It acts in float32, and on the CPU unless acting is expensive. It can be copied and pickled. The
+    copy holds only the settings and the NumPy arrays, and starts JAX at its first use.
 
-    It can be copied and pickled. The copy holds only the settings and the NumPy arrays, and starts
-    JAX at its first use.
+    In its methods, a `window` is stored observations with leading axes (batch, history).
     """
 
     def __init__(self, algo: Algorithm, task: Task, arrays: Arrays) -> None:
@@ -54,7 +67,7 @@ class Policy:
         self._programs: dict[str, Callable] = {}
 
     def with_arrays(self, arrays: Arrays) -> Self:
-        """Other weights, without compiling again."""
+        """The same policy with other weights, which shares the compiled programs."""
         other = copy.copy(self)
         other.arrays, other._programs, other._shapes = arrays, self._programs, self._shapes
         _ = other.weights
@@ -67,68 +80,105 @@ class Policy:
 
     @functools.cached_property
     def has_memory(self) -> bool:
+        """Whether the algorithm has a recurrent state."""
         forks.require_unforked()
         return bool(jax.tree.leaves(self.algo.init_memory(self.task, 1)))
 
-    def __call__(self, observation: Any) -> Any:
-        """The action for one observation, or the actions for a batch."""
+    @functools.cached_property
+    def required_info(self) -> tuple[InfoPart, ...]:
+        """The declared `info` keys that its actions depend on."""
+        forks.require_unforked()
+        return info_read_by_act(self.algo, self.task)
+
+    def __call__(self, observation: Any, *, info: Mapping[str, Any] | None = None) -> Any:
+        """The action for one observation, or the actions for a batch, without exploration.
+
+        Args:
+            observation: As the environment gives it, or a batch. With frame stacking, the last
+                `history` observations, oldest first.
+            info: The `info` that came with it. It is needed only if the algorithm's `act` reads it.
+
+        Example:
+            >>> observation, info = env.reset()
+            >>> action = run.policy(observation)
+        """
         window, single = self._window(observation)
-        action = self.task.actions.labelled(self.actions(window))
+        action = self.task.actions.labelled(self.actions(window, info))
         return action[0] if single else action
 
     def probabilities(self, observation: Any) -> np.ndarray:
+        """The probability of each discrete action, with an axis for each of its values."""
         window, single = self._window(observation)
-        chances = self.chances(window).reshape(-1, *self.task.actions.counts)
-        return chances[0] if single else chances
+        probabilities = self.chances(window).reshape(-1, *self.task.actions.counts)
+        return probabilities[0] if single else probabilities
 
     def q_values(self, observation: Any, action: Any) -> np.ndarray:
+        """As `Run.q_values`."""
         (window, single), spec = self._window(observation), self.task.actions
-        taken = (
-            self.actions(window) if action is None else inputs.actions(spec, action, len(window[0]))
-        )
+        count, discrete = len(window[0]), spec.kind != "continuous"
+        if action is not None:
+            taken = inputs.actions(spec, action, count)
+        elif discrete:
+            taken = spec.empty(count)
+        else:
+            self.require_no_info("Give q_values the action, from run.policy(observation, info=).")
+            taken = self.actions(window)
         q = self.values(window, taken)
-        if spec.kind != "continuous":
-            picked = q[np.arange(len(q)), spec.to_choice(taken)]
-            q = q.reshape(-1, *spec.counts) if action is None else picked
+        if discrete and action is None:
+            q = q.reshape(-1, *spec.counts)
+        elif discrete:
+            q = q[np.arange(count), spec.to_choice(taken)]
         return q[0] if single else q
 
     def values(self, window: Parts, action: np.ndarray) -> np.ndarray:
-        """Of a continuous action, or of every discrete choice."""
+        """The Q-value of a continuous action, or those of every discrete choice."""
         weights = self.weights
         return self._for_any_batch(self._values, self._weights.critic or weights, window, action)
 
     def predictions(self, stored: BufferContents) -> Predictions:
+        """The errors of the algorithm's dynamics model on these steps."""
         return jax.device_get(self.compiled(self._predictions)(self.weights, stored))
 
-    def actions(self, window: Parts) -> np.ndarray:
-        """In the algorithm's units."""
-        return self._for_any_batch(self.decide, self.weights, window)
+    def actions(self, window: Parts, info: Mapping[str, Any] | None = None) -> np.ndarray:
+        """The greedy actions, in the algorithm's units."""
+        arrays = inputs.info(self.required_info, info, len(window[0]))
+        return self._for_any_batch(self.decide, self.weights, window, arrays)
 
     def chances(self, window: Parts) -> np.ndarray:
-        """Of each combination of discrete values."""
+        """The probability of each combination of discrete values."""
         if self.task.actions.kind == "continuous":
             raise InputError("Only discrete actions have probabilities, and these are continuous.")
         logits = self._for_any_batch(self._logits, self.weights, window).astype(np.float64)
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
 
-    def acting_chances(self, window: Parts, *, sample: bool, epsilon: float) -> np.ndarray:
-        """Of a discrete action that is drawn or is the best, or else at random by `epsilon`."""
+    def acting_chances(
+        self, window: Parts, info: Info = None, *, sample: bool, epsilon: float
+    ) -> np.ndarray:
+        """The probability of each choice, for the sampled or greedy policy made epsilon-greedy."""
         spec = self.task.actions
-        best = None if sample else spec.to_choice(self.actions(window))
-        chances = self.chances(window) if best is None else best[:, None] == np.arange(spec.choices)
-        return (1 - epsilon) * chances + epsilon / spec.choices
+        if sample:
+            probabilities = self.chances(window)
+        else:
+            greedy = spec.to_choice(self.actions(window, info))
+            probabilities = greedy[:, None] == np.arange(spec.choices)
+        return (1 - epsilon) * probabilities + epsilon / spec.choices
 
     def require_no_memory(self, remedy: str) -> None:
         if self.has_memory:
             raise InputError(f"This {type(self.algo).__name__} policy has memory. {remedy}")
 
-    def decide(self, weights: list[Array], window: Parts) -> Array:
+    def require_no_info(self, remedy: str) -> None:
+        if self.required_info:
+            name = self.required_info[0].name
+            raise InputError(f"This {type(self.algo).__name__} policy reads {name}. {remedy}")
+
+    def decide(self, weights: list[Array], window: Parts, info: Info) -> Array:
         """The pure function behind `actions`."""
-        features, count = self.spec.decode_stack(window), window[0].shape[0]
-        like = self.task.actions.empty(1)
+        count, like = window[0].shape[0], self.task.actions.empty(1)
         last_action = jnp.zeros((count, *like.shape[1:]), like.dtype)
-        step = self._step(features, last_action, jnp.zeros(count), jnp.ones(count, bool))
+        given = ActorInput(window, last_action, jnp.zeros(count), jnp.ones(count, bool), info)
+        step = self._time_step(self.spec.decode_stack(window), given)
         memory = self.algo.init_memory(self.task, count)
         return self.algo.act(self.tree(0, weights), memory, step, jax.random.key(0), False)[0]
 
@@ -139,7 +189,7 @@ class Policy:
         return self._programs[method.__name__]
 
     def _for_any_batch(self, method: Callable, weights: list[Array], *batch: Any) -> np.ndarray:
-        """JAX compiles for each size of batch, so rows are added up to the next power of two."""
+        """Calls a pure method. JAX compiles for each size, so a batch is padded to a power of 2."""
         program, count = self.compiled(method), len(batch[0][0])
         if count == padded_size(count) <= _LARGEST_BATCH:
             return np.asarray(program(weights, *batch)).copy()
@@ -151,61 +201,76 @@ class Policy:
         return np.concatenate(results)
 
     def act(
-        self, weights: list[Array], memory: Any, seen: tuple, draw: Array, explore: bool
-    ) -> Any:
+        self, weights: list[Array], memory: Any, given: ActorInput, key_data: Array, explore: bool
+    ) -> tuple[Array, Any]:
         """The pure function behind `Actor`: the next actions, and the next memory."""
-        step = self._step(self.spec.decode(seen[0]), *seen[1:])
-        key: PRNGKeyArray = jax.random.wrap_key_data(draw, impl="threefry2x32")
-        return frame_stack.act(self.algo, self.tree(0, weights), memory, step, key, explore)[:2]
+        step = self._time_step(self.spec.decode(given.observation), given)
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        policy = self.tree(0, weights)
+        action, memory, _ = frame_stack.act(self.algo, policy, memory, step, key, explore)
+        return action, memory
 
     def act_separately(
-        self, weights: list[Array], memory: Any, seen: tuple, draw: Array, only: Array
-    ) -> Any:
-        """`act` for each row of `only` as a batch of its own. The other rows cost nothing.
+        self, weights: list[Array], memory: Any, given: ActorInput, key_data: Array, only: Array
+    ) -> tuple[Array, Any]:
+        """`act` for each row of the mask `only`, as a batch of its own. Other rows cost nothing.
 
         Rounding and a planner's random numbers depend on the size of a batch. Without this, an
         episode's return would depend on how many others were played beside it.
         """
 
-        def one(row: Any) -> Any:
-            wanted, (memory, seen) = row[0], jax.tree.map(lambda x: x[None], row[1:])
-            unchanged = (seen[1], memory)
+        def act_in_row(row: tuple[Array, Any]) -> Any:
+            wanted, arrays = row
+            memory, given = jax.tree.map(lambda x: x[None], arrays)
+            unchanged = (given.last_action, memory)
 
             def acted() -> Any:
-                result = self.act(weights, memory, seen, draw, False)
+                result = self.act(weights, memory, given, key_data, False)
                 return jax.tree.map(lambda x, like: x.astype(like.dtype), result, unchanged)
 
             return jax.tree.map(lambda x: x[0], jax.lax.cond(wanted, acted, lambda: unchanged))
 
-        return jax.lax.map(one, (only, memory, seen))
+        return jax.lax.map(act_in_row, (only, (memory, given)))
 
     def _logits(self, weights: list[Array], window: Parts) -> Array:
-        features = self.spec.decode_stack(window)
-        return self.algo.logits(self.tree(0, weights), features)
+        return self.algo.logits(self.tree(0, weights), self.spec.decode_stack(window))
 
     def _values(self, weights: list[Array], window: Parts, action: Array) -> Array:
-        features = self.spec.decode_stack(window)
         has_critic = bool(jax.tree.leaves(self._shapes[1]))
-        return self.algo.q_values(self.tree(int(has_critic), weights), features, action)
+        critic = self.tree(1 if has_critic else 0, weights)
+        return self.algo.q_values(critic, self.spec.decode_stack(window), action)
 
     def _predictions(self, weights: list[Array], stored: BufferContents) -> Predictions:
         return self.algo.predictions(self.tree(0, weights), stored)
 
-    def _step(self, features: Array, last_action: Array, reward: Array, first: Array) -> TimeStep:
-        count = first.shape[0]
-        elapsed = jnp.full(count, self.task.steps, jnp.float32)
-        return TimeStep(features, last_action, reward, first, jnp.arange(count), elapsed)
+    def _time_step(self, observation: Observation, given: ActorInput) -> TimeStep:
+        """Declared keys that were not given take their defaults. No action depends on those."""
+        count = given.first.shape[0]
+        defaults = {
+            part.key: jnp.broadcast_to(part.default[None], (count, *part.shape))
+            for part in self.spec.info
+        }
+        return TimeStep(
+            observation=observation,
+            last_action=given.last_action,
+            last_reward=given.last_reward,
+            first=given.first,
+            env_index=jnp.arange(count),
+            elapsed=jnp.full(count, self.task.steps, jnp.float32),
+            info=defaults | (given.info or {}) if defaults else None,
+        )
 
     def _window(self, observation: Any) -> tuple[Parts, bool]:
         self.require_no_memory("Act with run.actor(), which carries it.")
         return inputs.observations(self.task.observations, observation, self.history)
 
     def tree(self, which: int, weights: list[Array]) -> Any:
+        """Weights as the algorithm's own pytree: the policy if `which` is 0, the critic if 1."""
         return jax.tree.unflatten(jax.tree.structure(self._shapes[which]), weights)
 
     @functools.cached_property
     def _shapes(self) -> tuple[Any, Any]:
-        """Of the policy's arrays, and of the critic's."""
+        """The shapes of the policy's arrays, and those of the critic's."""
 
         def fresh() -> tuple[Any, Any]:
             state = self.algo.init(jax.random.key(0), self.task)
@@ -223,7 +288,8 @@ class Policy:
 
 
 def padded_size(count: int) -> int:
-    return count and 1 << (count - 1).bit_length()
+    """The next power of two, or 0 for an empty batch."""
+    return 1 << (count - 1).bit_length() if count else 0
 
 
 def padded(batch: Any, start: int, count: int) -> Any:

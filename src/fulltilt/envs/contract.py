@@ -1,9 +1,10 @@
 """Checks that an environment keeps Gymnasium's contract for `reset` and `step`.
 
-Training, evaluation, `collect` and `watch` all reach a Gymnasium environment through the functions
-here, in the main process and in workers.
+Training, evaluation, `collect` and `watch` all reach a host environment through the functions here,
+in the main process and in workers.
 """
 
+import math
 import reprlib
 import traceback
 from collections.abc import Mapping
@@ -15,12 +16,16 @@ import numpy as np
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 
+# One row of a batch, or several.
+Rows = int | slice
+
 _SEQUENCES = (tuple, list)
+_FITS_FLOAT32 = (np.dtype(np.float32), np.dtype(np.int32), np.dtype(bool))
 _CONTRACTS = {
     "reset": "Define it as reset(self, *, seed=None, options=None), returning (observation, info).",
     "step": (
         "Return (observation, reward, terminated, truncated, info). In place of the old `done`, "
-        "`terminated` is for a real ending and `truncated` for a time limit."
+        "`terminated` is for a terminal state and `truncated` for a time limit."
     ),
 }
 _CORRECT_THE_SPACE = (
@@ -29,8 +34,11 @@ _CORRECT_THE_SPACE = (
 )
 
 
-def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Any, **arguments: Any) -> None:
-    """Reset a single or a vector environment, and copy its observation into `rows` of `into`."""
+def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Rows, **arguments: Any) -> Any:
+    """Resets a single or a vector environment, and returns its `info`.
+
+    The observation is copied into `rows` of `into`.
+    """
     try:
         result = env.reset(**arguments)
     except (TypeError, ValueError) as error:
@@ -39,16 +47,17 @@ def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Any, **arguments: 
     if not isinstance(result, _SEQUENCES) or len(result) != 2:
         raise _broken(env, "reset", f"returned {_described(result)}")
     try:
-        receive(spec, result[0], into, rows)
+        copy_observation(spec, result[0], into, rows)
     except InputError as error:
         # An observation with two entries looks like a pair until the second one is examined.
         if isinstance(result[1], Mapping | list | None):
             raise
         raise _broken(env, "reset", "returned an observation and no info") from error
+    return result[1]
 
 
 def step(env: Any, action: Any) -> Any:
-    """The five values of a single or a vector environment's step."""
+    """Steps a single or a vector environment, and returns its five values."""
     try:
         result = env.step(action)
     except (TypeError, ValueError) as error:
@@ -59,8 +68,9 @@ def step(env: Any, action: Any) -> Any:
     return result
 
 
-def receive(spec: ObservationSpec, observation: Any, into: Parts, rows: Any) -> None:
-    """Copy an observation into `rows` of `into`. Environments may reuse their own arrays."""
+def copy_observation(spec: ObservationSpec, observation: Any, into: Parts, rows: Rows) -> None:
+    """Copies an observation into `rows` of `into`, since environments may reuse their arrays."""
+    into = into[: len(spec.parts)]
     try:
         values = [np.asarray(value) for value in spec.split(observation)]
         for stored, value in zip(into, values, strict=True):
@@ -97,10 +107,10 @@ def unrepresentable(env: str, field: str, kind: str, example: str) -> InputError
 
 
 def rewards(env: Any, value: Any, count: int) -> np.ndarray:
-    """One number for each of `count` copies."""
+    """The reward, as one float32 for each of `count` copies."""
     if (numbers := _numbers(value, count)) is None:
         raise InputError(
-            f"{_name(env)}.step returned {reprlib.repr(value)} as the reward. Return one number"
+            f"{name_of(env)}.step returned {reprlib.repr(value)} as the reward. Return one number"
             f"{_for_each(count)}. If there are several objectives, add them up with weights."
         )
     return numbers
@@ -108,16 +118,31 @@ def rewards(env: Any, value: Any, count: int) -> np.ndarray:
 
 def flags(env: Any, name: str, value: Any, count: int) -> np.ndarray:
     """`terminated` or `truncated`, as one boolean for each of `count` copies. None is False."""
+    if type(value) is np.ndarray and value.shape == (count,) and value.dtype == bool:
+        return value.copy()
     numbers = _numbers(False if value is None else value, count)
     if numbers is None or not ((numbers == 0) | (numbers == 1)).all():
         raise InputError(
-            f"{_name(env)}.step returned {reprlib.repr(value)} as `{name}`. Return True or False"
+            f"{name_of(env)}.step returned {reprlib.repr(value)} as `{name}`. Return True or False"
             f"{_for_each(count)}, in the order (observation, reward, terminated, truncated, info)."
         )
     return numbers == 1
 
 
+def training_signal(env: Any, reward: Any, terminated: Any, count: int) -> tuple[Any, Any]:
+    """What an adapter's `training_signal` returned, as arrays for `count` copies."""
+    rewards, flags = _numbers(reward, count), _numbers(terminated, count)
+    if rewards is None or flags is None or not math.isfinite(sum(rewards.tolist())):
+        raise InputError(
+            f"{name_of(env)}.training_signal returned {reprlib.repr((reward, terminated))}. "
+            f"Return (reward, terminated): a finite number and True or False{_for_each(count)}."
+        )
+    return rewards, flags != 0
+
+
 def _numbers(value: Any, count: int) -> np.ndarray | None:
+    if type(value) is np.ndarray and value.shape == (count,) and value.dtype in _FITS_FLOAT32:
+        return value.astype(np.float32)
     try:
         if value is None or np.iscomplexobj(value):
             return None
@@ -128,7 +153,7 @@ def _numbers(value: Any, count: int) -> np.ndarray | None:
 
 
 def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
-    """Raise an InputError if the call's arguments did not fit, or a wrapper could not unpack.
+    """Raises an InputError if the call's arguments did not fit, or a wrapper could not unpack.
 
     An error from inside the environment's own code is left as it is, with its traceback.
     """
@@ -142,7 +167,7 @@ def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
     # A vector environment unpacks and casts its copies' results before they can be checked.
     if is_vector and text.startswith("Cannot cast"):
         raise InputError(
-            f"{_name(env)}.{method} could not store a copy's observation in its space's dtype "
+            f"{name_of(env)}.{method} could not store a copy's observation in its space's dtype "
             f"({text}). {_CORRECT_THE_SPACE}"
         ) from error
     between_layers |= is_vector and frame.f_globals["__name__"].startswith("gymnasium.vector")
@@ -153,10 +178,11 @@ def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
 
 
 def _broken(env: Any, method: str, fault: str) -> InputError:
-    return InputError(f"{_name(env)}.{method} {fault}. {_CONTRACTS[method]}")
+    return InputError(f"{name_of(env)}.{method} {fault}. {_CONTRACTS[method]}")
 
 
-def _name(env: Any) -> str:
+def name_of(env: Any) -> str:
+    """The class of the innermost environment, for messages."""
     return type(env.unwrapped).__name__
 
 

@@ -10,7 +10,8 @@ from fulltilt.envs.environment import Environment
 
 
 def planning_of(env: Environment) -> Planning:
-    reward, (part, *others) = env.attribute("planner_reward"), env.observations.parts
+    """The environment's reward function and its hints about observations, checked."""
+    reward, (part, *others) = env.adapter.find_attribute("planner_reward"), env.observations.parts
     if not callable(reward):
         raise InputError(
             f"{env.name} has no reward function for the planner. Use a task such as "
@@ -21,8 +22,11 @@ def planning_of(env: Environment) -> Planning:
             f"A planner predicts one vector of numbers, and {env.name} has a {env.observations}. "
             "Wrap it in gymnasium.wrappers.FlattenObservation, and leave images out."
         )
-    _try_out(env, reward)
-    hints, index = dict(env.attribute("planner_hints") or {}), Setting("", high=part.size - 1)
+    _check_reward_function(env, reward)
+    hints, index = (
+        dict(env.adapter.find_attribute("planner_hints") or {}),
+        Setting("", high=part.size - 1),
+    )
     if unknown := hints.keys() - Planning().hints().keys():
         raise InputError(
             f"planner_hints has {min(unknown)!r}. Use: {', '.join(Planning().hints())}."
@@ -30,15 +34,15 @@ def planning_of(env: Environment) -> Planning:
     return Planning(reward, **{k: checked(k, v, tuple[int, ...], index) for k, v in hints.items()})
 
 
-def _try_out(env: Environment, reward: Reward) -> None:
+def _check_reward_function(env: Environment, reward: Reward) -> None:
     # No observation or action is likely to have this size, so a sum on the wrong axis shows.
     rows = 1009
-    seen, taken = (
+    observation, action = (
         jax.ShapeDtypeStruct((rows, *shape), np.float32)
         for shape in ((env.observations.size,), env.actions.shape)
     )
     try:
-        shape = jax.eval_shape(reward, seen, taken, seen).shape
+        shape = jax.eval_shape(reward, observation, action, observation).shape
     except Exception as error:
         raise InputError(
             f"{env.name}'s planner_reward cannot be compiled ({str(error).splitlines()[0]}). Write "

@@ -14,7 +14,7 @@ from fulltilt.system.extras import install_command
 
 
 def refuse_code_file(text: str) -> None:
-    """`my_env.py` or `my_env.py:MyEnv` is neither a table nor an id."""
+    """Refuses `my_env.py` and `my_env.py:MyEnv`, which are neither datasets nor ids."""
     if match := re.fullmatch(r"(.*[/\\])?([^/\\]+)\.(?:py|ipynb)(:[^/\\]*)?", text, re.I):
         raise InputError(
             f"{text} is Python code, not a dataset or an id. In a module, call gymnasium.register"
@@ -24,6 +24,7 @@ def refuse_code_file(text: str) -> None:
 
 
 def make(env_id: str, **arguments: Any) -> gym.Env:
+    """`gymnasium.make`, with errors that say what to do."""
     refuse_code_file(env_id)
     try:
         # Its checks only warn, and the ones that matter here are made on every step.
@@ -56,8 +57,19 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
         ) from error
 
 
+def make_rendering(env_id: str) -> gym.Env:
+    """Like `make`, in the mode in which `render` returns RGB frames."""
+    try:
+        return make(env_id, render_mode="rgb_array")
+    except InputError as error:
+        if "render_mode" not in str(error):
+            raise
+        # Its class takes no such argument, and may have the mode fixed.
+        return make(env_id)
+
+
 def sendable(spec: EnvSpec) -> EnvSpec:
-    """Another process has a `__main__` of its own, so a class from this one must travel whole."""
+    """The spec for another process. A class from `__main__` is sent by value, not by name."""
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)
         return dataclasses.replace(spec, entry_point=creator)
@@ -65,7 +77,7 @@ def sendable(spec: EnvSpec) -> EnvSpec:
 
 
 def portable(spec: EnvSpec) -> Callable[[], gym.Env]:
-    """Makes the environment in a process where its id was never registered."""
+    """A function that makes the environment in a process where its id was never registered."""
     if isinstance(spec.entry_point, str):
         creator: Any = load_env_creator(spec.entry_point)
         spec = dataclasses.replace(spec, entry_point=creator)

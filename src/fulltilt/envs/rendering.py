@@ -13,46 +13,18 @@ import numpy as np
 from PIL import Image
 
 from fulltilt.core.errors import InputError
-from fulltilt.envs import registry
 from fulltilt.system.extras import install_command
 
 _REMEDY = (
-    "Give a single Gymnasium environment with render_mode='rgb_array', whose render() returns a "
-    "uint8 array of shape (height, width, 3)."
+    "Give a single Gymnasium environment with render_mode='rgb_array', or an adapter, whose render "
+    "method returns a uint8 array of shape (height, width, 3)."
 )
 _CHANNELS = (1, 3, 4)
 
 
 @contextlib.contextmanager
-def opened(source: Any) -> Iterator[gym.Env]:
-    """The environment of an id, a function or an object, ready to draw. An object stays open."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_offscreen())
-        env = source
-        if not isinstance(source, gym.Env):
-            env = (
-                _made(source) if isinstance(source, str) else source() if callable(source) else env
-            )
-            if isinstance(env, gym.Env):
-                stack.callback(env.close)
-        if not isinstance(env, gym.Env) or env.render_mode != "rgb_array":
-            raise InputError(f"The environment draws no pictures. {_REMEDY}")
-        yield env
-
-
-def _made(env_id: str) -> gym.Env:
-    try:
-        return registry.make(env_id, render_mode="rgb_array")
-    except InputError as error:
-        if "render_mode" not in str(error):
-            raise
-        # Its class takes no such argument, and may have the mode fixed.
-        return registry.make(env_id)
-
-
-@contextlib.contextmanager
-def _offscreen() -> Iterator[None]:
-    """Choose drivers that need no display."""
+def offscreen() -> Iterator[None]:
+    """Chooses drivers that need no display, for the environments that are made meanwhile."""
     before = {name: os.environ.get(name) for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER")}
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     headless = sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
@@ -76,7 +48,10 @@ def _offscreen() -> Iterator[None]:
 class Camera:
     """Takes an environment's frames as uint8 arrays of shape (height, width, 3)."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: Any) -> None:
+        """`env` has Gymnasium's `render` and `unwrapped`. None is refused, with advice."""
+        if env is None:
+            raise InputError(f"The environment renders no frames. {_REMEDY}")
         self._env, self._name = env, f"{type(env.unwrapped).__name__}.render"
         self._shape: tuple[int, ...] | None = None
         # Whether white is 1 or 255. The first frame that is not black decides.

@@ -1,90 +1,120 @@
-"""Environments on the host, behind one small interface."""
+"""Copies of an environment that the host steps together, behind one small interface."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
-import gymnasium as gym
 import numpy as np
 
-from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.envs import contract
+from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import StepSpec
+from fulltilt.envs import contract, info
+from fulltilt.system import memory
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
 _BOOLEANS = frozenset({bool, np.bool_})
 
 
-class Outcome(NamedTuple):
-    """One step of every environment, in arrays that no environment holds and nobody changes."""
+class TrainingSignal(NamedTuple):
+    """What a learner is trained on, such as a clipped reward, in place of what is reported."""
 
-    # What the step led to, before any reset.
+    reward: np.ndarray
+    terminated: np.ndarray
+
+
+class StepResult(NamedTuple):
+    """One step of every copy, in arrays that no environment holds and nobody changes."""
+
+    # The next observation, before any reset, and then the declared `info`.
     observation: Parts
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     any_ended: bool
-    # The reward and the termination that a learner is told, where those differ.
-    told: tuple[np.ndarray, np.ndarray] | None = None
+    training: TrainingSignal | None = None
 
 
-class Simulators(Protocol):
+class EnvBatch(ABC):
+    """A vector environment that never resets by itself, unless it has to."""
+
     count: int
-    # Whether each episode starts from a seed that it is given, and so can be played again.
-    takes_seeds: bool
-    # The environments that will spend the next step on a reset, if any do.
-    resetting: np.ndarray | None
+    spec: StepSpec
+    # Whether each episode starts from a seed that it is given, and so can be replayed.
+    takes_seeds = True
+    # The copies that will spend the next step on an autoreset, if any will.
+    resetting: np.ndarray | None = None
 
+    @abstractmethod
     def reset(self, seeds: Mapping[int, int]) -> Parts:
-        """Start new episodes where a seed is given. Only those rows of the result mean anything."""
+        """Resets the copies that have a seed. Only those rows of the result mean anything."""
 
-    def step(self, actions: np.ndarray) -> Outcome: ...
+    @abstractmethod
+    def step(self, actions: np.ndarray) -> StepResult:
+        """Steps every copy, with actions in the environment's units."""
+
+    def close(self) -> None:  # noqa: B027
+        """Closes the environments that this batch made."""
 
 
 def where_rows(mask: np.ndarray, new: np.ndarray | int, old: np.ndarray) -> np.ndarray:
+    """The rows of `new` where the mask is set, and those of `old` elsewhere."""
     return np.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
 
-class EnvList:
-    """Single environments, stepped in turn."""
+class EnvList(EnvBatch):
+    """Single environments with Gymnasium's `reset` and `step`, stepped one after another."""
 
-    takes_seeds = True
-    resetting: np.ndarray | None = None
-
-    def __init__(self, envs: Sequence[gym.Env], spec: ObservationSpec) -> None:
-        self.envs, self.spec, self.count = envs, spec, len(envs)
-        self._never = np.zeros(self.count, bool)
-        # Most spaces are one array, and those skip the walk through a nested observation.
-        first = spec.parts[0]
-        self._shape = None if first.path else first.shape
-        self._dtypes = (first.dtype, np.dtype(float)) if first.kind == "real" else (first.dtype,)
+    def __init__(self, envs: Sequence[Any], spec: StepSpec, *, owned: bool = False) -> None:
+        """`close` closes the environments only if they are `owned`."""
+        self.envs, self.spec, self.count, self._owned = envs, spec, len(envs), owned
+        self._all_false = np.zeros(self.count, bool)
         self._layout = [((self.count, *part.shape), part.dtype) for part in spec.parts]
+        # Most observations are one array with no info. Those of this shape and dtype are copied
+        # straight in, and anything else goes through the full checks.
+        first = spec.parts[0]
+        self._plain_shape = None if first.path or spec.info else first.shape
+        self._plain_dtypes = (first.dtype, np.dtype(float if first.kind == "real" else first.dtype))
+
+    @classmethod
+    def made_by(cls, make: Callable[[], Any], count: int, spec: StepSpec) -> Self:
+        return cls(memory.copies(make, count), spec, owned=True)
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:
-        observation = self.spec.empty(self.count)
+        spec = self.spec
+        parts = spec.empty_parts(self.count)
         for i, seed in seeds.items():
-            contract.reset(self.envs[i], self.spec, observation, i, seed=seed)
-        return observation
+            env = self.envs[i]
+            env_info = contract.reset(env, spec.observations, parts, i, seed=seed)
+            if spec.info:
+                info.copy_one(contract.name_of(env), spec, env_info, parts, i, reset=True)
+        return parts
 
-    def step(self, actions: np.ndarray) -> Outcome:
-        observation = tuple([np.empty(*layout) for layout in self._layout])
-        return self.step_only(range(self.count), actions, observation)
+    def step(self, actions: np.ndarray) -> StepResult:
+        parts = tuple([np.empty(*layout) for layout in self._layout])
+        return self.step_only(range(self.count), actions, parts)
 
-    def step_only(self, copies: Iterable[int], actions: np.ndarray, observation: Parts) -> Outcome:
-        """Step some copies, and write their rows of `observation`. The others earn nothing.
+    def step_only(self, copies: Iterable[int], actions: np.ndarray, parts: Parts) -> StepResult:
+        """Steps some copies, and writes their rows of `parts`. The others get a reward of 0.
 
         Values of the usual types need no further checks, which keeps a cheap step cheap.
         """
         rewards = np.zeros(self.count, np.float32)
-        terminations = truncations = self._never
+        terminations = truncations = self._all_false
         # An environment may keep its action or change it in place.
         actions = actions.copy()
         for i in copies:
             env = self.envs[i]
-            value, reward, terminated, truncated, _ = contract.step(env, actions[i])
+            value, reward, terminated, truncated, env_info = contract.step(env, actions[i])
             rewards[i] = reward if type(reward) in _NUMBERS else contract.rewards(env, reward, 1)[0]
-            if getattr(value, "shape", 0) == self._shape and value.dtype in self._dtypes:
-                observation[0][i] = value
+            if (
+                getattr(value, "shape", 0) == self._plain_shape
+                and value.dtype in self._plain_dtypes
+            ):
+                parts[0][i] = value
             else:
-                contract.receive(self.spec, value, observation, i)
+                contract.copy_observation(self.spec.observations, value, parts, i)
+                if self.spec.info:
+                    info.copy_one(contract.name_of(env), self.spec, env_info, parts, i, reset=False)
             if type(terminated) not in _BOOLEANS:
                 terminated = contract.flags(env, "terminated", terminated, 1)[0]
             if type(truncated) not in _BOOLEANS:
@@ -92,5 +122,10 @@ class EnvList:
             if terminated or truncated:
                 terminations, truncations = terminations.copy(), truncations.copy()
                 terminations[i], truncations[i] = terminated, truncated
-        any_ended = terminations is not self._never
-        return Outcome(observation, rewards, terminations, truncations, any_ended)
+        any_ended = terminations is not self._all_false
+        return StepResult(parts, rewards, terminations, truncations, any_ended)
+
+    def close(self) -> None:
+        if self._owned:
+            for env in self.envs:
+                env.close()

@@ -1,54 +1,80 @@
-"""What a model makes of episodes that it never learned from."""
+"""The prediction error of a learned dynamics model, on episodes that it never learned from."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import BufferContents, Predictions
+from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.experience import BufferContents, Observation, Predictions
+from fulltilt.core.step_spec import Info, StepSpec
 from fulltilt.deploy.policy import Policy
-from fulltilt.evaluation.playing import Step
+from fulltilt.evaluation.playing import PlayedStep
+
+Tree = TypeVar("Tree")
 
 
-class Episode(NamedTuple):
-    """Encoded, and in the algorithm's units."""
+class Trajectory(NamedTuple):
+    """One episode in the algorithm's format and units, with a row for each step."""
 
-    observation: np.ndarray
+    observation: Observation
     action: np.ndarray
-    next_observation: np.ndarray
+    reward: np.ndarray
+    next_observation: Observation
+    info: Info
+    next_info: Info
 
 
-def episodes_of(task: Task, steps: list[Step]) -> list[Episode]:
+def has_model(algo: Algorithm) -> bool:
+    """Whether the algorithm overrides `predictions`."""
+    return type(algo).predictions is not Algorithm.predictions
+
+
+def trajectories_of(spec: StepSpec, steps: Sequence[PlayedStep]) -> list[Trajectory]:
     """One for each copy that `play` was given."""
-    encode = task.observations.encode
     rows = [
-        (encode(x.observation), task.actions.from_env(x.action), encode(x.outcome.observation))
-        for x in steps
+        Trajectory(
+            observation=spec.decode(step.observation),
+            action=spec.actions.from_env(step.action),
+            reward=step.reward,
+            next_observation=spec.decode(step.next_observation),
+            info=step.info,
+            next_info=step.next_info,
+        )
+        for step in steps
     ]
-    columns, lengths = [np.stack(x) for x in zip(*rows, strict=True)], sum(x.playing for x in steps)
-    return [Episode._make(x[:n, i] for x in columns) for i, n in enumerate(np.array(lengths))]
+    stacked = jax.tree.map(lambda *column: np.stack(column), *rows)
+    lengths = np.sum([step.playing for step in steps], axis=0)
+    return [_of_copy(stacked, copy, length) for copy, length in enumerate(lengths)]
 
 
-def predictions(policy: Policy, episodes: Sequence[Episode]) -> list[Predictions]:
-    """For each episode. Each borrows the history of the one before it, and the first the last's."""
+def predictions(policy: Policy, episodes: Sequence[Trajectory]) -> list[Predictions]:
+    """The model's errors on each episode.
+
+    For the swapped error, each episode is given the history of the one before it.
+    """
     lengths = [len(episode.action) for episode in episodes]
     steps = np.arange(max(lengths))
     # A short episode is repeated, so that it has a history to lend at every step.
-    columns = (
-        np.stack([x[steps % len(x)] for x in column], axis=1)
-        for column in zip(*episodes, strict=True)
+    stacked = jax.tree.map(
+        lambda *column: np.stack([x[steps % len(x)] for x in column], axis=1), *episodes
     )
     ended = (steps[:, None] + 1) % np.array([lengths]) == 0
-    found = policy.predictions(
-        BufferContents._make([*columns, ended, np.int32(len(steps)), None, None, None])
-    )
-    return [jax.tree.map(lambda x, i=i, n=n: x[:n, i], found) for i, n in enumerate(lengths)]
+    rows: Any = np.int32(len(steps))
+    found = policy.predictions(BufferContents(**stacked._asdict(), ended=ended, rows=rows))
+    return [_of_copy(found, copy, length) for copy, length in enumerate(lengths)]
 
 
-def errors(policy: Policy, episodes: Sequence[Episode]) -> tuple[float, float | None]:
-    """The mean error, and that with another episode's history if there is another."""
+def errors(policy: Policy, episodes: Sequence[Trajectory]) -> tuple[float, float | None]:
+    """The mean error, and that with another episode's history if the model gives one."""
     found = predictions(policy, episodes)
-    own, swapped = (float(np.concatenate([x[i] for x in found]).mean()) for i in range(2))
-    return own, swapped if len(episodes) > 1 else None
+    own = float(np.concatenate([x.error for x in found]).mean())
+    if len(episodes) == 1 or found[0].swapped_error is None:
+        return own, None
+    return own, float(np.concatenate([x.swapped_error for x in found]).mean())
+
+
+def _of_copy(tree: Tree, copy: int, length: int) -> Tree:
+    """One episode, from arrays with leading axes (step, copy)."""
+    return jax.tree.map(lambda x: x[:length, copy], tree)

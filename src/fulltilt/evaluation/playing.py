@@ -6,149 +6,186 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.envs import episodes as host
+from fulltilt.core.step_spec import Info
+from fulltilt.envs import episodes
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.simulators import EnvList, Outcome, Simulators
+from fulltilt.envs.simulators import EnvBatch, EnvList, StepResult
 
 # The most copies of an environment that play side by side.
 MOST_COPIES = 16
 
-# From each copy's observation, its last reward and whether it is still playing, to its action.
-Choose = Callable[[Parts, np.ndarray, np.ndarray], np.ndarray]
+# From each copy's observation, last reward, `info` and whether it is still playing, to its action.
+ChooseAction = Callable[[Parts, np.ndarray, Info, np.ndarray], np.ndarray]
 
 
-class Step(NamedTuple):
+class PlayedStep(NamedTuple):
+    """One step of every copy. Actions are in the environment's units."""
+
     observation: Parts
+    info: Info
     action: np.ndarray
-    outcome: Outcome
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_observation: Parts
+    next_info: Info
     # The copies whose episode this step belongs to. The other rows mean nothing.
     playing: np.ndarray
 
 
 def require_fit(task: Task, env: Environment) -> None:
-    """Refuse an environment whose observations or actions are not those of the policy."""
-    seen, taken = env.observations, env.actions
-    layouts = [[(p.path, p.shape) for p in spec.parts] for spec in (task.observations, seen)]
-    fits = layouts[0] == layouts[1] and task.actions.kind == taken.kind
-    fits = fits and task.actions.shape == taken.shape
-    if fits and taken.kind != "continuous":
-        pairs = zip(task.actions.values, taken.values, strict=True)
-        fits = all(np.isin(*pair).all() for pair in pairs)
-    elif fits:
-        # A log's bounds may reach past the environment's, but they must overlap.
-        (low, high), (env_low, env_high) = task.actions.bounds, taken.bounds
-        fits = bool(((low <= env_high) & (high >= env_low)).all())
-    for known, given in zip(task.observations.parts, seen.parts, strict=False):
-        if known.is_image and (known.kind, given.kind) == ("real", "pixels"):
-            fits = False
+    """Refuses an environment whose observations or actions are not those of the policy."""
     if task.actions.has_text:
         raise InputError(
             f"The policy's actions are text, and {env.name} takes numbers. Log the numbers, or "
             "play the episodes yourself with run.policy."
         )
-    if not fits:
+    if not (
+        _observations_fit(task.observations, env.observations)
+        and _actions_fit(task.actions, env.actions)
+    ):
         raise InputError(
             f"The policy has a {task.observations} and {task.actions} in {task.actions.space()}, "
-            f"but {env.name} has a {seen} and {taken} in {taken.space()}. Use an environment like "
-            "the one that it learns from."
+            f"but {env.name} has a {env.observations} and {env.actions} in {env.actions.space()}. "
+            "Use an environment like the one that it learns from."
         )
+
+
+def _observations_fit(policy: ObservationSpec, env: ObservationSpec) -> bool:
+    if [(x.path, x.shape) for x in policy.parts] != [(x.path, x.shape) for x in env.parts]:
+        return False
+    # A policy that learned from images in [0, 1] cannot read bytes.
+    return not any(
+        known.is_image and (known.kind, given.kind) == ("real", "pixels")
+        for known, given in zip(policy.parts, env.parts, strict=True)
+    )
+
+
+def _actions_fit(policy: ActionSpec, env: ActionSpec) -> bool:
+    if (policy.kind, policy.shape) != (env.kind, env.shape):
+        return False
+    if env.kind != "continuous":
+        return all(np.isin(*pair).all() for pair in zip(policy.values, env.values, strict=True))
+    # A dataset's bounds may reach past the environment's, but they must overlap.
+    (low, high), (env_low, env_high) = policy.bounds, env.bounds
+    return bool(((low <= env_high) & (high >= env_low)).all())
 
 
 def play(
     env: Environment,
-    simulators: Sequence[Simulators],
-    choose: Choose,
+    batches: Sequence[EnvBatch],
+    choose: ChooseAction,
     seeds: Sequence[int],
     policy_takes: ObservationSpec | None = None,
-) -> Iterator[Step]:
-    """One episode from each seed. Arrays have a row for each copy, and there may be fewer seeds.
+) -> Iterator[PlayedStep]:
+    """Plays one episode from each seed, side by side, and yields each step.
 
-    A copy gets no step once its episode is over, unless it is part of a vector environment in
-    which another copy is still playing. Observations are held to `policy_takes`, if it is given.
+    A copy gets no step once its episode is over, unless it can only step together with another
+    that is still playing.
+
+    Args:
+        env: The environment that `batches` are of.
+        batches: The copies. Arrays have a row for each.
+        choose: Gives the actions.
+        seeds: One for each episode. There may be fewer than copies.
+        policy_takes: If given, observations must also be within this space.
     """
-    name, spec = f"{env.name}, outside training,", env.observations
+    name, spec = f"{env.name}, outside training,", batches[0].spec
     low, high = (bound.reshape(env.actions.shape) for bound in env.actions.bounds)
-    copies, used = _Copies(simulators, spec, seeds), slice(len(seeds))
-    observation, reward = copies.reset(), np.zeros(len(copies.playing), np.float32)
+    copies, used = _Copies(batches, seeds), slice(len(seeds))
+    parts, reward = copies.reset(), np.zeros(len(copies.playing), np.float32)
     # Rows without a seed are zeros, which need not be in the space.
-    host.check(name, spec, tuple(part[used] for part in observation), 0)
-    spaces_differ = policy_takes != spec
+    episodes.check(name, spec, tuple(part[used] for part in parts), 0)
+    observation, info = spec.separate(parts)
+    spaces_differ = policy_takes != spec.observations
     for number in itertools.count(1):
         playing = copies.playing
         if policy_takes and spaces_differ:
             _require_known(env.name, policy_takes, observation, playing)
-        action = np.clip(choose(observation, reward, playing), low, high).astype(env.actions.dtype)
-        outcome = checked = copies.step(action, observation)
+        action = choose(observation, reward, info, playing)
+        action = np.clip(action, low, high).astype(env.actions.dtype)
+        result = checked = copies.step(action, parts)
         if len(seeds) < len(playing):
-            checked = outcome._replace(observation=tuple(x[used] for x in outcome.observation))
-        host.check_outcome(name, spec, checked, number)
-        yield Step(observation, action, outcome, playing)
-        observation, reward = outcome.observation, outcome.reward
-        if outcome.any_ended:
-            copies.finish(outcome.terminated | outcome.truncated)
+            checked = result._replace(observation=tuple(x[used] for x in result.observation))
+        episodes.check_result(name, spec, checked, number)
+        parts, reward = result.observation, result.reward
+        next_observation, next_info = spec.separate(parts)
+        yield PlayedStep(
+            observation=observation,
+            info=info,
+            action=action,
+            reward=reward,
+            terminated=result.terminated,
+            truncated=result.truncated,
+            next_observation=next_observation,
+            next_info=next_info,
+            playing=playing,
+        )
+        observation, info = next_observation, next_info
+        if result.any_ended:
+            copies.finish(result.terminated | result.truncated)
             if not copies.playing.any():
                 return
 
 
 class _Copies:
-    """Groups of simulators as one batch, which knows the copies that are still playing."""
+    """Several batches as one, which knows the copies that are still playing."""
 
-    def __init__(
-        self, simulators: Sequence[Simulators], spec: ObservationSpec, seeds: Sequence[int]
-    ) -> None:
-        edges = list(itertools.accumulate((group.count for group in simulators), initial=0))
-        self._groups = list(zip(simulators, map(slice, edges, edges[1:]), strict=True))
-        self._spec, self._seeds = spec, np.resize(seeds, edges[-1])
+    def __init__(self, batches: Sequence[EnvBatch], seeds: Sequence[int]) -> None:
+        edges = list(itertools.accumulate((batch.count for batch in batches), initial=0))
+        self._batches = list(zip(batches, map(slice, edges, edges[1:]), strict=True))
+        self._spec, self._seeds = batches[0].spec, np.resize(seeds, edges[-1])
         self.playing = np.arange(edges[-1]) < len(seeds)
 
     def reset(self) -> Parts:
-        observation = self._spec.empty(len(self.playing))
-        for group, rows in self._active():
-            due = self.playing[rows] if isinstance(group, EnvList) else np.ones(group.count, bool)
-            for stored, part in zip(observation, self._reset(group, rows, due), strict=True):
+        parts = self._spec.empty_parts(len(self.playing))
+        for batch, rows in self._active():
+            due = self.playing[rows] if isinstance(batch, EnvList) else np.ones(batch.count, bool)
+            for stored, part in zip(parts, self._reset(batch, rows, due), strict=True):
                 stored[rows] = part
-        return observation
+        return parts
 
-    def step(self, action: np.ndarray, before: Parts) -> Outcome:
-        """A copy that takes no step keeps its observation, and earns nothing."""
-        if len(self._groups) == 1:
-            return self._step(*self._groups[0], action, before)
-        observation, count = tuple(part.copy() for part in before), len(action)
+    def step(self, action: np.ndarray, before: Parts) -> StepResult:
+        """A copy that takes no step keeps its observation, and gets a reward of 0."""
+        if len(self._batches) == 1:
+            return self._step(*self._batches[0], action, before)
+        parts, count = tuple(part.copy() for part in before), len(action)
         reward, (terminated, truncated) = np.zeros(count, np.float32), np.zeros((2, count), bool)
-        for group, rows in self._active():
-            outcome = self._step(group, rows, action, before)
-            for stored, part in zip(observation, outcome.observation, strict=True):
+        for batch, rows in self._active():
+            result = self._step(batch, rows, action, before)
+            for stored, part in zip(parts, result.observation, strict=True):
                 stored[rows] = part
-            reward[rows] = outcome.reward
-            terminated[rows], truncated[rows] = outcome.terminated, outcome.truncated
+            reward[rows] = result.reward
+            terminated[rows], truncated[rows] = result.terminated, result.truncated
         any_ended = bool((terminated | truncated).any())
-        return Outcome(observation, reward, terminated, truncated, any_ended)
+        return StepResult(parts, reward, terminated, truncated, any_ended)
 
     def finish(self, ended: np.ndarray) -> None:
-        """A copy that has to step along with others is reset, since its episode is over."""
+        """Marks episodes as over. A copy that has to step along with others is reset."""
         self.playing = self.playing & ~ended
-        for group, rows in self._active():
-            if not isinstance(group, EnvList) and ended[rows].any():
-                self._reset(group, rows, ended[rows])
+        for batch, rows in self._active():
+            if not isinstance(batch, EnvList) and ended[rows].any():
+                self._reset(batch, rows, ended[rows])
 
-    def _active(self) -> list[tuple[Simulators, slice]]:
-        return [(group, rows) for group, rows in self._groups if self.playing[rows].any()]
+    def _active(self) -> list[tuple[EnvBatch, slice]]:
+        return [(batch, rows) for batch, rows in self._batches if self.playing[rows].any()]
 
-    def _reset(self, group: Simulators, rows: slice, mask: np.ndarray) -> Parts:
-        return group.reset({i: int(self._seeds[rows][i]) for i in np.flatnonzero(mask).tolist()})
+    def _reset(self, batch: EnvBatch, rows: slice, mask: np.ndarray) -> Parts:
+        return batch.reset({i: int(self._seeds[rows][i]) for i in np.flatnonzero(mask).tolist()})
 
-    def _step(self, group: Simulators, rows: slice, action: np.ndarray, before: Parts) -> Outcome:
-        if not isinstance(group, EnvList):
-            return group.step(action[rows])
+    def _step(self, batch: EnvBatch, rows: slice, action: np.ndarray, before: Parts) -> StepResult:
+        if not isinstance(batch, EnvList):
+            return batch.step(action[rows])
         playing = np.flatnonzero(self.playing[rows]).tolist()
-        return group.step_only(playing, action[rows], tuple(part[rows].copy() for part in before))
+        return batch.step_only(playing, action[rows], tuple(part[rows].copy() for part in before))
 
 
 def _require_known(name: str, spec: ObservationSpec, observation: Parts, rows: np.ndarray) -> None:
-    """A policy would read scaled pixels as black, and a category that it never saw as none."""
+    """Refuses values that a policy would misread, such as scaled pixels or an unseen category."""
     for part, array in zip(spec.parts, observation, strict=True):
         if not (part.valid(array[rows]).all() and part.survives_cast(array[rows])):
             raise InputError(

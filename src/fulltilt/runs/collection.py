@@ -9,36 +9,45 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import numpy as np
 from gymnasium import spaces
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import Info
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.formats.minari_writer import Writer
 from fulltilt.deploy.actor import Actor
 from fulltilt.deploy.policy import Policy
-from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
-from fulltilt.evaluation.playing import MOST_COPIES, Step, play, require_fit
+from fulltilt.envs.episodes import COLLECTION, episode_seed
+from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, play, require_fit
 from fulltilt.runs.options import SEED
 from fulltilt.runs.run import Run, as_run, environment_for
 from fulltilt.system import files
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collecting:
+class CollectOptions:
+    """The keywords of `collect`, and the flags of its command."""
+
     steps: Annotated[int, Setting("Steps to record.", low=1, high=2**31 - 1)] = 100_000
     seed: Annotated[int, SEED] = 0
-    sample: Annotated[bool, Setting("Draw actions from the policy, and not its best.")] = False
-    epsilon: Annotated[float, Setting("Chance of a uniformly random action.", high=1)] = 0.0
+    sample: Annotated[bool, Setting("Sample actions from the policy, instead of greedy ones.")] = (
+        False
+    )
+    epsilon: Annotated[float, Setting("Probability of a uniformly random action.", high=1)] = 0.0
     noise: Annotated[
         float, Setting("Standard deviation of noise on continuous actions, whose range is -1 to 1.")
     ] = 0.0
 
     def __post_init__(self) -> None:
         validate(self)
+
+
+Collecting = CollectOptions
 
 
 def collect(
@@ -48,12 +57,25 @@ def collect(
     out: str | os.PathLike[str],
     **settings: Any,
 ) -> Dataset:
-    """Play a run's policy, or "random", in the real environment, and write a Minari folder.
+    """Plays a policy in the real environment, and writes its steps as a Minari dataset.
 
-    The keywords are the flags of `fulltilt collect --help`. For discrete actions, the chance of
-    each one taken is recorded too, which is what importance sampling needs.
+    The dataset also holds each `info` key that the run's algorithm declares. For discrete actions
+    it holds the log probability of each one taken, which importance sampling needs.
+
+    Args:
+        run: A run, its folder, or "random" for uniformly random actions.
+        env: Where to play. The default is the environment that the run was evaluated or trained in.
+        out: The folder to write, which must be new or empty.
+        steps: The number of steps to record. The default is 100,000.
+        seed: Decides the episodes and every random action.
+        sample: Sample actions from the policy, instead of taking the greedy ones.
+        epsilon: The probability of a uniformly random action.
+        noise: The standard deviation of Gaussian noise on continuous actions, scaled to [-1, 1].
+
+    Example:
+        >>> data = ft.collect("runs/sac", steps=50_000, noise=0.1, out="data/noisy")
     """
-    how, out = from_keywords(Collecting, settings), Path(out).expanduser().absolute()
+    options, out = from_keywords(CollectOptions, settings), Path(out).expanduser().absolute()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists, and would be overwritten. Choose another name.")
     if run == "random" and env is None:
@@ -63,20 +85,25 @@ def collect(
         environment = environment_for(trained, env) if trained else Environment(env)
         stack.callback(environment.close)
         environment.require_idle()
-        _require_plain_keys(environment.spaces[0])
-        behaviour = _Behaviour(trained.policy if trained else None, environment, how)
+        adapter = environment.adapter
+        _require_plain_keys(adapter.observation_space)
+        if trained:
+            environment.evaluation_info = trained.policy.spec.info
+        behaviour = _BehaviourPolicy(trained.policy if trained else None, environment, options)
         with files.writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".", out.parent))
-            with contextlib.closing(Writer(Path(scratch, "whole"), *environment.spaces)) as writer:
-                _record(writer, environment, behaviour, how)
-                writer.finish(out.name, repr(trained or "random"), environment.spec)
-            Path(scratch, "whole").replace(out)
+            folder = Path(scratch, "whole")
+            writer = Writer(folder, adapter.observation_space, adapter.action_space)
+            with contextlib.closing(writer):
+                _record(writer, environment, behaviour, options)
+                writer.finish(out.name, repr(trained or "random"), adapter.gym_spec)
+            folder.replace(out)
     return Dataset.load(out)
 
 
 def _require_plain_keys(space: spaces.Space) -> None:
-    """Minari's format makes each key of a Dict the name of an HDF5 group."""
+    """Refuses Dict keys that cannot name an HDF5 group, as Minari's format needs."""
     if isinstance(space, spaces.Dict):
         for key, inner in space.items():
             if not isinstance(key, str) or key in ("", "."):
@@ -90,80 +117,109 @@ def _require_plain_keys(space: spaces.Space) -> None:
             _require_plain_keys(inner)
 
 
-class _Behaviour:
-    """Acts in the environment's units, and keeps the log probability of each discrete action."""
+class _BehaviourPolicy:
+    """Acts in the environment's units, and keeps discrete actions' log probabilities if known."""
 
-    def __init__(self, policy: Policy | None, env: Environment, how: Collecting) -> None:
-        self._policy, self._how = policy, how
+    def __init__(self, policy: Policy | None, env: Environment, options: CollectOptions) -> None:
+        self._policy, self._options = policy, options
         self.policy_takes = policy.task.observations if policy else None
         self._spec = policy.task.actions if policy else env.actions
-        self._epsilon = how.epsilon if policy else 1.0
-        self._random = np.random.default_rng(how.seed)
+        self._epsilon = options.epsilon if policy else 1.0
+        self._random = np.random.default_rng(options.seed)
         if policy:
             require_fit(policy.task, env)
         if self._epsilon and not self._spec.bounded:
             raise InputError("Random actions need bounds. Give the action space a low and high.")
-        if self._spec.kind != "continuous" and how.noise:
+        if self._spec.kind != "continuous" and options.noise:
             raise InputError("noise is for continuous actions. Use epsilon for discrete ones.")
 
     def reset(self) -> None:
-        self.chances: list[np.ndarray] = []
-        self._actor = self._policy and Actor(self._policy)
-        self._window: list[Parts] = []
+        """Comes before each batch of episodes."""
+        self.log_probabilities: list[np.ndarray] = []
+        self._actor = Actor(self._policy) if self._policy else None
+        self._frames: list[Parts] = []
 
-    def __call__(self, observation: Parts, reward: np.ndarray, _: np.ndarray) -> np.ndarray:
-        policy, spec, how, random = self._policy, self._spec, self._how, self._random
+    def __call__(
+        self, observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
+    ) -> np.ndarray:
+        if self._policy and self._knows_probabilities(self._policy):
+            action = self._from_probabilities(self._policy, observation, info)
+        else:
+            action = self._from_actor(observation, reward, info)
+        return self._spec.to_env(action)
+
+    def _knows_probabilities(self, policy: Policy) -> bool:
+        if self._spec.kind == "continuous" or policy.has_memory:
+            return False
+        # An algorithm's `logits` are not given `info`, so they would ignore an action mask.
+        return not (self._options.sample and policy.required_info)
+
+    def _from_probabilities(self, policy: Policy, observation: Parts, info: Info) -> np.ndarray:
+        earlier = self._frames or [observation] * policy.history
+        self._frames = [*earlier[1:], observation]
+        window = tuple(np.stack(parts, axis=1) for parts in zip(*self._frames, strict=True))
+        probabilities = policy.acting_chances(
+            window, info, sample=self._options.sample, epsilon=self._epsilon
+        )
+        choice = self._random.multinomial(1, probabilities).argmax(1)
+        self.log_probabilities.append(np.log(probabilities[np.arange(len(choice)), choice]))
+        return self._spec.from_choice(choice)
+
+    def _from_actor(self, observation: Parts, reward: np.ndarray, info: Info) -> np.ndarray:
+        """The actor's action, with any noise. With no actor, epsilon is 1."""
+        spec, options, random = self._spec, self._options, self._random
         count, discrete = len(reward), spec.kind != "continuous"
-        if discrete and policy and not policy.has_memory:
-            self._window = [*(self._window or [observation] * policy.history)[1:], observation]
-            window = tuple(np.stack(parts, axis=1) for parts in zip(*self._window, strict=True))
-            chances = policy.acting_chances(window, sample=how.sample, epsilon=self._epsilon)
-            choice = random.multinomial(1, chances).argmax(1)
-            self.chances.append(np.log(chances[np.arange(count), choice]))
-            return spec.to_env(spec.from_choice(choice))
-        action, seed = spec.empty(count), int(random.integers(2**32)) if how.sample else None
+        action, seed = spec.empty(count), int(random.integers(2**32)) if options.sample else None
         if self._actor:
-            action = self._actor._next(observation, reward, seed).copy()
-        drawn = random.random((count, spec.size))
-        drawn = drawn * spec.counts if discrete else 2 * drawn - 1
-        if how.noise:
-            action = np.clip(action + how.noise * random.normal(size=action.shape), -1, 1)
+            action = self._actor._next(observation, reward, info, seed=seed).copy()
+        uniform = random.random((count, spec.size))
+        uniform = uniform * spec.counts if discrete else 2 * uniform - 1
+        if options.noise:
+            action = np.clip(action + options.noise * random.normal(size=action.shape), -1, 1)
         replaced = random.random(count) < self._epsilon
-        action[replaced] = drawn.reshape(action.shape)[replaced]
+        action[replaced] = uniform.reshape(action.shape)[replaced]
         if self._actor:
-            self._actor._action = action.astype(spec.empty().dtype)
+            self._actor._replace_last_action(action)
         elif discrete:
-            self.chances.append(np.full(count, -np.log(spec.counts).sum()))
-        return spec.to_env(action)
+            self.log_probabilities.append(np.full(count, -np.log(spec.counts).sum()))
+        return action
 
 
-def _record(writer: Writer, env: Environment, behaviour: _Behaviour, how: Collecting) -> None:
+def _record(
+    writer: Writer, env: Environment, behaviour: _BehaviourPolicy, options: CollectOptions
+) -> None:
     copies = 1
-    if env.depends_only_on_seed and env.time_limit:
-        copies = min(math.ceil(how.steps / env.time_limit), MOST_COPIES)
-    simulators = env.simulators_to_play(copies)
-    copies = sum(group.count for group in simulators)
-    while writer.steps < how.steps:
+    if env.adapter.deterministic and env.time_limit:
+        copies = min(math.ceil(options.steps / env.time_limit), MOST_COPIES)
+    batches = env.open_for_episodes(copies)
+    copies = sum(batch.count for batch in batches)
+    while writer.steps < options.steps:
         numbers = range(writer.episodes, writer.episodes + copies)
-        seeds = [host.episode_seed(how.seed, host.COLLECTION, number) for number in numbers]
+        seeds = [episode_seed(options.seed, COLLECTION, number) for number in numbers]
         behaviour.reset()
-        played = play(env, simulators, behaviour, seeds, behaviour.policy_takes)
-        steps = list(itertools.islice(played, how.steps - writer.steps))
-        for index, length in enumerate(np.sum([step.playing for step in steps], axis=0)):
-            if length := min(length, how.steps - writer.steps):
-                chances = np.array([x[index] for x in behaviour.chances[:length]])
-                episode = _episode(steps[:length], index, env)
-                writer.add(seeds[index], chances=chances if len(chances) else None, **episode)
+        played = play(env, batches, behaviour, seeds, behaviour.policy_takes)
+        steps = list(itertools.islice(played, options.steps - writer.steps))
+        for copy, length in enumerate(np.sum([step.playing for step in steps], axis=0)):
+            if length := min(length, options.steps - writer.steps):
+                known = [row[copy] for row in behaviour.log_probabilities[:length]]
+                episode = _episode(steps[:length], copy, env)
+                writer.add(seeds[copy], chances=np.array(known) if known else None, **episode)
 
 
-def _episode(steps: list[Step], index: int, env: Environment) -> dict[str, Any]:
-    seen = [steps[0].observation, *(step.outcome.observation for step in steps)]
-    parts = (np.stack([x[index] for x in part]) for part in zip(*seen, strict=True))
-    last, ends = steps[-1].outcome, np.arange(len(steps)) == len(steps) - 1
+def _episode(steps: list[PlayedStep], copy: int, env: Environment) -> dict[str, Any]:
+    """One copy's steps as Minari stores them. An episode that was cut short ends as truncated."""
+    first, last = steps[0], steps[-1]
+    reported = [
+        (first.observation, first.info),
+        *((x.next_observation, x.next_info) for x in steps),
+    ]
+    observation, info = jax.tree.map(lambda *rows: np.stack([x[copy] for x in rows]), *reported)
+    is_last = np.arange(len(steps)) == len(steps) - 1
     return {
-        "observations": env.observations.join(tuple(parts)),
-        "actions": np.stack([step.action[index] for step in steps]),
-        "rewards": np.array([step.outcome.reward[index] for step in steps], np.float64),
-        "terminations": ends & last.terminated[index],
-        "truncations": ends & (last.truncated[index] or not last.terminated[index]),
+        "observations": env.observations.join(observation),
+        "infos": info,
+        "actions": np.stack([step.action[copy] for step in steps]),
+        "rewards": np.array([step.reward[copy] for step in steps], np.float64),
+        "terminations": is_last & last.terminated[copy],
+        "truncations": is_last & (last.truncated[copy] or not last.terminated[copy]),
     }

@@ -1,4 +1,4 @@
-"""A policy as an ONNX model, with its scalers inside."""
+"""A policy as an ONNX model, with its normalisers inside."""
 
 import functools
 import json
@@ -25,9 +25,18 @@ _INVALID_INPUT = "the observation is NaN, infinite or out of range"
 
 
 def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
-    """The model maps a batch of raw observations to the actions that `run.policy` gives.
+    """Writes a run's policy as an ONNX model, for any size of batch.
 
-    Like `run.policy`, it fails on an observation that is NaN, infinite or out of range.
+    The model maps raw observations to the actions that `run.policy` gives. Like `run.policy`, it
+    fails on an input that is NaN, infinite or out of range. Each `info` key that the policy reads
+    is a further input, named `info.KEY`.
+
+    Args:
+        run: A run, or its folder. Its policy must have no recurrent state.
+        out: The file to write, whose name ends with .onnx.
+
+    Example:
+        >>> ft.export("runs/sac", "policy.onnx")
     """
     out = Path(out).expanduser()
     if out.suffix.lower() != ".onnx":
@@ -39,14 +48,14 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
     policy = as_run(run).policy
     policy.require_no_memory("Only a feed-forward policy can be exported.")
     model = _graph(policy).model(producer_name="fulltilt", producer_version=__version__)
-    seen, taken = policy.task.observations, policy.task.actions
-    facts = {
-        "observation_columns": seen.feature_names if seen.columns else [],
-        "action_columns": taken.columns,
-        "action_labels": taken.labels,
+    observations, actions = policy.task.observations, policy.task.actions
+    metadata = {
+        "observation_columns": observations.feature_names if observations.columns else [],
+        "action_columns": actions.columns,
+        "action_labels": actions.labels,
         "history": policy.history,
     }
-    onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in facts.items()})
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     onnx.checker.check_model(model, full_check=True)
     with files.replacing(out) as temporary:
         temporary.write_bytes(model.SerializeToString())
@@ -55,29 +64,33 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
 def _graph(policy: Policy) -> "Graph":
     from fulltilt.deploy.to_onnx import BATCH, Graph
 
-    parts, spec = policy.task.observations.parts, policy.task.actions
-    steps = (policy.history,) * (policy.history > 1)
+    parts, info, spec = policy.task.observations.parts, policy.required_info, policy.task.actions
+    history = (policy.history,) if policy.history > 1 else ()
 
     def act(*arrays: Any) -> Any:
-        pairs = zip(arrays, parts, strict=True)
+        pairs = zip(arrays[: len(parts)], parts, strict=True)
         window = tuple(x.reshape(BATCH, policy.history, *part.shape) for x, part in pairs)
-        action = policy.decide(policy.weights, window)
+        given = {part.key: x for part, x in zip(info, arrays[len(parts) :], strict=True)}
+        action = policy.decide(policy.weights, window, given)
         return action.reshape(BATCH, *spec.shape) if spec.labels else spec.to_env(action)
 
-    graph, inputs, faults = Graph(), [], []
-    names = [".".join(["observation", *map(str, part.path)]) for part in parts]
-    for part, name in zip(parts, names, strict=True):
+    # Each input's name, its part, and its axes between the batch and the part's own.
+    declared = [(".".join(["observation", *map(str, x.path)]), x, history) for x in parts]
+    declared += [(f"info.{part.key}", part, ()) for part in info]
+    names = [name for name, *_ in declared]
+    graph, inputs, invalid_counts = Graph(), [], []
+    for name, part, axes in declared:
         if names.count(name) > 1:
             raise InputError(
                 f"Two parts of the observation would both be the input {name!r}. Rename the key "
                 "that has a dot in it."
             )
-        shape = jax.ShapeDtypeStruct((BATCH, *steps, *part.shape), part.dtype)
+        shape = jax.ShapeDtypeStruct((BATCH, *axes, *part.shape), part.dtype)
         inputs.append(graph.input(name, shape, np.int64 if part.kind == "discrete" else part.dtype))
-        faults += _invalid_counts(graph, name, part)
+        invalid_counts += _invalid_counts(graph, name, part)
     action, dtype = graph.call(act, inputs), np.float32 if spec.kind == "continuous" else np.int64
     # The check comes before the labels, because ONNX Runtime gathers rows of text wrongly.
-    action = _failing_if_any(graph, faults, action)
+    action = _failing_if_any(graph, invalid_counts, action)
     graph.output("action", *_labelled(graph, action, spec, dtype), spec.shape)
     return graph
 
@@ -109,6 +122,7 @@ def _failing_if_any(graph: "Graph", counts: list[str], action: str) -> str:
 
 
 def _labelled(graph: "Graph", action: str, spec: ActionSpec, dtype: Any) -> tuple[str, Any]:
+    """The action as the labels of the table that it was learned from, if any, and its dtype."""
     action = graph.cast(action, dtype)
     if not spec.labels:
         return action, dtype

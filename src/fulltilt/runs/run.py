@@ -19,7 +19,7 @@ from fulltilt.deploy.policy import Policy
 from fulltilt.envs import sharing
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
-from fulltilt.evaluation.evaluator import Evaluation, Evaluator
+from fulltilt.evaluation.evaluator import Evaluation, Evaluator, info_for_evaluation
 from fulltilt.evaluation.playing import require_fit
 from fulltilt.runs import replay_dataset
 from fulltilt.runs.config import Config, GivenAlgorithm, Origin
@@ -29,7 +29,18 @@ from fulltilt.system import files, memory
 
 
 class Run:
-    """What `train`, `resume` and `load` return."""
+    """A trained policy with its settings and results. `train`, `resume` and `load` return one.
+
+    Attributes:
+        algo: The algorithm, with the settings that it was trained with.
+        policy: A function from an observation, or a batch of them, to the greedy action.
+        summary: The run's totals and results, as in summary.json.
+        path: The run folder, or None if the run was not saved.
+
+    Example:
+        >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000)
+        >>> run.policy([1.0, 0.0, 0.0])
+    """
 
     def __init__(
         self,
@@ -52,7 +63,7 @@ class Run:
         self._env = env
 
     def __getstate__(self) -> dict[str, Any]:
-        """A live environment or a lambda need not survive pickling, so only an id is kept."""
+        """Keeps the environment only if it is an id, since a live one need not pickle."""
         return vars(self) | {"_env": self._env if isinstance(self._env, str) else None}
 
     def __repr__(self) -> str:
@@ -60,29 +71,54 @@ class Run:
         return f"Run({name} on {source}, {self.summary['steps']:,} steps)"
 
     def actor(self) -> Actor:
-        """The policy with its memory: `actor.reset()`, then `actor.step(observation, reward)`."""
+        """The policy as an object that carries its recurrent state and stacked frames.
+
+        Example:
+            >>> actor = run.actor()
+            >>> action = actor.step(observation, reward)
+        """
         return Actor(self.policy)
 
     def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
         """The critics' mean estimate of the discounted return, in the reward's own units.
 
-        For discrete actions there is a value for each, unless `action` picks one. For continuous
-        ones it is the value of `action`, which defaults to the policy's.
+        Args:
+            observation: One observation, or a batch.
+            action: One for each observation. By default, discrete actions give a value for each
+                choice, and continuous ones the value of the policy's own action.
+
+        Example:
+            >>> run.q_values(observation).max()
         """
         return self.policy.q_values(observation, action)
 
     def action_probabilities(self, observation: Any) -> np.ndarray:
-        """Of each discrete action. For a Q-learner they are the softmax of its scaled values."""
+        """The probability of each discrete action. A Q-learner gives a softmax of scaled values.
+
+        Args:
+            observation: One observation, or a batch.
+
+        Example:
+            >>> run.action_probabilities(observation).argmax()
+        """
         return self.policy.probabilities(observation)
 
     def best(self) -> "Run":
-        """The same run with the policy that did best in its evaluations, or else in validation."""
+        """The same run with the policy that did best in its evaluations, or else in validation.
+
+        Example:
+            >>> ft.evaluate(run.best())
+        """
         if self._best is None:
             raise InputError("This run was never evaluated, so it has only its latest policy.")
         return self._with(self.policy.with_arrays(self._best))
 
     def dataset(self) -> Dataset:
-        """The replay of an off-policy run."""
+        """The replay buffer of an off-policy run, as a dataset.
+
+        Example:
+            >>> ft.train(ft.IQL(), run.dataset())
+        """
         return replay_dataset.to_dataset(self.algo, self._config.task, self._saved())
 
     def _with(self, policy: Policy) -> "Run":
@@ -95,6 +131,7 @@ class Run:
 
 
 def read_config(folder: RunFolder, algo: GivenAlgorithm) -> Config:
+    """A folder's config.json, with errors that name the file."""
     data = folder.read_config()
     with files.reading(folder.config):
         try:
@@ -104,11 +141,20 @@ def read_config(folder: RunFolder, algo: GivenAlgorithm) -> Config:
 
 
 def load(path: str | os.PathLike[str], *, algo: GivenAlgorithm = None, env: Any = None) -> Run:
-    """Open a run folder.
+    """Opens a run folder.
 
-    A run of an algorithm from outside the package needs `algo` again: its class, which is given the
-    recorded settings, or an instance, which keeps its own. To act, a planner needs the reward
-    function of its `env`, unless that is one of fulltilt's.
+    For safety, loading never imports code that the folder names.
+
+    Args:
+        path: The folder.
+        algo: Needed for an algorithm from outside the package: its class, which is given the
+            recorded settings, or an instance, which keeps its own.
+        env: Needed for an algorithm that plans with the reward function of an environment that is
+            not one of fulltilt's.
+
+    Example:
+        >>> run = ft.load("runs/sac")
+        >>> action = run.policy(observation)
     """
     folder = RunFolder(path)
     config = read_config(folder, algo)
@@ -120,16 +166,17 @@ def load(path: str | os.PathLike[str], *, algo: GivenAlgorithm = None, env: Any 
 
 
 def load_for(path: str | os.PathLike[str], algo: Algorithm) -> Run:
-    """With the settings that it recorded, unless it needs the code that only `algo` brings."""
+    """Loads a run with its recorded settings, or with `algo` if only that has the code it needs."""
     return load(path, algo=algo if needs_own_code(algo) else None)
 
 
 def needs_own_code(algo: Algorithm) -> bool:
+    """Whether it is, or holds, code of the user's, which a run folder cannot record."""
     return bool(getattr(algo, "encoder", None)) or algos.name_of(algo) not in algos.CLASSES
 
 
 def recorded_id(origin: Origin | None) -> str | None:
-    """An id with a module in it imports that module, which only the user may ask for."""
+    """The recorded id, if it is safe to make. One with a module in it would import that module."""
     return origin.id if origin and origin.id and ":" not in origin.id else None
 
 
@@ -141,11 +188,19 @@ def evaluate(
     seed: int = 0,
     max_steps: int | None = None,
 ) -> Evaluation:
-    """Play whole episodes in the real environment, without exploring.
+    """Plays whole episodes in the real environment, without exploration.
 
-    `env` defaults to the one that the run was evaluated or trained in. An episode is cut after
-    `max_steps`, which defaults to the environment's time limit, or to 30,000 if it has none. An
-    environment with varied dynamics is played on its training set, and then on each test set.
+    An environment with varied dynamics is played on its training set, and then on each test set.
+
+    Args:
+        run: A run, or its folder.
+        env: Where to play. The default is the environment that the run was evaluated or trained in.
+        episodes: The number of episodes.
+        seed: Decides the episodes.
+        max_steps: Cuts an episode short. The default is the time limit, or 30,000 if there is none.
+
+    Example:
+        >>> ft.evaluate("runs/sac", episodes=100).mean
     """
     episodes = checked("episodes", episodes, int, Setting("", low=1))
     memory.require_episodes(episodes, "episodes")
@@ -162,7 +217,10 @@ def evaluate(
 
 
 def as_run(run: Run | str | os.PathLike[str], env: Any = None) -> Run:
-    """A planner takes its reward from `env`, or else from the environment that it recorded."""
+    """A run from itself or its folder, ready to act.
+
+    An algorithm that needs a reward function takes it from `env`, or else from the recorded id.
+    """
     run = run if isinstance(run, Run) else load(run)
     config, planning = run._config, run._config.task.planning
     if planning is None or (env is None and (planning.reward or not recorded_id(config.source))):
@@ -185,5 +243,8 @@ def source_for(run: Run, env: Any) -> Any:
     return env
 
 
-def environment_for(run: Run, env: Any) -> Environment:
-    return Environment(source_for(run, env), run._config.options.atari)
+def environment_for(run: Run, env: Any, *, render: bool = False) -> Environment:
+    """`source_for`, opened with the run's own settings and ready to evaluate its policy."""
+    environment = Environment(source_for(run, env), run._config.options.atari, render=render)
+    environment.evaluation_info = info_for_evaluation(run.algo, run.policy.task)
+    return environment

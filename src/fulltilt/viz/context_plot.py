@@ -1,4 +1,4 @@
-"""A picture of the contexts that a model has learned."""
+"""A scatter plot of the context latents that a dynamics model has learned."""
 
 import contextlib
 import itertools
@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import SubFigure
 
 from fulltilt.deploy.policy import Policy
-from fulltilt.envs import episodes as host
 from fulltilt.envs.environment import Environment
+from fulltilt.envs.episodes import EVALUATION, episode_seed
 from fulltilt.evaluation import model_error
 from fulltilt.evaluation.playing import play, require_fit
 from fulltilt.runs.run import load, recorded_id
@@ -27,7 +27,7 @@ class Contexts(NamedTuple):
 
 
 def of_run(path: Path, env: str | None) -> Contexts | None:
-    """None if it has no context, or no environment that names its parameters."""
+    """The run's contexts, or None if it has none or its environment names no parameters."""
     run = load(path)
     if not (env := env or recorded_id(run._config.source)):
         return None
@@ -37,20 +37,21 @@ def of_run(path: Path, env: str | None) -> Contexts | None:
 
 
 def contexts_of(policy: Policy, env: Environment) -> Contexts | None:
-    """From random play, which needs no planning and shows every episode's dynamics alike."""
-    simulator, spec, random = [env.simulators(1)], env.actions, np.random.default_rng(0)
-    sets = [0] * _TRAINING_EPISODES + [*range(1, env.test_sets + 1)] * _TEST_EPISODES
+    """Contexts from random play, which needs no planning and treats all dynamics alike."""
+    env.evaluation_info = policy.spec.info
+    batches, spec, random = env.open_for_episodes(1), env.actions, np.random.default_rng(0)
+    sets = [0] * _TRAINING_EPISODES + [*range(1, env.adapter.num_test_sets + 1)] * _TEST_EPISODES
     episodes, parameters = [], []
 
     def choose(*_: object) -> np.ndarray:
         return spec.to_env(random.uniform(-1, 1, (1, spec.size)))
 
     for number, test_set in enumerate(sets):
-        with env.on_test_set(test_set):
-            steps = play(env, simulator, choose, [host.episode_seed(0, host.EVALUATION, number)])
+        with env.adapter.on_test_set(test_set):
+            steps = play(env, batches, choose, [episode_seed(0, EVALUATION, number)])
             first_steps = list(itertools.islice(steps, _MOST_STEPS))
-            episodes += model_error.episodes_of(policy.task, first_steps)
-        parameters.append(dict(env.attribute("parameters") or {}))
+            episodes += model_error.trajectories_of(policy.spec, first_steps)
+        parameters.append(dict(env.adapter.find_attribute("parameters") or {}))
     found = [x.context for x in model_error.predictions(policy, episodes)]
     if found[0] is None or not parameters[0]:
         return None
@@ -59,7 +60,7 @@ def contexts_of(policy: Policy, env: Environment) -> Contexts | None:
 
 
 def draw(figure: SubFigure, contexts: Contexts) -> None:
-    """On the two axes along which the training set's contexts vary most."""
+    """Draws the contexts on the first two principal components of the training set's."""
     trained = contexts.values[~contexts.tested]
     directions = np.linalg.svd(trained - trained.mean(0), full_matrices=False)[2][:2]
     points = (contexts.values - trained.mean(0)) @ directions.T
@@ -73,5 +74,5 @@ def draw(figure: SubFigure, contexts: Contexts) -> None:
         axes.set(xlabel="first principal axis")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="second principal axis")
-    tests = " (triangles: test sets)" * bool(contexts.tested.any())
+    tests = " (triangles: test sets)" if contexts.tested.any() else ""
     figure.suptitle(f"Each episode's mean context{tests}", fontsize=11)

@@ -1,105 +1,140 @@
-"""Collecting a rollout from a compiled environment."""
+"""Collecting a rollout from a compiled environment, inside the compiled training program."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import Parts
 from fulltilt.engine.program import LearnerState, Observed, Program
 from fulltilt.engine.rng import Stream, key_for
-from fulltilt.envs import contract
-from fulltilt.envs.jax_env import Batched, JaxEnv, Timed, where_rows
+from fulltilt.envs import contract, info
+from fulltilt.envs.jax_batch import BatchState, batch_of, where_rows
+from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 
 
 class EnvState(NamedTuple):
-    envs: Timed
+    """All that collecting changes. The field names are part of the checkpoint format."""
+
+    envs: BatchState
+    # What each environment's next action is chosen from.
     seen: Observed
+    # The policy's recurrent state.
     memory: Any
-    open_returns: Array
+    # The return so far of each episode in progress.
+    open_returns: Float[Array, " env"]
     # The number of finished episodes, the sum of their returns and of their lengths.
-    totals: Array
-    # The first bad value: its tick, environment and field. The tick is -1 while there is none.
-    fault: Array
+    totals: Float[Array, " 3"]
+    # The first bad value: its step index, environment and check. The index is -1 if there is none.
+    fault: Int[Array, " 3"]
 
 
 class CompiledCollector:
-    def __init__(self, name: str, env: JaxEnv, program: Program) -> None:
-        self.name, self.batched, self.program = name, Batched(env), program
+    """Pure functions that act in a `JaxEnv` or a `BatchedJaxEnv`."""
+
+    def __init__(self, name: str, env: JaxEnv | BatchedJaxEnv, program: Program) -> None:
+        self.name, self.program = name, program
+        self.batched = batch_of(env, program.env_spec)
         self.count = program.schedule.plan.num_envs
 
     def init(self, seed: Array) -> EnvState:
-        envs, seen, _ = self._reset(key_for(seed, Stream.START))
-        memory = self.program.init_memory()
+        envs, parts = self.batched.reset(self._keys(key_for(seed, Stream.START)))
         return EnvState(
-            envs, seen, memory, jnp.zeros(self.count), jnp.zeros(3), jnp.full(3, -1, "int32")
+            envs=envs,
+            seen=self._first_observed(self.batched.as_stored(parts)[0]),
+            memory=self.program.init_memory(),
+            open_returns=jnp.zeros(self.count),
+            totals=jnp.zeros(3),
+            fault=jnp.full(3, -1, "int32"),
         )
 
-    def collect(self, world: EnvState, learner: LearnerState) -> tuple[EnvState, Rollout]:
-        program, length = self.program, self.program.schedule.plan.rollout_length
+    def collect(self, state: EnvState, learner: LearnerState) -> tuple[EnvState, Rollout]:
+        """One rollout of the learner's policy."""
+        program, batch = self.program, self.batched
+        length = program.schedule.plan.rollout_length
         policy = program.algo.policy(learner.state)
         ticks = learner.iteration * length + jnp.arange(length)
 
-        def step(world: EnvState, tick: Array) -> tuple[EnvState, tuple[Rollout, Array]]:
+        def step(state: EnvState, tick: Array) -> tuple[EnvState, tuple[Rollout, Array]]:
             act_key, step_key, reset_key = (
                 key_for(learner.seed, stream, tick)
                 for stream in (Stream.ACT, Stream.STEP, Stream.RESET)
             )
-            action, memory, extras = program.act(policy, world.memory, world.seen, tick, act_key)
-            envs, (observation, reward, terminated, truncated) = self.batched.step(
-                world.envs,
-                program.task.actions.to_env(action),
-                jax.random.split(step_key, self.count),
-            )
-            observation, changed = self.batched.stored(observation)
-            asked = program.time_step(world.seen, tick)
+            action, memory, extras = program.act(policy, state.memory, state.seen, tick, act_key)
+            env_action = program.task.actions.to_env(action)
+            envs, result = batch.step(state.envs, env_action, self._keys(step_key))
+            next_observation, changed = batch.as_stored(result.observation)
             row = Rollout(
-                asked, world.memory, extras, action, reward, terminated, truncated, observation
+                step=program.time_step(state.seen, tick),
+                memory=state.memory,
+                extras=extras,
+                action=action,
+                reward=result.reward,
+                terminated=result.terminated,
+                truncated=result.truncated,
+                next_observation=next_observation,
             )
-            ended, returns = terminated | truncated, world.open_returns + reward
-            finished = jnp.stack([jnp.ones(self.count), returns, envs.steps.astype(float)], axis=1)
-            totals = world.totals + jnp.where(ended[:, None], finished, 0).sum(0)
-            going = (envs, Observed(observation, action, reward, jnp.zeros(self.count, bool)))
-            *fresh, changed_at_reset = self._reset(reset_key)
-            envs, seen = where_rows(ended, tuple(fresh), going)
-            world = EnvState(envs, seen, memory, jnp.where(ended, 0, returns), totals, world.fault)
-            return world, (row, changed | changed_at_reset)
 
-        world, outputs = jax.lax.scan(step, world, ticks)
+            ended = result.terminated | result.truncated
+            returns = state.open_returns + result.reward
+            finished = jnp.stack([jnp.ones(self.count), returns, envs.steps.astype(float)], axis=1)
+            totals = state.totals + jnp.where(ended[:, None], finished, 0).sum(0)
+
+            envs, first_parts = batch.reset_ended(envs, result, self._keys(reset_key))
+            first_parts, changed_at_reset = batch.as_stored(first_parts)
+            continuing = Observed(
+                next_observation, action, result.reward, first=jnp.zeros(self.count, bool)
+            )
+            observed = where_rows(ended, self._first_observed(first_parts), continuing)
+            returns = jnp.where(ended, 0, returns)
+            state = EnvState(envs, observed, memory, returns, totals, state.fault)
+            return state, (row, changed | changed_at_reset)
+
+        state, outputs = jax.lax.scan(step, state, ticks)
         rollout, changed = outputs
-        fault = self._first_fault(world.fault, rollout, changed, ticks)
-        return world._replace(fault=fault), rollout
+        fault = self._first_fault(state.fault, rollout, changed, ticks)
+        return state._replace(fault=fault), rollout
 
     def raise_fault(self, fault: np.ndarray) -> None:
-        """A block that met a bad value is never saved, so what it did afterwards is harmless."""
-        tick, env, field = fault.tolist()
-        if tick >= 0:
-            parts = self.program.task.observations.parts
-            names = [part.name for part in parts]
-            if field > 2 * len(parts):
-                part = parts[field - 2 * len(parts) - 1]
-                raise contract.unrepresentable(self.name, part.name, part.kind, "other values")
-            name = [*names, *names, "reward"][field]
-            steps = (tick + (field >= len(names))) * self.count
-            raise non_finite_environment(self.name, env, steps, name)
+        """Reports a bad value. The block that met it is never saved, so it does no harm."""
+        tick, env, check = fault.tolist()
+        if tick < 0:
+            return
+        # The checks are in the order in which `_first_fault` stacks them.
+        spec = self.program.env_spec
+        names = [part.name for part in spec.parts]
+        finite_checks = [*names, *names, "reward"]
+        if check < len(finite_checks):
+            steps_taken = tick if check < len(names) else tick + 1
+            raise non_finite_environment(
+                self.name, env, steps_taken * self.count, finite_checks[check]
+            )
+        part = spec.parts[check - len(finite_checks)]
+        for key in spec.info:
+            if key is part:
+                raise info.misfit(self.name, key, "a value that is not a whole number in range")
+        raise contract.unrepresentable(self.name, part.name, part.kind, "other values")
 
-    def _reset(self, key: Array) -> tuple[Timed, Observed, Array]:
-        envs, observation = self.batched.reset(jax.random.split(key, self.count))
-        observation, changed = self.batched.stored(observation)
-        action = jnp.asarray(self.program.task.actions.empty(self.count))
-        seen = Observed(observation, action, jnp.zeros(self.count), jnp.ones(self.count, bool))
-        return envs, seen, changed
+    def _keys(self, key: PRNGKeyArray) -> PRNGKeyArray:
+        return jax.random.split(key, self.count)
 
-    def _first_fault(self, fault: Array, rollout: Rollout, changed: Array, ticks: Array) -> Array:
-        """`changed` says, for each step, copy and part, whether storing it changed a value."""
-        parts = self.program.task.observations.parts
+    def _first_observed(self, parts: Parts) -> Observed:
+        no_action = jnp.asarray(self.program.task.actions.empty(self.count))
+        return Observed(parts, no_action, jnp.zeros(self.count), first=jnp.ones(self.count, bool))
 
-        def invalid(observation: Parts) -> list[Array]:
-            return [~p.flatten(p.valid(x)).all(-1) for p, x in zip(parts, observation, strict=True)]
+    def _first_fault(
+        self, fault: Array, rollout: Rollout, changed: Bool[Array, "time env part"], ticks: Array
+    ) -> Array:
+        """The earliest bad value so far. `changed` says where storing a part changed a value."""
+        parts = self.program.env_spec.parts
+
+        def invalid(arrays: Parts) -> list[Array]:
+            pairs = zip(parts, arrays, strict=True)
+            return [~part.flatten(part.valid(array)).all(-1) for part, array in pairs]
 
         # A policy that has diverged is to blame for what its actions cause.
         acted = jnp.isfinite(rollout.action).reshape(*rollout.reward.shape, -1).all(-1)
@@ -109,7 +144,7 @@ class CompiledCollector:
         bad = jnp.stack([*from_reset, *(x & acted for x in from_step)], axis=-1)
 
         def locate() -> Array:
-            time, env, field = jnp.unravel_index(jnp.argmax(bad), bad.shape)
-            return jnp.stack([ticks[time], env, field]).astype(jnp.int32)
+            time, env, check = jnp.unravel_index(jnp.argmax(bad), bad.shape)
+            return jnp.stack([ticks[time], env, check]).astype(jnp.int32)
 
         return jax.lax.cond((fault[0] < 0) & bad.any(), locate, lambda: fault)

@@ -13,8 +13,8 @@ from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.engine.collectors.base import Collector, Weights
 from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finite
 from fulltilt.engine.program import Observed, Program
-from fulltilt.envs.adapters.realign import Realigner
-from fulltilt.envs.episodes import Episodes
+from fulltilt.envs.adapters.realign import AutoresetAligner
+from fulltilt.envs.episodes import EpisodeTracker
 from fulltilt.profiling.clock import Clock
 from fulltilt.system import trees
 from fulltilt.system.files import Arrays
@@ -24,7 +24,7 @@ class SynchronousCollector(Collector):
     def __init__(
         self,
         program: Program,
-        episodes: Episodes,
+        episodes: EpisodeTracker,
         clock: Clock,
         round_length: int,
         in_flight: int,
@@ -40,7 +40,7 @@ class SynchronousCollector(Collector):
         self.acting = PolicyRunner(
             program, self._row, self.seed, round_length * plan.rollout_length, device
         )
-        self._realigner: Realigner | None = None
+        self._aligner: AutoresetAligner | None = None
         self._memory: list[np.ndarray] = []
         # The policy of this round and, with lag, of the next.
         self._policies: list[Weights] = []
@@ -81,7 +81,7 @@ class SynchronousCollector(Collector):
             del self._policies[0]
         # Values that are not finite are reported by name, so NumPy need not warn of them.
         with np.errstate(over="ignore", invalid="ignore"):
-            step = self._step if self._realigner is None else self._realigned_step
+            step = self._step if self._aligner is None else self._realigned_step
             rows = [step(policy) for _ in range(count * plan.rollout_length)]
         self.clock.details["reset_seconds"] += self.episodes.reset_seconds
         self.episodes.reset_seconds = 0
@@ -109,14 +109,14 @@ class SynchronousCollector(Collector):
         return [*inputs, *extras, action, reward, terminated, truncated, *observation]
 
     def _realigned_step(self, policy: list[np.ndarray]) -> list[Any]:
-        assert self._realigner is not None
-        while not self._realigner.ready():
-            resetting = self.episodes.simulators.resetting
-            self._realigner.push(self._step(policy), resetting)
-        return self._realigner.pop()
+        assert self._aligner is not None
+        while not self._aligner.ready():
+            resetting = self.episodes.batch.resetting
+            self._aligner.push(self._step(policy), resetting)
+        return self._aligner.pop()
 
     def _take_up(self, memory: Any) -> None:
         self._memory = [np.asarray(leaf) for leaf in jax.tree.leaves(memory)]
-        if not self.episodes.simulators.takes_seeds:
+        if not self.episodes.batch.takes_seeds:
             truncated = [x is self._row.truncated for x in self._columns].index(True)
-            self._realigner = Realigner(self._columns, truncated)
+            self._aligner = AutoresetAligner(self._columns, truncated)

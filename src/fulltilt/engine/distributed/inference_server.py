@@ -17,7 +17,7 @@ from fulltilt.engine.collectors.base import Collector, Weights
 from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finite
 from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 from fulltilt.engine.program import Program
-from fulltilt.envs.workers.asynchronous import FreeRunning
+from fulltilt.envs.workers.asynchronous import AsynchronousWorkers
 from fulltilt.profiling.clock import Clock
 from fulltilt.system.files import Arrays
 
@@ -35,7 +35,9 @@ class InferenceServer(Collector):
         "lost_steps",
     )
 
-    def __init__(self, program: Program, actors: FreeRunning, clock: Clock, device: Any) -> None:
+    def __init__(
+        self, program: Program, actors: AsynchronousWorkers, clock: Clock, device: Any
+    ) -> None:
         """With no `device`, the policy runs on the CPU."""
         self.program, self.actors, self.clock, self.seed = program, actors, clock, actors.seed
         plan, groups = program.schedule.plan, actors.envs_of
@@ -101,12 +103,15 @@ class InferenceServer(Collector):
 
     def snapshot(self) -> Arrays:
         return {
-            "actors.episodes": self.actors.numbers.copy(),
+            "actors.episodes": self.actors.episode_numbers.copy(),
             "actors.calls": np.array(self._calls),
         }
 
     def restore(self, arrays: Arrays) -> bool:
-        self.actors.numbers[:], self._calls = arrays["actors.episodes"], int(arrays["actors.calls"])
+        self.actors.episode_numbers[:], self._calls = (
+            arrays["actors.episodes"],
+            int(arrays["actors.calls"]),
+        )
         self.begin()
         return False
 
@@ -123,8 +128,10 @@ class InferenceServer(Collector):
         for worker in arrived.failed:
             ready.pop(worker, None)
             self._sums["lost"] += self._store.discard(self.actors.envs_of[worker])
-        if arrived.outcome:
-            self._store.finish_rows(arrived.stepped, arrived.outcome)
+        if result := arrived.result:
+            # In the order of a `Rollout`'s last leaves.
+            leaves = [result.reward, result.terminated, result.truncated, *result.observation]
+            self._store.finish_rows(arrived.stepped, leaves)
         ready.update(dict.fromkeys(arrived.ready, time.perf_counter()))
         self.clock.seconds["environment"] += time.perf_counter() - now
 
@@ -133,7 +140,7 @@ class InferenceServer(Collector):
         envs = np.concatenate([self.actors.envs_of[worker] for worker in workers])
         # Padded to one shape, so that nothing is compiled again.
         padded, count = envs.take(np.arange(self._batch), mode="clip"), len(envs)
-        inputs = [x[padded] for x in self.actors.seen]
+        inputs = [x[padded] for x in self.actors.observed]
         inputs += [padded.astype(np.int32), np.full(self._batch, self._elapsed, np.float32)]
         inputs += [x[padded] for x in self._memory]
         with np.errstate(over="ignore", invalid="ignore"):

@@ -1,5 +1,6 @@
 """Atari games through ale-py's vector environment, with the protocol of Hessel et al. (2018)."""
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ import numpy as np
 
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.core.settings import Setting, validate
-from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs.adapters.atari_scores import RANDOM_AND_HUMAN
-from fulltilt.envs.simulators import Outcome
+from fulltilt.envs.adapters.base import MakeBatch
+from fulltilt.envs.adapters.custom import BatchedEnvAdapter
+from fulltilt.envs.simulators import EnvBatch
 from fulltilt.system.extras import install_command
 
-_FRAMES_PER_STEP, _MOST_FRAMES = 4, 108_000
-# A policy that is stuck in a loop is shaken out of it.
-EVALUATION_EPSILON = 0.001
+_FRAME_SKIP, _MAX_FRAMES = 4, 108_000
+_COLOUR_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stack_num": 1}
 
 
 @dataclass(frozen=True)
@@ -40,78 +42,128 @@ class Rules:
 
 
 def names_a_game(env_id: str) -> bool:
+    """Whether an id is meant for Atari, in today's form or in an older one."""
     return bool(re.match(r"(ale_py:)?ale/|\w+(NoFrameskip|Deterministic)-v\d$", env_id, re.I))
 
 
-class Game:
-    max_episode_steps = _MOST_FRAMES // _FRAMES_PER_STEP
+@dataclass
+class _Emulators:
+    """ale-py's vector environment, and what is remembered between its steps."""
+
+    env: Any
+    # For a video. ale-py's vector environment cannot render, so a second one plays in colour.
+    colour_env: Any = None
+    colour_frames: Any = None
+    lives: Any = None
+    lost_life: Any = None
+
+
+class Game(BatchedEnvAdapter):
+    """An Atari game. An episode is a whole game, and starts from a seed.
+
+    Args:
+        env_id: Such as "ALE/Pong-v5". It names only the game, and none of Gymnasium's settings.
+        rules: The settings.
+    """
+
+    max_episode_steps: int = _MAX_FRAMES // _FRAME_SKIP
+    deterministic = True
+    # A policy that is stuck in a loop is shaken out of it.
+    evaluation_epsilon = 0.001
+    bytes_per_copy = 1_000_000
+    preset = "atari"
+    render_fps = 15
 
     def __init__(self, env_id: str, rules: Rules) -> None:
-        try:
-            from ale_py import roms
-        except ImportError as error:
-            raise InputError(
-                f"{env_id} needs Atari. Install it: {install_command('atari')}"
-            ) from error
-        known = {f"ALE/{rom.title().replace('_', '')}-v5": rom for rom in roms.get_all_rom_ids()}
-        if (rom := known.get(env_id.removeprefix("ale_py:"))) is None:
-            title = re.sub(r".*/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
-            hint = nearest(title, (name[4:-3] for name in known), shown="ALE/{}-v5")
-            raise InputError(f"There is no game {env_id!r}.{hint} Ids are like ALE/MsPacman-v5.")
-        self.rom, self.rules = rom, rules
-        probe = self.vector(1)
+        self.rom, self.rules = _rom_of(env_id), rules
+        self.reference_scores = RANDOM_AND_HUMAN.get(self.rom)
+        # With 0, ale-py chooses the number of threads.
+        self._threads, self._renders = 0, False
+        probe = self._vector_env(1)
         self.observation_space = probe.single_observation_space
         self.action_space = probe.single_action_space
 
-    def vector(self, count: int, **details: Any) -> Any:
+    def make(self, num_envs: int) -> _Emulators:
+        colour_env = self._vector_env(num_envs, **_COLOUR_SCREEN) if self._renders else None
+        return _Emulators(self._vector_env(num_envs), colour_env)
+
+    def reset(self, simulator: _Emulators, seeds: Mapping[int, int]) -> tuple[Any, Any]:
+        mask = np.isin(np.arange(simulator.env.num_envs), list(seeds))
+        arguments = {
+            "seed": np.array([seeds[i] for i in sorted(seeds)]),
+            "options": None if mask.all() else {"reset_mask": mask},
+        }
+        frames, info = simulator.env.reset(**arguments)
+        simulator.lives = info["lives"]
+        if self._renders:
+            simulator.colour_frames = simulator.colour_env.reset(**arguments)[0]
+        return frames, info
+
+    def step(self, simulator: _Emulators, action: np.ndarray) -> tuple[Any, Any, Any, Any, Any]:
+        frames, reward, terminated, truncated, info = simulator.env.step(action)
+        lives = info["lives"]
+        simulator.lost_life, simulator.lives = (lives < simulator.lives) & (lives > 0), lives
+        if self._renders:
+            simulator.colour_frames = simulator.colour_env.step(action)[0]
+        return frames, reward, terminated, truncated, info
+
+    def training_signal(
+        self, simulator: _Emulators, reward: Any, terminated: Any, info: Mapping[str, Any]
+    ) -> tuple[Any, Any]:
+        if self.rules.clip_rewards:
+            reward = reward.clip(-1, 1)
+        if self.rules.life_loss:
+            terminated = terminated | simulator.lost_life
+        return reward, terminated
+
+    def render(self, simulator: _Emulators) -> np.ndarray:
+        return simulator.colour_frames[0, 0]
+
+    def open_for_episodes(self, count: int, spec: StepSpec, *, may_share: bool) -> list[EnvBatch]:
+        """Each game has an emulator apart, so that it can stop at its end."""
+        return [self.open_batch(1, spec) for _ in range(count)]
+
+    def worker_factory(self) -> MakeBatch:
+        in_worker = copy.copy(self)
+        in_worker._threads = 1
+        return in_worker.open_batch
+
+    def for_video(self) -> "Game":
+        rendering = copy.copy(self)
+        rendering._renders = True
+        return rendering
+
+    def _vector_env(self, count: int, **screen: Any) -> Any:
         from ale_py.vector_env import AtariVectorEnv
 
         try:
             return AtariVectorEnv(
                 self.rom,
                 count,
-                frameskip=_FRAMES_PER_STEP,
-                max_num_frames_per_episode=_FRAMES_PER_STEP * self.max_episode_steps,
+                num_threads=self._threads,
+                frameskip=_FRAME_SKIP,
+                max_num_frames_per_episode=_FRAME_SKIP * self.max_episode_steps,
                 repeat_action_probability=self.rules.sticky_actions,
                 noop_max=self.rules.noops,
                 use_fire_reset=False,
                 reward_clipping=False,
-                **details,
+                **screen,
             )
         except RuntimeError as error:
             raise InputError(
                 f"ale-py cannot play {self.rom} ({error}). Choose another game."
             ) from error
 
-    def normalised(self, score: float) -> float | None:
-        """0 for random play and 1 for a human tester's, in the 57 games where those are known."""
-        if self.rom not in RANDOM_AND_HUMAN:
-            return None
-        random, human = RANDOM_AND_HUMAN[self.rom]
-        return (score - random) / (human - random)
 
-
-class Emulators:
-    """An episode is a whole game. Each begins from a seed, so ale-py never resets by itself."""
-
-    takes_seeds = True
-    resetting: np.ndarray | None = None
-
-    def __init__(self, game: Game, count: int, **details: Any) -> None:
-        self.count, self._rules, self._env = count, game.rules, game.vector(count, **details)
-
-    def reset(self, seeds: Mapping[int, int]) -> Parts:
-        mask = np.isin(np.arange(self.count), list(seeds))
-        seen, info = self._env.reset(
-            seed=np.array([seeds[i] for i in sorted(seeds)]),
-            options=None if mask.all() else {"reset_mask": mask},
-        )
-        self._lives = info["lives"]
-        return (seen,)
-
-    def step(self, actions: np.ndarray) -> Outcome:
-        seen, points, terminated, truncated, info = self._env.step(actions)
-        lost = (info["lives"] < self._lives) & (info["lives"] > 0) & self._rules.life_loss
-        self._lives, reward = info["lives"], points.astype(np.float32)
-        told = (reward.clip(-1, 1) if self._rules.clip_rewards else reward, terminated | lost)
-        return Outcome((seen,), reward, terminated, truncated, (terminated | truncated).any(), told)
+def _rom_of(env_id: str) -> str:
+    try:
+        from ale_py import roms
+    except ImportError as error:
+        raise InputError(f"{env_id} needs Atari. Install it: {install_command('atari')}") from error
+    known = {f"ALE/{rom.title().replace('_', '')}-v5": rom for rom in roms.get_all_rom_ids()}
+    if (rom := known.get(env_id.removeprefix("ale_py:"))) is None:
+        title = re.sub(r".*/|(NoFrameskip|Deterministic)?-v\d+$", "", env_id)
+        titles = (name.removeprefix("ALE/").removesuffix("-v5") for name in known)
+        hint = nearest(title, titles, shown="ALE/{}-v5")
+        raise InputError(f"There is no game {env_id!r}.{hint} Ids are like ALE/MsPacman-v5.")
+    return rom

@@ -8,7 +8,7 @@ import numpy as np
 DEPTH = 64
 
 
-class Realigner:
+class AutoresetAligner:
     """A short queue for each environment, in which its transitions wait for the others'.
 
     An environment that resets less often gets ahead. Once it is `DEPTH` steps ahead its steps are

@@ -1,8 +1,8 @@
-"""Gymnasium's vector environments, in each of their three ways of resetting."""
+"""Gymnasium's vector environments, in each of their three autoreset modes."""
 
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,54 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.envs import contract, sharing
-from fulltilt.envs.simulators import Outcome
+from fulltilt.core.step_spec import StepSpec
+from fulltilt.envs import contract, info, sharing
+from fulltilt.envs.adapters.base import required_space
+from fulltilt.envs.adapters.gymnasium_env import GymnasiumObjects, time_limit
+from fulltilt.envs.simulators import EnvBatch, EnvList, StepResult
 
 # What Gymnasium 1, Gymnasium 0.29 and SuperSuit call an episode's last observation in `info`.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _GIVE_ONE = "Or give a function that makes one environment, and set num_envs."
 
 # For each AsyncVectorEnv without shared memory, the workers whose last step ended an episode. It
-# outlives a `Vector`, since the same environment may be trained in and then evaluated in.
+# outlives a batch, since the same environment may be trained in and then evaluated in.
 _ENDED_LAST = weakref.WeakKeyDictionary[AsyncVectorEnv, np.ndarray]()
 
 
-def require_conventions(env: VectorEnv) -> None:
-    """Refuse a vector environment whose steps could not be read, or would be wrong."""
+class VectorAdapter(GymnasiumObjects):
+    """A vector environment, which has its own number of copies."""
+
+    def __init__(
+        self, first: VectorEnv, make: Callable[[], Any] | None, env_id: str | None
+    ) -> None:
+        super().__init__(first, make, env_id)
+        _require_conventions(first)
+        self.observation_space = required_space(first, "single_observation_space")
+        self.action_space = required_space(first, "single_action_space")
+        self.max_episode_steps, self.num_envs = _time_limit(first), first.num_envs
+
+    def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
+        return self._batch_of(self._take(), spec)
+
+    def _batch_of(self, env: Any, spec: StepSpec) -> EnvBatch:
+        # Stepping its copies directly is quicker, and checks each before its values are cast.
+        return EnvList(env.envs, spec) if type(env) is SyncVectorEnv else VectorBatch(env, spec)
+
+
+def _time_limit(env: VectorEnv) -> int | None:
+    spec, base = env.spec, env.unwrapped
+    declared = getattr(spec or env, "max_episode_steps", None)
+    if isinstance(base, SyncVectorEnv):
+        limits = [limit for copy in base.envs if (limit := time_limit(copy))]
+        return max(limits) if len(limits) == env.num_envs else declared
+    # `make_vec` passes a new limit on to the copies, and leaves the old one in its spec.
+    passed_on = spec.kwargs.get("max_episode_steps") if spec else None
+    return passed_on or declared
+
+
+def _require_conventions(env: VectorEnv) -> None:
+    """Refuses a vector environment whose steps could not be read, or would be wrong."""
     missing = [
         f"its {name} to the space of one copy"
         for name in ("single_observation_space", "single_action_space")
@@ -52,9 +86,10 @@ def require_conventions(env: VectorEnv) -> None:
 
 
 def _check_a_copy(env: AsyncVectorEnv) -> None:
-    """Shared memory casts floats to bytes before they can be checked, so a copy is reset here.
+    """Checks the first observation of one more copy, made in this process.
 
-    Gymnasium also makes and closes a copy in this process, to learn the spaces.
+    Shared memory casts floats to bytes before they can be checked. Gymnasium also makes and closes
+    a copy in this process, to learn the spaces.
     """
     spec = ObservationSpec.of(env.single_observation_space)
     if any(part.kind == "pixels" for part in spec.parts):
@@ -76,18 +111,19 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode | None:
         return None
 
 
-class Vector:
-    """A vector environment, whose copies all step together."""
+class VectorBatch(EnvBatch):
+    """The copies of a vector environment, which can only step together."""
 
-    def __init__(self, env: VectorEnv, spec: ObservationSpec) -> None:
+    def __init__(self, env: VectorEnv, spec: StepSpec) -> None:
         self.env, self.spec, self.count = env, spec, env.num_envs
         self.mode, base = _autoreset_mode(env), env.unwrapped
         # Other classes may ignore `reset_mask` and restart everything, and some wrappers refuse it.
         self.takes_seeds = type(env) is AsyncVectorEnv or self.mode == AutoresetMode.DISABLED
-        self._seeds_each = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        self._is_gymnasiums = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self._piped = base if isinstance(base, AsyncVectorEnv) and not base.shared_memory else None
-        self.resetting: np.ndarray | None = None
-        self._latest = spec.empty(self.count)
+        self._name = type(env).__name__
+        # What the environment last returned, after any autoreset.
+        self._latest = spec.empty_parts(self.count)
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:
         mask = np.isin(np.arange(self.count), list(seeds))
@@ -96,75 +132,102 @@ class Vector:
                 self.resetting = mask
             return self._latest
         arguments: dict[str, Any] = {"seed": [seeds.get(i) for i in range(self.count)]}
-        if not self._seeds_each:
+        if not self._is_gymnasiums:
+            # Only Gymnasium's own classes take a seed for each copy.
             arguments["seed"] = seeds[0] if mask.all() else None
         if not mask.all():
             arguments["options"] = {"reset_mask": mask}
         if self._piped and self.mode == AutoresetMode.NEXT_STEP:
             _finish_autoresets(self._piped, mask)
-        self.resetting, observation = None, self.spec.empty(self.count)
-        contract.reset(self.env, self.spec, observation, slice(None), **arguments)
-        pairs = zip(observation, self._latest, strict=True)
-        if not self._seeds_each and any((new[~mask] != old[~mask]).any() for new, old in pairs):
-            raise InputError(
-                f"{type(self.env).__name__}.reset changed copies that were in the middle of an "
-                "episode. Reset only those in options['reset_mask'], and return the last "
-                f"observation of the others. {_GIVE_ONE}"
-            )
-        self._latest = observation
-        return observation
+        self.resetting, spec, parts = None, self.spec, self.spec.empty_parts(self.count)
+        env_info = contract.reset(self.env, spec.observations, parts, slice(None), **arguments)
+        if spec.info:
+            info.copy_batch(self._name, spec, env_info, parts, reset=np.ones(self.count, bool))
+        if not self._is_gymnasiums:
+            self._require_unchanged(parts, ~mask)
+        self._latest = parts
+        return parts
 
-    def step(self, actions: np.ndarray) -> Outcome:
-        env, count = self.env, self.count
+    def step(self, actions: np.ndarray) -> StepResult:
+        env, spec, count = self.env, self.spec, self.count
         # An environment may keep its action or change it in place.
-        values, reward, terminated, truncated, info = contract.step(env, actions.copy())
+        values, reward, terminated, truncated, env_info = contract.step(env, actions.copy())
         reward = contract.rewards(env, reward, count)
         terminated = contract.flags(env, "terminated", terminated, count)
         truncated = contract.flags(env, "truncated", truncated, count)
-        self.resetting, ended = None, terminated | truncated
-        self._latest = observation = self.spec.empty(count)
-        contract.receive(self.spec, values, observation, slice(None))
+        ended = terminated | truncated
+        self._latest = parts = spec.empty_parts(count)
+        contract.copy_observation(spec.observations, values, parts, slice(None))
+        if spec.info:
+            info.copy_batch(self._name, spec, env_info, parts, reset=self._autoreset_rows(ended))
+        self.resetting = None
         if self._piped:
             _ENDED_LAST[self._piped] = ended.copy()
         if ended.any():
-            observation = self._before_resets(observation, ended, info)
-        return Outcome(observation, reward, terminated, truncated, ended.any())
+            parts = self._before_resets(parts, ended, env_info)
+        return StepResult(parts, reward, terminated, truncated, ended.any())
 
-    def _before_resets(self, observation: Parts, ended: np.ndarray, info: Any) -> Parts:
-        """The observations that the step led to. In SAME_STEP mode the last ones are in `info`."""
-        finals = {i: _final_observation(info, i) for i in np.flatnonzero(ended).tolist()}
-        given, name = [final is not None for final in finals.values()], type(self.env).__name__
+    def _autoreset_rows(self, ended: np.ndarray) -> np.ndarray:
+        """The copies for which this step returned what a reset gave."""
+        if self.mode == AutoresetMode.SAME_STEP:
+            return ended
+        return np.zeros_like(ended) if self.resetting is None else self.resetting
+
+    def _require_unchanged(self, parts: Parts, rows: np.ndarray) -> None:
+        new, old = (self.spec.separate(each)[0] for each in (parts, self._latest))
+        if any((a[rows] != b[rows]).any() for a, b in zip(new, old, strict=True)):
+            raise InputError(
+                f"{self._name}.reset changed copies that were in the middle of an episode. Reset "
+                "only those in options['reset_mask'], and return the last observation of the "
+                f"others. {_GIVE_ONE}"
+            )
+
+    def _before_resets(self, parts: Parts, ended: np.ndarray, env_info: Any) -> Parts:
+        """What the step led to. In SAME_STEP mode, an episode's last values are in `info`."""
+        finals = {i: _final_observation(env_info, i) for i in np.flatnonzero(ended).tolist()}
+        given, name = [final is not None for final in finals.values()], self._name
         if self.mode != AutoresetMode.SAME_STEP:
             # Gymnasium's own classes state their mode correctly, whatever a copy puts in its info.
-            if any(given) and not self._seeds_each:
+            if any(given) and not self._is_gymnasiums:
                 raise InputError(
                     f"{name}.step puts an episode's last observation in its info, so it resets in "
                     "the same step. Set its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP."
                 )
-            return observation
+            return parts
         if not all(given):
             raise InputError(
                 f"{name}.step resets in the step that ends an episode, and does not give that "
                 f"episode's last observation. Put it in info['final_obs'][copy]. {_GIVE_ONE}"
             )
-        observation = tuple(part.copy() for part in observation)
+        parts = tuple(part.copy() for part in parts)
         for i, final in finals.items():
-            contract.receive(self.spec, final, observation, i)
-        return observation
+            contract.copy_observation(self.spec.observations, final, parts, i)
+            if self.spec.info:
+                info.copy_one(name, self.spec, self._final_info(env_info, i), parts, i, reset=False)
+        return parts
+
+    def _final_info(self, env_info: Any, copy: int) -> Any:
+        if (final := info.info_of_copy(env_info, copy).get("final_info")) is None:
+            raise InputError(
+                f"{self._name}.step resets in the step that ends an episode, and does not give "
+                f"that episode's last {self.spec.info[0].name}. Put the last step's info in "
+                f"info['final_info']. {_GIVE_ONE}"
+            )
+        return final
 
 
-def _final_observation(info: Any, copy: int) -> Any:
+def _final_observation(env_info: Any, copy: int) -> Any:
     """From a dict with an array for each key, or from a list with a dict for each copy."""
     for key in _FINAL_KEYS:
-        if isinstance(info, Mapping) and key in info:
-            return info[key][copy]
-        if isinstance(info, list | tuple) and copy < len(info) and key in info[copy]:
-            return info[copy][key]
+        if isinstance(env_info, Mapping) and key in env_info:
+            return env_info[key][copy]
+        if isinstance(env_info, list | tuple) and copy < len(env_info) and key in env_info[copy]:
+            return env_info[copy][key]
     return None
 
 
 def _finish_autoresets(env: AsyncVectorEnv, mask: np.ndarray) -> None:
-    """Have the workers in `mask` that are due to reset by themselves do it now.
+    """Has the workers in `mask` that are due to reset by themselves do it now.
 
     Without shared memory, Gymnasium's worker does not clear its autoreset flag when it is reset.
     It would ignore the next action, reset again and report a reward of 0. The flag is cleared by

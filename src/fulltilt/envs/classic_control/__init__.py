@@ -1,16 +1,17 @@
-"""Compiled twins of Gymnasium's classic control tasks, and of the varied pendulum."""
+"""JAX ports of Gymnasium's classic control tasks, and of the varied pendulum."""
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from fulltilt.envs.classic_control.acrobot import Acrobot
-from fulltilt.envs.classic_control.base import Twin
+from fulltilt.envs.classic_control.base import Port
 from fulltilt.envs.classic_control.cart_pole import CartPole
 from fulltilt.envs.classic_control.mountain_car import ContinuousMountainCar, MountainCar
 from fulltilt.envs.classic_control.pendulum import Pendulum
 from fulltilt.envs.classic_control.varied_pendulum import VariedPendulum
 
 # Matched by entry point, so that an id which the user registered anew is never swapped.
-_TWINS: dict[str, type[Twin]] = {
+_PORTS: dict[str, type[Port]] = {
     "gymnasium.envs.classic_control.acrobot:AcrobotEnv": Acrobot,
     "gymnasium.envs.classic_control.cartpole:CartPoleEnv": CartPole,
     "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": MountainCar,
@@ -22,10 +23,11 @@ _TWINS: dict[str, type[Twin]] = {
 }
 
 
-def twin_of(env: gym.Env) -> Twin | None:
-    """The twin of an environment fresh from `gym.make`, if it has one and nothing was changed."""
-    spec = env.spec
+def port_of(
+    spec: EnvSpec | None, observation_space: gym.Space, action_space: gym.Space
+) -> Port | None:
+    """The JAX port of an environment from `gym.make`, if there is one and nothing was changed."""
     if spec is None or spec.kwargs or spec.additional_wrappers:
         return None
-    twin = _TWINS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
-    return twin(env.observation_space, env.action_space, spec.max_episode_steps) if twin else None
+    port = _PORTS.get(spec.entry_point) if isinstance(spec.entry_point, str) else None
+    return port(observation_space, action_space, spec.max_episode_steps) if port else None

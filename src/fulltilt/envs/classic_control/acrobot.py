@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from fulltilt.envs.classic_control.base import Twin, wrap
+from fulltilt.envs.classic_control.base import Port, wrap
 
 GRAVITY, DT, MAX_SPINS = 9.8, 0.2, (4 * math.pi, 9 * math.pi)
 
@@ -27,7 +27,7 @@ def _rates(state: Array, torque: Array) -> Array:
     return jnp.stack([shoulder_spin, elbow_spin, shoulder_rate, elbow_rate])
 
 
-class Acrobot(Twin):
+class Acrobot(Port):
     start_low, start_high = (-0.1,) * 4, (0.1,) * 4
 
     def advance(self, state: Array, action: Array) -> tuple[Array, ArrayLike, ArrayLike]:

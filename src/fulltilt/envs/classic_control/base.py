@@ -1,4 +1,4 @@
-"""What the twins share."""
+"""The base of the JAX ports."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from fulltilt.envs.jax_env import JaxEnv
 
 
-class Twin(JaxEnv):
+class Port(JaxEnv):
     """Deterministic dynamics on a state vector that is laid out as Gymnasium's `state` is."""
 
     # The first state is uniform between these.

@@ -5,14 +5,14 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from fulltilt.envs.classic_control.base import Twin
+from fulltilt.envs.classic_control.base import Port
 
 GRAVITY, PUSH, DT = 9.8, 10.0, 0.02
 POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
 TRACK_LIMIT, ANGLE_LIMIT = 2.4, math.radians(12)
 
 
-class CartPole(Twin):
+class CartPole(Port):
     start_low, start_high = (-0.05,) * 4, (0.05,) * 4
 
     def advance(self, state: Array, action: Array) -> tuple[Array, ArrayLike, ArrayLike]:

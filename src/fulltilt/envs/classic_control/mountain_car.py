@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from fulltilt.envs.classic_control.base import Twin
+from fulltilt.envs.classic_control.base import Port
 
 LEFT_WALL, RIGHT_WALL, MAX_SPEED, GRAVITY = -1.2, 0.6, 0.07, 0.0025
 
@@ -16,7 +16,7 @@ def _drive(state: Array, push: Array, goal: float) -> tuple[Array, Array]:
     return jnp.stack([position, speed]), (position >= goal) & (speed >= 0)
 
 
-class MountainCar(Twin):
+class MountainCar(Port):
     start_low, start_high = (-0.6, 0.0), (-0.4, 0.0)
 
     def advance(self, state: Array, action: Array) -> tuple[Array, ArrayLike, ArrayLike]:

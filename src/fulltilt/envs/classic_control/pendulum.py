@@ -5,12 +5,12 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from fulltilt.envs.classic_control.base import Twin, wrap
+from fulltilt.envs.classic_control.base import Port, wrap
 
 GRAVITY, DT, MAX_TORQUE, MAX_SPIN = 10.0, 0.05, 2.0, 8.0
 
 
-class Pendulum(Twin):
+class Pendulum(Port):
     start_low, start_high = (-math.pi, -1.0), (math.pi, 1.0)
 
     def advance(self, state: Array, action: Array) -> tuple[Array, ArrayLike, ArrayLike]:

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from fulltilt.envs.classic_control.base import Twin
+from fulltilt.envs.classic_control.base import Port
 from fulltilt.envs.varied import pendulum, rewards
 
 
-class VariedPendulum(Twin):
+class VariedPendulum(Port):
     start_low, start_high = pendulum.START_LOW, pendulum.START_HIGH
 
     def reset(self, key: PRNGKeyArray) -> tuple[Array, Array]:

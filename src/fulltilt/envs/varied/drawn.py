@@ -10,7 +10,7 @@ from fulltilt.core.errors import InputError
 Choices = Mapping[str, Sequence[float]]
 
 
-class Drawn(gym.Env):
+class VariedEnv(gym.Env):
     """Each parameter is uniform over its choices. Test sets count from 1, and 0 is for training."""
 
     training_set: ClassVar[Choices]

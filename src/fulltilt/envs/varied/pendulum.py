@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
 
 from fulltilt.envs.varied import rewards
-from fulltilt.envs.varied.drawn import Drawn
+from fulltilt.envs.varied.drawn import VariedEnv
 
 SIZES = tuple(percent / 100 for percent in range(75, 126, 5))
 START_LOW, START_HIGH = (7 * math.pi / 8, -0.2), (9 * math.pi / 8, 0.2)
@@ -30,7 +30,7 @@ def observe(state: Any) -> Any:
     return xp.stack([xp.cos(state[..., 0]), xp.sin(state[..., 0]), state[..., 1]], axis=-1)
 
 
-class Pendulum(Drawn):
+class Pendulum(VariedEnv):
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"], "render_fps": 20}  # type: ignore[misc]
     training_set: ClassVar = {"mass": SIZES, "length": SIZES}
     test_sets: ClassVar = (

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fulltilt.envs.varied import rewards
-from fulltilt.envs.varied.drawn import Choices, Drawn
+from fulltilt.envs.varied.drawn import Choices, VariedEnv
 
 try:
     import mujoco
@@ -21,7 +21,7 @@ def _both(*sets: tuple[float, ...]) -> tuple[Choices, ...]:
     return tuple({"mass": values, "damping": values} for values in sets)
 
 
-class Robot(Drawn):
+class Robot(VariedEnv):
     """Actions are from -1 to 1. A mass changes and its inertia does not, as in the papers."""
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"]}  # type: ignore[misc]

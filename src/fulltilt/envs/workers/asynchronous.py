@@ -1,90 +1,98 @@
-"""The open episodes of workers that each step as soon as they have their actions."""
+"""Workers that each step as soon as they have their actions, and their episodes in progress."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from fulltilt.core.actions import ActionSpec
-from fulltilt.core.spaces import ObservationSpec
 from fulltilt.envs import episodes
-from fulltilt.envs.simulators import Outcome
+from fulltilt.envs.simulators import StepResult
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.worker import RESET, STEP
 
 
 class Arrivals(NamedTuple):
-    # Workers that now wait for actions, and those whose open episodes are lost.
+    """What one wait for workers brought."""
+
+    # Workers that now wait for actions, and those whose episodes in progress are lost.
     ready: list[int]
     failed: list[int]
-    # The environments that took a step. For those: the reward, the termination and the truncation
-    # that a learner is told, and then the parts of the observation that the step led to.
+    # The environments that took a step, and for those the result to train on.
     stepped: np.ndarray
-    outcome: list[np.ndarray]
+    result: StepResult | None
 
 
-class FreeRunning:
-    """A worker holds the seed of each next episode, so a reset costs it no message."""
+class AsynchronousWorkers:
+    """Sends actions to a pool's workers one by one, and gathers their steps as they come.
 
-    def __init__(
-        self, name: str, pool: Pool, observations: ObservationSpec, actions: ActionSpec, seed: int
-    ) -> None:
-        self._name, self._pool, self.seed = name, pool, seed
-        self._observations, self._actions, count = observations, actions, pool.terms.envs
+    A worker holds the seed of each next episode, so a reset costs it no message. The arguments are
+    as for `EpisodeTracker`.
+    """
+
+    def __init__(self, name: str, pool: Pool, seed: int, *, raw_rewards: bool = False) -> None:
+        self._name, self._pool, self.seed, self._raw_rewards = name, pool, seed, raw_rewards
+        self._spec, count = pool.buffers.spec, pool.config.envs
         self.envs_of = [np.arange(count)[group] for group in pool.groups]
-        self._observation, self._last_action = observations.empty(count), actions.empty(count)
+        self._observation = self._spec.empty_parts(count)
+        self._last_action = self._spec.actions.empty(count)
         self._last_reward, self._first = np.zeros(count, np.float32), np.zeros(count, bool)
         # What each environment's next action is chosen from. These arrays are written in place.
-        self.seen = [*self._observation, self._last_action, self._last_reward, self._first]
+        self.observed = [*self._observation, self._last_action, self._last_reward, self._first]
         # Over finished episodes: their number, the sum of their returns and of their lengths.
         self.totals = np.zeros(3)
-        self.numbers = np.zeros(count, np.int64)
+        self.episode_numbers = np.zeros(count, np.int64)
         self._returns, self._lengths, self._steps = np.zeros(count), np.zeros(count, np.int64), 0
         self._resetting: set[int] = set()
 
     def begin(self) -> None:
+        """Starts a new episode in every environment."""
         for worker in range(len(self.envs_of)):
             self._reset(worker)
 
     def send(self, workers: list[int], envs: np.ndarray, action: np.ndarray) -> None:
-        self._last_action[envs], self._pool.board.action[envs] = (
-            action,
-            self._actions.to_env(action),
-        )
+        """Has workers step. `envs` are all of theirs, and `action` has a row for each."""
+        self._last_action[envs] = action
+        self._pool.buffers.action[envs] = self._spec.actions.to_env(action)
         for worker in workers:
             self._pool.send(worker, STEP)
 
     def receive(self, seconds: float) -> Arrivals:
+        """Waits at most so long for the first answer, and takes every answer that there is."""
         ready, failed = self._pool.receive(seconds)
         stepped = [self.envs_of[worker] for worker in ready if worker not in self._resetting]
         for worker in self._resetting.intersection(ready):
             self._resetting.remove(worker)
-            self._open(self.envs_of[worker])
+            self._start_episodes(self.envs_of[worker])
         for worker in failed:
             self._reset(worker)
-        envs = np.concatenate(stepped) if stepped else self.envs_of[0][:0]
-        return Arrivals(ready, failed, envs, self._take_step(envs) if stepped else [])
+        if not stepped:
+            return Arrivals(ready, failed, np.zeros(0, np.int64), None)
+        envs = np.concatenate(stepped)
+        return Arrivals(ready, failed, envs, self._read_step(envs))
 
-    def _take_step(self, envs: np.ndarray) -> list[np.ndarray]:
-        board, self._steps = self._pool.board, self._steps + len(envs)
-        observation, reward = tuple(part[envs] for part in board.observation), board.reward[envs]
-        terminated, truncated = board.terminated[envs], board.truncated[envs]
+    def _read_step(self, envs: np.ndarray) -> StepResult:
+        buffers, self._steps = self._pool.buffers, self._steps + len(envs)
+        parts, reward = tuple(part[envs] for part in buffers.after_step), buffers.reward[envs]
+        terminated, truncated = buffers.terminated[envs], buffers.truncated[envs]
         ended = envs[terminated | truncated]
-        outcome = Outcome(observation, reward, terminated, truncated, bool(len(ended)))
-        episodes.check_outcome(self._name, self._observations, outcome, self._steps, envs)
-        for stored, part in zip(self._observation, observation, strict=True):
+        result = StepResult(parts, reward, terminated, truncated, bool(len(ended)))
+        episodes.check_result(self._name, self._spec, result, self._steps, envs)
+        for stored, part in zip(self._observation, parts, strict=True):
             stored[envs] = part
         self._last_reward[envs], self._first[envs] = reward, False
         self._returns[envs] += reward
         self._lengths[envs] += 1
-        if outcome.any_ended:
+        if result.any_ended:
             self.totals += (len(ended), self._returns[ended].sum(), self._lengths[ended].sum())
-            self._open(ended)
-        return [board.told_reward[envs], board.told_terminated[envs], truncated, *observation]
+            self._start_episodes(ended)
+        if self._raw_rewards:
+            return result
+        reward, terminated = buffers.training_reward[envs], buffers.training_terminated[envs]
+        return StepResult(parts, reward, terminated, truncated, result.any_ended)
 
-    def _open(self, envs: np.ndarray) -> None:
-        fresh = tuple(part[envs] for part in self._pool.board.fresh)
-        episodes.check(self._name, self._observations, fresh, self._steps, envs)
-        for stored, part in zip(self._observation, fresh, strict=True):
+    def _start_episodes(self, envs: np.ndarray) -> None:
+        parts = tuple(part[envs] for part in self._pool.buffers.after_reset)
+        episodes.check(self._name, self._spec, parts, self._steps, envs)
+        for stored, part in zip(self._observation, parts, strict=True):
             stored[envs] = part
         self._last_action[envs] = self._last_reward[envs] = 0
         self._returns[envs], self._lengths[envs], self._first[envs] = 0, 0, True
@@ -96,8 +104,8 @@ class FreeRunning:
         self._pool.send(worker, RESET)
 
     def _give_seeds(self, envs: np.ndarray) -> None:
-        self.numbers[envs] += 1
-        self._pool.board.seed[envs] = [
-            episodes.episode_seed(self.seed, episodes.TRAINING, env, self.numbers[env])
+        self.episode_numbers[envs] += 1
+        self._pool.buffers.seed[envs] = [
+            episodes.episode_seed(self.seed, episodes.TRAINING, env, self.episode_numbers[env])
             for env in envs.tolist()
         ]

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
-from fulltilt.envs.workers.pool import Pool, Terms
+from fulltilt.envs.workers.pool import Pool, WorkerConfig
 from fulltilt.envs.workers.processes import ENVIRONMENT
-from fulltilt.envs.workers.worker import RESET, Failure, Recipe, Worker
+from fulltilt.envs.workers.shared_buffers import SharedBuffers
+from fulltilt.envs.workers.worker import RESET, EnvFactory, Failure, Worker
 from fulltilt.system import fallbacks
 from fulltilt.system.extras import install_command
 
@@ -109,20 +110,20 @@ def _join(ray: Any, address: str) -> None:
 
 
 class _Remote:
-    """Its board is its own, and travels with each message."""
+    """A worker as a Ray actor. Its buffers are its own, and travel with each message."""
 
     _worker: Worker
 
-    def execute(self, command: bytes, action: np.ndarray, seed: np.ndarray, recipe: Any) -> Any:
+    def execute(self, command: bytes, action: np.ndarray, seed: np.ndarray, factory: Any) -> Any:
         # A first command brings it. Ray may fail to restart an actor that was made with one.
-        if recipe:
-            self._worker = Worker(recipe, recipe.board(len(seed)))
-        self._thread, board = threading.get_ident(), self._worker.board
-        board.action[:], board.seed[:] = action, seed
+        if factory:
+            self._worker = Worker(factory, SharedBuffers.private(factory.spec, len(seed)))
+        self._thread, buffers = threading.get_ident(), self._worker.buffers
+        buffers.action[:], buffers.seed[:] = action, seed
         if failure := self._worker.execute(command):
             return failure
-        began = command == RESET or (board.terminated | board.truncated).any()
-        return board.arrays[2 : None if began else -len(board.fresh)]
+        began = command == RESET or (buffers.terminated | buffers.truncated).any()
+        return buffers.results(with_reset=bool(began))
 
     def stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames()[self._thread]))
@@ -131,14 +132,14 @@ class _Remote:
         self._worker.close()
 
 
-class Cluster(Pool):
-    def __init__(self, recipe: Recipe, terms: Terms) -> None:
+class RayPool(Pool):
+    def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
         import ray
 
-        super().__init__(terms)
+        super().__init__(config)
         self._ray: Any = ray
-        self._recipe, self.board = recipe, recipe.board(terms.envs)
-        self._rows = [self.board.rows(group) for group in self.groups]
+        self._factory, self.buffers = factory, SharedBuffers.private(factory.spec, config.envs)
+        self._rows = [self.buffers.rows(group) for group in self.groups]
         # The pool counts restarts, of every kind, so Ray need not.
         kind = self._ray.remote(
             num_cpus=_CPU_SHARE,
@@ -157,11 +158,11 @@ class Cluster(Pool):
             self._ray.kill(actor)
 
     def _send(self, worker: int, command: bytes) -> None:
-        method, rows, recipe = self._actors[worker].execute, self._rows[worker], None
+        method, rows, factory = self._actors[worker].execute, self._rows[worker], None
         if worker in self._new:
             # Its first command waits for as long as Ray takes to bring it back.
-            method, recipe = method.options(max_task_retries=-1), self._recipe
-        self._calls[method.remote(command, rows.action, rows.seed, recipe)] = worker
+            method, factory = method.options(max_task_retries=-1), self._factory
+        self._calls[method.remote(command, rows.action, rows.seed, factory)] = worker
 
     def _poll(self, seconds: float) -> dict[int, Failure | None]:
         calls = list(self._calls)
@@ -179,8 +180,8 @@ class Cluster(Pool):
             return Failure("was lost", str(error))
         if isinstance(reply, Failure):
             return reply
-        for stored, array in zip(self._rows[worker].arrays[2:], reply, strict=False):
-            stored[:] = array
+        for name, array in reply.items():
+            self._rows[worker].arrays[name][:] = array
         return None
 
     def _stack(self, worker: int) -> str:

@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 import numpy as np
 
+from fulltilt.envs.workers.shared_buffers import SharedBuffers
 from fulltilt.envs.workers.worker import Failure, Worker
 from fulltilt.system import streams
 
@@ -79,8 +80,8 @@ def _live(commands: int, memory: int, stack: int) -> None:
 
 
 def _serve(connection: Connection, memory: mmap.mmap) -> None:
-    recipe, envs, group = cloudpickle.loads(connection.recv_bytes())
-    worker = Worker(recipe, recipe.board(envs, memory).rows(group))
+    factory, envs, group = cloudpickle.loads(connection.recv_bytes())
+    worker = Worker(factory, SharedBuffers.over(memory, factory.spec, envs).rows(group))
     while command := connection.recv_bytes():
         failure: Failure | None = worker.execute(command)
         connection.send_bytes(json.dumps(failure).encode() if failure else b"")

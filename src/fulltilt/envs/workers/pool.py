@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fulltilt.core.errors import InputError, WorkerError
-from fulltilt.envs.workers.shared_buffers import Board
+from fulltilt.envs.workers.shared_buffers import SharedBuffers
 from fulltilt.envs.workers.worker import Failure
 
 # The least time that a new worker has for its imports and its environments.
@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_CHECKS = 0.1
 
 
 @dataclass(frozen=True)
-class Terms:
+class WorkerConfig:
     envs: int
     workers: int
     timeout: float
@@ -27,13 +27,13 @@ class Terms:
 class Pool(ABC):
     """A worker has at most one command. Until it is done, its rows of the board are its own."""
 
-    board: Board
+    buffers: SharedBuffers
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
-        edges = [terms.envs * i // terms.workers for i in range(terms.workers + 1)]
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+        edges = [config.envs * i // config.workers for i in range(config.workers + 1)]
         self.groups = [slice(*pair) for pair in itertools.pairwise(edges)]
-        self._restarts, self._new = [0] * terms.workers, set(range(terms.workers))
+        self._restarts, self._new = [0] * config.workers, set(range(config.workers))
         self._deadlines: dict[int, float] = {}
         self._checked = 0.0
 
@@ -77,7 +77,7 @@ class Pool(ABC):
     def _restart(self, worker: int) -> None: ...
 
     def _patience(self, worker: int) -> float:
-        return max(self.terms.timeout, _START_SECONDS * (worker in self._new))
+        return max(self.config.timeout, _START_SECONDS * (worker in self._new))
 
     def _recover(self, worker: int, failure: Failure) -> None:
         first, last = self.groups[worker].start, self.groups[worker].stop - 1
@@ -86,14 +86,14 @@ class Pool(ABC):
         if failure.bad_input:
             raise InputError(f"{name}: {failure.details}")
         details = f"\n{failure.details.rstrip()}" if failure.details else ""
-        if used == self.terms.restarts:
+        if used == self.config.restarts:
             raise WorkerError(
                 f"{name} {failure.what}, and has had its {used} restarts (--worker-restarts). "
                 f"The last checkpoint is unharmed.{details}"
             )
         self._restarts[worker] += 1
         self._new.add(worker)
-        self.terms.warn(
-            f"{name} {failure.what}. Restart {used + 1} of {self.terms.restarts}.{details}"
+        self.config.warn(
+            f"{name} {failure.what}. Restart {used + 1} of {self.config.restarts}.{details}"
         )
         self._restart(worker)

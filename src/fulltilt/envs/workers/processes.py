@@ -18,9 +18,9 @@ import cloudpickle
 
 from fulltilt.core.errors import WorkerError
 from fulltilt.envs.workers import fork_server
-from fulltilt.envs.workers.pool import Pool, Terms
-from fulltilt.envs.workers.shared_buffers import Board
-from fulltilt.envs.workers.worker import Failure, Recipe
+from fulltilt.envs.workers.pool import Pool, WorkerConfig
+from fulltilt.envs.workers.shared_buffers import SharedBuffers
+from fulltilt.envs.workers.worker import EnvFactory, Failure
 
 # Each worker has a core at most. An environment that does use JAX must leave the GPU alone.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
@@ -35,12 +35,13 @@ class _Child(NamedTuple):
     stack: IO[bytes]
 
 
-class Processes(Pool):
-    def __init__(self, recipe: Recipe, terms: Terms) -> None:
-        super().__init__(terms)
-        self._recipe, self._memory = recipe, _nameless_file()
-        self._memory.truncate(Board.size(recipe.observations, recipe.actions, terms.envs))
-        self.board = recipe.board(terms.envs, mmap.mmap(self._memory.fileno(), 0))
+class ProcessPool(Pool):
+    def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
+        super().__init__(config)
+        self._factory, self._memory = factory, _nameless_file()
+        self._memory.truncate(SharedBuffers.size(factory.spec, config.envs))
+        shared_memory = mmap.mmap(self._memory.fileno(), 0)
+        self.buffers = SharedBuffers.over(shared_memory, factory.spec, config.envs)
         self._selector, self._children = selectors.DefaultSelector(), dict[int, _Child]()
         self._requests, theirs = socket.socketpair()
         with theirs:
@@ -112,7 +113,9 @@ class Processes(Pool):
             pid = self._ask(0, [theirs.fileno(), self._memory.fileno(), stack.fileno()])
         self._children[worker] = _Child(pid, ours, stack)
         self._selector.register(ours, selectors.EVENT_READ, worker)
-        self._send(worker, cloudpickle.dumps((self._recipe, self.terms.envs, self.groups[worker])))
+        self._send(
+            worker, cloudpickle.dumps((self._factory, self.config.envs, self.groups[worker]))
+        )
         return self._children[worker]
 
     def _end(self, worker: int) -> int:

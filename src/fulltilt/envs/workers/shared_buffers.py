@@ -5,60 +5,83 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fulltilt.core.actions import ActionSpec
-from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.core.step_spec import StepSpec
 
 NO_SEED = -1
 _CACHE_LINE = 64
 
 
-class Board(NamedTuple):
-    # The learner writes these two. An episode can begin only where there is a seed for it.
-    action: np.ndarray
-    seed: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    told_reward: np.ndarray
-    told_terminated: np.ndarray
-    # What the last step led to, and what the last reset gave.
-    observation: Parts
-    fresh: Parts
+class _Column(NamedTuple):
+    """The shape and the dtype of one environment's value."""
 
-    @classmethod
-    def over(
-        cls, buffer: Any, observations: ObservationSpec, actions: ActionSpec, count: int
-    ) -> Self:
-        """Views of a buffer that is at least `size` bytes long."""
-        arrays, offset = [], 0
-        for shape, dtype in _layout(observations, actions, count):
-            arrays.append(np.ndarray(shape, dtype, buffer, offset))
-            offset += _padded(shape, dtype)
-        return cls._of(arrays)
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+def _columns(spec: StepSpec) -> dict[str, _Column]:
+    step = spec.example()
+    return {
+        # In the environment's units, unlike a stored action.
+        "action": _Column(spec.actions.shape, spec.actions.dtype),
+        "seed": _Column((), np.int64),
+        "reward": _Column((), step.reward.dtype),
+        "terminated": _Column((), step.terminated.dtype),
+        "truncated": _Column((), step.truncated.dtype),
+        "training_reward": _Column((), step.reward.dtype),
+        "training_terminated": _Column((), step.terminated.dtype),
+        **{f"step.{part.name}": _Column(part.shape, part.dtype) for part in spec.parts},
+        **{f"reset.{part.name}": _Column(part.shape, part.dtype) for part in spec.parts},
+    }
+
+
+class SharedBuffers:
+    """Named arrays, which are laid out from a `StepSpec`."""
+
+    def __init__(self, spec: StepSpec, arrays: dict[str, np.ndarray]) -> None:
+        self.spec, self.arrays = spec, arrays
+        # The learner writes these two. An episode can begin only where there is a seed for it.
+        self.action, self.seed = arrays["action"], arrays["seed"]
+        # Workers write the rest.
+        self.reward = arrays["reward"]
+        self.terminated, self.truncated = arrays["terminated"], arrays["truncated"]
+        self.training_reward = arrays["training_reward"]
+        self.training_terminated = arrays["training_terminated"]
+        # The observation and `info` that the last step led to, and those that the last reset gave.
+        self.after_step = tuple(arrays[f"step.{part.name}"] for part in spec.parts)
+        self.after_reset = tuple(arrays[f"reset.{part.name}"] for part in spec.parts)
 
     @staticmethod
-    def size(observations: ObservationSpec, actions: ActionSpec, count: int) -> int:
-        return sum(_padded(*array) for array in _layout(observations, actions, count))
-
-    @property
-    def arrays(self) -> list[np.ndarray]:
-        return [*self[:-2], *self.observation, *self.fresh]
-
-    def rows(self, group: slice) -> Self:
-        return self._of([array[group] for array in self.arrays])
+    def size(spec: StepSpec, count: int) -> int:
+        """The bytes that `count` environments need."""
+        return sum(_padded_bytes(column, count) for column in _columns(spec).values())
 
     @classmethod
-    def _of(cls, arrays: list[Any]) -> Self:
-        plain = len(cls._fields) - 2
-        middle = (plain + len(arrays)) // 2
-        return cls._make([*arrays[:plain], tuple(arrays[plain:middle]), tuple(arrays[middle:])])
+    def over(cls, memory: Any, spec: StepSpec, count: int) -> Self:
+        """Views of a block of memory that is at least `size` bytes long."""
+        arrays, offset = {}, 0
+        for name, column in _columns(spec).items():
+            arrays[name] = np.ndarray((count, *column.shape), column.dtype, memory, offset)
+            offset += _padded_bytes(column, count)
+        return cls(spec, arrays)
+
+    @classmethod
+    def private(cls, spec: StepSpec, count: int) -> Self:
+        """Buffers that no other process sees, for workers whose results travel in messages."""
+        return cls.over(np.zeros(cls.size(spec, count), np.uint8), spec, count)
+
+    def rows(self, envs: slice) -> Self:
+        """Views of some environments' rows."""
+        return type(self)(self.spec, {name: array[envs] for name, array in self.arrays.items()})
+
+    def results(self, *, with_reset: bool) -> dict[str, np.ndarray]:
+        """The arrays that workers write, with or without those of the last reset."""
+        return {
+            name: array
+            for name, array in self.arrays.items()
+            if name not in ("action", "seed") and (with_reset or not name.startswith("reset."))
+        }
 
 
-def _layout(observations: ObservationSpec, actions: ActionSpec, count: int) -> list[Any]:
-    flat = [((count,), dtype) for dtype in ("int64", "float32", bool, bool, "float32", bool)]
-    parts = [((count, *part.shape), part.dtype) for part in observations.parts]
-    return [((count, *actions.shape), actions.dtype), *flat, *parts, *parts]
-
-
-def _padded(shape: tuple[int, ...], dtype: Any) -> int:
-    return math.ceil(math.prod(shape) * np.dtype(dtype).itemsize / _CACHE_LINE) * _CACHE_LINE
+def _padded_bytes(column: _Column, count: int) -> int:
+    size = count * math.prod(column.shape) * np.dtype(column.dtype).itemsize
+    return math.ceil(size / _CACHE_LINE) * _CACHE_LINE

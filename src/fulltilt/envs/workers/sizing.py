@@ -1,4 +1,4 @@
-"""How many workers an environment is worth."""
+"""Timing an environment, and choosing the number of workers from that."""
 
 import contextlib
 import math
@@ -9,37 +9,34 @@ from typing import NamedTuple
 import numpy as np
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.envs.simulators import EnvList, Simulators
-from fulltilt.envs.workers.worker import Recipe
+from fulltilt.envs.simulators import EnvBatch
 
 _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
 # Rough costs in seconds: of waking workers, of each one's messages, and of starting them.
 _WAKING, _MESSAGES, _STARTING = 100e-6, 30e-6, 1.0
-# Workers must promise to cut the time of stepping to this share.
+# Workers must promise to cut the time of stepping to this fraction.
 _WORTHWHILE = 0.7
 # Trying every count for millions of environments would itself take seconds.
 _MOST_WORKERS = 100_000
 
 
 class StepTime(NamedTuple):
+    """The seconds of one environment's step, of the CPU time within that, and of a reset."""
+
     wall: float
-    # The part of it that keeps a core busy.
     busy: float
-    # A reset, for comparison.
     reset: float = 0.0
 
 
-def time_steps(recipe: Recipe) -> StepTime:
-    """On a copy that is then closed, so that the run's own environments are untouched."""
-    simulator = recipe.simulators(1)
-    with contextlib.ExitStack() as stack:
-        if isinstance(simulator, EnvList):
-            stack.callback(simulator.envs[0].close)
-        return time_simulators(simulator, recipe.actions)
+def time_and_close(batch: EnvBatch) -> StepTime:
+    """Times a spare copy, so that the run's own environments are untouched."""
+    with contextlib.closing(batch):
+        return time_simulators(batch, batch.spec.actions)
 
 
-def time_simulators(simulators: Simulators, actions: ActionSpec) -> StepTime:
-    space, everyone = actions.space(), dict.fromkeys(range(simulators.count), 0)
+def time_simulators(batch: EnvBatch, actions: ActionSpec) -> StepTime:
+    """Times random actions for a tenth of a second, or for a few steps if those take longer."""
+    space, everyone = actions.space(), dict.fromkeys(range(batch.count), 0)
     space.seed(0)
     walls, resets, busy, ended = list[float](), list[float](), 0.0, True
     while len(walls) < _FEWEST_STEPS or (
@@ -47,21 +44,21 @@ def time_simulators(simulators: Simulators, actions: ActionSpec) -> StepTime:
     ):
         if ended:
             started = time.perf_counter()
-            simulators.reset(everyone)
+            batch.reset(everyone)
             resets.append(time.perf_counter() - started)
         action = np.asarray([space.sample() for _ in everyone], actions.dtype)
         # Of all threads, since an emulator steps on one of its own.
         started, used = time.perf_counter(), time.process_time()
-        ended = simulators.step(action).any_ended
+        ended = batch.step(action).any_ended
         busy += time.process_time() - used
         walls.append(time.perf_counter() - started)
     wall = statistics.median(walls)
     seconds = (wall, min(wall, busy / len(walls)), min(resets))
-    return StepTime(*(x / simulators.count for x in seconds))
+    return StepTime(*(x / batch.count for x in seconds))
 
 
 def best_count(step: StepTime, envs: int, cores: int, steps: int, *, least: int = 0) -> int:
-    """The number that steps every environment soonest. 0 steps them in this process."""
+    """The number of workers that steps every environment soonest. 0 means this process."""
 
     def seconds(workers: int) -> float:
         if not workers:

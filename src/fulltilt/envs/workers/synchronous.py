@@ -5,58 +5,64 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from fulltilt.core.spaces import Parts
-from fulltilt.envs.simulators import Outcome, where_rows
+from fulltilt.envs.simulators import EnvBatch, StepResult, TrainingSignal, where_rows
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.shared_buffers import NO_SEED
 from fulltilt.envs.workers.worker import RESET, STEP
 
 
-class Lockstep:
-    """The step that a failed worker lost changes nothing and pays nothing, and is a truncation."""
+class SynchronousWorkers(EnvBatch):
+    """A pool of workers as one batch.
 
-    takes_seeds = True
-    resetting: np.ndarray | None = None
+    The step that a failed worker lost is reported as a truncation, with a reward of 0 and an
+    unchanged observation.
+    """
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self.count = pool, pool.terms.envs
-        self._latest = tuple(map(np.zeros_like, pool.board.observation))
-        # Workers that were restarted under episodes which the caller takes to be open.
-        self._broken: set[int] = set()
+        self._pool, self.count, self.spec = pool, pool.config.envs, pool.buffers.spec
+        self._latest = self.spec.empty_parts(self.count)
+        # Workers that were restarted under episodes which the caller takes to be in progress.
+        self._restarted: set[int] = set()
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:
-        board, groups = self._pool.board, self._pool.groups
-        board.seed[:] = NO_SEED
-        board.seed[list(seeds)] = list(seeds.values())
-        asked = board.seed != NO_SEED
+        buffers, groups = self._pool.buffers, self._pool.groups
+        buffers.seed[:] = NO_SEED
+        buffers.seed[list(seeds)] = list(seeds.values())
+        asked = buffers.seed != NO_SEED
         workers = [worker for worker, group in enumerate(groups) if asked[group].any()]
         while workers := self._run(RESET, workers):
-            self._broken.update(workers)
-        self._broken = {worker for worker in self._broken if not asked[groups[worker]].all()}
-        pairs = zip(board.fresh, self._latest, strict=True)
+            self._restarted.update(workers)
+        self._restarted = {worker for worker in self._restarted if not asked[groups[worker]].all()}
+        pairs = zip(buffers.after_reset, self._latest, strict=True)
         self._latest = tuple(where_rows(asked, new, old) for new, old in pairs)
         return self._latest
 
-    def step(self, actions: np.ndarray) -> Outcome:
-        board, groups = self._pool.board, self._pool.groups
-        board.action[:], board.seed[:] = actions, NO_SEED
-        sound = [worker for worker in range(len(groups)) if worker not in self._broken]
-        self._broken.update(self._run(STEP, sound))
-        for worker in self._broken:
-            lost = board.rows(groups[worker])
-            lost.reward[:] = lost.told_reward[:] = lost.terminated[:] = lost.told_terminated[:] = 0
-            lost.truncated[:] = True
-            for stored, part in zip(lost.observation, self._latest, strict=True):
-                stored[:] = part[groups[worker]]
-        self._latest = tuple(part.copy() for part in board.observation)
-        terminated, truncated = board.terminated.copy(), board.truncated.copy()
-        told, ended = (
-            (board.told_reward.copy(), board.told_terminated.copy()),
-            terminated | truncated,
+    def step(self, actions: np.ndarray) -> StepResult:
+        buffers, groups = self._pool.buffers, self._pool.groups
+        buffers.action[:], buffers.seed[:] = actions, NO_SEED
+        healthy = [worker for worker in range(len(groups)) if worker not in self._restarted]
+        self._restarted.update(self._run(STEP, healthy))
+        for worker in self._restarted:
+            self._truncate(groups[worker])
+        self._latest = tuple(part.copy() for part in buffers.after_step)
+        terminated, truncated = buffers.terminated.copy(), buffers.truncated.copy()
+        training = TrainingSignal(
+            buffers.training_reward.copy(), buffers.training_terminated.copy()
         )
-        return Outcome(self._latest, board.reward.copy(), terminated, truncated, ended.any(), told)
+        any_ended = (terminated | truncated).any()
+        reward = buffers.reward.copy()
+        return StepResult(self._latest, reward, terminated, truncated, any_ended, training)
+
+    def _truncate(self, envs: slice) -> None:
+        lost = self._pool.buffers.rows(envs)
+        lost.reward[:] = lost.training_reward[:] = 0
+        lost.terminated[:] = lost.training_terminated[:] = False
+        lost.truncated[:] = True
+        for stored, part in zip(lost.after_step, self._latest, strict=True):
+            stored[:] = part[envs]
 
     def _run(self, command: bytes, workers: Iterable[int]) -> list[int]:
-        """Gives the workers that failed."""
+        """Sends a command, waits for every answer, and returns the workers that failed."""
         waiting, failures = set(workers), []
         for worker in waiting:
             self._pool.send(worker, command)

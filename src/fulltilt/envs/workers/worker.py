@@ -1,46 +1,35 @@
 """What a worker does, wherever it runs: it makes environments, resets them and steps them."""
 
 import traceback
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
-from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ObservationSpec
-from fulltilt.envs.adapters import atari
-from fulltilt.envs.simulators import EnvList, Simulators
-from fulltilt.envs.workers.shared_buffers import NO_SEED, Board
-from fulltilt.system import memory
+from fulltilt.core.step_spec import StepSpec
+from fulltilt.envs.adapters.base import MakeBatch
+from fulltilt.envs.simulators import EnvBatch
+from fulltilt.envs.workers.shared_buffers import NO_SEED, SharedBuffers
 
 # RESET starts an episode wherever there is a seed. STEP steps, and does so where an episode ended.
 RESET, STEP = b"r", b"s"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvFactory:
     """All that another process needs to make copies of an environment."""
 
-    make: Callable[[], gym.Env] | atari.Game
-    observations: ObservationSpec
-    actions: ActionSpec
+    make: MakeBatch
+    spec: StepSpec
 
-    def simulators(self, count: int) -> Simulators:
-        if isinstance(self.make, atari.Game):
-            return atari.Emulators(self.make, count, num_threads=1)
-        return EnvList(memory.copies(self.make, count), self.observations)
-
-    def board(self, count: int, buffer: object = None) -> Board:
-        layout = (self.observations, self.actions, count)
-        return Board.over(
-            np.zeros(Board.size(*layout), "uint8") if buffer is None else buffer, *layout
-        )
+    def open_batch(self, count: int) -> EnvBatch:
+        return self.make(count, self.spec)
 
 
 class Failure(NamedTuple):
+    """Why a worker did not carry out a command."""
+
     # What the worker did, as the rest of a sentence, and its traceback if there is one.
     what: str
     details: str = ""
@@ -55,39 +44,45 @@ class Failure(NamedTuple):
 
 
 class Worker:
-    def __init__(self, recipe: Recipe, board: Board) -> None:
-        self.recipe, self.board = recipe, board
-        self._simulators: Simulators | None = None
+    """Carries out commands on its own copies, with its rows of the buffers for input and output."""
+
+    def __init__(self, factory: EnvFactory, buffers: SharedBuffers) -> None:
+        self.factory, self.buffers = factory, buffers
+        self._batch: EnvBatch | None = None
 
     def execute(self, command: bytes) -> Failure | None:
-        """After a failure the environments are made anew."""
-        board = self.board
+        """Runs RESET or STEP. After a failure, the next command makes the environments anew."""
+        buffers = self.buffers
         try:
-            self._simulators = self._simulators or self.recipe.simulators(len(board.seed))
-            if command == RESET or self._step(self._simulators):
-                due = board.seed != NO_SEED
-                due &= (board.terminated | board.truncated) if command == STEP else True
-                self._reset(self._simulators, np.flatnonzero(due))
+            self._batch = batch = self._batch or self.factory.open_batch(len(buffers.seed))
+            if command == RESET:
+                self._reset(batch, buffers.seed != NO_SEED)
+            elif self._step(batch):
+                ended = buffers.terminated | buffers.truncated
+                self._reset(batch, ended & (buffers.seed != NO_SEED))
         except (Exception, SystemExit) as error:
-            self._simulators = None
+            self._batch = None
             return Failure.of(error)
         return None
 
     def close(self) -> None:
-        if isinstance(self._simulators, EnvList):
-            for env in self._simulators.envs:
-                env.close()
+        if self._batch:
+            self._batch.close()
 
-    def _step(self, simulators: Simulators) -> bool:
-        board, outcome = self.board, simulators.step(self.board.action)
-        for stored, part in zip(board.observation, outcome.observation, strict=True):
+    def _step(self, batch: EnvBatch) -> bool:
+        """Returns whether any episode ended."""
+        buffers, result = self.buffers, batch.step(self.buffers.action)
+        for stored, part in zip(buffers.after_step, result.observation, strict=True):
             stored[:] = part
-        board.reward[:], board.terminated[:], board.truncated[:] = outcome[1:4]
-        board.told_reward[:], board.told_terminated[:] = outcome.told or outcome[1:3]
-        return outcome.any_ended
+        buffers.reward[:] = result.reward
+        buffers.terminated[:], buffers.truncated[:] = result.terminated, result.truncated
+        training = result.training or result
+        buffers.training_reward[:] = training.reward
+        buffers.training_terminated[:] = training.terminated
+        return result.any_ended
 
-    def _reset(self, simulators: Simulators, envs: np.ndarray) -> None:
-        if len(envs):
-            seeds = dict(zip(envs.tolist(), self.board.seed[envs].tolist(), strict=True))
-            for stored, part in zip(self.board.fresh, simulators.reset(seeds), strict=True):
+    def _reset(self, batch: EnvBatch, mask: np.ndarray) -> None:
+        if len(envs := np.flatnonzero(mask)):
+            seeds = dict(zip(envs.tolist(), self.buffers.seed[envs].tolist(), strict=True))
+            for stored, part in zip(self.buffers.after_reset, batch.reset(seeds), strict=True):
                 stored[envs] = part[envs]

@@ -1,6 +1,5 @@
-"""How many workers a run has, and starting them."""
+"""Choosing the number of workers, and starting them."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 
@@ -10,10 +9,10 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.plan import Plan
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
-from fulltilt.envs.workers.cluster import Cluster
-from fulltilt.envs.workers.pool import Pool, Terms
-from fulltilt.envs.workers.processes import Processes
-from fulltilt.envs.workers.worker import Recipe
+from fulltilt.envs.workers.cluster import RayPool
+from fulltilt.envs.workers.pool import Pool, WorkerConfig
+from fulltilt.envs.workers.processes import ProcessPool
+from fulltilt.envs.workers.worker import EnvFactory
 from fulltilt.runs.options import Options
 from fulltilt.training.setup.sources import Source
 
@@ -21,29 +20,31 @@ Note = Callable[[str], None]
 
 
 def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, note: Note) -> int:
-    """`cores` are those that workers can have: this machine's, or the cluster's."""
+    """The number of workers: the one asked for, or else one from a timing of the environment.
+
+    An I/O-bound environment gets many workers, a CPU-bound one gets one per core, and a very fast
+    one runs in the main process. `cores` are this machine's, or the cluster's.
+    """
     if options.cluster and options.workers == 0:
         raise InputError("A cluster is where workers run, and workers is 0. Leave one of them out.")
     if options.workers or options.cluster:
-        recipe = _recipe(source, options)
+        factory = _factory(source, options)
         if options.workers is None:
-            step = sizing.time_steps(recipe)
+            step = sizing.time_and_close(factory.open_batch(1))
             return sizing.best_count(step, plan.num_envs, max(cores, 1), steps, least=1)
         if options.workers > plan.num_envs:
             note(f"num_envs is {plan.num_envs}, so that is the most workers. Raise it to use more.")
         return min(options.workers, plan.num_envs)
     if options.workers == 0 or plan.num_envs == 1 or not isinstance(source, Environment):
         return 0
-    # In lockstep, ale-py's own threads already do what workers would.
-    if source.compiled(options.twin) or (source.game and not plan.unrolls):
+    # A natively batched simulator already does what synchronous workers would.
+    if source.compiled(options.twin) or (source.adapter.natively_batched and not plan.unrolls):
         return 0
     try:
-        recipe = _recipe(source, options)
+        _factory(source, options)
     except InputError:
         return 0
-    # The copy that is timed opens beside the first, which some environments do not allow.
-    timed = recipe if source.game else dataclasses.replace(recipe, make=source.another_copy)
-    step = sizing.time_steps(timed)
+    step = sizing.time_and_close(source.adapter.open_spare(source.step_spec))
     if workers := sizing.best_count(step, plan.num_envs, cores, steps):
         note(
             f"A step takes {1000 * step.wall:.2g} ms, so workers is {workers} (--workers 0: none)."
@@ -52,24 +53,34 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
 
 
 def start(source: Environment, envs: int, options: Options, warn: Note) -> Pool:
-    terms = Terms(envs, options.workers or 1, options.worker_timeout, options.worker_restarts, warn)
-    return (Cluster if options.cluster else Processes)(_recipe(source, options), terms)
+    """A pool of workers for `envs` copies, on this machine or on the cluster."""
+    config = WorkerConfig(
+        envs=envs,
+        workers=options.workers or 1,
+        timeout=options.worker_timeout,
+        restarts=options.worker_restarts,
+        warn=warn,
+    )
+    kind = RayPool if options.cluster else ProcessPool
+    return kind(_factory(source, options), config)
 
 
-def _recipe(source: Source, options: Options) -> Recipe:
+def _factory(source: Source, options: Options) -> EnvFactory:
     if os.name != "posix" and not options.cluster:
         raise InputError("Workers need Linux or macOS. Use --cluster local, or --workers 0.")
-    recipe = source.recipe() if isinstance(source, Environment) else None
-    if recipe is None:
+    factory = source.worker_factory() if isinstance(source, Environment) else None
+    if factory is None:
         raise InputError(
             "Workers make environments of their own, so the source must be an id, or a function "
-            "that makes one Gymnasium environment. Give it so, or leave workers and cluster out."
+            "that makes one Gymnasium environment, or an adapter with no fixed num_envs. Give it "
+            "so, or leave workers and cluster out."
         )
     try:
-        cloudpickle.dumps(recipe)
+        cloudpickle.dumps(factory)
     except Exception as error:
         raise InputError(
-            f"The function that makes the environment cannot be sent to a worker ({error}). Let it "
-            "open its files, locks and connections itself, or set workers to 0."
+            f"The function or adapter that makes the environment cannot be sent to a worker "
+            f"({error}). Let it open its files, locks and connections only when it makes a copy, "
+            "or set workers to 0."
         ) from error
-    return recipe
+    return factory

@@ -9,10 +9,10 @@ from fulltilt.engine.collectors.synchronous import SynchronousCollector
 from fulltilt.engine.distributed.inference_server import InferenceServer
 from fulltilt.engine.program import Program
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.episodes import Episodes
-from fulltilt.envs.workers.asynchronous import FreeRunning
+from fulltilt.envs.episodes import EpisodeTracker
+from fulltilt.envs.workers.asynchronous import AsynchronousWorkers
 from fulltilt.envs.workers.pool import Pool
-from fulltilt.envs.workers.synchronous import Lockstep
+from fulltilt.envs.workers.synchronous import SynchronousWorkers
 from fulltilt.profiling.clock import Clock
 
 
@@ -32,15 +32,15 @@ def on_host(
     inference_device: Any,
 ) -> Callable[[int, int], Collector]:
     """Opens the environments. The result makes their collector, as `HostLoop` expects."""
+    plan = program.schedule.plan
     with clock.phase("environment"):
-        simulators = Lockstep(pool) if pool else source.simulators(program.schedule.plan.num_envs)
+        batch = SynchronousWorkers(pool) if pool else source.open_batch(plan.num_envs)
 
     def collector(round_length: int, in_flight: int) -> Collector:
-        spaces = (program.task.observations, program.task.actions)
         if pool and program.schedule.actors:
-            actors = FreeRunning(source.name, pool, *spaces, seed)
+            actors = AsynchronousWorkers(source.name, pool, seed, raw_rewards=plan.raw_rewards)
             return InferenceServer(program, actors, clock, inference_device or acting_device)
-        episodes = Episodes(source.name, simulators, *spaces, seed)
+        episodes = EpisodeTracker(source.name, batch, seed, raw_rewards=plan.raw_rewards)
         return SynchronousCollector(
             program, episodes, clock, round_length, in_flight, acting_device
         )

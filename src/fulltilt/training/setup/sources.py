@@ -19,6 +19,7 @@ from fulltilt.envs import registry
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
+from fulltilt.evaluation.evaluator import info_for_evaluation
 from fulltilt.runs.config import Origin
 
 Source = Dataset | Environment
@@ -67,9 +68,10 @@ def planning_for(algo: Algorithm, source: Source) -> Planning | None:
 
 def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
     """Tells environments which `info` keys to report. It comes before any copy of them is made."""
+    declared = step_spec(algo, task).info
     for source in sources:
-        if isinstance(source, Environment):
-            source.info = step_spec(algo, task).info
+        if isinstance(source, Environment) and source.info != declared:
+            source.info, source.evaluation_info = declared, info_for_evaluation(algo, task)
 
 
 def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
@@ -101,9 +103,9 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
         )
     algo = algo.for_episodes_of(source.time_limit)
     plan = algo.plan()
-    if source.game and algo.presets and algo == type(algo)():
-        presets = "atari" if "atari" in algo.presets else ", ".join(algo.presets)
-        note(f"{name}'s defaults suit small tasks. For Atari, use --preset ({presets}).")
+    if (preset := source.adapter.preset) and algo.presets and algo == type(algo)():
+        presets = preset if preset in algo.presets else ", ".join(algo.presets)
+        note(f"{name}'s defaults suit small tasks. For {source.name}, use --preset ({presets}).")
     if source.count not in (None, plan.num_envs):
         if plan.num_envs != getattr(type(algo), "num_envs", None):
             raise InputError(

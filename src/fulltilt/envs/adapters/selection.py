@@ -1,0 +1,69 @@
+"""Choosing the adapter for whatever the user gave as an environment."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from fulltilt.core.errors import InputError
+from fulltilt.envs import registry
+from fulltilt.envs.adapters import atari
+from fulltilt.envs.adapters.base import Adapter
+from fulltilt.envs.adapters.compiled import JaxAdapter
+from fulltilt.envs.adapters.gymnasium_env import GymnasiumAdapter
+from fulltilt.envs.adapters.vector import VectorAdapter
+from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+
+# For each kind of object: from it, the function that made it and its id, to its adapter.
+_ADAPTERS: dict[type, Callable[[Any, Callable[[], Any] | None, str | None], Adapter]] = {
+    Adapter: lambda adapter, *_: adapter,
+    gym.Env: GymnasiumAdapter,
+    VectorEnv: VectorAdapter,
+    JaxEnv: lambda env, *_: JaxAdapter(env),
+    BatchedJaxEnv: lambda env, *_: JaxAdapter(env),
+}
+
+
+def adapter_for(source: Any, rules: atari.Rules | None = None, *, render: bool = False) -> Adapter:
+    """The adapter of an id, an environment, or a function that makes one.
+
+    Args:
+        source: What the user gave.
+        rules: The settings for an id that names an Atari game.
+        render: Whether an id is made so that it can draw frames.
+    """
+    env_id, make = None, None
+    if isinstance(source, str):
+        if atari.names_a_game(source):
+            return atari.Game(source, rules or atari.Rules())
+        env_id = source
+        make = functools.partial(registry.make_rendering if render else registry.make, source)
+    elif callable(source) and not isinstance(source, tuple(_ADAPTERS)):
+        make = source
+    env = make() if make else source
+    for kind, adapt in _ADAPTERS.items():
+        if isinstance(env, kind):
+            return adapt(env, make, env_id)
+    raise InputError(f"A {type(env).__name__} is not an environment. {_remedy(env)}")
+
+
+def _remedy(given: Any) -> str:
+    if hasattr(given, "num_envs"):
+        return (
+            "For a vector environment of another library, give the function that makes one copy, "
+            "and set num_envs. Or connect it with a fulltilt.BatchedEnvAdapter."
+        )
+    if hasattr(given, "possible_agents"):
+        return "Environments with several agents are not supported. Wrap it as a gymnasium.Env."
+    if hasattr(given, "reset") and hasattr(given, "step"):
+        return (
+            "Derive its class from gymnasium.Env, with reset returning (observation, info) and "
+            "step returning (observation, reward, terminated, truncated, info). Or connect it "
+            "with a fulltilt.EnvAdapter."
+        )
+    return (
+        "Give an id such as 'CartPole-v1', a Gymnasium environment, a JaxEnv, an EnvAdapter, or a "
+        "function that makes one."
+    )
