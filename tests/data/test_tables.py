@@ -88,6 +88,11 @@ SAVED = {
     "tabs": as_csv(ROWS, delimiter="\t"),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "colour codes": as_csv(changed("episode", "\x1b[32m{}\x1b[0m".format)),
+    "ragged rows": CLEAN.replace("0\n", "0,\n").replace("\nb", "\n# next\nb", 1),
+    "aligned with spaces": as_csv(ROWS, delimiter=" ").replace(" 1", "   1"),
     "Windows": as_csv(changed("episode", "é{}".format), lineterminator="\r\n").encode("cp1252"),
     "odd spaces": as_csv(changed("episode", "u {}".format)).replace("u a", "u\xa0a", 1),
     "old Mac": as_csv(ROWS, lineterminator="\r"),
@@ -126,12 +131,21 @@ def test_every_ordinary_way_of_saving_gives_the_same_dataset(way):
     assert_as_written(load(SAVED[way]))
 
 
-@given(st.integers(60, 200))
-def test_where_slabs_end_does_not_matter(size):
+@given(st.integers(1, 200))
+def test_where_chunks_end_does_not_matter(size):
     content = as_csv(changed("episode", 'line\n"{}"'.format))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_SLAB_BYTES", size)
+        patch.setattr(text, "_CHUNK_CHARACTERS", size)
         assert_as_written(load(content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("head_bytes", [*range(150, 175), 1000])
+def test_accents_survive_wherever_the_head_of_the_file_ends(encoding, head_bytes, monkeypatch):
+    monkeypatch.setattr(text, "_HEAD_BYTES", head_bytes)
+    rows = [[i, ["arrêt", "Höhe", "5 €"][i % 3], 1] for i in range(30)]
+    data = load(as_csv(rows, ["obs_0", "action", "reward"]).encode(encoding))
+    assert data.action_spec.labels == (("5 €", "arrêt", "Höhe"),)
 
 
 def test_shards_are_read_by_number_and_an_episode_may_span_them():

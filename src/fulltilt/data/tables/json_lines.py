@@ -38,18 +38,18 @@ class JsonTable:
                 yield Batch(records.columns(objects, names), places.__getitem__)
 
     def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        slabs = self._text.slabs(limits.JSON_LINE_BYTES, None)
+        chunks = map(str.encode, self._text.chunks(limits.JSON_LINE_BYTES))
         if re.match(r"\s*(\[|\{\s*[\r\n])", self._text.head):
             whole = bytearray()
-            for slab in slabs:
-                whole += slab
+            for chunk in chunks:
+                whole += chunk
                 remedy = "Write one object on each line."
                 limits.require(len(whole), limits.JSON_LINE_BYTES, "bytes in one value", remedy)
             value = _parsed(bytes(whole), 1)
             items = enumerate(value if isinstance(value, list) else [value], 1)
             found = ((f"item {number}", item) for number, item in items)
         else:
-            lines = enumerate((line for slab in slabs for line in bytes(slab).splitlines()), 1)
+            lines = enumerate((line for chunk in chunks for line in chunk.splitlines()), 1)
             found = ((f"row {n}", _parsed(line, n)) for n, line in lines if line.strip())
         for place, record in found:
             if not isinstance(record, dict):
@@ -63,7 +63,7 @@ def _parsed(data: bytes, first_line: int) -> Any:
         opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))
         limits.require_shallow(int(np.cumsum(2 * opens - 1).max(initial=0)))
     try:
-        return json.loads(data.decode(errors="replace"))
+        return json.loads(data.decode())
     except ValueError as error:
         line, column = getattr(error, "lineno", 1), getattr(error, "colno", 1)
         raise InputError(

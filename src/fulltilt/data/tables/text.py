@@ -1,28 +1,33 @@
-"""A text file, perhaps compressed, as slabs of UTF-8 that end where a row does."""
+"""A text file, perhaps compressed, read in chunks that end where a row does."""
 
-import codecs
-import json
+import io
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import chardet
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import limits
 
-_HEAD_BYTES, _SLAB_BYTES = 2_000_000, 8_000_000
+_HEAD_BYTES, _CHUNK_CHARACTERS = 2_000_000, 8_000_000
+# A table has too few words to tell other code pages from the one of Western spreadsheets.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+)
 
 
 class Text:
+    """The text that `opener` gives as bytes. `head` is its start, or all of it if `is_short`."""
+
     def __init__(self, opener: Callable[[], Any], stored_bytes: int) -> None:
         self._open = opener
-        self._most_bytes = max(limits.EXPANSION * stored_bytes, limits.EXPANSION_FLOOR)
+        self._max_bytes = max(limits.EXPANSION * stored_bytes, limits.EXPANSION_FLOOR)
         with opener() as file:
             raw = file.read(_HEAD_BYTES)
-        self.is_short, self._encoding = len(raw) < _HEAD_BYTES, str(json.detect_encoding(raw))
-        try:
-            self.head = codecs.getincrementaldecoder(self._encoding)().decode(raw)
-        except UnicodeDecodeError:
-            # What spreadsheets on Windows write unless told otherwise.
-            self._encoding, self.head = "cp1252", raw.decode("cp1252", "replace")
+        detected = chardet.detect(raw, max_bytes=_HEAD_BYTES, include_encodings=_ENCODINGS)
+        self._encoding = detected["encoding"] or "utf-8"
+        self.head, self.is_short = raw.decode(self._encoding, "replace"), len(raw) < _HEAD_BYTES
         if not self.head.strip():
             raise InputError("the file is empty. Save or download it again.")
         if "\0" in self.head[:4096] or raw.startswith((b"\x80", b"\x93NUMPY")):
@@ -31,39 +36,21 @@ class Text:
                 "as CSV, Parquet or .npz, or give its arrays to Dataset.from_arrays."
             )
 
-    def slabs(self, longest_row: int, quote: bytes | None) -> Iterator[memoryview]:
-        """A line break between two of `quote` is inside a cell."""
-        decoder = codecs.getincrementaldecoder(self._encoding)("replace")
-        rest, total = bytearray(), 0
-        with self._open() as file:
-            while True:
-                # Read straight to the place behind what was left over, which saves a copy.
-                slab = bytearray(len(rest) + max(_SLAB_BYTES, len(rest)))
-                slab[: len(rest)] = rest
-                if not (size := file.readinto(memoryview(slab)[len(rest) :])):
-                    break
-                del slab[len(rest) + size :]
-                total += size
-                limits.require(total, self._most_bytes, "bytes once unpacked", "Unpack it first.")
-                if self._encoding != "utf-8":
-                    slab[len(rest) :] = decoder.decode(slab[len(rest) :]).encode()
-                end = _last_row_end(slab, quote)
-                rest = slab[end:]
-                limits.require(len(rest), longest_row, "bytes in one row", "Write shorter rows.")
-                if end:
-                    yield memoryview(slab)[:end]
-        if rest:
-            yield memoryview(rest)
-
-
-def _last_row_end(slab: bytearray, quote: bytes | None) -> int:
-    newline = b"\n" if b"\n" in slab else b"\r"
-    last = end = slab.rfind(newline) + 1
-    if quote and quote in slab:
-        inside = slab.count(quote, 0, end) % 2
-        while inside and end and last - end < _SLAB_BYTES // 8:
-            before = slab.rfind(newline, 0, end - 1) + 1
-            inside, end = (inside + slab.count(quote, before, end)) % 2, before
-        # A quote that never closes is part of some cell's text, as in 5" pipe.
-        return last if inside else end
-    return end
+    def chunks(self, max_row: int, *, start: int = 0, quoted: bool = False) -> Iterator[str]:
+        """Whole rows from character `start` on. If `quoted`, an open quote continues a row."""
+        with io.TextIOWrapper(self._open(), self._encoding, "replace", newline="") as file:
+            file.read(start)
+            while chunk := file.read(_CHUNK_CHARACTERS):
+                in_quotes = quoted and '"' in chunk and chunk.count('"') % 2 == 1
+                lines, added = [chunk], 0
+                # A quote that never closes, as in 5" pipe, is given up on after `max_row`.
+                while added < max_row and (line := file.readline(max_row + 1)):
+                    limits.require(len(line), max_row, "bytes in one row", "Write shorter rows.")
+                    lines.append(line)
+                    added += len(line)
+                    in_quotes ^= quoted and line.count('"') % 2 == 1
+                    if not in_quotes:
+                        break
+                unpacked = file.buffer.tell()
+                limits.require(unpacked, self._max_bytes, "bytes once unpacked", "Unpack it first.")
+                yield "".join(lines)
