@@ -1,6 +1,7 @@
 """Arrays that may be larger than memory. Those live in a temporary file, which the system maps."""
 
 import math
+import mmap
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,12 +18,11 @@ _PIECE_VALUES = 1_000_000
 _SHARE_OF_MEMORY = 1 / 4
 
 
-def on_disk(array: Any) -> bool:
+def on_disk(array: object) -> bool:
+    """Whether an array, or the one that it is a view of, is a mapped file."""
     while isinstance(array, np.ndarray):
-        if isinstance(array, np.memmap) and array._mmap is not None:  # type: ignore[attr-defined]
-            return True
         array = array.base
-    return False
+    return isinstance(array, mmap.mmap)
 
 
 def fits_in_memory(size: int) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
+import platformdirs
 
 from fulltilt.system import fallbacks
 
@@ -27,8 +28,7 @@ def private_cache() -> Path | None:
     Whoever can write to it can run code in this process, so it must be the user's alone.
     """
     try:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        home = base.absolute() / "fulltilt"
+        home = platformdirs.user_cache_path("fulltilt", appauthor=False).absolute()
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = home.stat()
     except (OSError, RuntimeError) as error:

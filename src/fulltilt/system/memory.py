@@ -1,16 +1,17 @@
 """How much memory there is, so that work which cannot fit is refused before it starts."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from fulltilt.core.context import Scope, holding
 from fulltilt.core.errors import InputError
+from fulltilt.system import processor
 
 Made = TypeVar("Made")
 
@@ -21,36 +22,47 @@ _MEASURABLE_BYTES = 20_000_000
 # What a Gymnasium environment adds at its first reset, such as its random generator.
 _RESET_BYTES = 3_000
 
-_share = sys.maxsize
+_max_bytes = sys.maxsize
 _remedy = ContextVar("remedy", default="Use a smaller network or a smaller batch.")
 
 
 def limit(size: int) -> None:
-    """For a process that is one of several, which would each count on all that is free."""
-    global _share
-    _share = size
+    """Caps `available_bytes()`, so that parallel runs do not each count on all that is free."""
+    global _max_bytes
+    _max_bytes = size
 
 
 def available_bytes() -> int:
     """What this process can still take, within the limits of its container and of `ulimit -v`."""
-    available = min(psutil.virtual_memory().available, _share)
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            left = int(Path(path).read_text()) - psutil.Process().memory_info().rss
-            available = min(available, max(left, 0))
+    available, process = min(psutil.virtual_memory().available, _max_bytes), psutil.Process()
+    used = process.memory_info()
+    available = min(available, _container_limit() - used.rss)
     if sys.platform == "linux":
-        process = psutil.Process()
-        if (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            available = min(available, max(most - process.memory_info().vms, 0))
-    return available
+        address_space = process.rlimit(psutil.RLIMIT_AS)[0]
+        if address_space != psutil.RLIM_INFINITY:
+            available = min(available, address_space - used.vms)
+    return max(available, 0)
+
+
+@functools.cache
+def _container_limit() -> int:
+    limits = [sys.maxsize]
+    for folder in processor.control_groups("memory"):
+        # Versions 2 and 1 of cgroups. The first writes no limit as "max".
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
 
 
 def require(needed: int, available: int, what: str, remedy: str) -> None:
+    """Raises an InputError that names `what` and the remedy, if it needs more than is available."""
     if needed > available:
-        shared = " The runs of a group share the memory, so a lower at_once helps too."
+        if available == _max_bytes:
+            remedy += " The runs of a group share the memory, so a lower at_once helps too."
         raise InputError(
             f"{what} needs {readable(needed)} of memory, and {readable(available)} is available. "
-            f"{remedy}{shared * (available == _share)}"
+            f"{remedy}"
         )
 
 
@@ -60,6 +72,7 @@ def advising(remedy: str) -> Scope:
 
 
 def advice() -> str:
+    """The remedy that `advising` has set."""
     return _remedy.get()
 
 
@@ -86,6 +99,7 @@ def copies(make: Callable[[], Made], count: int) -> list[Made]:
 
 
 def readable(size: float) -> str:
+    """A number of bytes as text, such as "1.5 GB"."""
     if size >= 1e18:
         return "over a million TB"
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):

@@ -1,4 +1,4 @@
-"""The cores that this process may use."""
+"""The cores that this process may use, and the control groups that limit it."""
 
 import contextlib
 import math
@@ -6,36 +6,43 @@ import os
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_share = math.inf
+_max_cores = math.inf
 
 
 def limit(count: float) -> None:
-    """For a process that is one of several."""
-    global _share
-    _share = count
+    """Caps `cores()`, for a process that shares the machine with other runs."""
+    global _max_cores
+    _max_cores = count
 
 
 def allowed() -> list[int]:
+    """The numbers of the cores in this process's CPU affinity."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
-    """Threads beyond a container's quota would only be throttled."""
-    return math.ceil(min(len(allowed()), quota(), _share))
+    """The number of usable cores. Threads beyond a container's quota would only be throttled."""
+    return math.ceil(min(len(allowed()), quota(), _max_cores))
 
 
 def quota() -> float:
-    """In cores: the tightest limit of this process's control group and of those above it."""
-    limits = [math.inf]
+    """The CPU limit of this process's container, in cores. It is infinite if there is none."""
+    return min(map(_cpu_limit, control_groups("cpu")), default=math.inf)
+
+
+def control_groups(controller: str) -> list[Path]:
+    """The folders of this process's cgroup and of those above it, whose limits all apply."""
+    folders = []
     with contextlib.suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            # Version 2 has one hierarchy, with no name, for all controllers.
+            if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                limits += [_limit(_CGROUPS / controllers / x) for x in (group, *group.parents)]
-    return min(limits)
+                folders += [_CGROUPS / controllers / x for x in (group, *group.parents)]
+    return folders
 
 
 def description() -> str:
@@ -46,10 +53,10 @@ def description() -> str:
     return ""
 
 
-def _limit(folder: Path) -> float:
+def _cpu_limit(folder: Path) -> float:
     # Versions 2 and 1. They write no limit as "max" and as -1.
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
-            share, period = map(int, " ".join((folder / x).read_text() for x in names).split())
-            return share / period if share > 0 else math.inf
+            allowance, period = map(int, " ".join((folder / x).read_text() for x in names).split())
+            return allowance / period if allowance > 0 else math.inf
     return math.inf
