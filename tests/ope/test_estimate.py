@@ -1,10 +1,15 @@
+import dataclasses
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from info_toys import InfoAuditor, TreeAuditor
+from plain_envs import NestedReporter, Reporter
 from toys import box, small, train
 
 import fulltilt as ft
+from fulltilt.ope.logged_steps import LoggedSteps
 
 pytestmark = pytest.mark.learns
 
@@ -77,3 +82,22 @@ def test_a_log_that_never_does_what_the_policy_does_cannot_support_an_answer():
     assert report.effective_sample_size == 0
     assert "per_decision_is" not in report.estimates
     assert report.warnings[0].startswith("The data cannot support an answer: 100%")
+
+
+@pytest.mark.parametrize(
+    ("algo", "env"), [(InfoAuditor(), Reporter), (TreeAuditor(history=2), NestedReporter)]
+)
+def test_a_policy_that_reads_info_is_given_that_of_each_step_and_of_the_next(algo, env):
+    """It acts with info["turn"], which is its time modulo 2, and earns that in each of 5 steps."""
+    run = train(algo, env, 16)
+    data = ft.collect(run, env, steps=100, out="log")
+    arrays = LoggedSteps(run.policy, data, sample=False, epsilon=0).columns
+    assert arrays.policy_output.argmax(1).tolist() == [0, 1, 0, 1, 0] * 20
+    assert arrays.next_policy_output.argmax(1).tolist() == [1, 0, 1, 0, 1] * 20
+    report = ft.estimate(run, data, gamma=1, steps=10, hidden=(4,))
+    assert report.estimates["per_decision_is"].value == pytest.approx(2)
+
+    with pytest.raises(ft.InputError, match=r"reads info\['turn'\], and the dataset has no info"):
+        ft.estimate(run, dataclasses.replace(data, infos={}, next_infos={}))
+    with pytest.raises(ft.InputError, match="Leave sample out"):
+        ft.estimate(run, data, sample=True)

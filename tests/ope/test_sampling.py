@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fulltilt.ope.api import _interval
-from fulltilt.ope.importance_sampling import Model, Weighted
+from fulltilt.ope.importance_sampling import ImportanceSampling, ValuePredictions
 
 # Three episodes. Each step is (ratio, reward, Q, V).
 STEPS = [(2, 1, 1.5, 1), (0.5, 2, 2, 1), (0.5, 0, 1, 1), (2, 4, 3, 2), (1.5, 3, 2, 1)]
@@ -11,22 +11,26 @@ ENDED, ZERO = np.array([0, 1, 0, 1, 1], bool), np.zeros(5)
 
 
 def test_a_case_worked_by_hand():
-    weighted = Weighted(np.log(RATIOS), REWARDS, ENDED, 0.5)
+    weighted = ImportanceSampling(np.log(RATIOS), REWARDS, ENDED, 0.5)
     assert weighted.per_decision(0).value == pytest.approx((3 + 2 + 4.5) / 3)
     assert weighted.self_normalised(0).value == pytest.approx(6.5 / 4 + 0.5 * 6 / 3.5)
-    assert weighted.doubly_robust(Model(Q, V, ZERO), 0).value == pytest.approx((1 + 1.5 + 2.5) / 3)
-    assert weighted.doubly_robust(Model(ZERO, ZERO, ZERO), 0).value == pytest.approx(19 / 6)
+    assert weighted.doubly_robust(ValuePredictions(Q, V, ZERO), 0).value == pytest.approx(
+        (1 + 1.5 + 2.5) / 3
+    )
+    assert weighted.doubly_robust(ValuePredictions(ZERO, ZERO, ZERO), 0).value == pytest.approx(
+        19 / 6
+    )
     assert weighted.effective_episodes == pytest.approx(3.5**2 / 4.25)
 
 
 def test_the_logging_policy_gets_the_logged_return():
-    weighted = Weighted(ZERO, REWARDS, ENDED, 0.5)
+    weighted = ImportanceSampling(ZERO, REWARDS, ENDED, 0.5)
     found = [weighted.per_decision(0).value, weighted.self_normalised(0).value]
     assert (*found, weighted.effective_episodes) == pytest.approx((7 / 3, 7 / 3, 3))
 
 
 def test_an_impossible_action_zeroes_its_own_episode_only():
-    weighted = Weighted(np.array([-np.inf, 0, 0, 0, 0]), REWARDS, ENDED, 0.5)
+    weighted = ImportanceSampling(np.array([-np.inf, 0, 0, 0, 0]), REWARDS, ENDED, 0.5)
     assert weighted.last_weights.tolist() == [0, 1, 1]
 
 
@@ -42,8 +46,10 @@ def test_intervals_hold_the_truth_in_90_of_100_logs():
         real = np.cumsum(~actions, axis=1) - ~actions == 0
         ended, actions = (~actions | (np.arange(3) == 2))[real], actions[real]
         ratios = np.where(actions, chance / logged_chance, (1 - chance) / (1 - logged_chance))
-        weighted = Weighted(np.log(ratios), actions + rng.normal(size=len(actions)), ended, gamma)
-        wrong_model = Model(2.0 * actions, np.full(len(actions), 2 * chance), 0 * ratios)
+        weighted = ImportanceSampling(
+            np.log(ratios), actions + rng.normal(size=len(actions)), ended, gamma
+        )
+        wrong_model = ValuePredictions(2.0 * actions, np.full(len(actions), 2 * chance), 0 * ratios)
         for name in held:
             draws = getattr(weighted, name)(*[wrong_model] * (name == "doubly_robust"), seed)
             found = _interval(name, draws)

@@ -1,1 +1,1 @@
-"""Off-policy evaluation: a policy's return, estimated from a log of other decisions."""
+"""Off-policy evaluation: a policy's return, estimated from another policy's data."""

@@ -1,4 +1,4 @@
-"""`estimate`."""
+"""`estimate`, which runs every estimator that a dataset can support."""
 
 import dataclasses
 import os
@@ -13,9 +13,9 @@ from fulltilt.core.settings import from_keywords
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
 from fulltilt.ope import fqe, reliability
-from fulltilt.ope.behaviour_policy import Behaviour
-from fulltilt.ope.importance_sampling import Draws, Model, Weighted
-from fulltilt.ope.logged_steps import Decisions
+from fulltilt.ope.behaviour_policy import BehaviourPolicy
+from fulltilt.ope.importance_sampling import ImportanceSampling, Resampled, ValuePredictions
+from fulltilt.ope.logged_steps import LoggedSteps
 from fulltilt.ope.results import Estimate, Estimating, Report
 from fulltilt.runs.run import Run, as_run
 from fulltilt.system import backend
@@ -23,49 +23,67 @@ from fulltilt.system import backend
 RunOrPath = Run | str | os.PathLike[str]
 
 
-class _Judged(NamedTuple):
+class _Evaluated(NamedTuple):
     report: Report
-    draws: dict[str, Draws]
+    estimators: dict[str, Resampled]
 
 
 def estimate(
     runs: RunOrPath | Sequence[RunOrPath], data: Dataset | str | os.PathLike[str], **settings: Any
 ) -> Any:
-    """A policy's discounted return from the log's first states, in the reward's own units.
+    """Off-policy evaluation: estimates a policy's discounted return from a dataset alone.
 
-    Gives a `Report`. For a list of runs it gives a list, in which each also has its differences
-    from the first. The keywords are the flags of `fulltilt ope --help`.
+    The return is in the reward's own units, from the first states of the dataset's episodes.
+
+    Args:
+        runs: A run or its folder, or a list of them.
+        data: A dataset or its path. It should hold episodes that the policy did not learn from,
+            and every `info` key that the policy reads.
+        **settings: The flags of `fulltilt ope --help`, such as `gamma` and `horizon`.
+
+    Returns:
+        A `Report`. For a list of runs, a list of reports, each with its differences from the first.
+
+    Example:
+        >>> training, held_out = ft.Dataset.load("log.csv").split(0.2)
+        >>> run = ft.train(ft.IQL(), training, steps=100_000)
+        >>> ft.estimate(run, held_out, gamma=0.99).estimates["fqe"]
     """
-    how, single = from_keywords(Estimating, settings), isinstance(runs, Run | str | os.PathLike)
+    options, single = from_keywords(Estimating, settings), isinstance(runs, Run | str | os.PathLike)
     listed: Any = [runs] if single else runs
     opened = [as_run(run) for run in listed]
     if not opened:
-        raise InputError("There is no run to judge. Give at least one.")
+        raise InputError("There is no run to evaluate. Give at least one.")
     for run in opened:
-        run.policy.require_no_memory("Only a feed-forward policy can be judged from a log.")
-        if (how.sample or how.epsilon) and run.policy.task.actions.kind == "continuous":
+        run.policy.require_no_memory("Only a feed-forward policy can be evaluated from a log.")
+        if (options.sample or options.epsilon) and run.policy.task.actions.kind == "continuous":
             raise InputError("sample and epsilon are for discrete actions. Leave them out.")
+        if options.sample:
+            run.policy.require_no_info(
+                "Its logits do not, so they are not its probabilities. Leave sample out, and use "
+                "epsilon."
+            )
     data = data if isinstance(data, Dataset) else _read_as_in_training(data, opened[0])
     if len(data) < 2:
         raise InputError("One transition cannot support an estimate. Give a longer log.")
     backend.use_compile_cache()
-    how = _settled(how, opened[0], data)
-    first, *others = (_judge(run, data, how) for run in opened)
+    options = _resolved(options, opened[0], data)
+    first, *others = (_evaluate(run, data, options) for run in opened)
     if single:
         return first.report
     reports = [first.report]
-    for report, draws in others:
+    for report, estimators in others:
         differences = {
-            name: _interval(name, Draws(value - base.value, resampled - base.resampled))
-            for name, (value, resampled) in draws.items()
-            if (base := first.draws.get(name))
+            name: _interval(name, Resampled(value - base.value, resampled - base.resampled))
+            for name, (value, resampled) in estimators.items()
+            if (base := first.estimators.get(name))
         }
         reports.append(dataclasses.replace(report, differences=differences))
     return reports
 
 
 def _read_as_in_training(path: str | os.PathLike[str], run: Run) -> Dataset:
-    """The run's own flags come first, but they may not suit a file of another kind."""
+    """Loads a file with the run's own reading options or, if those do not suit it, without."""
     reading = run._config.source.reading
     try:
         return Dataset.load(path, **reading)
@@ -82,59 +100,63 @@ def _read_as_in_training(path: str | os.PathLike[str], run: Run) -> Dataset:
             raise error from None
 
 
-def _settled(how: Estimating, run: Run, data: Dataset) -> Estimating:
-    gamma = getattr(run.algo, "gamma", 0.99) if how.gamma is None else how.gamma
-    horizon, longest = how.horizon, int(episodes.lengths(data._ended).max())
+def _resolved(options: Estimating, run: Run, data: Dataset) -> Estimating:
+    """The options with the discount, the horizon and FQE's number of updates filled in."""
+    gamma = getattr(run.algo, "gamma", 0.99) if options.gamma is None else options.gamma
+    horizon, longest = options.horizon, int(episodes.lengths(data._ended).max())
     if horizon is None:
         horizon = longest if data.truncations.any() or gamma == 1 else 0
     elif horizon == 0 and gamma == 1:
         raise InputError("With no horizon, the return needs a discount. Set gamma below 1.")
-    reach = horizon or (0 if data.truncations.any() else 10 * longest)
-    steps = how.steps or fqe.default_steps(gamma, reach)
-    return dataclasses.replace(how, gamma=gamma, horizon=horizon, steps=steps)
+    reach = horizon
+    if not horizon and not data.truncations.any():
+        reach = 10 * longest
+    steps = options.steps or fqe.default_steps(gamma, reach)
+    return dataclasses.replace(options, gamma=gamma, horizon=horizon, steps=steps)
 
 
-def _judge(run: Run, data: Dataset, how: Estimating) -> _Judged:
-    gamma, horizon, steps, seed = how.gamma, how.horizon, how.steps, how.seed
+def _evaluate(run: Run, data: Dataset, options: Estimating) -> _Evaluated:
+    gamma, horizon, steps, seed = options.gamma, options.horizon, options.steps, options.seed
     assert gamma is not None and horizon is not None and steps is not None
-    decisions = Decisions(run.policy, data, sample=how.sample, epsilon=how.epsilon)
-    behaviour = Behaviour(decisions, seed)
-    fit = fqe.Evaluation(decisions, gamma, horizon, how.hidden, steps).fit(seed)
-    draws = {"fqe": Draws(float(fit.values.mean()), fit.values)}
+    logged_steps = LoggedSteps(run.policy, data, sample=options.sample, epsilon=options.epsilon)
+    behaviour = BehaviourPolicy(logged_steps, seed)
+    fit = fqe.FittedQEvaluation(logged_steps, gamma, horizon, options.hidden, steps).fit(seed)
+    estimators = {"fqe": Resampled(float(fit.values.mean()), fit.values)}
 
     times = episodes.times(data._ended)
     within = times < (horizon or np.inf)
     rewards, ended = data.rewards[within], (data._ended | (times == horizon - 1))[within]
-    logged = episodes.returns(gamma ** times[within] * rewards, ended)
-    weighted = None
-    if not decisions.continuous and len(logged) > 1:
-        known = data.log_probabilities
+    logged_returns = episodes.returns(gamma ** times[within] * rewards, ended)
+    sampling = None
+    if not logged_steps.continuous and len(logged_returns) > 1:
+        recorded = data.log_probabilities
         with np.errstate(divide="ignore"):
-            ratios = np.log(decisions.of_logged_action(decisions.columns.chosen))
-        ratios -= behaviour.log_probabilities() if known is None else known
-        weighted = Weighted(ratios[within], rewards, ended, gamma)
-        if weighted.effective_episodes:
-            draws["per_decision_is"] = weighted.per_decision(seed)
-            draws["self_normalised_is"] = weighted.self_normalised(seed)
-        draws["doubly_robust"] = weighted.doubly_robust(
-            Model(*(x[within] for x in fit.model)), seed
+            log_ratios = np.log(logged_steps.of_logged_action(logged_steps.columns.policy_output))
+        log_ratios -= behaviour.log_probabilities() if recorded is None else recorded
+        sampling = ImportanceSampling(log_ratios[within], rewards, ended, gamma)
+        if sampling.effective_episodes:
+            estimators["per_decision_is"] = sampling.per_decision(seed)
+            estimators["self_normalised_is"] = sampling.self_normalised(seed)
+        estimators["doubly_robust"] = sampling.doubly_robust(
+            ValuePredictions(*(x[within] for x in fit.model)), seed
         )
-    draws = {name: found for name, found in draws.items() if np.isfinite(found.value)}
+    estimators = {name: found for name, found in estimators.items() if np.isfinite(found.value)}
     report = Report(
         run=str(run.path or run),
-        estimates={name: _interval(name, found) for name, found in draws.items()},
-        logged_return=float(logged.mean()),
+        estimates={name: _interval(name, found) for name, found in estimators.items()},
+        logged_return=float(logged_returns.mean()),
         gamma=gamma,
         horizon=horizon,
-        episodes=len(logged),
-        effective_sample_size=weighted.effective_episodes if weighted else None,
+        episodes=len(logged_returns),
+        effective_sample_size=sampling.effective_episodes if sampling else None,
     )
-    warnings = reliability.about(report, run, data, weighted, behaviour.unsupported_share())
-    return _Judged(dataclasses.replace(report, warnings=list(warnings)), draws)
+    warnings = reliability.about(report, run, data, sampling, behaviour.unsupported_fraction())
+    return _Evaluated(dataclasses.replace(report, warnings=list(warnings)), estimators)
 
 
-def _interval(name: str, draws: Draws) -> Estimate:
-    value, resampled = draws
+def _interval(name: str, estimator: Resampled) -> Estimate:
+    """The 95% interval: Student's t over FQE's members, or else bootstrap percentiles."""
+    value, resampled = estimator
     if name == "fqe":
         half = stats.t.ppf(0.975, len(resampled) - 1) * resampled.std(ddof=1)
         return Estimate(value, float(value - half), float(value + half))

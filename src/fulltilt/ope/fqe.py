@@ -1,7 +1,8 @@
-"""Fitted Q evaluation (Le et al., 2019, arXiv:1903.08738), several times over.
+"""Fitted Q evaluation (Le et al., 2019, arXiv:1903.08738), with an ensemble.
 
-Each member is fitted on a random half of the episodes. Their spread is then the standard error of
-their mean, and every episode has members that never saw it, as the doubly robust estimate needs.
+Each member is fitted on a random half of the episodes. Their standard deviation is then the
+standard error of their mean, and every episode has members that never saw it, as the doubly robust
+estimate needs.
 """
 
 import functools
@@ -25,51 +26,65 @@ from fulltilt.maths.returns import returns_to_go
 from fulltilt.nets.encoders.builder import Builder
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
-from fulltilt.ope.importance_sampling import Model
-from fulltilt.ope.logged_steps import Columns, Decisions
+from fulltilt.ope.importance_sampling import ValuePredictions
+from fulltilt.ope.logged_steps import LoggedSteps, StepArrays
 from fulltilt.optim.train_state import Trained, track
 from fulltilt.system import backend, memory, processor, trees
 
 MEMBERS = 10
 _BATCH, _LEARNING_RATE, _TAU = 128, 2e-3, 0.1
 # With fewer episodes than this, the halves are made of stretches of time.
-_FEWEST_GROUPS = 10
-_NARROWER = "Lower hidden."
+_MIN_EPISODES = 10
+_MEMORY_REMEDY = "Lower hidden."
 
 
-class Fit(NamedTuple):
+class FitResult(NamedTuple):
     # Each member's mean value of the episodes' first states.
     values: np.ndarray
-    model: Model
+    model: ValuePredictions
 
 
 def default_steps(gamma: float, horizon: int) -> int:
-    """Reward travels back by about one step in each 1 / tau updates."""
+    """Enough updates for reward to propagate, which moves about a step per 1 / tau updates."""
     reach = min(horizon or np.inf, 5 / max(1 - gamma, 1e-9))
     return int(np.clip(5 * reach / _TAU, 2000, 50_000))
 
 
-class Evaluation:
-    """Q(observation, action, steps left). With a horizon of 0, the steps left do not matter."""
+class FittedQEvaluation:
+    """Fits the policy's Q(observation, action, steps left) to `r + gamma * Q'(s', pi(s'))`.
+
+    With a horizon of 0 the return is unbounded in time, and the steps left do not matter.
+    """
 
     def __init__(
-        self, decisions: Decisions, gamma: float, horizon: int, hidden: tuple[int, ...], steps: int
+        self,
+        logged_steps: LoggedSteps,
+        gamma: float,
+        horizon: int,
+        hidden: tuple[int, ...],
+        steps: int,
     ) -> None:
-        data = decisions.data
-        self._decisions, self._gamma, self._horizon, self._steps = decisions, gamma, horizon, steps
+        data = logged_steps.data
+        self._logged_steps, self._gamma, self._horizon, self._steps = (
+            logged_steps,
+            gamma,
+            horizon,
+            steps,
+        )
         task = Task(data.observation_spec, data.action_spec, steps, statistics(data))
-        self._task, self._build = task, Builder(task, hidden, decisions.history)
+        self._task, self._build = task, Builder(task, hidden, logged_steps.history)
         self._continuous = task.actions.kind == "continuous"
         logged = np.asarray(
             jax.jit(functools.partial(returns_to_go, gamma=gamma))(data.rewards, data._ended),
             np.float64,
         )
         # The network works in units of the logged returns, and starts at their mean.
-        self._unit = float(np.sqrt(np.mean(logged**2))) or 1.0
-        self._start = float(logged.mean()) / self._unit
+        self._return_scale = float(np.sqrt(np.mean(logged**2))) or 1.0
+        self._mean_return = float(logged.mean()) / self._return_scale
 
-    def fit(self, seed: int) -> Fit:
-        data, times = self._decisions.data, episodes.times(self._decisions.data._ended)
+    def fit(self, seed: int) -> FitResult:
+        """Trains every member, and averages each row's predictions over those that never saw it."""
+        data, times = self._logged_steps.data, episodes.times(self._logged_steps.data._ended)
         halves = _halves(data._ended, seed)
         sums, values = np.zeros((3, len(data))), np.zeros(MEMBERS)
         on_cpu = jax.default_backend() == "cpu"
@@ -78,7 +93,7 @@ class Evaluation:
         devices = [
             backend.cpu(1, f"member {i}") if on_cpu else jax.devices()[0] for i in range(workers)
         ]
-        size = trees.size_in_bytes(self._decisions.columns)
+        size = trees.size_in_bytes(self._logged_steps.columns)
         memory.require(
             size, backend.available_bytes(devices[0]), "The dataset", "Use fewer episodes."
         )
@@ -87,107 +102,124 @@ class Evaluation:
             jax.eval_shape(lambda: Trained.of(self._network(jnp.uint32(0))))
         )
         what = f"Fitting {counted(workers, 'network')} at once"
-        memory.require(workers * networks, backend.available_bytes(devices[0]), what, _NARROWER)
+        memory.require(
+            workers * networks, backend.available_bytes(devices[0]), what, _MEMORY_REMEDY
+        )
 
-        def work(worker: int) -> list[tuple[int, np.ndarray]]:
-            columns = jax.device_put(self._decisions.columns, devices[worker])
+        def fit_members(worker: int) -> list[tuple[int, np.ndarray]]:
+            columns = jax.device_put(self._logged_steps.columns, devices[worker])
             shapes = (columns, np.arange(len(data), dtype=np.int32), np.int32(0), np.uint32(0))
-            with memory.advising(_NARROWER):
+            with memory.advising(_MEMORY_REMEDY):
                 train = backend.compile_for(devices[worker], self._train, *shapes)
-            read, results = jax.jit(self._read), []
+            predict, results = jax.jit(self._predict), []
             for member in range(worker, MEMBERS, workers):
-                own = np.flatnonzero(halves[member]).astype(np.int32)
+                own_rows = np.flatnonzero(halves[member]).astype(np.int32)
                 member_seed = np.uint32((seed * MEMBERS + member) % 2**32)
-                net = train(columns, np.resize(own, len(data)), np.int32(len(own)), member_seed)
+                net = train(
+                    columns, np.resize(own_rows, len(data)), np.int32(len(own_rows)), member_seed
+                )
                 pieces = storage.pieces((len(data), 256 + self._task.observations.size))
                 rows = (np.arange(len(data))[piece] for piece in pieces)
-                outputs = [read(net, columns, r, self._horizon - times[r]) for r in rows]
+                outputs = [predict(net, columns, r, self._horizon - times[r]) for r in rows]
                 results.append((member, np.concatenate(outputs, axis=1).astype(np.float32)))
             return results
 
         with ThreadPoolExecutor(workers) as pool:
-            fitted = dict(itertools.chain.from_iterable(pool.map(work, range(workers))))
+            fitted = dict(itertools.chain.from_iterable(pool.map(fit_members, range(workers))))
             for member, outputs in sorted(fitted.items()):
-                values[member] = self._unit * outputs[1, times == 0].mean(dtype=np.float64)
+                values[member] = self._return_scale * outputs[1, times == 0].mean(dtype=np.float64)
                 sums += outputs * ~halves[member]
-        return Fit(values, Model(*(self._unit * sums / (MEMBERS // 2))))
+        return FitResult(values, ValuePredictions(*(self._return_scale * sums / (MEMBERS // 2))))
 
     def _network(self, seed: Array) -> MLP:
         actions = self._task.actions
         outputs, extra = (1, actions.size) if self._continuous else (actions.choices, 0)
         return self._build.mlp(outputs, key_for(seed, 0), extra=extra + 2)
 
-    def _train(self, columns: Columns, own: Array, count: Array, seed: Array) -> MLP:
-        first = self._network(seed)
+    def _train(self, columns: StepArrays, own_rows: Array, count: Array, seed: Array) -> MLP:
+        """One member's target network, after training on the first `count` of `own_rows`."""
+        initial = self._network(seed)
 
         def update(step: Array, state: tuple[Trained[MLP], MLP]) -> tuple[Trained[MLP], MLP]:
-            (net, target), (row_key, left_key) = state, jax.random.split(key_for(seed, 1, step))
-            rows = own[jax.random.randint(row_key, (_BATCH,), 0, count)]
-            left = self._draw_steps_left(left_key)
-            seen, next_seen = self._seen(columns, rows)
-            following = self._value(target, next_seen, columns.next_chosen[rows], left - 1)
-            goal = (
-                columns.reward[rows] / self._unit + self._gamma * columns.goes_on[rows] * following
+            (net, target), (row_key, horizon_key) = state, jax.random.split(key_for(seed, 1, step))
+            rows = own_rows[jax.random.randint(row_key, (_BATCH,), 0, count)]
+            steps_left = self._draw_steps_left(horizon_key)
+            features, next_features = self._features(columns, rows)
+            next_value = self._value(
+                target, next_features, columns.next_policy_output[rows], steps_left - 1
+            )
+            td_target = (
+                columns.reward[rows] / self._return_scale
+                + self._gamma * columns.not_terminated[rows] * next_value
             )
 
             def loss(net: MLP) -> tuple[Array, None]:
-                return jnp.mean((self._q(net, seen, columns.action[rows], left) - goal) ** 2), None
+                return jnp.mean(
+                    (self._q(net, features, columns.action[rows], steps_left) - td_target) ** 2
+                ), None
 
             net = net.descend(loss, _LEARNING_RATE * (1 - step / self._steps))[0]
             return net, track(target, net.net, _TAU)
 
-        return jax.lax.fori_loop(0, self._steps, update, (Trained.of(first), first))[1]
+        return jax.lax.fori_loop(0, self._steps, update, (Trained.of(initial), initial))[1]
 
     def _draw_steps_left(self, key: PRNGKeyArray) -> Array:
-        """A transition is as true with any number of steps left, so each teaches them all."""
+        """Samples the steps left. A transition holds for any number, so each can teach them all."""
         if not self._horizon:
             return jnp.ones(_BATCH)
         # Far beyond the discount's reach, all numbers are the same.
-        most = min(self._horizon, int(5 / max(1 - self._gamma, 1e-9)), LARGEST_COUNT - 1)
-        return jax.random.randint(key, (_BATCH,), 1, most + 1).astype(float)
+        longest = min(self._horizon, int(5 / max(1 - self._gamma, 1e-9)), LARGEST_COUNT - 1)
+        return jax.random.randint(key, (_BATCH,), 1, longest + 1).astype(float)
 
-    def _read(self, net: MLP, columns: Columns, rows: Array, left: Array) -> Array:
-        (seen, next_seen), left = self._seen(columns, rows), left.astype(float)
-        following = self._value(net, next_seen, columns.next_chosen[rows], left - 1)
-        here = self._value(net, seen, columns.chosen[rows], left)
-        logged = self._q(net, seen, columns.action[rows], left)
-        return jnp.stack([logged, here, columns.goes_on[rows] * following])
+    def _predict(self, net: MLP, columns: StepArrays, rows: Array, steps_left: Array) -> Array:
+        """The three rows of `ValuePredictions`, in the network's units."""
+        (features, next_features), steps_left = (
+            self._features(columns, rows),
+            steps_left.astype(float),
+        )
+        next_value = self._value(
+            net, next_features, columns.next_policy_output[rows], steps_left - 1
+        )
+        value = self._value(net, features, columns.policy_output[rows], steps_left)
+        logged = self._q(net, features, columns.action[rows], steps_left)
+        return jnp.stack([logged, value, columns.not_terminated[rows] * next_value])
 
-    def _seen(self, columns: Columns, rows: Array) -> list[Array]:
-        scaler = Scaler.of(self._task, self._decisions.history)
+    def _features(self, columns: StepArrays, rows: Array) -> list[Array]:
+        scaler = Scaler.of(self._task, self._logged_steps.history)
         return [scaler(self._task.observations.encode_history(x)) for x in columns.windows(rows)]
 
-    def _q(self, net: MLP, seen: Array, action: Array, left: Array) -> Array:
+    def _q(self, net: MLP, features: Array, action: Array, steps_left: Array) -> Array:
         if self._continuous:
-            return self._outputs(net, seen, left, action)[:, 0]
-        return pick(self._outputs(net, seen, left), action)
+            return self._outputs(net, features, steps_left, action)[:, 0]
+        return pick(self._outputs(net, features, steps_left), action)
 
-    def _value(self, net: MLP, seen: Array, chosen: Array, left: Array) -> Array:
+    def _value(self, net: MLP, features: Array, policy_output: Array, steps_left: Array) -> Array:
+        """The state value under the policy: Q of its action, or the expectation over choices."""
         if self._continuous:
-            return self._q(net, seen, chosen, left)
-        return jnp.sum(chosen * self._outputs(net, seen, left), axis=1)
+            return self._q(net, features, policy_output, steps_left)
+        return jnp.sum(policy_output * self._outputs(net, features, steps_left), axis=1)
 
-    def _outputs(self, net: MLP, seen: Array, left: Array, *action: Array) -> Array:
-        """Scaled by the share of the horizon's discounts that is left, which is 0 at its end."""
-        share, near = jnp.ones((len(left), 1)), jnp.zeros((len(left), 1))
+    def _outputs(self, net: MLP, features: Array, steps_left: Array, *action: Array) -> Array:
+        """The Q-values, scaled by the fraction of the horizon's discounts that is left."""
+        scale, nearness = jnp.ones((len(steps_left), 1)), jnp.zeros((len(steps_left), 1))
         if self._horizon:
-            left, gamma = jnp.maximum(left, 0)[:, None], self._gamma
-            share = (
-                left / self._horizon
+            steps_left, gamma = jnp.maximum(steps_left, 0)[:, None], self._gamma
+            scale = (
+                steps_left / self._horizon
                 if gamma == 1
-                else (1 - gamma**left) / (1 - gamma**self._horizon)
+                else (1 - gamma**steps_left) / (1 - gamma**self._horizon)
             )
-            near = 1 / jnp.maximum(left, 1)
-        extras = jnp.concatenate([2 * share - 1, near, *action], axis=1)
-        return share * (self._start + net(seen, extras))
+            nearness = 1 / jnp.maximum(steps_left, 1)
+        extras = jnp.concatenate([2 * scale - 1, nearness, *action], axis=1)
+        return scale * (self._mean_return + net(features, extras))
 
 
 def _halves(ended: np.ndarray, seed: int) -> list[np.ndarray]:
     """For each member, the rows that it learns from. Members come in complementary pairs."""
     sizes = episodes.lengths(ended)
     group = np.repeat(np.arange(len(sizes)), sizes)
-    if len(sizes) < _FEWEST_GROUPS:
-        stretches = min(4 * _FEWEST_GROUPS, len(ended))
+    if len(sizes) < _MIN_EPISODES:
+        stretches = min(4 * _MIN_EPISODES, len(ended))
         group = np.arange(len(ended)) * stretches // len(ended)
     random, halves = np.random.default_rng(seed), []
     for _ in range(MEMBERS // 2):

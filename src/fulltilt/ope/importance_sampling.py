@@ -17,7 +17,7 @@ _COUNTS_AT_ONCE = 10_000_000
 _LARGEST_LOG_WEIGHT = 300
 
 
-class Model(NamedTuple):
+class ValuePredictions(NamedTuple):
     """For each row: Q of the logged action, and the policy's value before and after the step."""
 
     q: np.ndarray
@@ -26,15 +26,22 @@ class Model(NamedTuple):
     next_value: np.ndarray
 
 
-class Draws(NamedTuple):
-    """An estimator's value on the log itself, and on each resample."""
+class Resampled(NamedTuple):
+    """An estimator's value on the dataset, and on each bootstrap resample or FQE member."""
 
     value: float
     resampled: np.ndarray
 
 
-class Weighted:
-    """Rows, episode after episode, with the log of the ratio of each action's two chances."""
+class ImportanceSampling:
+    """The estimators that weight step t by `w_t = prod_{k<=t} pi(a_k|s_k) / mu(a_k|s_k)`.
+
+    Args:
+        log_ratios: `log pi - log mu` of each logged action, episode after episode.
+        rewards: The reward of each step.
+        ended: Whether each step is the last of its episode.
+        gamma: The discount.
+    """
 
     def __init__(
         self, log_ratios: np.ndarray, rewards: np.ndarray, ended: np.ndarray, gamma: float
@@ -49,15 +56,18 @@ class Weighted:
 
     @property
     def effective_episodes(self) -> float:
+        """The effective sample size `(sum w)^2 / sum w^2`, over the episodes' last weights."""
         if not self.last_weights.any():
             return 0.0
-        shares = self.last_weights / self.last_weights.sum()
-        return float(1 / np.sum(shares**2))
+        normalised = self.last_weights / self.last_weights.sum()
+        return float(1 / np.sum(normalised**2))
 
-    def per_decision(self, seed: int) -> Draws:
+    def per_decision(self, seed: int) -> Resampled:
+        """The mean over episodes of `sum_t gamma^t w_t r_t`."""
         return self._mean_of(self._weights * self._rewards, seed)
 
-    def doubly_robust(self, model: Model, seed: int) -> Draws:
+    def doubly_robust(self, model: ValuePredictions, seed: int) -> Resampled:
+        """The mean over episodes of `sum_t gamma^t (w_t (r_t - Q_t) + w_{t-1} V_t)`."""
         before = np.where(self._times == 0, 1, np.roll(self._weights, 1))
         # Where the log stops early, the model speaks for the rest of the episode.
         rest = self._gamma * model.next_value * self._ended
@@ -65,8 +75,11 @@ class Weighted:
             self._weights * (self._rewards - model.q + rest) + before * model.value, seed
         )
 
-    def self_normalised(self, seed: int) -> Draws:
-        """Per decision. An episode that has ended keeps its last weight in each later divisor."""
+    def self_normalised(self, seed: int) -> Resampled:
+        """The per-decision estimate, with each time's weights divided by their sum over episodes.
+
+        An episode that has ended keeps its last weight in each later divisor.
+        """
         count, longest = len(self._lengths), self._lengths.max()
         owners, shape = np.repeat(np.arange(count), self._lengths), (longest + 1, count)
         gains, weights = (
@@ -81,22 +94,23 @@ class Weighted:
                 totals = weights @ counts + np.cumsum(finished @ counts, axis=0)
                 return discounts @ (gains @ counts / totals)
 
-        draws = [estimates(counts) for counts in _resamples(count, longest, seed)]
-        return Draws(float(estimates(np.ones((count, 1)))[0]), np.concatenate(draws))
+        samples = [estimates(counts) for counts in _resamples(count, longest, seed)]
+        return Resampled(float(estimates(np.ones((count, 1)))[0]), np.concatenate(samples))
 
-    def _mean_of(self, terms: np.ndarray, seed: int) -> Draws:
+    def _mean_of(self, terms: np.ndarray, seed: int) -> Resampled:
         sums = episodes.returns(self._gamma**self._times * terms, self._ended)
         counts = _resamples(len(sums), self._lengths.max(), seed)
-        return Draws(float(sums.mean()), np.concatenate([sums @ c for c in counts]) / len(sums))
+        return Resampled(float(sums.mean()), np.concatenate([sums @ c for c in counts]) / len(sums))
 
     def _running_sum(self, values: np.ndarray) -> np.ndarray:
+        """The cumulative sum within each episode."""
         total = np.cumsum(values, dtype=np.float64)
         return total - np.repeat((total - values)[episodes.starts(self._ended)], self._lengths)
 
 
 def _resamples(count: int, longest: int, seed: int) -> Iterator[np.ndarray]:
-    """How often each episode is drawn: (episode, resample). A seed gives each policy the same."""
+    """Bootstrap counts with axes (episode, resample). A seed gives every policy the same."""
     random, at_once = np.random.default_rng(seed), max(1, _COUNTS_AT_ONCE // max(count, longest))
     for done in range(0, RESAMPLES, at_once):
-        draws = random.integers(count, size=(min(at_once, RESAMPLES - done), count))
-        yield np.stack([np.bincount(row, minlength=count) for row in draws], axis=1).astype(float)
+        samples = random.integers(count, size=(min(at_once, RESAMPLES - done), count))
+        yield np.stack([np.bincount(row, minlength=count) for row in samples], axis=1).astype(float)

@@ -1,33 +1,41 @@
-"""A log beside what one policy would have done at each of its steps."""
+"""A dataset's steps, with what the evaluated policy would have done at each."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Array
+from numpy.typing import ArrayLike
 
+from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import Info
 from fulltilt.data import episodes, storage
 from fulltilt.data.dataset import Dataset
 from fulltilt.deploy.policy import Policy
 from fulltilt.system import memory
 
+AnyArray = np.ndarray | Array
 
-class Columns(NamedTuple):
+
+class StepArrays(NamedTuple):
+    """The arrays that the estimators read, each with a row for each step."""
+
     observation: Parts
     next_observation: Parts
     # The rows of each step's history, oldest first.
-    shown: Any
+    history_rows: AnyArray
     # In an algorithm's units, or the index of a combination of discrete values.
-    action: Any
-    reward: Any
-    goes_on: Any
-    # The policy's action, or its chance of each choice: at this step and at the next.
-    chosen: Any = None
-    next_chosen: Any = None
+    action: AnyArray
+    reward: AnyArray
+    not_terminated: AnyArray
+    # The policy's action, or its probability of each choice: at this step and at the next.
+    policy_output: Any = None
+    next_policy_output: Any = None
 
     def windows(self, rows: Any) -> tuple[Parts, Parts]:
-        """What the policy sees before and after these steps. It takes NumPy or JAX arrays."""
-        before = tuple(part[self.shown[rows]] for part in self.observation)
+        """The stacked observations before and after these steps, from NumPy or JAX arrays."""
+        before = tuple(part[self.history_rows[rows]] for part in self.observation)
         after = tuple(
             old.__array_namespace__().concat([old[:, 1:], new[rows][:, None]], axis=1)
             for old, new in zip(before, self.next_observation, strict=True)
@@ -35,19 +43,20 @@ class Columns(NamedTuple):
         return before, after
 
 
-class Decisions:
-    """The policy is only ever called on raw observations, so its own scalers always apply."""
+class LoggedSteps:
+    """Runs a policy over a dataset. It is given raw observations, so its own scalers apply."""
 
     def __init__(self, policy: Policy, data: Dataset, *, sample: bool, epsilon: float) -> None:
         spec, split = policy.task.actions, policy.task.observations.split
         self.data = data = data._aligned(policy.task.observations, spec)
+        _require_info(policy, data)
         self.history, self.continuous = policy.history, spec.kind == "continuous"
-        back = np.minimum(np.arange(self.history)[::-1], episodes.times(data._ended)[:, None])
+        lags = np.minimum(np.arange(self.history)[::-1], episodes.times(data._ended)[:, None])
         action = spec.from_env(data.actions)
-        self.columns = Columns(
+        self.columns = StepArrays(
             split(data.observations),
             split(data.next_observations),
-            (np.arange(len(data))[:, None] - back).astype(np.int32),
+            (np.arange(len(data))[:, None] - lags).astype(np.int32),
             action if self.continuous else spec.to_choice(action),
             data.rewards,
             ~data.terminations,
@@ -56,19 +65,40 @@ class Decisions:
         needed = 16 * len(data) * self._width
         memory.require(needed, memory.available_bytes(), "The estimate", "Use fewer episodes.")
 
-        def choose(window: Parts) -> np.ndarray:
+        def query(window: Parts, info: Info) -> np.ndarray:
             if self.continuous:
-                return policy.actions(window)
-            return policy.acting_chances(window, sample=sample, epsilon=epsilon)
+                return policy.actions(window, info)
+            return policy.acting_chances(window, info, sample=sample, epsilon=epsilon)
 
-        chosen, next_chosen = (self.over_rows(choose, after=after) for after in (False, True))
-        self.columns = self.columns._replace(chosen=chosen, next_chosen=next_chosen)
+        self.columns = self.columns._replace(
+            policy_output=self.over_rows(query),
+            next_policy_output=self.over_rows(query, after=True),
+        )
 
-    def over_rows(self, function: Callable[[Parts], Any], *, after: bool = False) -> np.ndarray:
-        size = self.history * self.data.observation_spec.size + self._width + 256
-        pieces = storage.pieces((len(self.data), size))
-        results = [function(self.columns.windows(piece)[after]) for piece in pieces]
+    def over_rows(
+        self, function: Callable[[Parts, Info], ArrayLike], *, after: bool = False
+    ) -> np.ndarray:
+        """Applies a function to the observations and infos before each step, or `after` it."""
+        infos = self.data.next_infos if after else self.data.infos
+        row_size = self.history * self.data.observation_spec.size + self._width + 256
+        results = []
+        for rows in storage.pieces((len(self.data), row_size)):
+            window, next_window = self.columns.windows(rows)
+            info = {key: values[rows] for key, values in infos.items()}
+            results.append(function(next_window if after else window, info))
         return np.concatenate(results, dtype=np.float32)
 
-    def of_logged_action(self, chances: np.ndarray) -> np.ndarray:
-        return chances[np.arange(len(chances)), self.columns.action].astype(np.float64)
+    def of_logged_action(self, probabilities: np.ndarray) -> np.ndarray:
+        """Picks the logged action's probability from each row of probabilities."""
+        rows = np.arange(len(probabilities))
+        return probabilities[rows, self.columns.action].astype(np.float64)
+
+
+def _require_info(policy: Policy, data: Dataset) -> None:
+    for part in policy.required_info:
+        if part.key not in data.infos:
+            raise InputError(
+                f"The policy reads {part.name}, and the dataset has "
+                f"{', '.join(map(repr, data.infos)) or 'no info'}. Give the key to "
+                "Dataset.from_arrays in infos, or record the dataset with this policy and collect."
+            )

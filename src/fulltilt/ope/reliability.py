@@ -1,4 +1,4 @@
-"""Saying plainly when the data cannot support an estimate."""
+"""Warnings that the data cannot support an estimate."""
 
 from collections.abc import Iterator
 
@@ -7,25 +7,26 @@ import numpy as np
 from fulltilt.core.figures import figure
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
-from fulltilt.ope.importance_sampling import Weighted
+from fulltilt.ope.importance_sampling import ImportanceSampling
 from fulltilt.ope.results import Report
 from fulltilt.runs.run import Run
 
-_FEWEST_EPISODES = 30
+_MIN_EPISODES = 30
 
 
 def about(
-    report: Report, run: Run, data: Dataset, weighted: Weighted | None, unsupported: float
+    report: Report, run: Run, data: Dataset, sampling: ImportanceSampling | None, unsupported: float
 ) -> Iterator[str]:
+    """Every warning about a report. `unsupported` is the fraction of actions the data lacks."""
     if unsupported > 0.05:
         yield (
             f"The data cannot support an answer: {unsupported:.0%} of the policy's decisions are "
             "ones that the log hardly ever makes in such states, so their results are guesses."
         )
-    if report.episodes < _FEWEST_EPISODES:
+    if report.episodes < _MIN_EPISODES:
         yield f"The log has only {report.episodes} episodes, so the intervals are too narrow."
-    if weighted:
-        yield from _about_weights(report, data, weighted)
+    if sampling:
+        yield from _about_weights(report, data, sampling)
     elif data.action_spec.kind == "continuous":
         yield (
             "A continuous policy never repeats a logged action, so only FQE applies. Its interval "
@@ -33,24 +34,24 @@ def about(
         )
     yield from _about_fqe(report, data)
     if run._config.source.checksum == data.checksum():
-        yield "The policy learned from this data, which flatters it. Judge it on other episodes."
+        yield "The policy learned from this data, which flatters it. Use other episodes."
 
 
-def _about_weights(report: Report, data: Dataset, weighted: Weighted) -> Iterator[str]:
-    effective, mean = weighted.effective_episodes, weighted.last_weights.mean()
+def _about_weights(report: Report, data: Dataset, sampling: ImportanceSampling) -> Iterator[str]:
+    effective, mean = sampling.effective_episodes, sampling.last_weights.mean()
     if data.log_probabilities is None:
         yield (
             "The log has no probabilities of its actions, so they were estimated by cloning it. "
             "The intervals leave that error out."
         )
     elif not data.log_probabilities.any() and mean < 1:
-        yield "The log never chose at random, so its weights can judge no other policy."
+        yield "The log never chose at random, so its weights can evaluate no other policy."
     if not effective:
         yield (
             "No support for importance sampling: no logged episode follows the policy to its end. "
             "Doubly robust then rests on FQE, and its interval is too narrow."
         )
-    elif effective < _FEWEST_EPISODES:
+    elif effective < _MIN_EPISODES:
         yield (
             f"The data cannot support importance sampling: the effective sample size is "
             f"{effective:.1f} episodes. Do not trust those estimates, nor doubly robust's interval."
@@ -79,7 +80,7 @@ def _about_fqe(report: Report, data: Dataset) -> Iterator[str]:
             "it and doubly robust, or try a shorter horizon."
         )
     sampled = report.estimates.get("self_normalised_is")
-    trusted = (report.effective_sample_size or 0) >= _FEWEST_EPISODES
+    trusted = (report.effective_sample_size or 0) >= _MIN_EPISODES
     if fitted and sampled and trusted and (fitted.low > sampled.high or fitted.high < sampled.low):
         yield (
             "FQE and importance sampling disagree beyond their intervals. Try more --steps, and "
