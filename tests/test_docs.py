@@ -16,6 +16,7 @@ from fulltilt import algos, extend
 from fulltilt.cli import main
 from fulltilt.cli.flags import Parser
 from fulltilt.core import settings
+from fulltilt.runs.options import SECTIONS
 
 
 def settings_rows(name):
@@ -27,6 +28,12 @@ def settings_rows(name):
 def test_each_algorithm_page_ends_with_its_settings(name):
     page = (ROOT / "docs" / "algorithms" / f"{name}.md").read_text()
     assert page.rpartition("| --- |\n")[2] == settings_rows(name)
+
+
+@pytest.mark.parametrize("title", SECTIONS)
+def test_the_options_are_listed_as_they_are_declared(title):
+    table = manual.options_table(SECTIONS[title])
+    assert f"\n\n{table}\n\n" in (ROOT / "docs" / "commands.md").read_text(), table
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

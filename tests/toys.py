@@ -20,7 +20,9 @@ from fulltilt.runs.options import Options
 from fulltilt.samplers.rollouts import FromRollout
 from fulltilt.samplers.transitions import FromReplay
 from fulltilt.system import files
-from fulltilt.training.setup import assembly, configuration, sources
+from fulltilt.training.setup import sources
+from fulltilt.training.setup.build_loop import build_loop
+from fulltilt.training.setup.resolve import ResolvedRun, configure
 
 SMALL = {"hidden": (16,), "batch_size": 8, "learning_starts": 20, "buffer_size": 200}
 SMALL_PPO = {"hidden": (16,), "rollout_length": 16, "minibatch_size": 8, "epochs": 2}
@@ -56,8 +58,8 @@ def train(algo, source, steps, **options):
 def make_loop(algo, source, pool=None, begun=True, **options):
     source = sources.open_source(source)
     task = Task(*sources.spaces_of(source), 1000, None, sources.planning_for(algo, source))
-    config = configuration.configure(algo, source, None, task, 0, Options(**options), print)
-    loop = assembly.build(config, source, Clock(), pool=pool)
+    config = configure(algo, task, source, None, 0, Options(**options), print)
+    loop = build_loop(ResolvedRun(config, source), Clock(), pool)
     if begun:
         loop.begin(0)
     return loop

@@ -29,7 +29,7 @@ def command(line):
 def test_train_resume_eval_and_plot(capsys):
     assert fulltilt(f"train DQN CartPole-v1 --steps 300 --no-double {SMALL}") == 0
     printed = capsys.readouterr()
-    assert "compiled twin" in printed.err
+    assert "JAX port" in printed.err
     assert "300/300" in printed.err
     assert "\x1b" not in printed.err
     (folder,) = Path("runs").iterdir()

@@ -18,8 +18,8 @@ from fulltilt.core import settings, spelling
 from fulltilt.core.settings import Setting
 from fulltilt.runs import config
 from fulltilt.runs.options import Options
-from fulltilt.sweeps.specification import Design
-from fulltilt.training.request import Request
+from fulltilt.sweeps.specification import SweepSpec
+from fulltilt.training.request import RunRequest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,9 +118,9 @@ def test_a_folder_records_the_field_s_name_and_may_lack_a_setting():
 
 
 def test_a_sweep_s_grid_takes_aliases():
-    request = Request.of(Aliased(), JaxCounter(), {"jax_env": True})
-    design = Design.of(request, 1, {"coef": [1, 2], "max_policy_lag": [0]}, None)
-    assert design.grid.over == {"weight": [1, 2], "lag": [0]}
+    request = RunRequest.of(Aliased(), JaxCounter(), {"jax_env": True})
+    spec = SweepSpec.of(request, 1, {"coef": [1, 2], "max_policy_lag": [0]}, None)
+    assert spec.grid.over == {"weight": [1, 2], "lag": [0]}
 
 
 def test_code_in_any_field_is_recorded_by_name_and_never_rebuilt():

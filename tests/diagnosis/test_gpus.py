@@ -5,6 +5,7 @@ import pytest
 
 from fulltilt.diagnosis import machine
 from fulltilt.profiling.gpus import Gpu, Gpus
+from fulltilt.profiling.load import Load
 
 # The values of nvmlReturn_t.
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED = 3, 4, 9
@@ -92,7 +93,7 @@ def test_a_gpu_that_jax_cannot_see_is_noticed(read, monkeypatch):
     monkeypatch.setattr(machine.jax, "default_backend", lambda: "cpu")
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    load = machine.Load([], 0, *read())
+    load = Load([], 0, *read())
     assert f"{H100}, which JAX cannot see. Install" in machine.findings(load)[0]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert "CUDA_VISIBLE_DEVICES is ''" in machine.findings(load)[0]

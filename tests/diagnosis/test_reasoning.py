@@ -1,19 +1,27 @@
 """From seconds to shares, causes and commands. The seconds are given, so nothing here is timed."""
 
+import dataclasses
+from typing import Annotated
+
 import pytest
-from toys import small
+from toys import Tally, small
 
 import fulltilt as ft
+from fulltilt.cli import run_flags
 from fulltilt.cli.commands.doctor import _without
 from fulltilt.core.algorithm import Task
-from fulltilt.diagnosis import causes, machine, remedies, shares
-from fulltilt.diagnosis.downscale import Reduction
-from fulltilt.diagnosis.probes import Simulator
-from fulltilt.engine.program import Program
+from fulltilt.core.settings import Setting
+from fulltilt.diagnosis import causes, machine, remedies, report
+from fulltilt.profiling import shares
 from fulltilt.profiling.clock import DETAILS
+from fulltilt.profiling.load import Load
+from fulltilt.profiling.profile import EnvTiming, Profile
 from fulltilt.runs.options import Options
 from fulltilt.system import processor
-from fulltilt.training.setup import configuration, sources
+from fulltilt.training.setup import sources
+from fulltilt.training.setup.resolve import configure
+from fulltilt.training.trials import workload
+from fulltilt.training.trials.downscale import Downscaling
 
 
 def seconds(**given):
@@ -23,9 +31,45 @@ def seconds(**given):
 def configured(algo, name="Pendulum-v1", **options):
     source = sources.open_source(name)
     task = Task(*sources.spaces_of(source), 1000)
-    config = configuration.configure(algo, source, None, task, 0, Options(**options), print)
-    schedule = configuration.schedule_of(algo.plan(), config.loop)
-    return config, Program(algo, task, schedule, "float32")
+    config = configure(algo, task, source, None, 0, Options(**options), print)
+    return config, workload.program_of(config)
+
+
+def profile_of(spent, **known):
+    return Profile(
+        description="Some program.",
+        status="finished",
+        seconds=shares.on_critical_path(seconds(**spent)),
+        steps=1000,
+        peak_memory_bytes=1,
+        platform="cpu",
+        load=Load([], 0, [], []),
+        **known,
+    )
+
+
+def test_a_profile_of_any_program_is_enough_for_a_report():
+    timing = EnvTiming(0.02, 0.0, cpu_fraction=0.1, compile_fraction=0)
+    spent = {"environment": 6, "learner": 2, "compile": 2}
+    found = report.of(profile_of(spent, env_timing=timing, env_cpu_fraction=0.1, flops=80))
+    assert (found.cause, found.shares["environment"]) == ("waiting environment", 0.6)
+    assert (found.seconds, found.flops) == (10, 10)
+    assert "A step takes 20 ms" in found.explanation
+    assert report.of(profile_of(spent)).cause == "slow environment"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Searcher(Tally):
+    depth: Annotated[int, Setting("Levels of a search.", cost="acting")] = 8
+    passes: Annotated[int, Setting("Passes over the data.", cost="updates")] = 6
+
+
+@pytest.mark.parametrize(
+    ("phase", "changes"), [("inference", {"depth": 4}), ("learner", {"passes": 3})]
+)
+def test_a_setting_that_declares_its_cost_is_halved(phase, changes):
+    found = remedies.candidates(configured(Searcher())[0], causes.Cause(phase, "", ""), {phase: 1})
+    assert remedies.Remedy(changes, changes_learning=True) in found
 
 
 def test_the_slower_of_two_overlapping_sides_is_charged():
@@ -52,16 +96,17 @@ def test_the_slower_of_two_overlapping_sides_is_charged():
     ],
 )
 def test_causes(expected, spent, computing, width):
-    _, program = configured(small("ddpg", hidden=(width, width)))
-    spent = seconds(**{"environment": 1, "learner": 1} | spent)
-    env = Simulator(step=0.01, reset=0.1, computing=computing, compiling=0)
-    assert causes.name(spent, program, "cpu", env).name == expected
+    config, program = configured(small("ddpg", hidden=(width, width)), kernels="plain")
+    profile = profile_of({"environment": 1, "learner": 1} | spent, env_cpu_fraction=computing)
+    assert causes.bottleneck(workload.with_workload(profile, config, program, 1)).name == expected
 
 
 def test_remedies_that_change_what_is_learned_are_marked():
     config, _ = configured(ft.PPO(num_envs=4, rollout_length=512), twin=False, workers=0)
     cause = causes.Cause("environment", "waiting environment", "")
-    found = remedies.candidates(config, cause, {"environment": 0.9, "learner": 0.1}, has_twin=True)
+    found = remedies.candidates(
+        config, cause, {"environment": 0.9, "learner": 0.1}, has_jax_port=True
+    )
     marks = {" ".join(remedy.flags): remedy.changes_learning for remedy in found}
     assert marks["--twin"] is marks["--workers 4"] is False
     assert marks["--num-envs 16 --rollout-length 128"] is True
@@ -71,12 +116,13 @@ def test_remedies_that_change_what_is_learned_are_marked():
     ("words", "flags", "left"),
     [
         ("sac --hidden 8 8 Pendulum-v1 --seed 1", "--hidden 4 4", "sac Pendulum-v1 --seed 1"),
-        ("sac --no-twin Pendulum-v1 --workers=2", "--twin --workers 0", "sac Pendulum-v1"),
+        ("sac --no-twin Pendulum-v1 --workers=2", "--jax-env --workers 0", "sac Pendulum-v1"),
         ("bc --precision float32 log.csv", "--precision bfloat16", "bc log.csv"),
     ],
 )
 def test_a_remedy_replaces_the_flags_that_it_changes(words, flags, left):
-    assert _without(words.split(), flags.split()) == left.split()
+    parser = run_flags.parser_for("doctor", words.split())
+    assert _without(parser, words.split(), flags.split()) == left.split()
 
 
 @pytest.mark.parametrize(
@@ -99,16 +145,16 @@ def test_a_quota_is_noticed(membership, files, expected, tmp_path, monkeypatch):
     monkeypatch.setattr(processor, "_CGROUPS", tmp_path)
     monkeypatch.setattr(processor, "_MEMBERSHIP", tmp_path / "membership")
     assert processor.quota() == expected
-    said = machine.findings(machine.Load([], 0, [], []))
+    said = machine.findings(Load([], 0, [], []))
     assert any("quota" in text for text in said) == (expected < 1)
 
 
 def test_a_trial_of_raw_frames_has_a_small_replay():
     algo, options = ft.DQN.preset("atari"), Options(compress=False)
     source = sources.open_source("ALE/Qbert-v5", options.atari)
-    changes = Reduction.of(algo, source, options, 0, 1e11).changes(algo)
+    changes = Downscaling.of(algo, source, options, 0, 1e11).changes(algo)
     assert changes["buffer_size"] * 4 * 84 * 84 <= 200_000_000
 
 
 def test_other_load_is_noticed():
-    assert "Other programs use 0.8" in machine.findings(machine.Load([1.0], 0.8, [], []))[-1]
+    assert "Other programs use 0.8" in machine.findings(Load([1.0], 0.8, [], []))[-1]

@@ -23,11 +23,11 @@ def test_spare_time_goes_to_the_best_remedy(deadline, seconds, gains, untried, m
         asked.append(remedies)
         found = (
             [80, 40]
-            if remedies == [trial_budget.AS_IT_IS, QUICK]
+            if remedies == [trial_budget.NO_CHANGE, QUICK]
             else [120 if SLOW in remedies else 20]
         )
         return [trial_budget.Forecast(x, True) for x in found]
 
     monkeypatch.setattr(trial_budget, "time", SimpleNamespace(perf_counter=lambda: 10 * len(asked)))
-    outcome = trial_budget.hold(60, [SLOW, QUICK], attempt, deadline, print)
+    outcome = trial_budget.spend(60, [SLOW, QUICK], attempt, deadline, print)
     assert outcome == (seconds, [(*pair, True) for pair in gains], untried)

@@ -33,7 +33,7 @@ def one_gigabyte(monkeypatch):
         (ft.PPO(num_envs=10**6, rollout_length=1), {}, r"1,000,000 environments .* num_envs\.$"),
         (ft.PPO(num_envs=500), {"workers": 500}, r"500 workers .* Lower workers\.$"),
         (ft.PPO(epochs=10**9), {}, r"32,000,000,000 updates.* Lower epochs\.$"),
-        (ft.SAC(), {"lag": 10**8}, r"Lower lag\.$"),
+        (ft.SAC(), {"lag": 10**8}, r"Lower max_policy_lag\.$"),
         (ft.SAC(), {"eval_episodes": 10**10}, r"Lower eval_episodes\.$"),
         (ft.SAC(batch_size=10**8), {}, r"A batch .* Lower batch_size\.$"),
         (ft.QProp(critic_hidden=(10**5, 10**5)), {}, r"networks' .* Lower critic_hidden\.$"),
@@ -74,7 +74,7 @@ def test_more_workers_than_the_limit_on_open_files_allows_are_refused(monkeypatc
 
 @pytest.mark.usefixtures("one_gigabyte")
 def test_more_runs_at_once_than_fit_are_refused():
-    with pytest.raises(ft.InputError, match="Lower at_once to 3 or less"):
+    with pytest.raises(ft.InputError, match="Lower max_parallel to 3 or less"):
         ft.sweep(ft.PPO(), "CartPole-v1", seeds=4, at_once=4, out="group")
 
 

@@ -17,12 +17,12 @@ from fulltilt.runs.options import Options
 from fulltilt.system import backend, processor
 from fulltilt.training.autotune import timings, tuning
 from fulltilt.training.autotune.tuning import Place
-from fulltilt.training.setup import configuration, sources
+from fulltilt.training.setup import loop_choice, sources
 
 
 def program_of(algo, steps):
     task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), steps)
-    return Program(algo, task, configuration.schedule_of(algo.plan(), "stepped"), "float32")
+    return Program(algo, task, loop_choice.schedule_of(algo.plan(), "stepped"), "float32")
 
 
 def test_products_are_counted_through_loops_and_convolutions():

@@ -12,22 +12,23 @@ from fulltilt.system import streams, watchdog
 
 COMMANDS = {
     "train": "Train an algorithm in an environment or on a dataset.",
-    "resume": "Continue a run, or a group of runs, from its latest checkpoint.",
+    "resume": "Continue a run, or a sweep, from its latest checkpoint.",
     "doctor": "Find what makes a run slow, and try the remedies.",
     "eval": "Score a run's policy in the real environment.",
     "plot": "Draw learning curves.",
-    "watch": "Film a run's policy as a GIF.",
+    "watch": "Record a video of a run's policy.",
     "inspect": "Show how a dataset is read, and what in it may hinder learning.",
-    "ope": "Estimate policies' returns from a dataset, with no environment.",
+    "ope": "Estimate policies' returns from a dataset (off-policy evaluation).",
     "collect": "Record a dataset in Minari's format.",
     "export": "Write a run's policy as ONNX.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The exit status: 0 done, 2 bad input, 130 interrupted, and 1 for any other failure."""
+    """Runs a command. Returns 0 done, 2 bad input, 130 interrupted, and 1 for any other failure."""
+    arguments = sys.argv[1:] if argv is None else argv
     with streams.forgiving() as output, watchdog.watching():
-        status = _dispatch(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+        status = _dispatch(*arguments) if arguments else _dispatch("--help")
         output.flush()
         # A reader such as `head` that has had enough needs no explanation.
         if output.error and not streams.lost_its_reader(output):

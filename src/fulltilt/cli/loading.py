@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def algorithm(name: str) -> "type[Algorithm]":
-    """One of fulltilt's, or `module:Class`."""
+    """The class for the name of a built-in algorithm, or for `module:Class`."""
     module, _, own = name.rpartition(":")
     if not module:
         return algos.named(name)
@@ -39,6 +39,6 @@ def opened(path: str, given: dict[str, Any]) -> "ft.Run":
 
 
 def taken_run(given: dict[str, Any]) -> "ft.Run":
-    """The same, with the path and those flags removed from what was parsed."""
+    """Loads the run at `given["path"]`, and removes that and the flags of `add_run`."""
     flags: dict[str, Any] = {name: given.pop(name) for name in ("algo", "best") if name in given}
     return opened(given.pop("path"), flags)

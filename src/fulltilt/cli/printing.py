@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 
 def print_list(title: str, items: Sequence[str]) -> None:
-    if items:
-        print(f"\n{title}")
-    indent, width = (
-        " " * (len(title) - len(title.lstrip()) + 2),
-        shutil.get_terminal_size((100, 0))[0],
-    )
+    """Prints wrapped bullet points under a title, or nothing if there are none."""
+    if not items:
+        return
+    print(f"\n{title}")
+    indent = " " * (len(title) - len(title.lstrip()) + 2)
+    columns = min(shutil.get_terminal_size((100, 0)).columns, 100)
     for item in items:
-        lines = textwrap.wrap(item, max(min(width, 100) - 6, 20), break_on_hyphens=False)
+        lines = textwrap.wrap(item, max(columns - 6, 20), break_on_hyphens=False)
         print(f"{indent}- " + f"\n{indent}  ".join(lines))
 
 
@@ -51,20 +51,23 @@ def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 
 def print_group(group: "Group") -> int:
-    """Returns the exit status."""
+    """Prints a sweep's ranking and failures. Returns the exit status."""
     from fulltilt.runs.folder import RunFolder
     from fulltilt.sweeps.folder import GroupFolder
     from fulltilt.sweeps.grid import text_of
 
-    standings = group.ranking()
-    if measure := standings[0].measure:
-        rows = [["Rank", *standings[0].settings, measure, "95% interval", "Each seed"]]
-        for rank, x in enumerate(standings, start=1):
-            spread = f"{_shown(x.low)} to {_shown(x.high)}" * (len(x.scores) > 1)
-            seeds = [*map(_shown, x.scores), *[f"{x.missing} without a score"] * bool(x.missing)]
-            settings = map(text_of, x.settings.values())
-            rows.append([str(rank), *settings, _shown(x.score), spread, "; ".join(seeds)])
-        print_table([row[len(standings) == 1 :] for row in rows])
+    entries = group.ranking()
+    if measure := entries[0].measure:
+        rows = [["Rank", *entries[0].settings, measure, "95% interval", "Each seed"]]
+        for rank, entry in enumerate(entries, start=1):
+            interval = f"{_shown(entry.low)} to {_shown(entry.high)}" if entry.scores[1:] else ""
+            seeds = [_shown(score) for score in entry.scores]
+            if entry.missing:
+                seeds.append(f"{entry.missing} without a score")
+            settings = map(text_of, entry.settings.values())
+            rows.append([str(rank), *settings, _shown(entry.score), interval, "; ".join(seeds)])
+        # A single combination has no rank.
+        print_table(rows if len(entries) > 1 else [row[1:] for row in rows])
     else:
         print("The runs have no score to rank by. Give --env, or hold out data with --validation.")
     if phases := GroupFolder(RunFolder(group.path)).phase_seconds():

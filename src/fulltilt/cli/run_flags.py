@@ -8,19 +8,21 @@ from typing import Any
 import fulltilt as ft
 from fulltilt import algos
 from fulltilt.cli import loading
-from fulltilt.cli.flags import Parser, number, taken
+from fulltilt.cli.flags import Keywords, Parser, number, taken
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
 from fulltilt.data.reading import Reading
-from fulltilt.runs.options import SEED, STEPS, Limits, Options
-from fulltilt.sweeps.grid import AT_ONCE, SEEDS, sweepable
+from fulltilt.runs.options import SECTIONS, SEED, STEPS
+from fulltilt.sweeps.grid import MAX_PARALLEL, SEEDS, sweepable
 
-FOR_GROUPS = ("seeds", "over", "at_once", "vectorise")
-_WORDS = {"on": True, "true": True, "off": False, "false": False}
+SWEEP_KEYWORDS = ("seeds", "over", "at_once", "vectorise")
+QUIET_HELP = "Show warnings only, with no progress or notes."
+_SOURCE_HELP = "An environment id, module:Id, or the path of a dataset."
+_BOOLEANS = {"on": True, "true": True, "off": False, "false": False}
 
 
 def parser_for(command: str, arguments: Sequence[str]) -> Parser:
-    """For what follows the algorithm's name."""
+    """The parser for the arguments after the first, which names the algorithm."""
     if not arguments or arguments[0].startswith("-"):
         _algorithms(command).parse(
             [argument for argument in arguments if argument in ("-h", "--help")]
@@ -29,12 +31,14 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
 
     parser = Parser(command, description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
-    parser.add_argument("source", metavar="SOURCE", help="An environment id, module:Id or a file.")
-    steps = f"{settings.DEFAULT_STEPS}, or a planner's iterations"
+    parser.add_argument("source", metavar="SOURCE", help=_SOURCE_HELP)
+    steps = f"{settings.DEFAULT_STEPS}, unless the algorithm has its own length"
     parser.add_argument("--steps", type=number, metavar="N", help=f"{STEPS.help} Default: {steps}.")
     parser.add_argument("--seed", type=number, metavar="N", help=f"{SEED.help} Default: 0.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
-    parser.add_argument("--env", metavar="ID", help="Where to evaluate, if not in the source.")
+    parser.add_argument(
+        "--env", metavar="ID", help="The environment to evaluate in. Default: the source."
+    )
     presets = ", ".join(algorithm.presets) or "none for this algorithm"
     parser.add_argument(
         "--preset", metavar="NAME", help=f"Named settings to start from: {presets}."
@@ -45,13 +49,14 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
     parser.add_argument(
         "--offline-data",
         metavar="FILE",
-        help="When fine-tuning, the dataset to mix in, if not its.",
+        help="When fine-tuning online, the dataset to mix in. Default: the earlier run's.",
     )
-    parser.add_flags(quiet="Show no progress.")
+    parser.add_flags(quiet=QUIET_HELP)
     parser.add_settings("settings of the algorithm", settings.fields(algorithm))
-    parser.add_settings("options of the engine", settings.fields(Options) + settings.fields(Limits))
+    for title, section in SECTIONS.items():
+        parser.add_settings(title, settings.fields(section))
     parser.add_reading()
-    group = parser.add_argument_group("many runs")
+    group = parser.add_argument_group("sweeps")
     group.add_argument("--seeds", type=number, metavar="K", help=SEEDS.help)
     group.add_argument(
         "--sweep",
@@ -62,18 +67,23 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         help="Train every combination, such as gamma=0.9,0.99 hidden=64x64,256x256.",
     )
     group.add_argument(
-        "--max-parallel", "--at-once", dest="at_once", type=number, metavar="N", help=AT_ONCE.help
+        "--max-parallel",
+        "--at-once",
+        dest="at_once",
+        type=number,
+        metavar="N",
+        help=MAX_PARALLEL.help,
     )
     group.add_argument(
         "--vectorise",
         action=argparse.BooleanOptionalAction,
-        help="Train them in one program, not in processes (default: on a GPU, where it can).",
+        help="Train the runs in one vmapped program, not in processes (default: on a GPU).",
     )
     return parser
 
 
-def parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
-    """As keywords for the Python interface."""
+def parse(parser: Parser, arguments: Sequence[str]) -> Keywords:
+    """The arguments, as keywords for the Python interface."""
     algorithm, given = loading.algorithm(arguments[0]), parser.parse(arguments[1:])
     if "over" in given:
         given["over"] = _swept(given["over"], algorithm, given)
@@ -88,7 +98,8 @@ def parse(parser: Parser, arguments: Sequence[str]) -> dict[str, Any]:
     return given
 
 
-def _swept(texts: Sequence[str], algorithm: type, given: dict[str, Any]) -> dict[str, list[Any]]:
+def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, list[Any]]:
+    """The grid that the values of `--sweep` describe."""
     fields = sweepable(algorithm)
     over = {}
     for text in texts:
@@ -105,34 +116,38 @@ def _swept(texts: Sequence[str], algorithm: type, given: dict[str, Any]) -> dict
 
 
 def _value(text: str, kind: Any) -> Any:
-    """What cannot be read stays text, for the setting to refuse."""
+    """One swept value. What cannot be read stays text, for the setting to refuse."""
     if typing.get_origin(kind) is tuple:
         return [_value(item, typing.get_args(kind)[0]) for item in text.lower().split("x")]
     try:
-        return (
-            _WORDS[text.lower()] if kind is bool else number(text) if kind in (int, float) else text
-        )
+        if kind is bool:
+            return _BOOLEANS[text.lower()]
+        return number(text) if kind in (int, float) else text
     except (KeyError, ValueError):
         return text
 
 
-def _inherited(folder: str | None, algorithm: type) -> dict[str, Any]:
+def _inherited(folder: str | None, algorithm: type) -> Keywords:
+    """The settings of the run that is fine-tuned, as far as `algorithm` has them too."""
     own = None if algorithm.__module__.startswith(algos.__name__) else algorithm
     earlier = vars(ft.load(folder, algo=own).algo) if folder else {}
     return {f.name: earlier[f.name] for f in settings.fields(algorithm) if f.name in earlier}
 
 
 def _algorithms(command: str) -> Parser:
-    """Only prints help, or says that the algorithm comes first."""
+    """A parser that only prints help, or says that the algorithm comes first."""
+    usage = "%(prog)s ALGO SOURCE [flags]"
+    if command == "doctor":
+        usage += "\n       %(prog)s DIR"
     listing = "\n".join(f"  {name:8}{summary}" for name, summary in algos.SUMMARIES.items())
     parser = Parser(
         command,
-        usage="%(prog)s ALGO SOURCE [flags]" + "\n       %(prog)s DIR" * (command == "doctor"),
+        usage=usage,
         epilog=f"algorithms:\n{listing}\n\n`fulltilt {command} ALGO --help` lists every flag.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "ALGO", default=None, help="One of those below, or module:Class. It comes first."
     )
-    parser.add_argument("SOURCE", default=None, help="An environment id, module:Id or a file.")
+    parser.add_argument("SOURCE", default=None, help=_SOURCE_HELP)
     return parser

@@ -11,6 +11,7 @@ Scope = contextlib.AbstractContextManager[None]
 
 @contextlib.contextmanager
 def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    """Sets a context variable for the length of a `with` block."""
     token = variable.set(value)
     try:
         yield

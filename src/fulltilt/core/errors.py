@@ -19,7 +19,7 @@ class Remark(str):
 
 
 class KeywordError(InputError, TypeError):
-    """An argument that is not taken. It is a TypeError too, as Python's own would be."""
+    """An unknown or repeated argument. It is a TypeError too, as Python's own would be."""
 
 
 class DivergedError(InputError):
@@ -54,7 +54,8 @@ def nearest(name: str, known: Iterable[str], shown: str = "{}") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A number with its noun, such as "1 worker" or "2,000 steps"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def non_finite_environment(name: str, index: int, step: int, field: str) -> InputError:

@@ -1,5 +1,6 @@
 """Settings: dataclass fields that carry their help text, their valid range and their aliases."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -108,6 +109,11 @@ def spellings(owner: type) -> spelling.Spellings:
     return spelling.spellings(aliases)
 
 
+def costing(owner: type, cost: Literal["acting", "updates"]) -> list[str]:
+    """The names of the settings that acting, or updates, take time in proportion to."""
+    return [field.name for field in fields(owner) if field.setting.cost == cost]
+
+
 def by_field_name(owner: type, given: Mapping[str, Any]) -> dict[str, Any]:
     """Keywords with each alias replaced by the name of its field. Unknown ones stay as they are.
 
@@ -132,6 +138,13 @@ def validate(settings: Any) -> None:
     """Checks each setting of a frozen dataclass, and stores it as its declared type."""
     for field in fields(settings.__class__):
         object.__setattr__(settings, field.name, field.checked(getattr(settings, field.name)))
+
+
+def unchecked_replace(settings: Owner, values: Mapping[str, Any]) -> Owner:
+    """`dataclasses.replace` without validation, for values that JAX is tracing."""
+    replaced = copy.copy(settings)
+    vars(replaced).update(values)
+    return replaced
 
 
 def choices(kind: Any, setting: Setting) -> dict[str, str]:

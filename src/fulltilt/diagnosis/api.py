@@ -6,24 +6,35 @@ from typing import Any
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
-from fulltilt.diagnosis import diagnose, from_folder
+from fulltilt.diagnosis import from_folder, from_trials
 from fulltilt.diagnosis.result import Diagnosis
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.progress import Display
-from fulltilt.training.request import Request
+from fulltilt.training.request import DataLike, EnvLike, RunRequest
 
 
 def doctor(
     algo: Algorithm | str | os.PathLike[str],
-    source: Any = None,
+    source: EnvLike | DataLike | None = None,
     *,
     seconds: float = 60,
     quiet: bool = False,
     **keywords: Any,
 ) -> Diagnosis:
-    """Find what limits the run that `train` would make of these arguments, and try remedies.
+    """Finds the bottleneck of the run that `train` would make, and tries remedies for it.
 
-    That takes about `seconds`, and writes no run. Given a run's folder alone, it reads the records.
+    It writes no run. Given only a run's folder, it reads that run's records and tries nothing.
+
+    Args:
+        algo: The algorithm, or the folder of a run that is training or has ended.
+        source: The environment or dataset, as for `train`.
+        seconds: About how long the trials may take in all.
+        quiet: Do not say what is being tried.
+        keywords: Any other keywords of `train`.
+
+    Example:
+        >>> found = ft.doctor(ft.PPO(), "CartPole-v1", seconds=20)
+        >>> found.bottleneck, [change.flags for change in found.advice]
     """
     if isinstance(algo, str | os.PathLike):
         if source is not None or keywords:
@@ -31,8 +42,11 @@ def doctor(
                 "Give a run's folder alone, or an algorithm such as ft.SAC() and its source."
             )
         return from_folder.diagnose(RunFolder(algo))
+    if source is None:
+        raise InputError("Give the algorithm's source too: an environment or a dataset.")
     # These decide where a run is kept and when it is cut short, not what it costs.
     for name in ("out", "callback", "stop_at_return", "max_seconds"):
         keywords.pop(name, None)
     seconds = checked("seconds", seconds, float, Setting("", low=1))
-    return diagnose.diagnose(Request.of(algo, source, keywords), seconds, Display(quiet=quiet).note)
+    request = RunRequest.of(algo, source, keywords)
+    return from_trials.diagnose(request, seconds, Display(quiet=quiet).note)

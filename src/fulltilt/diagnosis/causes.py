@@ -1,24 +1,21 @@
-"""Naming what limits a run."""
+"""Naming the bottleneck of a `Profile`."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from fulltilt.diagnosis import shares
-from fulltilt.diagnosis.probes import Simulator
-from fulltilt.engine import flops
-from fulltilt.engine.collectors import policy_runner
-from fulltilt.engine.program import Program
+from fulltilt.profiling import shares
+from fulltilt.profiling.profile import ActingCost, Profile, UpdateCost
 
-# Operations in an update, below which its fixed costs outweigh its arithmetic.
-_TINY = {"cpu": 5e7, "gpu": 5e9}
-_PLAIN = {
-    "replay": ("slow replay", "Storing experience and drawing batches from it takes the longest."),
+# FLOPs in an update, below which its fixed costs outweigh its arithmetic.
+_TINY_UPDATE = {"cpu": 5e7, "gpu": 5e9}
+# The phases that have only one cause.
+_CAUSES = {
+    "replay": ("slow replay", "Storing experience and sampling batches takes the longest."),
     "transfer": ("transfer", "Copying batches to the learner's device takes the longest."),
     "evaluation": ("evaluation", "Playing the episodes of evaluations takes longer than training."),
     "checkpoint": ("checkpoints", "Writing checkpoints takes the longest."),
     "overhead": (
         "overhead",
-        "The work between blocks, such as logs and callbacks, takes the longest.",
+        "The work between training steps, such as logs and callbacks, takes the longest.",
     ),
     "compile": (
         "recompiling",
@@ -29,67 +26,55 @@ _PLAIN = {
 
 
 class Cause(NamedTuple):
+    """The phase that takes longest, a finer name for why, and the same in a sentence."""
+
     phase: str
     name: str
     sentence: str
 
 
-def name(
-    seconds: Mapping[str, float],
-    program: Program | None,
-    platform: str,
-    env: Simulator | None,
-    *,
-    computing: float | None = None,
-) -> Cause:
-    """The first compiling is left aside, since a longer run pays no more for it.
-
-    Without the timings of `env`, `computing` is the share of its time that keeps a core busy.
-    """
-    lasting = {**seconds, "compile": seconds["recompile_seconds"]}
-    phase = max(shares.ALL, key=lasting.__getitem__)
+def bottleneck(profile: Profile) -> Cause:
+    """What limits the run. The first compilation does not count, as a longer run pays it once."""
+    phase = max(shares.ALL, key=profile.lasting_seconds.__getitem__)
     if phase == "environment":
-        return Cause(phase, *_of_environment(seconds, env, env.computing if env else computing))
+        return Cause(phase, *_of_environment(profile))
     if phase == "learner":
-        return Cause(phase, *_of_learner(program, platform))
+        return Cause(phase, *_of_learner(profile.update, profile.platform))
     if phase == "inference":
-        return Cause(phase, *_of_inference(program))
-    return Cause(phase, *_PLAIN[phase])
+        return Cause(phase, *_of_inference(profile.acting))
+    return Cause(phase, *_CAUSES[phase])
 
 
-def findings(seconds: Mapping[str, float]) -> list[str]:
-    wall, again, found = shares.total(seconds), seconds["recompile_seconds"], []
+def findings(profile: Profile) -> list[str]:
+    """Remarks on compiling, if that takes much of the time."""
+    wall, again, found = profile.wall_seconds, profile.seconds["recompile_seconds"], []
     if again > 0.02 * wall:
         found.append(f"Compiling in the middle of training takes {again / wall:.0%} of the time.")
-    if seconds["compile"] - again > 0.3 * wall:
+    if profile.seconds["compile"] - again > 0.3 * wall:
         found.append("Much of so short a run is compiling, which is cached for the next one.")
     return found
 
 
-def _of_environment(
-    seconds: Mapping[str, float], env: Simulator | None, computing: float | None
-) -> tuple[str, str]:
+def _of_environment(profile: Profile) -> tuple[str, str]:
+    seconds, env = profile.seconds, profile.env_timing
     if (resets := seconds["reset_seconds"] / seconds["environment"]) > 0.5:
-        each = f", at {_duration(env.reset)} each" if env else ""
+        each = f", at {_duration(env.reset_seconds)} each" if env else ""
         return "slow resets", f"Resets take {min(1, resets):.0%} of the environment's time{each}."
-    step = f" A step takes {_duration(env.step)}." if env else ""
-    if computing is None:
+    step = f" A step takes {_duration(env.step_seconds)}." if env else ""
+    if profile.env_cpu_fraction is None:
         return "slow environment", "Stepping the environment takes the longest."
-    if computing < 0.5:
+    if profile.env_cpu_fraction < 0.5:
         return "waiting environment", (
             f"The environment mostly waits, as for a server or a device, and the cores idle.{step}"
         )
     return "computing environment", f"The environment's own computing takes the longest.{step}"
 
 
-def _of_learner(program: Program | None, platform: str) -> tuple[str, str]:
-    if program is None:
+def _of_learner(update: UpdateCost | None, platform: str) -> tuple[str, str]:
+    if update is None:
         return "learner", "The updates take the longest."
-    stage = program.schedule.busiest
-    each = flops.of_stage(program, program.schedule.stages.index(stage))
-    each /= stage.gradient_steps
-    size = f"{each / 1e6:,.1f} million operations on {program.schedule.rows(stage):,} rows"
-    if each < _TINY.get(platform, _TINY["gpu"]):
+    size = f"{update.flops / 1e6:,.1f} MFLOPs on a batch of {update.batch_size:,}"
+    if update.flops < _TINY_UPDATE.get(platform, _TINY_UPDATE["gpu"]):
         return "tiny updates", (
             f"The updates are too small to fill the hardware ({size}), so the fixed cost of each "
             "sets the pace."
@@ -97,19 +82,17 @@ def _of_learner(program: Program | None, platform: str) -> tuple[str, str]:
     return "large network", f"The arithmetic of the updates sets the pace: each is {size}."
 
 
-def _of_inference(program: Program | None) -> tuple[str, str]:
-    if program is None:
+def _of_inference(acting: ActingCost | None) -> tuple[str, str]:
+    if acting is None:
         return "inference", "Choosing actions takes the longest."
-    plan = program.schedule.plan
-    if not plan.expensive_acting and policy_runner.is_light(program, 4 * plan.num_envs):
+    if acting.overhead_bound:
         return "frequent inference", (
-            f"Actions are chosen {plan.num_envs} at a time, so the fixed cost of a call sets the "
+            f"Actions are chosen {acting.num_envs} at a time, so the fixed cost of a call sets the "
             "pace."
         )
-    each = flops.of_acting(program) / plan.num_envs
+    work = "Planning" if acting.searches else "Choosing actions"
     return "heavy inference", (
-        f"{'Planning' if plan.expensive_acting else 'Choosing actions'} sets the pace, at "
-        f"{each / 1e6:,.1f} million operations for each action."
+        f"{work} sets the pace, at {acting.flops / 1e6:,.1f} MFLOPs for each action."
     )
 
 

@@ -6,91 +6,95 @@ import time
 import psutil
 
 from fulltilt.core.errors import InputError
-from fulltilt.diagnosis import causes, machine, remedies, shares
+from fulltilt.diagnosis import causes, remedies, report
 from fulltilt.diagnosis.result import Diagnosis
-from fulltilt.engine import flops
-from fulltilt.engine.program import Program
+from fulltilt.profiling import shares
 from fulltilt.profiling.clock import DETAILS
-from fulltilt.runs.config import Config
-from fulltilt.runs.folder import RunFolder
+from fulltilt.profiling.load import Load, LoadMeter
+from fulltilt.profiling.profile import Profile
+from fulltilt.runs.folder import RunFolder, Summary
 from fulltilt.runs.run import read_config
 from fulltilt.system import files
-from fulltilt.training.setup.configuration import schedule_of
+from fulltilt.training.trials import workload
 
-_LOOKS, _SECONDS_BETWEEN_LOOKS = 4, 0.25
+_SAMPLES, _SECONDS_BETWEEN_SAMPLES = 4, 0.25
 
 
 def diagnose(folder: RunFolder) -> Diagnosis:
-    record, summary = folder.read_config(), folder.read_progress()
-    config = program = None
-    # Without a class of the user's own, the phases can still be read.
-    with contextlib.suppress(InputError):
+    folder.read_config()
+    summary = folder.read_progress()
+    profile = _recorded_profile(folder, summary)
+    try:
         config = read_config(folder, None)
-        program = _program(config)
+    except InputError:
+        # Without the class of a user's own algorithm, the phases can still be read.
+        return report.of(profile)
+    if program := workload.program_of(config):
+        profile = workload.with_workload(profile, config, program, summary["steps"])
+    untried = remedies.candidates(config, causes.bottleneck(profile), shares.of(profile.seconds))
+    return report.of(profile, untried=[remedy.flags for remedy in untried])
+
+
+def _recorded_profile(folder: RunFolder, summary: Summary) -> Profile:
+    """What the folder's JSON files say, and the present load if the run is training."""
+    record = folder.read_config()
     with files.reading(folder.summary):
         details = dict.fromkeys(DETAILS, 0.0) | summary.get("time_details", {})
         seconds = shares.on_critical_path(details | summary["phase_seconds"])
-        done, status, wall = summary["steps"], summary["status"], shares.total(seconds)
-        name = f"{record['algorithm']} on {record['source']['name']}, in {folder.path}."
-        options, steps, peak = record["options"], record["steps"], summary["peak_memory_bytes"]
-        workers, on_cpu = options.get("workers"), options["device"] == "cpu"
+        done, total, status = summary["steps"], record["steps"], summary["status"]
+        description = f"{record['algorithm']} on {record['source']['name']}, in {folder.path}."
+        has_workers = bool(record["options"].get("workers"))
+        platform = "cpu" if record["options"]["device"] == "cpu" else "gpu"
     if not done:
         raise InputError(f"The run in {folder.path} has recorded no steps yet. Ask again later.")
-    going = status == "running" and folder.is_locked()
-    with machine.Meter(_process(summary) if going else None) as meter:
-        for _ in range(_LOOKS * going):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            meter.sample()
-        load = meter.load() if going else machine.Load([], 0, meter.read(), meter.problems)
-    in_use = (
-        details["block_cpu_seconds"] / details["block_seconds"]
-        if details["block_seconds"]
-        else None
-    )
-    computing = None
-    if in_use is not None and not workers and seconds["environment"]:
-        others = details["block_seconds"] - seconds["environment"] + seconds["hidden_seconds"]
-        computing = (details["block_cpu_seconds"] - others) / seconds["environment"]
-    cause = causes.name(seconds, program, "cpu" if on_cpu else "gpu", None, computing=computing)
-    findings = [*machine.findings(load), *causes.findings(seconds)]
-    findings += machine.kernel_findings(config, program) if config and program else []
+
+    training = status == "running" and folder.is_locked()
+    remaining_seconds = 0.0
+    if training:
+        lasting = shares.total(seconds) - seconds["compile"] + seconds["recompile_seconds"]
+        remaining_seconds = lasting * max(0, total / done - 1)
+    # The recorded CPU time is the main process's, which says nothing of workers.
+    cores_in_use = env_cpu_fraction = None
+    if seconds["block_seconds"] and not has_workers:
+        cores_in_use = seconds["block_cpu_seconds"] / seconds["block_seconds"]
+        env_cpu_fraction = _env_cpu_fraction(seconds)
+    notes = []
     if record.get("loop") == "compiled":
-        findings.append("A fused loop's records count its environment and acting as the learner.")
-    training = wall - seconds["compile"] - seconds["evaluation"]
-    left = (wall - seconds["compile"] + seconds["recompile_seconds"]) * max(0, steps / done - 1)
-    untried = remedies.candidates(config, cause, shares.of(seconds)) if config else []
-    return Diagnosis(
-        run=name,
-        bottleneck=cause.phase,
-        cause=cause.name,
-        explanation=cause.sentence,
-        shares=shares.of(seconds),
-        overlapped=seconds["hidden_seconds"] / wall,
-        steps=max(steps, done) if going else done,
-        seconds=wall + going * left,
-        peak_memory_bytes=peak,
-        status="killed" if status == "running" and not going else status,
-        cores=load.cores,
-        cores_in_use=None if workers else in_use,
-        gpus=load.gpus,
-        flops=flops.of_run(program, done) / training if program else None,
-        peak_flops=None,
-        advice=[],
-        no_help=[],
-        untried=[remedy.flags for remedy in untried],
-        findings=findings,
+        notes.append("A fused loop's records count its environment and acting as the learner.")
+    return Profile(
+        description=description,
+        status="killed" if status == "running" and not training else status,
+        seconds=seconds,
+        steps=max(total, done) if training else done,
+        remaining_seconds=remaining_seconds,
+        peak_memory_bytes=summary["peak_memory_bytes"],
+        platform=platform,
+        load=_load_of(summary) if training else _gpus_only(),
+        cores_in_use=cores_in_use,
+        env_cpu_fraction=env_cpu_fraction,
+        notes=notes,
     )
 
 
-def _program(config: Config) -> Program | None:
-    """A planner cannot be traced without its environment's reward."""
-    if config.task.planning and not config.task.planning.reward:
+def _env_cpu_fraction(seconds: dict[str, float]) -> float | None:
+    """The environment's part of the CPU time, if every other phase keeps one core busy."""
+    if not seconds["environment"]:
         return None
-    schedule = schedule_of(config.algo.plan(), config.loop)
-    return Program(config.algo, config.task, schedule, config.options.precision)
+    other_phases = seconds["block_seconds"] - seconds["environment"] + seconds["hidden_seconds"]
+    return (seconds["block_cpu_seconds"] - other_phases) / seconds["environment"]
 
 
-def _process(summary: dict) -> psutil.Process | None:
+def _load_of(summary: Summary) -> Load:
+    process = None
     with contextlib.suppress(KeyError, TypeError, ValueError, psutil.Error):
-        return psutil.Process(summary["process"])
-    return None
+        process = psutil.Process(summary["process"])
+    with LoadMeter(process) as meter:
+        for _ in range(_SAMPLES):
+            time.sleep(_SECONDS_BETWEEN_SAMPLES)
+            meter.sample()
+        return meter.load()
+
+
+def _gpus_only() -> Load:
+    with LoadMeter() as meter:
+        return Load([], 0, meter.read(), meter.problems)

@@ -7,36 +7,60 @@ from fulltilt.profiling.gpus import Gpu
 
 @dataclass(frozen=True)
 class Recommendation:
+    """A change that was tried and helped.
+
+    Attributes:
+        flags: The change, as words to add to `fulltilt train`.
+        speedup: Of the whole run, for the same number of steps.
+        changes_learning: Whether the run then learns something else, as with a smaller batch.
+    """
+
     flags: list[str]
-    # Of the whole run, for the same number of steps.
     speedup: float
     changes_learning: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
+    """Where a run's time goes, why, and what helps.
+
+    Attributes:
+        run: The run, in a sentence.
+        bottleneck: The phase that takes longest, such as "environment".
+        cause: A finer name for why, such as "slow resets".
+        explanation: The same, in a sentence.
+        shares: Each phase's fraction of the wall time.
+        overlapped: The work that ran concurrently and cost no time, as a fraction of the wall time.
+        steps: The length of the whole run.
+        seconds: Its wall time: measured if the run has ended, and otherwise a forecast.
+        peak_memory_bytes: Its memory, measured or forecast.
+        status: The run's status, or "forecast", or "refused" if it would not fit in memory.
+        cores: The busy fraction of each core, if the run is training.
+        cores_in_use: The mean number of cores that the run keeps busy.
+        gpus: The name, load and memory of each GPU.
+        flops: The FLOP/s that the run reaches.
+        peak_flops: The FLOP/s of a large matmul on the same hardware.
+        advice: The changes that helped, best first.
+        no_help: The flags that were tried and did not help.
+        untried: The flags that may help and were not tried.
+        findings: Anything else that was noticed, in sentences.
+    """
+
     run: str
-    # A phase, a finer name for it, and the same in a sentence.
     bottleneck: str
     cause: str
     explanation: str
     shares: dict[str, float]
-    # The work that ran beside the phases and so cost no time, as a share of the wall time.
     overlapped: float
-    # For the whole run. Those of a finished one are measured, and others are forecasts.
     steps: int
     seconds: float
     peak_memory_bytes: int
-    # That of a run, or else `forecast`, or `refused` for one that would not fit in memory.
     status: str
-    # Busy shares of each core, if the run is going. For one that is not, the mean number in use.
     cores: list[float]
     cores_in_use: float | None
     gpus: list[Gpu]
-    # In operations a second: what the run reaches, and what a large matrix product does.
     flops: float | None
     peak_flops: float | None
-    # The best first. Then come the flags that were tried and did not help, and those not tried.
     advice: list[Recommendation]
     no_help: list[list[str]]
     untried: list[list[str]]

@@ -1,4 +1,4 @@
-"""Sharing the doctor's time between a run and its remedies."""
+"""Dividing the doctor's time between the trials of remedies."""
 
 import contextlib
 import time
@@ -7,56 +7,55 @@ from typing import NamedTuple
 
 from fulltilt.core.errors import InputError, WorkerError
 from fulltilt.diagnosis.remedies import Remedy
-from fulltilt.training.autotune.worker_count import Note
+from fulltilt.runs.progress import Note
+from fulltilt.training.trials.experiment import Forecast
 
-AS_IT_IS = Remedy({}, changes_learning=False)
+NO_CHANGE = Remedy({}, changes_learning=False)
 
-
-class Forecast(NamedTuple):
-    seconds: float
-    fits: bool
-
-
-class Entrant(NamedTuple):
-    remedy: Remedy
-    gain: float
-    fits: bool
-
-
-class Outcome(NamedTuple):
-    # Of the run as it is.
-    seconds: float
-    # The best first.
-    tried: list[Entrant]
-    untried: list[Remedy]
-
-
-# Tries remedies in turns, briefly or until a time.
+# Tries remedies in turns, until a time of `time.perf_counter`, or briefly if that has passed.
 Attempt = Callable[[list[Remedy], float], list[Forecast]]
 
 
-def hold(
-    seconds: float, remedies: list[Remedy], attempt: Attempt, deadline: float, note: Note
-) -> Outcome:
-    """One remedy is tried in any case. With time left, the best then meets the run as it is."""
-    tried, untried, cost = list[Entrant](), list[Remedy](), 0.0
+class TriedRemedy(NamedTuple):
+    remedy: Remedy
+    speedup: float
+    fits: bool
+
+
+class TrialResults(NamedTuple):
+    baseline_seconds: float
+    # The best first.
+    tried: list[TriedRemedy]
+    untried: list[Remedy]
+
+
+def spend(
+    baseline_seconds: float, remedies: list[Remedy], attempt: Attempt, deadline: float, note: Note
+) -> TrialResults:
+    """Tries remedies in order while there is time, and at least one.
+
+    Any time left goes to a longer comparison of the best of them with the baseline.
+    """
+    tried, untried, last_cost = list[TriedRemedy](), list[Remedy](), 0.0
     for remedy in remedies:
-        if (started := time.perf_counter()) + cost > deadline and tried:
+        started = time.perf_counter()
+        if tried and started + last_cost > deadline:
             untried.append(remedy)
             continue
         note(f"Trying {' '.join(remedy.flags)}")
         with contextlib.suppress(InputError, WorkerError):
             (found,) = attempt([remedy], 0)
-            tried.append(Entrant(remedy, seconds / found.seconds, found.fits))
-            cost = time.perf_counter() - started
+            tried.append(TriedRemedy(remedy, baseline_seconds / found.seconds, found.fits))
+            last_cost = time.perf_counter() - started
     tried.sort(key=_rank)
-    if tried and tried[0].fits and time.perf_counter() + 2 * cost < deadline:
+    if tried and tried[0].fits and time.perf_counter() + 2 * last_cost < deadline:
         note("Timing the best of those and the run as it is, in turns.")
         with contextlib.suppress(InputError, WorkerError):
-            plain, best = attempt([AS_IT_IS, tried[0].remedy], deadline)
-            seconds, tried[0] = plain.seconds, tried[0]._replace(gain=plain.seconds / best.seconds)
-    return Outcome(seconds, sorted(tried, key=_rank), untried)
+            baseline, best = attempt([NO_CHANGE, tried[0].remedy], deadline)
+            baseline_seconds = baseline.seconds
+            tried[0] = tried[0]._replace(speedup=baseline.seconds / best.seconds)
+    return TrialResults(baseline_seconds, sorted(tried, key=_rank), untried)
 
 
-def _rank(entrant: Entrant) -> tuple[bool, float]:
-    return not entrant.fits, -entrant.gain
+def _rank(tried: TriedRemedy) -> tuple[bool, float]:
+    return not tried.fits, -tried.speedup

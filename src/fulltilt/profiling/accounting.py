@@ -1,4 +1,4 @@
-"""What a block costs that its phases do not show: processor time, and compiling out of turn."""
+"""What the phases of a training block do not show: CPU time, and unexpected compiling."""
 
 import contextlib
 import threading
@@ -15,6 +15,8 @@ _ANY_STAGE, _LAST_STAGE = "/jax/core/compile/", "backend_compile_duration"
 
 @dataclass
 class Compiling:
+    """How many programs JAX compiled, and the start and end of each stretch of that work."""
+
     programs: int = 0
     spans: list[tuple[float, float]] = field(default_factory=list)
 
@@ -25,7 +27,7 @@ class Compiling:
 
 @contextlib.contextmanager
 def compiling() -> Iterator[Compiling]:
-    """What JAX traces and compiles in this thread meanwhile."""
+    """Records what JAX traces and compiles in this thread during the `with` block."""
     found, thread = Compiling(), threading.get_ident()
 
     def listen(event: str, start_time: float, end_time: float, **_: str | int) -> None:
@@ -45,7 +47,10 @@ def compiling() -> Iterator[Compiling]:
 
 @contextlib.contextmanager
 def block(clock: Clock) -> Iterator[None]:
-    """The engine compiles ahead of time, so whatever compiles in a block is the environment's."""
+    """Times a training block, and moves any compiling in it from "environment" to "compile".
+
+    The engine compiles ahead of time, so whatever compiles in a block is the environment's.
+    """
     stepping, used = clock.seconds["environment"], time.process_time()
     with compiling() as compiled, clock.detail("block_seconds"):
         yield

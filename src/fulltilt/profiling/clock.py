@@ -45,7 +45,7 @@ class Clock:
         return _timed(self.details, name)
 
     def add_earlier(self, summary: Mapping[str, Any]) -> None:
-        """Count the time that a resumed run took before."""
+        """Adds the time that a resumed run took before."""
         self._earlier = {name: summary["phase_seconds"][name] for name in self._earlier}
         for name in DETAILS:
             self.details[name] += summary.get("time_details", {}).get(name, 0)
@@ -57,7 +57,7 @@ class Clock:
         return sum(self._earlier.values()) + self.since_start()
 
     def training(self) -> float:
-        """The time that rates are taken over."""
+        """The seconds that speeds are measured over: all but compiling and evaluation."""
         phases = self.phases()
         return sum(phases.values()) - phases["compile"] - phases["evaluation"]
 
@@ -67,6 +67,7 @@ class Clock:
 
 
 def in_a_line(phases: Mapping[str, float]) -> str:
+    """For example, "Time: learner 80%, compile 20%." """
     wall, ranked = sum(phases.values()), sorted(phases, key=lambda name: -phases[name])
     shares = (f"{name} {phases[name] / wall:.0%}" for name in ranked if phases[name] >= wall / 100)
     return f"Time: {', '.join(shares)}."

@@ -14,14 +14,18 @@ _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOA
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU's load and memory."""
+
     name: str
-    # The share of time in which any kernel ran, whichever process it came from.
+    # The fraction of time in which any kernel ran, whichever process it came from.
     busy: float | None
     used_bytes: int | None
     total_bytes: int | None
 
 
 class Gpus(contextlib.ExitStack):
+    """Samples the machine's GPUs while it is entered. `problems` says why any could not be read."""
+
     def __init__(self) -> None:
         super().__init__()
         self.problems: list[str] = []
@@ -37,11 +41,12 @@ class Gpus(contextlib.ExitStack):
         self.callback(self._ask, "NVIDIA's driver", pynvml.nvmlShutdown)
         for index in range(self._ask("NVIDIA's driver", pynvml.nvmlDeviceGetCount) or 0):
             handle = self._ask(f"GPU {index}", pynvml.nvmlDeviceGetHandleByIndex, index)
-            self._busy += [(handle, [])] * (handle is not None)
+            if handle is not None:
+                self._busy.append((handle, []))
         return self
 
     def sample(self) -> None:
-        """NVML averages over a period of its own, from a sixth of a second to one."""
+        """Reads each GPU's load, which NVML averages over a sixth of a second to a second."""
         for handle, shares in self._busy:
             if rates := self._ask("A GPU", pynvml.nvmlDeviceGetUtilizationRates, handle):
                 shares.append(rates.gpu / 100)
@@ -52,7 +57,8 @@ class Gpus(contextlib.ExitStack):
             name = self._ask("A GPU", pynvml.nvmlDeviceGetName, handle) or "an NVIDIA GPU"
             memory = self._ask("A GPU", pynvml.nvmlDeviceGetMemoryInfo, handle)
             busy = statistics.mean(shares) if shares else None
-            found.append(Gpu(name, busy, memory and memory.used, memory and memory.total))
+            used, total = (memory.used, memory.total) if memory else (None, None)
+            found.append(Gpu(name, busy, used, total))
         return found
 
     def _ask(self, whom: str, question: Callable[..., Any], *arguments: Any) -> Any:

@@ -2,10 +2,11 @@
 
 import dataclasses
 import importlib.metadata
+import os
 import platform
 import re
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from fulltilt import __version__, algos
 from fulltilt.core import settings
@@ -17,10 +18,14 @@ from fulltilt.core.spaces import ObservationSpec, tuples
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.reloading import as_trained_on
 from fulltilt.envs import varied
-from fulltilt.runs.options import SEED, STEPS, Options
+from fulltilt.runs.options import SEED, STEPS, ResolvedOptions
 
 FORMAT = 1
-LOOPS = ("dataset", "compiled", "stepped", "actors")
+
+# The loops, as config.json names them: offline, fused with a JAX environment, with synchronous
+# environments on the host, and with asynchronous workers.
+LoopName = Literal["dataset", "compiled", "stepped", "actors"]
+HOST_LOOPS = ("stepped", "actors")
 
 # A class is given the recorded settings. None means the algorithm that a folder names.
 GivenAlgorithm = Algorithm | type[Algorithm] | None
@@ -28,7 +33,7 @@ GivenAlgorithm = Algorithm | type[Algorithm] | None
 
 @dataclass(frozen=True)
 class Origin:
-    """Where experience or evaluation episodes come from."""
+    """A reference to an environment or a dataset, as a run folder records it."""
 
     name: str
     # An environment id or a file, if the origin can be opened again without running code.
@@ -43,7 +48,12 @@ class Origin:
         if not all(isinstance(x, str) for x in texts) or not isinstance(self.reading, dict):
             raise TypeError(f"{self} is no origin")
 
-    def load(self, moved_to: Any = None, observations: ObservationSpec | None = None) -> Dataset:
+    def load(
+        self,
+        moved_to: str | os.PathLike[str] | None = None,
+        observations: ObservationSpec | None = None,
+    ) -> Dataset:
+        """Reads the dataset as it was first read. `observations` is the space that it gave then."""
         path = moved_to or self.path
         assert path is not None
         if observations is None:
@@ -53,15 +63,17 @@ class Origin:
 
 @dataclass(frozen=True)
 class Config:
+    """A run's resolved configuration. Resuming from it makes no choice again."""
+
     algo: Algorithm
     task: Task
     source: Origin
     evaluation: Origin | None
-    loop: str
+    loop: LoopName
     seed: int
     # The total last asked for. `task.steps` stays at the one first planned.
     steps: int
-    options: Options
+    options: ResolvedOptions
     # For a run that started from another: that run's name, and the dataset mixed into replay.
     start: str | None = None
     offline_data: Origin | None = None
@@ -83,7 +95,7 @@ class Config:
             "options": dataclasses.asdict(self.options),
             "observations": dataclasses.asdict(self.task.observations),
             "actions": dataclasses.asdict(self.task.actions),
-            "planner_hints": self.task.planning and self.task.planning.hints(),
+            "planner_hints": self.task.planning.hints() if self.task.planning else None,
             "versions": {
                 "fulltilt": __version__,
                 "python": platform.python_version(),
@@ -103,18 +115,21 @@ class Config:
             reward = varied.reward_of(data["source"]["id"])
             planning = Planning(reward, **{name: tuple(x) for name, x in hints.items()})
             task = dataclasses.replace(task, planning=planning)
+        if data["loop"] not in get_args(LoopName):
+            raise ValueError(f"{data['loop']!r} is not the name of a loop")
+        algorithm = algorithm_from_json(data, algo)
+        expensive_acting = algorithm.plan().expensive_acting
         return cls(
-            algorithm_from_json(data, algo),
-            task,
-            Origin(**data["source"]),
-            Origin(**data["evaluation"]) if data["evaluation"] else None,
-            LOOPS[LOOPS.index(data["loop"])],
-            settings.checked("seed", data["seed"], int, SEED),
-            settings.checked("steps", data["steps"], int, STEPS),
-            # A run from before there were kernels keeps its rounding.
-            Options(**{"kernels": "plain", **data["options"]}),
-            data["start"],
-            Origin(**data["offline_data"]) if data["offline_data"] else None,
+            algo=algorithm,
+            task=task,
+            source=Origin(**data["source"]),
+            evaluation=Origin(**data["evaluation"]) if data["evaluation"] else None,
+            loop=data["loop"],
+            seed=settings.checked("seed", data["seed"], int, SEED),
+            steps=settings.checked("steps", data["steps"], int, STEPS),
+            options=ResolvedOptions.from_json(data["options"], expensive_acting=expensive_acting),
+            start=data["start"],
+            offline_data=Origin(**data["offline_data"]) if data["offline_data"] else None,
         )
 
 
@@ -127,6 +142,7 @@ def require_format(data: dict[str, Any]) -> None:
 
 
 def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorithm:
+    """The recorded algorithm. A setting that the record lacks has its default."""
     if isinstance(given, Algorithm):
         return given
     if given is None and data["algorithm"] not in algos.CLASSES:
@@ -148,8 +164,9 @@ def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorith
             f"The run has a setting {unknown[0]!r}, which {recorded} lacks. Use the version of "
             "the code that made the run."
         )
-    for name in values.keys() & defaults.keys() - declared:
-        if data["settings"][name] == _plain(defaults[name]):
+    # Only a field that is not a declared setting can hold code.
+    for name in values.keys() - declared:
+        if data["settings"][name] == _as_json(defaults[name]):
             del values[name]
         elif isinstance(values[name], str) and not isinstance(defaults[name], str):
             raise InputError(
@@ -160,7 +177,7 @@ def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorith
 
 
 def algorithm_to_json(algo: Algorithm) -> dict[str, Any]:
-    values = {field.name: _plain(getattr(algo, field.name)) for field in dataclasses.fields(algo)}
+    values = {field.name: _as_json(getattr(algo, field.name)) for field in dataclasses.fields(algo)}
     return {"algorithm": algos.name_of(algo), "settings": values}
 
 
@@ -173,10 +190,10 @@ def needs_own_code(algo: Algorithm) -> bool:
     return any(getattr(algo, field.name) is not field.default for field in others)
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """A setting as JSON. Code is recorded by its name alone, which is the same in any process."""
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     if isinstance(value, bool | int | float | str | None):
         return value
     return getattr(value, "__qualname__", None) or re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

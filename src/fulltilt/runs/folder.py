@@ -21,8 +21,13 @@ CHECKPOINTS_KEPT = 2
 _FROM_CHECKPOINT = "`fulltilt resume` writes it again from the latest checkpoint."
 _TOTALS = ("steps", "updates", "wall_seconds", "peak_memory_bytes")
 
+# The contents of summary.json.
+Summary = dict[str, Any]
+
 
 class RunFolder:
+    """The paths of a run's files, and the reading and writing of its records and checkpoints."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.json"
@@ -33,11 +38,12 @@ class RunFolder:
         self.policy = self.path / "policy.safetensors"
         self.best_policy = self.path / "best_policy.safetensors"
         self.checkpoints = self.path / "checkpoints"
-        # Sealed arrays that were written or read whole. Any other file may be a damaged one.
-        self._sound: set[str] = set()
+        # The immutable segments of replay whose files were written or read whole. Any other
+        # such file may be damaged.
+        self._intact_segments: set[str] = set()
 
     def require_unused(self) -> None:
-        """A false start holds nothing, and may be written over."""
+        """Refuses a folder that holds a run. What a run left before step 0 may be overwritten."""
         if self._is_false_start():
             return
         if self.config.exists() or self.group.exists():
@@ -63,18 +69,18 @@ class RunFolder:
         return files.read_json(self.config)
 
     def validation_metrics(self) -> list[str]:
-        """What may judge its fit. Older folders do not say."""
+        """The metrics that may score the run's validation. Older folders do not name theirs."""
         with contextlib.suppress(InputError):
             if isinstance(name := self.read_config().get("validation_metric"), str):
                 return [name]
         return ["bellman_error", "cloning_loss"]
 
-    def read_summary(self) -> dict[str, Any]:
-        """As of the latest checkpoint."""
+    def read_summary(self) -> Summary:
+        """The summary as of the latest checkpoint."""
         return _summary_in(self.summary)
 
-    def read_progress(self) -> dict[str, Any]:
-        """While a run trains, this is newer than its summary."""
+    def read_progress(self) -> Summary:
+        """The newest summary. While a run trains, that is more recent than its checkpoint."""
         with contextlib.suppress(InputError):
             return _summary_in(self.progress)
         return self.read_summary()
@@ -83,7 +89,7 @@ class RunFolder:
         return files.read_arrays(self.policy, _FROM_CHECKPOINT)[0]
 
     def read_best(self, note: Callable[[str], None]) -> tuple[files.Arrays | None, dict[str, Any]]:
-        """With what made it the best. A run can do without it."""
+        """The best policy and its score, or nothing if that file is missing or damaged."""
         try:
             return files.read_arrays(self.best_policy, "The run is opened without it.")
         except InputError as error:
@@ -96,7 +102,7 @@ class RunFolder:
         return self.summary.exists() or bool(self._checkpoints())
 
     def _is_false_start(self) -> bool:
-        """What a process left that was killed before its first checkpoint, which is of step 0."""
+        """Whether the run was killed before its first checkpoint, which is that of step 0."""
         with contextlib.suppress(InputError):
             ours = {"format", "algorithm", "versions"} <= files.read_json(self.config).keys()
             logged = self.metrics.exists() and metrics.read(self.metrics)
@@ -106,7 +112,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, so it cannot go stale."""
+        """Holds the folder's lock, which the system releases if the process dies."""
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -129,30 +135,38 @@ class RunFolder:
         return os.access(self.path, os.W_OK)
 
     def write_checkpoint(self, steps: int, arrays: files.Arrays, facts: dict[str, Any]) -> None:
-        """Each sealed array has a file of its own, which is written once and shared."""
+        """Writes a checkpoint, and deletes old ones.
+
+        Each immutable segment of replay has a file of its own, which checkpoints share.
+        """
         path = self.checkpoints / f"step-{steps:012d}.safetensors"
         sealed = [name for name in arrays if name.startswith(SEALED)]
         with files.writing(path):
             for name in sealed:
-                if name not in self._sound or not self._sealed(name).exists():
-                    files.write_arrays(self._sealed(name), {name: arrays[name]}, {})
-                    self._sound.add(name)
+                if name not in self._intact_segments or not self._segment_path(name).exists():
+                    files.write_arrays(self._segment_path(name), {name: arrays[name]}, {})
+                    self._intact_segments.add(name)
             rest = {name: array for name, array in arrays.items() if not name.startswith(SEALED)}
             files.write_arrays(path, rest, facts | {"sealed": sealed})
-            # Any later checkpoint is one that was found damaged and passed over.
-            kept = [other for other in self._checkpoints() if other <= path][:CHECKPOINTS_KEPT]
-            for other in kept[1:]:
-                with contextlib.suppress(InputError):
-                    sealed += files.read_facts(other).get("sealed", [])
-            ours = (self.checkpoints.glob(x) for x in (".*", f"{SEALED}*", "step-*.safetensors"))
-            for other in set().union(*ours) - {*kept, *map(self._sealed, sealed)}:
-                if not other.is_dir():
-                    other.unlink()
-                elif other.suffix == files.SCRATCH:
-                    shutil.rmtree(other)
+            self._delete_old_checkpoints(path, sealed)
+
+    def _delete_old_checkpoints(self, newest: Path, its_segments: list[str]) -> None:
+        # Any later checkpoint is one that was found damaged and passed over.
+        kept = [path for path in self._checkpoints() if path <= newest][:CHECKPOINTS_KEPT]
+        segments = list(its_segments)
+        for path in kept[1:]:
+            with contextlib.suppress(InputError):
+                segments += files.read_facts(path).get("sealed", [])
+        patterns = (".*", f"{SEALED}*", "step-*.safetensors")
+        ours = {path for pattern in patterns for path in self.checkpoints.glob(pattern)}
+        for path in ours - {*kept, *map(self._segment_path, segments)}:
+            if not path.is_dir():
+                path.unlink()
+            elif path.suffix == files.SCRATCH:
+                shutil.rmtree(path)
 
     def read_checkpoint(self, note: Callable[[str], None]) -> tuple[files.Arrays, dict[str, Any]]:
-        """The newest checkpoint that is whole."""
+        """The arrays and the summary of the newest checkpoint that is not damaged."""
         paths = self._checkpoints()
         if not paths:
             raise InputError(
@@ -169,18 +183,18 @@ class RunFolder:
     def _read(self, path: Path) -> tuple[files.Arrays, dict[str, Any]]:
         arrays, facts = files.read_arrays(path)
         for name in facts.pop("sealed", []):
-            arrays |= files.read_arrays(self._sealed(name))[0]
-            self._sound.add(name)
+            arrays |= files.read_arrays(self._segment_path(name))[0]
+            self._intact_segments.add(name)
         return arrays, facts
 
-    def _sealed(self, name: str) -> Path:
+    def _segment_path(self, name: str) -> Path:
         return self.checkpoints / f"{Path(name).name}.safetensors"
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self.checkpoints.glob("step-*.safetensors"), reverse=True)
 
 
-def _summary_in(path: Path) -> dict[str, Any]:
+def _summary_in(path: Path) -> Summary:
     summary = files.read_json(path, _FROM_CHECKPOINT)
     with files.reading(path, _FROM_CHECKPOINT):
         numbers = [summary[name] for name in _TOTALS]

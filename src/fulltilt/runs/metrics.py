@@ -31,8 +31,10 @@ def read(path: Path) -> Rows:
 
 
 class MetricsWriter:
+    """Appends rows to metrics.csv and to TensorBoard's event file."""
+
     def __init__(self, path: Path, columns: Sequence[str], steps: int) -> None:
-        """Go on from `steps`: rows after that belong to work that the checkpoint does not hold."""
+        """Continues from `steps`. Later rows are dropped, as the checkpoint lacks their work."""
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 

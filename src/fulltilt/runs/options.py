@@ -1,66 +1,82 @@
-"""Options of the engine. None of them is a setting of the algorithm."""
+"""The options of a run, each declared once: as a keyword, a flag, help and a key of config.json.
 
+They say how and where a run trains. What it learns is decided by the algorithm's settings.
+"""
+
+import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
 
-from fulltilt.core.settings import Choice, Setting, validate
+from fulltilt.core import settings
+from fulltilt.core.settings import LARGEST_COUNT, Choice, Setting, validate
 from fulltilt.envs.adapters.atari import Rules
 
 Device = Literal["auto", "cpu", "gpu"]
 Precision = Literal["auto", "float32", "bfloat16"]
-Kernels = Literal["auto", "plain", "avx2", "avx512", "avx512-bf16"]
-Side = Literal["auto", "cpu", "learner"]
+ResolvedKernels = Literal["plain", "avx2", "avx512", "avx512-bf16"]
+Kernels = Literal["auto", ResolvedKernels]
+ActorDevice = Literal["auto", "cpu", "learner"]
 
-STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=2**31 - 1)
-SEED = Setting("Decides every random draw of the run.", high=2**32 - 1)
+STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=LARGEST_COUNT)
+SEED = Setting("The seed of every random number in the run.", high=2**32 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """A run records these with every None and "auto" resolved, and keeps them when it resumes."""
-
-    device: Annotated[Device, Setting("Where to learn (auto: a GPU if it is quicker).")] = "auto"
+class HardwareOptions:
+    device: Annotated[Device, Setting("The learner's device (auto: a GPU if it is faster).")] = (
+        "auto"
+    )
     precision: Annotated[
         Precision,
         Setting(
-            "Operands of large matrix products while learning (auto: bfloat16 for large "
-            "networks that learn from a dataset, on a CPU with instructions for it)."
+            "The precision of large matmuls in updates (auto: bfloat16 for large networks that "
+            "learn from a dataset, on a CPU with instructions for it)."
         ),
     ] = "auto"
     kernels: Annotated[
         Kernels,
         Choice(
-            "Native code for networks on a CPU; xla or plain: none (auto: the best that the "
-            "processor has, unless the network is tiny or there is no C++ compiler).",
+            "Native CPU kernels for the networks; xla or plain: none (auto: the best that the "
+            "processor supports, unless the network is tiny or there is no C++ compiler).",
             synonyms=(("xla", "plain"),),
         ),
     ] = "auto"
     threads: Annotated[
         int | None,
-        Setting(
-            "CPU threads for learning (default: from a timing, or by the network's size).", 1, 1024
-        ),
+        Setting("The learner's CPU threads (default: timed, or by the network's size).", 1, 1024),
     ] = None
     act_on: Annotated[
-        Side,
+        ActorDevice,
         Setting(
-            "In a Gymnasium environment: act on one CPU thread, or on the learner's device (auto: "
-            "from a timing, if the policy is large).",
+            "Where the policy runs for a Gymnasium environment: on one CPU thread, or on the "
+            "learner's device (auto: timed, if the policy is large).",
             aliases=("actor_device",),
         ),
     ] = "auto"
     devices: Annotated[
         int | None,
-        Setting("Devices that share each batch (default: all, unless the update is small).", low=1),
+        Setting("Devices to shard each batch over (default: all, unless updates are small).", 1),
     ] = None
     inference_device: Annotated[
         bool | None,
-        Setting("Serve workers from a device of its own (default: if large, and there are two)."),
+        Setting(
+            "Keep one device for the inference of asynchronous workers (default: if the network "
+            "is large and a device is spare)."
+        ),
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions:
+    twin: Annotated[
+        bool,
+        Setting("Train on the environment's JAX port, if its id has one.", aliases=("jax_env",)),
+    ] = True
     workers: Annotated[
         int | None,
-        Setting("Processes that step the environments; 0: this one (default: from a timing)."),
+        Setting("Processes that step the environments; 0: the main process (default: timed)."),
     ] = None
     cluster: Annotated[
         str | None, Setting("Run the workers on Ray: the head's HOST:PORT, auto, or local.")
@@ -69,70 +85,122 @@ class Options:
         float, Setting("Seconds without an answer after which a worker counts as hung.", low=0.1)
     ] = 60.0
     worker_restarts: Annotated[int, Setting("Times that each worker may be restarted.")] = 3
-    twin: Annotated[
-        bool, Setting("Train on the compiled twin of an id that has one.", aliases=("jax_env",))
-    ] = True
     lag: Annotated[
         int | None,
         Setting(
-            "Most updates by which acting may trail learning in a Gymnasium environment; 0 gives "
-            "the strict order (default: 64 off-policy, 0 on-policy; with an algorithm that learns "
-            "from unrolls, workers then keep their own pace).",
+            "The most updates by which the acting policy may trail the learner in a Gymnasium "
+            "environment; 0: acting and learning take turns (default: 64 off-policy and 0 "
+            "on-policy; for an algorithm that learns from unrolls, asynchronous workers).",
             aliases=("max_policy_lag",),
         ),
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions:
     eval_every: Annotated[
         int | None,
         Setting(
-            "Steps between evaluations; 0: never (default: a tenth of the run, or a twentieth "
-            "with validation; a planner's is at the end)."
+            "Steps between evaluations; 0: never (default: a tenth of the run, a twentieth with "
+            "validation, or only at the end if acting is as expensive as planning)."
         ),
     ] = None
-    eval_episodes: Annotated[int, Setting("Episodes in each evaluation.", low=1)] = 10
+    eval_episodes: Annotated[
+        int, Setting("Episodes in each evaluation, from the same starts every time.", low=1)
+    ] = 10
     log_every: Annotated[
         int | None, Setting("Steps between rows of metrics (default: 1% of the run).", low=1)
     ] = None
+    checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineOptions:
     validation: Annotated[
-        float, Setting("Share of a dataset's episodes that is held out, to validate on.", high=0.9)
+        float, Setting("The fraction of a dataset's episodes to hold out for validation.", high=0.9)
     ] = 0.0
     patience: Annotated[
         int | None, Setting("Stop after this many validations with no improvement.", low=1)
     ] = None
     stream: Annotated[
         bool | None,
-        Setting("Keep a dataset off the device, and send it batches (default: if it is large)."),
+        Setting("Keep the dataset on the host, and stream batches (default: if it is large)."),
     ] = None
     offline_share: Annotated[
         float,
         Setting(
-            "When fine-tuning, the share of each batch from the earlier dataset.",
+            "When fine-tuning online, the fraction of each batch that comes from the dataset.",
             high=0.99,
             aliases=("offline_ratio",),
         ),
     ] = 0.5
-    checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
     compress: Annotated[
-        bool | None, Setting("Keep replay's images compressed on the host (default: where it can).")
+        bool | None,
+        Setting("Keep the replay buffer's images compressed on the host (default: if possible)."),
     ] = None
-    sticky_actions: Annotated[
-        float, Setting("Atari: chance that a frame repeats the last action.", high=1)
-    ] = Rules.sticky_actions
-    noops: Annotated[
-        int, Setting("Atari: a game starts with fewer idle frames than this, at random.", high=1000)
-    ] = Rules.noops
-    life_loss: Annotated[
-        bool, Setting("Atari: tell the learner that a lost life is a termination.")
-    ] = Rules.life_loss
-    clip_rewards: Annotated[bool, Setting("Atari: clip the learner's rewards to -1 and 1.")] = (
-        Rules.clip_rewards
-    )
 
-    @property
-    def atari(self) -> Rules:
-        return Rules(self.sticky_actions, self.noops, self.life_loss, self.clip_rewards)
+
+# A dataclass lists the fields of its last base first.
+@dataclass(frozen=True, kw_only=True)
+class Options(Rules, OfflineOptions, EvaluationOptions, WorkerOptions, HardwareOptions):
+    """The options as the user gave them. None and "auto" leave a choice to fulltilt."""
 
     def __post_init__(self) -> None:
         validate(self)
+
+    @property
+    def atari(self) -> Rules:
+        return Rules(**{x.name: getattr(self, x.name) for x in dataclasses.fields(Rules)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedOptions(Options):
+    """The options with every choice made. config.json records them, and a resumed run keeps them.
+
+    What looks open has a meaning of its own: `device` is "auto" for a run on an accelerator, so
+    that it also resumes where there is none, and `lag` is None when workers are asynchronous.
+    """
+
+    precision: Literal["float32", "bfloat16"] = field()
+    kernels: ResolvedKernels = field()
+    threads: int = field()
+    act_on: Literal["cpu", "learner"] = field()
+    devices: int = field()
+    inference_device: bool = field()
+    workers: int = field()
+    eval_every: int = field()
+    log_every: int = field()
+    stream: bool = field()
+    compress: bool = field()
+
+    def __post_init__(self) -> None:
+        for declared in settings.fields(Options):
+            object.__setattr__(self, declared.name, declared.checked(getattr(self, declared.name)))
+
+    @classmethod
+    def of(cls, options: Options, choices: Mapping[str, Any]) -> Self:
+        """`options`, with `choices` for those that it leaves open."""
+        values = dataclasses.asdict(options)
+        still_open = {name: x for name, x in choices.items() if values[name] in (None, "auto")}
+        return cls(**values | still_open)
+
+    @classmethod
+    def from_json(cls, recorded: Mapping[str, Any], *, expensive_acting: bool) -> Self:
+        """A folder from before an option existed runs as it did then."""
+        before = {
+            "precision": "float32",
+            "kernels": "plain",
+            "threads": 1,
+            "act_on": "learner" if expensive_acting else "cpu",
+            "devices": 1,
+            "inference_device": False,
+            "workers": 0,
+            "eval_every": 0,
+            "log_every": LARGEST_COUNT,
+            "stream": False,
+            "compress": False,
+        }
+        return cls.of(Options(**recorded), before)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,3 +214,14 @@ class Limits:
 
     def __post_init__(self) -> None:
         validate(self)
+
+
+# The sections of `--help`, `help(ft.train)` and docs/commands.md.
+SECTIONS: Mapping[str, type] = {
+    "hardware": HardwareOptions,
+    "environments and workers": WorkerOptions,
+    "evaluation, logs and checkpoints": EvaluationOptions,
+    "datasets and replay": OfflineOptions,
+    "Atari": Rules,
+    "stopping early": Limits,
+}

@@ -2,10 +2,11 @@
 
 import contextvars
 import datetime
+import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TextIO, cast
 
 from rich.console import Console
@@ -14,42 +15,43 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from fulltilt.core.context import Scope, holding
 from fulltilt.core.figures import figure
 from fulltilt.profiling.clock import in_a_line
-from fulltilt.system import streams
+from fulltilt.system import messages, streams
+
+# Tells the user something, as `Display.note` and `Display.warn` do.
+Note = Callable[[str], None]
 
 _SECONDS_BETWEEN_LINES = 10
 _BLOCKS_IN_RATE = 20
 
-_says_ending = contextvars.ContextVar("says_ending", default=True)
+_shows_time_summary = contextvars.ContextVar("shows_time_summary", default=True)
 
 
-def own_ending() -> Scope:
-    """For a caller that says by itself where the time went."""
-    return holding(_says_ending, False)
+def without_time_summary() -> Scope:
+    """For a caller that prints where the time went itself."""
+    return holding(_shows_time_summary, False)
 
 
 class Display:
+    """Shows a run's progress, notes and warnings. A quiet one shows only warnings."""
+
     def __init__(self, *, quiet: bool) -> None:
         self._quiet, self._stream = quiet, streams.standard_error()
         self._output = sys.stdout
         self._bar: Progress | None = None
+        # The time and the step count after each of the latest blocks.
         self._recent: deque[tuple[float, int]] = deque(maxlen=_BLOCKS_IN_RATE)
         self._returns: dict[str, float] = {}
 
     @property
     def lost_its_reader(self) -> bool:
-        """Whether a pipe has closed. As is usual, that asks the program that writes to stop."""
+        """Whether a pipe has closed, which by convention asks the writing program to stop."""
         return any(map(streams.lost_its_reader, (self._stream, self._output)))
 
     def note(self, text: str) -> None:
-        if not self._quiet:
-            self.warn(text)
+        messages.log(logging.DEBUG if self._quiet else logging.INFO, text, self._print)
 
     def warn(self, text: str) -> None:
-        """Even a quiet run says this."""
-        if self._bar:
-            self._bar.console.print(text, markup=False, highlight=False)
-        else:
-            print(text, file=self._stream, flush=True)
+        messages.log(logging.WARNING, text, self._print)
 
     def start(self, steps: int, total: int, unit: str) -> None:
         self._total, self._unit, self._printed = total, unit, time.perf_counter()
@@ -61,7 +63,8 @@ class Display:
             self._bar.add_task("", total=total, completed=steps)
             self._bar.start()
 
-    def record(self, row: dict[str, float]) -> None:
+    def record(self, row: Mapping[str, float]) -> None:
+        """Keeps the latest returns from a row of metrics, to show beside the progress."""
         labels = {"episode_return": "return", "eval_return": "eval"}
         self._returns |= {label: row[name] for name, label in labels.items() if name in row}
 
@@ -83,7 +86,7 @@ class Display:
 
     def finish(self, phases: Mapping[str, float]) -> None:
         self.close()
-        if _says_ending.get():
+        if _shows_time_summary.get():
             self.note(in_a_line(phases))
 
     def close(self) -> None:
@@ -91,13 +94,19 @@ class Display:
             self._bar.stop()
             self._bar = None
 
+    def _print(self, text: str) -> None:
+        if self._bar:
+            self._bar.console.print(text, markup=False, highlight=False)
+        else:
+            print(text, file=self._stream, flush=True)
 
-class Notes(Display):
-    """Shows no progress, for a run that is one of several."""
+
+class NotesOnly(Display):
+    """A display with no progress, for a run that is one of several."""
 
     @property
     def lost_its_reader(self) -> bool:
-        """The group decides when its runs stop."""
+        """Never, since the sweep decides when its runs stop."""
         return False
 
     def start(self, steps: int, total: int, unit: str) -> None: ...

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.deploy.policy import Policy
 from fulltilt.profiling.clock import Clock
 from fulltilt.runs.config import Config
-from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.folder import RunFolder, Summary
 from fulltilt.runs.metrics import MetricsWriter
 from fulltilt.runs.run import Run
-from fulltilt.system import files
+from fulltilt.system import files, messages
 
 _COLUMNS = (
     "steps",
@@ -31,6 +30,8 @@ _SECONDS_BETWEEN_PROGRESS = 3
 
 
 class Recorder:
+    """Keeps a run's metrics, summary, best policy and checkpoints."""
+
     def __init__(
         self,
         config: Config,
@@ -38,13 +39,22 @@ class Recorder:
         clock: Clock,
         metric_names: Sequence[str],
         replay_bytes: Callable[[], int],
-        earlier: dict[str, Any] | None,
+        *,
+        earlier: Summary | None,
         data: Dataset | None,
-        env: Any = None,
+        env: object,
     ) -> None:
-        """`earlier` is the summary in the checkpoint that a resumed run starts from."""
+        """Opens the run's files, if it has a folder.
+
+        Args:
+            metric_names: The columns of metrics.csv, beyond those that every run has.
+            replay_bytes: Gives the replay buffer's present size.
+            earlier: For a resumed run, the summary in its checkpoint.
+            data: The dataset that the run learns from, for the `Run` to keep.
+            env: The environment as the user gave it, for the `Run` to keep.
+        """
         self.config, self.folder, self.clock = config, folder, clock
-        self.summary: dict[str, Any] = earlier or {
+        self.summary: Summary = earlier or {
             "steps": 0,
             "peak_memory_bytes": 0,
             "best_return": None,
@@ -59,18 +69,19 @@ class Recorder:
         self._shown_at = self._saved_at
         if earlier:
             clock.add_earlier(earlier)
-        # Of the latest checkpoint that was written whole.
+        # The step of the latest checkpoint that was written whole.
         self.saved_steps: int = self.summary["steps"]
         self._last_row = (self.summary["steps"], clock.training())
         if folder:
             files.write_json(folder.config, config.to_json())
             columns = list(dict.fromkeys([*_COLUMNS, *metric_names]))
             self._metrics = MetricsWriter(folder.metrics, columns, self.summary["steps"])
-            # It may be newer than the checkpoint.
-            self._best, facts = folder.read_best(warnings.warn)
+            # The best policy may be newer than the checkpoint.
+            self._best, facts = folder.read_best(messages.warn)
             self.summary |= facts
 
     def policy_with(self, arrays: files.Arrays) -> Policy:
+        """The policy with these weights. It is compiled only once."""
         if self._policy is None:
             self._policy = Policy(self.config.algo, self.config.task, arrays)
         else:
@@ -78,13 +89,14 @@ class Recorder:
         return self._policy
 
     def keep_if_best(self, mean_return: float, steps: int) -> None:
-        """Judge the policy last made. A tie goes to the one that has trained for longer."""
+        """Keeps the latest `policy_with` if it scored best. A tie goes to the later policy."""
         assert self._policy is not None
         best = self.summary["best_return"]
         if self._best is None or best is None or mean_return >= best:
             self._keep(self._policy.arrays, {"best_return": mean_return, "best_steps": steps})
 
     def keep_if_lowest(self, error: float, steps: int, policy: files.Arrays | None) -> None:
+        """Records the lowest validation error, and keeps any `policy` that reached it."""
         if error < self.summary.get("best_validation", math.inf):
             facts = {"best_validation": error, "best_validation_steps": steps}
             self.summary |= facts
@@ -92,6 +104,7 @@ class Recorder:
                 self._keep(policy, facts)
 
     def log(self, counts: dict[str, int], values: dict[str, float]) -> dict[str, float]:
+        """Writes a row of metrics, and returns it."""
         (steps_then, then), now = self._last_row, self.clock.training()
         self._last_row = (counts["steps"], now)
         rate = (counts["steps"] - steps_then) / (now - then)
@@ -101,8 +114,8 @@ class Recorder:
             self._metrics.write(row)
         return row
 
-    def show_progress(self, counts: dict[str, int]) -> None:
-        """For the doctor, which cannot wait for the next checkpoint."""
+    def write_progress(self, counts: dict[str, int]) -> None:
+        """Writes progress.json now and then, for the doctor and for a sweep's progress bar."""
         if self.folder and time.perf_counter() - self._shown_at >= _SECONDS_BETWEEN_PROGRESS:
             summary = self._summarised(counts, "running") | {"process": self._process.pid}
             files.write_json(self.folder.progress, summary)
@@ -139,7 +152,7 @@ class Recorder:
         if self._metrics:
             self._metrics.close()
 
-    def _summarised(self, counts: dict[str, int], status: str) -> dict[str, Any]:
+    def _summarised(self, counts: dict[str, int], status: str) -> Summary:
         self._note_memory()
         phases, training = self.clock.phases(), self.clock.training()
         return self.summary | {

@@ -1,4 +1,4 @@
-"""`sweep`, and driving a group to its end."""
+"""`sweep`, and running all of its runs to their end."""
 
 import contextlib
 import os
@@ -12,24 +12,24 @@ from fulltilt.core.settings import checked
 from fulltilt.envs.workers import cluster
 from fulltilt.runs.config import needs_own_code
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import STEPS, Limits
+from fulltilt.runs.options import Limits
 from fulltilt.runs.progress import Display
 from fulltilt.sweeps.executors import processes, ray_tasks, vectorised
 from fulltilt.sweeps.folder import latest_summary
-from fulltilt.sweeps.grid import AT_ONCE
+from fulltilt.sweeps.grid import MAX_PARALLEL
 from fulltilt.sweeps.group import Group
-from fulltilt.sweeps.job import Failure, Job, stop_sign
-from fulltilt.sweeps.progress import Tally
-from fulltilt.sweeps.specification import Design
+from fulltilt.sweeps.job import Failure, Job, stop_file
+from fulltilt.sweeps.progress import SweepProgress
+from fulltilt.sweeps.specification import SweepSpec
 from fulltilt.system import files, watchdog
 from fulltilt.training.interrupts import Interrupts
-from fulltilt.training.request import Request, Resumption
+from fulltilt.training.request import DataLike, EnvLike, ResumeRequest, RunRequest
 
 
-@checking_keywords(at_once=AT_ONCE.aliases)
+@checking_keywords(at_once=MAX_PARALLEL.aliases)
 def sweep(
     algo: Algorithm,
-    source: Any,
+    source: EnvLike | DataLike,
     *,
     out: str | os.PathLike[str],
     seeds: int = 1,
@@ -41,97 +41,126 @@ def sweep(
     max_seconds: float | None = None,
     **keywords: Any,
 ) -> Group:
-    """Train `seeds` runs for every combination of the settings in `over`, many at once.
+    """Trains several seeds for every combination of some settings, many at once.
 
-    The other keywords are those of `train`, but for `callback`, and hold for each run. With
-    `cluster`, the runs are Ray's tasks. A run that fails is listed in the group's `failures`.
+    Args:
+        algo: The algorithm, with the settings that are not swept.
+        source: The environment or dataset, as for `train`.
+        out: The sweep's folder, which gets a run folder for each run.
+        seeds: Runs for each combination, with seeds that count up from `seed`.
+        over: The values to try, by the name of a setting or an option.
+        at_once: Also `max_parallel`. Runs that train at one time. The default is one for each core.
+        vectorise: Train the runs in one vmapped program, not in processes. The default is to do so
+            on a GPU, with a dataset or a JAX environment.
+        quiet: Show warnings only, with no progress or notes.
+        stop_at_return: Stop each run once an evaluation's mean return reaches this.
+        max_seconds: Stop each run after this many seconds.
+        keywords: Any other keywords of `train` but `callback`. With `cluster`, each run is a task
+            on Ray.
+
+    Returns:
+        The runs. One that fails is listed in `failures`, and does not stop the others.
+
+    Example:
+        >>> over = {"learning_rate": [1e-4, 1e-3]}
+        >>> runs = ft.sweep(ft.PPO(), "CartPole-v1", out="runs/rates", seeds=5, over=over)
+        >>> runs.ranking()[0].settings
     """
-    folder, request = RunFolder(out), Request.of(algo, source, keywords)
+    folder, request = RunFolder(out), RunRequest.of(algo, source, keywords)
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
-    at_once = at_once if at_once is None else checked("at_once", at_once, int, AT_ONCE)
+    at_once = at_once if at_once is None else checked("max_parallel", at_once, int, MAX_PARALLEL)
     folder.require_unused()
-    design = Design.of(request, seeds, {} if over is None else over, vectorise)
-    for member in design.grid.members:
+    spec = SweepSpec.of(request, seeds, {} if over is None else over, vectorise)
+    for member in spec.grid.members:
         RunFolder(folder.path / member.name).require_unused()
-    given = Resumption(algo=algo, cluster=request.options.cluster)
+    given = ResumeRequest(algo=algo, cluster=request.options.cluster)
     with folder.locked():
         folder.require_unused()
         folder.config.unlink(missing_ok=True)
         try:
-            _drive(folder, design, design.to_json(), given, limits, at_once, quiet=quiet)
+            _run_all(folder, spec, spec.to_json(), given, limits, at_once, quiet=quiet)
         except InputError:
-            if not any(RunFolder(folder.path / x.name).has_begun for x in design.grid.members):
+            if not any(RunFolder(folder.path / x.name).has_begun for x in spec.grid.members):
                 folder.group.unlink(missing_ok=True)
             raise
     return Group(folder.path, algo=algo if needs_own_code(algo) else None)
 
 
 def resume(
-    folder: RunFolder, given: Resumption, limits: Limits, at_once: int | None, *, quiet: bool
+    folder: RunFolder, given: ResumeRequest, limits: Limits, at_once: int | None, *, quiet: bool
 ) -> Group:
-    at_once = at_once if at_once is None else checked("at_once", at_once, int, AT_ONCE)
+    """Continues a saved sweep, as `Group.resume` describes."""
+    at_once = at_once if at_once is None else checked("max_parallel", at_once, int, MAX_PARALLEL)
     with folder.locked():
         record = files.read_json(folder.group)
         with files.reading(folder.group):
-            design, total = Design.from_json(record, given), record["steps"]
-        record["steps"] = (
-            total if given.steps is None else checked("steps", given.steps, int, STEPS)
-        )
+            spec, total = SweepSpec.from_json(record, given), record["steps"]
+        record["steps"] = given.steps or total
         try:
-            _drive(folder, design, record, given, limits, at_once, quiet=quiet)
+            _run_all(folder, spec, record, given, limits, at_once, quiet=quiet)
         except InputError:
             files.write_json(folder.group, record | {"steps": total})
             raise
     return Group(folder.path, algo=given.algo)
 
 
-def _drive(
+def _run_all(
     folder: RunFolder,
-    design: Design,
+    spec: SweepSpec,
     record: dict[str, Any],
-    given: Resumption,
+    given: ResumeRequest,
     limits: Limits,
     at_once: int | None,
     *,
     quiet: bool,
 ) -> None:
     path, total, display = folder.path.resolve(), record["steps"], Display(quiet=quiet)
-    members = [x for x in design.grid.members if not _is_done(RunFolder(path / x.name), total)]
+    members = [x for x in spec.grid.members if not _is_done(RunFolder(path / x.name), total)]
     if not members:
         display.note("Every run is already complete. To extend them, give a larger total of steps.")
         return
-    changes = (total, given.device, given.kernels, given.algo is not None, limits)
     jobs = [
-        Job(path, x.name, design.request_of(x), *changes, speaks=x is members[0] and not quiet)
-        for x in members
+        Job(
+            group=path,
+            name=member.name,
+            request=spec.request_of(member),
+            files=spec.files,
+            total=total,
+            device=given.device,
+            kernels=given.kernels,
+            brings_algo=given.algo is not None,
+            limits=limits,
+            shows_notes=member is members[0] and not quiet,
+        )
+        for member in members
     ]
-    tally, failures = Tally(jobs, display), dict[str, Failure]()
+    progress, failures = SweepProgress(jobs, display), dict[str, Failure]()
     with contextlib.ExitStack() as stack:
         stack.enter_context(watchdog.watching())
         stack.callback(display.close)
         cores = stack.enter_context(cluster.connected(given.cluster)) if given.cluster else 0
         interrupts = stack.enter_context(Interrupts())
         files.write_json(folder.group, record | {"failures": {}})
-        stop_sign(path).unlink(missing_ok=True)
-        stack.callback(stop_sign(path).unlink, missing_ok=True)
+        stop_file(path).unlink(missing_ok=True)
+        stack.callback(stop_file(path).unlink, missing_ok=True)
         if given.cluster:
             outcomes = ray_tasks.run(jobs, cores, at_once, display.note)
-        elif design.vectorised:
+        elif spec.vectorised:
             outcomes = vectorised.run(jobs, at_once, interrupts, display.note)
         else:
             outcomes = processes.run(jobs, at_once, display.note)
         for ended in stack.enter_context(contextlib.closing(outcomes)):
             interrupts.received |= display.lost_its_reader
             if interrupts.received:
-                with files.writing(stop_sign(path)):
-                    stop_sign(path).touch()
+                with files.writing(stop_file(path)):
+                    stop_file(path).touch()
             if failed := {name: failure for name, failure in ended.items() if failure}:
                 failures |= failed
                 messages = {name: failure.message for name, failure in failures.items()}
                 files.write_json(folder.group, record | {"failures": messages})
-            tally.update(ended)
+            progress.update(ended)
     if interrupts.received:
-        raise Interrupted(f"The group was interrupted. It is saved in {folder.path}.")
+        raise Interrupted(f"The sweep was interrupted. It is saved in {folder.path}.")
     refused = [x for x in failures.values() if x.before_training]
     if len(refused) == len(jobs):
         raise InputError(refused[0].message)

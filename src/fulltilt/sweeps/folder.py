@@ -1,18 +1,19 @@
-"""A group's folder: group.json, and a run folder for each member."""
+"""A sweep's folder: group.json, and a run folder for each run."""
 
 import contextlib
 from collections import Counter
-from typing import Any
 
 from fulltilt.core.errors import InputError
 from fulltilt.runs import metrics
-from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.folder import RunFolder, Summary
 from fulltilt.sweeps import ranking
 from fulltilt.sweeps.grid import Grid, Member
 from fulltilt.system import files
 
 
 class GroupFolder:
+    """Reads the records of a sweep's runs, without loading any of them."""
+
     def __init__(self, root: RunFolder) -> None:
         if not root.group.is_file():
             raise InputError(
@@ -27,12 +28,14 @@ class GroupFolder:
         return RunFolder(self.root.path / member.name)
 
     def by_setting(self) -> list[list[Member]]:
+        """The seeds of each combination of settings."""
         alike: dict[str, list[Member]] = {}
         for member in self.members:
             alike.setdefault(member.label, []).append(member)
         return list(alike.values())
 
     def curve(self, member: Member) -> metrics.Rows:
+        """A run's rows of metrics, or none if it failed."""
         path = self.of(member).metrics
         return metrics.read(path) if path.exists() and member.name not in self.failures else []
 
@@ -44,14 +47,14 @@ class GroupFolder:
         )
 
     def phase_seconds(self) -> dict[str, float]:
-        """Summed over the members."""
+        """The seconds of each phase, summed over the runs."""
         phases = Counter[str]()
         for member in self.members:
             phases.update(latest_summary(self.of(member)).get("phase_seconds", {}))
         return dict(phases)
 
 
-def latest_summary(folder: RunFolder) -> dict[str, Any]:
+def latest_summary(folder: RunFolder) -> Summary:
     with contextlib.suppress(InputError):
         return folder.read_progress()
     return {"steps": 0, "status": "not begun"}

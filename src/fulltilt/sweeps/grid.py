@@ -1,4 +1,4 @@
-"""Which runs a group has, and what their folders are called."""
+"""Which runs a sweep has, and what their folders are called."""
 
 import itertools
 import math
@@ -13,8 +13,8 @@ from fulltilt.core.settings import Setting, checked
 from fulltilt.runs.options import SEED, Options
 
 MOST_RUNS = 10_000
-SEEDS = Setting("Runs for each setting, with seeds that count up from seed.", 1, MOST_RUNS)
-AT_ONCE = Setting(
+SEEDS = Setting("Runs for each combination, with seeds that count up from seed.", 1, MOST_RUNS)
+MAX_PARALLEL = Setting(
     "Runs that train at one time (default: one for each core).",
     1,
     MOST_RUNS,
@@ -23,22 +23,26 @@ AT_ONCE = Setting(
 
 
 class Member(NamedTuple):
+    """One run of a sweep: its values of the swept settings, and its seed."""
+
     changes: dict[str, Any]
     seed: int
 
     @property
     def label(self) -> str:
-        """The same for every seed of one setting."""
+        """The swept values as text, such as "gamma=0.9,hidden=64x64"."""
         return ",".join(f"{text_of(name)}={text_of(value)}" for name, value in self.changes.items())
 
     @property
     def name(self) -> str:
-        """Its folder, within the group's."""
+        """The run's folder, within the sweep's."""
         return f"{self.label}/seed-{self.seed}".lstrip("/")
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Every combination of the values in `over`, each with `seeds` seeds."""
+
     first_seed: int
     seeds: int
     over: Mapping[str, Sequence[Any]]
@@ -51,13 +55,13 @@ class Grid:
                 raise InputError(f"The sweep over {name} is {values}. Give each value once.")
         if (count := self.seeds * math.prod(map(len, self.over.values()))) > MOST_RUNS:
             raise InputError(
-                f"That is {count:,} runs, and a group holds at most {MOST_RUNS:,}. Give fewer "
+                f"That is {count:,} runs, and a sweep holds at most {MOST_RUNS:,}. Give fewer "
                 "values or seeds."
             )
 
     @property
     def members(self) -> list[Member]:
-        """Every setting has its first seed before any has a second."""
+        """The runs in the order of starting: every combination's first seed before any second."""
         return [
             Member(dict(zip(self.over, values, strict=True)), seed)
             for seed in range(self.first_seed, self.first_seed + self.seeds)
@@ -73,7 +77,8 @@ def sweepable(algorithm: type) -> dict[str, settings.Field]:
     return {written: fields[name] for written, name in accepted.items()}
 
 
-def text_of(value: Any) -> str:
+def text_of(value: object) -> str:
+    """A value as part of a folder's name."""
     if isinstance(value, tuple | list):
         return "x".join(map(text_of, value))
     return re.sub(r"[^\w.+-]", "_", str(value))

@@ -1,4 +1,4 @@
-"""Groups as a picture: the interquartile mean of each setting, and where its time went."""
+"""Plots of sweeps: the interquartile mean of each setting, and where its time went."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,18 +20,20 @@ from fulltilt.viz import plots
 # As many as there are colours.
 MOST_SETTINGS = 10
 _POINTS, _FEWEST_EVALUATIONS = 100, 3
-# Of the phases, and last of overhead. They are not those of the curves.
+# The colours of the phases, which differ from those of the curves.
 _COLOURS = ("#b3b3b3", "#66c2a5", "#fc8d62", "#e78ac3", "#e5c494", "#8da0cb", "#ffd92f", "#a6d854")
 
 
 class _Setting(NamedTuple):
+    """One combination of settings, with the folder and the metrics of each seed."""
+
     label: str
     folders: list[RunFolder]
     curves: list[metrics.Rows]
 
 
 def plot(folders: Sequence[RunFolder], out: Path) -> None:
-    """A single run among them counts as a group of one."""
+    """Draws sweeps in one figure. A single run among them counts as a sweep of one."""
     plots.require_format(out)
     settings = [x for folder in folders for x in _settings(folder, named=len(folders) > 1)]
     if not settings:
@@ -75,15 +77,18 @@ def _settings(folder: RunFolder, *, named: bool) -> list[_Setting]:
         return [_Setting(str(folder.path), [folder], [metrics.read(folder.metrics)])]
     group, found = GroupFolder(folder), []
     alike = {repr(same[0].changes): same for same in group.by_setting()}
-    for standing in group.ranking()[:MOST_SETTINGS]:
-        members = alike[repr(standing.settings)]
-        label = f"{folder.path} " * (named or not members[0].label) + members[0].label
+    for entry in group.ranking()[:MOST_SETTINGS]:
+        members = alike[repr(entry.settings)]
+        label = members[0].label
+        if named or not label:
+            label = f"{folder.path} {label}"
         if runs := [(group.of(x), rows) for x in members if (rows := group.curve(x))]:
             found.append(_Setting(label.strip(), [x for x, _ in runs], [x for _, x in runs]))
     return found
 
 
 def _column(measure: str, settings: Sequence[_Setting]) -> str:
+    """The metric to draw: the preferred one of which every run has enough points."""
     curves = [rows for x in settings for rows in x.curves]
     columns = plots.columns_of(measure, curves)
     fewest = {name: min(sum(name in row for row in rows) for rows in curves) for name in columns}
@@ -97,11 +102,12 @@ def _column(measure: str, settings: Sequence[_Setting]) -> str:
 
 
 def _draw_band(axes: Axes, setting: _Setting, x: str, y: str, colour: str) -> None:
-    """A run that ended early keeps its last value."""
+    """Draws the mean over seeds and its interval. A run that ended early keeps its last value."""
     runs = [np.array([(row[x], row[y]) for row in rows if y in row]).T for rows in setting.curves]
     at = np.linspace(max(run[0, 0] for run in runs), max(run[0, -1] for run in runs), _POINTS)
     values = np.array([np.interp(at, *run) for run in runs])
-    axes.plot(at, interquartile_mean(values), color=colour, marker="o" * (at[0] == at[-1]).item())
+    marker = "o" if at[0] == at[-1] else ""
+    axes.plot(at, interquartile_mean(values), color=colour, marker=marker)
     axes.fill_between(at, *interval(values), color=colour, alpha=0.18, linewidth=0)
 
 

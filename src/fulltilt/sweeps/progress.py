@@ -1,4 +1,4 @@
-"""The progress of a whole group, read from its runs' folders wherever they train."""
+"""The progress of a whole sweep, read from its runs' folders wherever they train."""
 
 import contextlib
 import time
@@ -13,7 +13,9 @@ from fulltilt.sweeps.job import Failure, Job
 _SECONDS_BETWEEN_READINGS = 1.0
 
 
-class Tally:
+class SweepProgress:
+    """Shows the steps of all runs as one total, and says when each run ends."""
+
     def __init__(self, jobs: Sequence[Job], display: Display) -> None:
         self._display, self._read_at, self._started = display, time.perf_counter(), False
         self._open = {job.name: RunFolder(job.group / job.name) for job in jobs}

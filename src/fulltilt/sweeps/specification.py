@@ -1,9 +1,9 @@
-"""What a group was asked to do, as group.json keeps it for the runs that have yet to begin."""
+"""What a sweep was asked to do, as group.json keeps it for the runs that have yet to begin."""
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -19,23 +19,35 @@ from fulltilt.runs.options import Options
 from fulltilt.runs.run import Run
 from fulltilt.sweeps.grid import Grid, Member, sweepable
 from fulltilt.system import backend
-from fulltilt.training.request import Request, Resumption
-from fulltilt.training.setup import configuration, sources, starting
+from fulltilt.training.request import DataLike, EnvLike, ResumeRequest, RunRequest
+from fulltilt.training.setup import loop_choice, memory_budget, sources
+from fulltilt.training.setup.resume import recorded_source
 from fulltilt.training.setup.sources import Source
 
 _SOURCES = ("source", "env", "offline_data")
 
 
 @dataclass(frozen=True)
-class Design:
-    request: Request
+class SweepSpec:
+    """The request that a sweep's runs have in common, and the grid of their differences."""
+
+    request: RunRequest
     grid: Grid
+    # The source, and any `env` and `offline_data`, as they are recorded.
     origins: dict[str, Origin]
+    # Those of them that are files, which each run reads for itself.
+    files: dict[str, Origin]
     vectorised: bool
 
     @classmethod
-    def of(cls, request: Request, seeds: int, over: Any, vectorise: bool | None) -> Self:
-        """Finds the mistakes that every run would meet, before any process is started."""
+    def of(
+        cls,
+        request: RunRequest,
+        seeds: int,
+        over: Mapping[str, Sequence[Any]],
+        vectorise: bool | None,
+    ) -> Self:
+        """A new sweep. Mistakes that every run would meet are found here, before any starts."""
         grid = Grid(request.seed, seeds, _checked(over, request.algo))
         # Workers are each run's own. With a cluster, it is the runs that are sent there.
         on_ray, request = request.options.cluster, request.changed(cluster=None)
@@ -48,11 +60,12 @@ class Design:
             loops = {_loop_of(one, opened["source"]) for one in asked}
             if not (grid.over or on_ray):
                 _require_room(request, opened["source"])
-        # Each run reads a file for itself.
-        files: dict[str, Any] = {name: x for name, x in origins.items() if x.path}
-        request = dataclasses.replace(request, **files)
+        files = {name: origin for name, origin in origins.items() if origin.path}
+        # Only paths are sent to the runs, and not the datasets that are in memory.
+        paths: dict[str, Any] = {name: origin.path for name, origin in files.items()}
+        request = dataclasses.replace(request, **paths)
         request = request.changed(start_from=_folder_of(request.start_from))
-        fused = loops <= {"dataset", "compiled"} and (request.options.devices or 1) == 1
+        fused = loops <= {"dataset", "compiled"} and request.options.devices in (None, 1)
         if vectorise and (on_ray or not fused):
             raise InputError(
                 "vectorise is for a dataset or a compiled environment, on one device of this "
@@ -61,7 +74,7 @@ class Design:
         if vectorise is None:
             on_cpu = on_ray or backend.find_devices(request.options.device)[0].platform == "cpu"
             vectorise = fused and not on_cpu
-        return cls(request, grid, origins, vectorise)
+        return cls(request, grid, origins, files, vectorise)
 
     def to_json(self) -> dict[str, Any]:
         request = self.request
@@ -79,17 +92,18 @@ class Design:
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], given: Resumption) -> Self:
+    def from_json(cls, data: dict[str, Any], given: ResumeRequest) -> Self:
         config.require_format(data)
         origins = {name: Origin(**data["origins"][name]) for name in data["origins"]}
         found: dict[str, Any] = {"source": None}
+        files = {}
         for name, origin in origins.items():
             found[name] = getattr(given, name)
             if found[name] is None:
-                found[name] = starting.recorded(name, origin)
+                found[name] = recorded_source(name, origin)
             if origin.path and isinstance(found[name], str | os.PathLike):
-                found[name] = dataclasses.replace(origin, path=str(Path(found[name]).resolve()))
-        request = Request(
+                files[name] = dataclasses.replace(origin, path=str(Path(found[name]).resolve()))
+        request = RunRequest(
             config.algorithm_from_json(data, given.algo),
             options=Options(**data["options"]),
             steps=data["planned_steps"],
@@ -98,40 +112,41 @@ class Design:
         )
         moved = {name: x for name in ("device", "kernels") if (x := getattr(given, name))}
         request = request.changed(**moved)
-        return cls(request, Grid(**data["grid"]), origins, data["vectorised"])
+        return cls(request, Grid(**data["grid"]), origins, files, data["vectorised"])
 
-    def request_of(self, member: Member) -> Request:
+    def request_of(self, member: Member) -> RunRequest:
         return self.request.changed(**member.changes, seed=member.seed)
 
 
 def changed_settings(algo: GivenAlgorithm, member: Member) -> GivenAlgorithm:
+    """`algo` with one run's values of the swept settings. A class takes those from the folder."""
     if not isinstance(algo, Algorithm):
         return algo
     changes = {name: x for name, x in member.changes.items() if hasattr(algo, name)}
     return dataclasses.replace(algo, **changes)
 
 
-def _open(source: Any, options: Options, stack: contextlib.ExitStack) -> Source:
+def _open(source: EnvLike | DataLike, options: Options, stack: contextlib.ExitStack) -> Source:
     opened = sources.open_source(source, options.atari)
     return (
         opened if isinstance(opened, Dataset) else stack.enter_context(contextlib.closing(opened))
     )
 
 
-def _loop_of(request: Request, source: Source) -> str:
+def _loop_of(request: RunRequest, source: Source) -> str:
     plan = sources.fit(request.algo, source, lambda _: None).plan()
-    return configuration.loop_name(source, plan, request.options)
+    return loop_choice.loop_name(source, plan, request.options)
 
 
-def _require_room(request: Request, source: Source) -> None:
-    """Seeds are all of one size, so one refusal here saves a refusal from each."""
+def _require_room(request: RunRequest, source: Source) -> None:
+    """Refuses seeds that cannot fit once, here, and not in each of their processes."""
     algo = sources.fit(request.algo, source, lambda _: None)
     task = Task(*sources.spaces_of(source), algo.plan().steps)
-    configuration.require_room_to_act(algo, source, task, request.options)
+    memory_budget.require_room_to_act(algo, task, source, request.options)
 
 
-def _checked(over: Any, algo: Algorithm) -> dict[str, list[Any]]:
-    """Each value as its setting stores it."""
+def _checked(over: object, algo: Algorithm) -> dict[str, list[Any]]:
+    """The grid, with each setting under its own name and each value as the setting stores it."""
     if not isinstance(over, Mapping):
         raise InputError(f'over is {over!r}. Give a dict, such as {{"gamma": [0.9, 0.99]}}.')
     known = sweepable(type(algo))

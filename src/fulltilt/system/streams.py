@@ -5,7 +5,7 @@ import errno
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 
 class Forgiving:
@@ -14,7 +14,7 @@ class Forgiving:
     A pipe's reader may exit, a terminal may close, and a log's disk may fill.
     """
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream
         self.error: OSError | None = None
 
@@ -22,26 +22,28 @@ class Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        self._attempt(lambda: self._stream.write(text))
+        self._attempt(lambda stream: stream.write(text))
         return len(text)
 
     def flush(self) -> None:
-        self._attempt(lambda: self._stream.flush())
+        self._attempt(lambda stream: stream.flush())
 
     def isatty(self) -> bool:
         return self._stream is not None and self._stream.isatty()
 
     def discard(self) -> None:
-        """Send the stream to the null device, so that Python's flush at exit cannot fail."""
+        """Sends the stream to the null device, so that Python's flush at exit cannot fail."""
+        if self._stream is None:
+            return
         with contextlib.suppress(OSError, ValueError), open(os.devnull, "wb") as null:  # noqa: PTH123
             os.dup2(null.fileno(), self._stream.fileno())
 
-    def _attempt(self, action: Callable[[], object]) -> None:
+    def _attempt(self, action: Callable[[TextIO], object]) -> None:
         # Python has None for a stream that was closed before it started.
         if self._stream is None:
             return
         try:
-            action()
+            action(self._stream)
         except OSError as error:
             self.error = error
             if error.errno in (errno.EPIPE, errno.EIO):
@@ -59,9 +61,9 @@ def lost_its_reader(stream: object) -> bool:
 
 @contextlib.contextmanager
 def forgiving() -> Iterator[Forgiving]:
-    """Protect all that a process of fulltilt's own prints, an environment's lines included.
+    """Makes both standard streams `Forgiving`, in a process that is fulltilt's own.
 
-    Gives standard output, whose `error` says afterwards whether a result was lost.
+    Yields standard output, whose `error` says afterwards whether a result was lost.
     """
     before, streams = (sys.stdout, sys.stderr), (Forgiving(sys.stdout), Forgiving(sys.stderr))
     sys.stdout, sys.stderr = streams

@@ -1,124 +1,88 @@
 """`train` and `resume`."""
 
-import os
+import inspect
 from typing import Any
 
 from fulltilt.core.algorithm import Algorithm
-from fulltilt.core.keywords import checking_keywords
-from fulltilt.core.settings import fields
+from fulltilt.core.keywords import checking_keywords, require_options
+from fulltilt.core.settings import fields, from_keywords, spellings
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.options import Device, Kernels, Limits, Options, Precision, Side
+from fulltilt.runs.options import Device, Kernels, Limits, Options
 from fulltilt.runs.progress import Display
 from fulltilt.runs.run import Run
 from fulltilt.system import watchdog
-from fulltilt.training.request import Request, Resumption
-from fulltilt.training.setup import starting
-from fulltilt.training.setup.call import Call
+from fulltilt.training.request import DataLike, EnvLike, PathLike, ResumeRequest, RunRequest
+from fulltilt.training.setup.build import build
+from fulltilt.training.setup.context import RunContext
+from fulltilt.training.setup.resolve import resolve
+from fulltilt.training.setup.resume import resolve_saved
+from fulltilt.training.signature import listing_options
 from fulltilt.training.trainer import Callback
 
 
-@checking_keywords(**{field.name: field.setting.aliases for field in fields(Options)})
+@listing_options
 def train(
     algo: Algorithm,
-    source: Any,
+    source: EnvLike | DataLike,
     *,
     steps: int | None = None,
     seed: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    env: Any = None,
-    start_from: Run | str | os.PathLike[str] | None = None,
-    offline_data: Any = None,
+    out: PathLike | None = None,
+    env: EnvLike | None = None,
+    start_from: Run | PathLike | None = None,
+    offline_data: DataLike | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
-    stop_at_return: float | None = None,
-    max_seconds: float | None = None,
-    device: Device = Options.device,
-    precision: Precision = Options.precision,
-    kernels: Kernels = Options.kernels,
-    threads: int | None = Options.threads,
-    act_on: Side = Options.act_on,
-    devices: int | None = Options.devices,
-    inference_device: bool | None = Options.inference_device,
-    workers: int | None = Options.workers,
-    cluster: str | None = Options.cluster,
-    worker_timeout: float = Options.worker_timeout,
-    worker_restarts: int = Options.worker_restarts,
-    twin: bool = Options.twin,
-    lag: int | None = Options.lag,
-    eval_every: int | None = Options.eval_every,
-    eval_episodes: int = Options.eval_episodes,
-    log_every: int | None = Options.log_every,
-    validation: float = Options.validation,
-    patience: int | None = Options.patience,
-    stream: bool | None = Options.stream,
-    offline_share: float = Options.offline_share,
-    checkpoint_seconds: float = Options.checkpoint_seconds,
-    compress: bool | None = Options.compress,
-    sticky_actions: float = Options.sticky_actions,
-    noops: int = Options.noops,
-    life_loss: bool = Options.life_loss,
-    clip_rewards: bool = Options.clip_rewards,
+    **options: Any,
 ) -> Run:
-    """Train `algo` on an environment or a dataset.
-
-    `source` is an environment id, a Gymnasium environment or vector environment, a `JaxEnv`, a
-    function that makes one of those, a path, or a `Dataset`. `steps` counts environment steps,
-    rounded up to a whole rollout, or updates on a dataset. It defaults to 100,000, or to a
-    planner's `iterations`. `env` is where to evaluate, if not in the source. Without `out`, no run
-    folder is written. `callback` is given each row of metrics as a dict, and stops the run by
-    returning True. `fulltilt train ALGO --help` explains the rest.
-
-    `start_from` fine-tunes an earlier run. In an environment, `offline_share` of each batch then
-    comes from the dataset that the run learned from, or from `offline_data`.
+    """Trains an algorithm in an environment or on a dataset.
 
     Ctrl-C, SIGTERM, SIGHUP and a closed pipe save the run and then raise KeyboardInterrupt. An
     error in `callback` or in an environment saves it too.
+
+    Args:
+        algo: The algorithm with its settings, such as `ft.SAC(batch_size=64)`.
+        source: An environment id, a Gymnasium environment or vector environment, a `JaxEnv`, a
+            function that makes one of those, the path of a dataset, or a `Dataset`.
+        steps: Environment steps, rounded up to a whole rollout, or updates on a dataset. The
+            default is the algorithm's own length, which for most is 100,000.
+        seed: The seed of every random number in the run.
+        out: The run folder. Without it, nothing is written.
+        env: The environment to evaluate in, if that is not the source.
+        start_from: A run, or its folder, to fine-tune.
+        offline_data: When fine-tuning online, the dataset that `offline_ratio` of each batch comes
+            from. The default is the one that `start_from` learned from.
+        callback: Called with each row of metrics, as a dict. Returning True stops the run.
+        quiet: Show warnings only, with no progress or notes.
+
+    Returns:
+        The trained run.
+
+    Example:
+        >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000, out="runs/sac")
+        >>> action = run.policy(observation)
     """
-    options = Options(
-        device=device,
-        precision=precision,
-        kernels=kernels,
-        threads=threads,
-        act_on=act_on,
-        devices=devices,
-        inference_device=inference_device,
-        workers=workers,
-        cluster=cluster,
-        worker_timeout=worker_timeout,
-        worker_restarts=worker_restarts,
-        twin=twin,
-        lag=lag,
-        eval_every=eval_every,
-        eval_episodes=eval_episodes,
-        log_every=log_every,
-        validation=validation,
-        patience=patience,
-        stream=stream,
-        offline_share=offline_share,
-        checkpoint_seconds=checkpoint_seconds,
-        compress=compress,
-        sticky_actions=sticky_actions,
-        noops=noops,
-        life_loss=life_loss,
-        clip_rewards=clip_rewards,
+    keywords = [*inspect.signature(train).parameters, *spellings(Options)]
+    require_options(options, dict.fromkeys(keywords), algo)
+    limits = Limits(**{x.name: options.pop(x.name, x.default) for x in fields(Limits)})
+    request = RunRequest(
+        algo, source, from_keywords(Options, options), steps, seed, env, start_from, offline_data
     )
-    request = Request(algo, source, options, steps, seed, env, start_from, offline_data)
-    limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
     folder = None if out is None else RunFolder(out)
-    with watchdog.watching(), Call(folder, Display(quiet=quiet), limits, callback) as call:
-        return starting.begin(call, request).run()
+    with watchdog.watching(), RunContext(folder, Display(quiet=quiet)) as context:
+        return build(context, resolve(context, request), limits, callback).run()
 
 
 @checking_keywords()
 def resume(
-    path: str | os.PathLike[str],
+    path: PathLike,
     *,
     steps: int | None = None,
-    source: Any = None,
-    env: Any = None,
+    source: EnvLike | DataLike | None = None,
+    env: EnvLike | None = None,
     algo: GivenAlgorithm = None,
-    offline_data: Any = None,
+    offline_data: DataLike | None = None,
     callback: Callback | None = None,
     quiet: bool = False,
     stop_at_return: float | None = None,
@@ -127,14 +91,43 @@ def resume(
     cluster: str | None = None,
     kernels: Kernels | None = None,
 ) -> Run:
-    """Continue a run from its latest checkpoint, to `steps` in all (default: as last asked).
+    """Continues a run from its latest checkpoint, with the options that it recorded.
 
-    A folder cannot name code, so give `source`, `env` and `algo` again if they were functions,
-    objects, `module:Id` or a class of your own, and `offline_data` if it was not from a file.
-    For the same reason, give the address of a `cluster` again. A class is given the recorded
-    settings, and an instance keeps its own.
+    For safety, opening a run never imports code or connects to an address that its folder names.
+    So whatever was code must be given again.
+
+    Args:
+        path: The run folder.
+        steps: The new total, counted from the start of the run. The default is the last total.
+        source: The source again, if it has moved or was a function, an object or `module:Id`.
+        env: The evaluation environment again, if it was one of those.
+        algo: The algorithm again, if it is your own or holds code such as an encoder. A class is
+            given the recorded settings, and an instance keeps its own.
+        offline_data: The dataset that was mixed in, if it has moved or was not a file.
+        callback: Called with each row of metrics, as a dict. Returning True stops the run.
+        quiet: Show warnings only, with no progress or notes.
+        stop_at_return: Stop once an evaluation's mean return reaches this.
+        max_seconds: Stop after this many seconds.
+        device: Another device for the learner.
+        cluster: The address of the Ray cluster, if the workers ran on one.
+        kernels: Other native kernels, which changes the rounding.
+
+    Returns:
+        The trained run.
+
+    Example:
+        >>> run = ft.resume("runs/sac", steps=50_000)
     """
-    given = Resumption(steps, source, env, algo, offline_data, device, cluster, kernels)
+    request = ResumeRequest(
+        steps=steps,
+        source=source,
+        env=env,
+        algo=algo,
+        offline_data=offline_data,
+        device=device,
+        cluster=cluster,
+        kernels=kernels,
+    )
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
-    with watchdog.watching(), Call(RunFolder(path), Display(quiet=quiet), limits, callback) as call:
-        return starting.reopen(call, given).run()
+    with watchdog.watching(), RunContext(RunFolder(path), Display(quiet=quiet)) as context:
+        return build(context, resolve_saved(context, request), limits, callback).run()

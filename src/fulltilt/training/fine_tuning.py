@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import reprlib
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from fulltilt.evaluation.playing import require_fit
 from fulltilt.runs.config import Config, Origin, needs_own_code
 from fulltilt.runs.run import Run, load
 from fulltilt.system import backend, trees
+from fulltilt.training.request import DataLike
 from fulltilt.training.setup.sources import Source, origin_of
 
 
 def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
-    """The run to fine-tune. `take_over` checks later that its arrays fit `algo`'s state."""
+    """The run to fine-tune. `load_state` checks later that its arrays fit `algo`'s state."""
     own_code = algo if needs_own_code(algo) else None
     earlier = given if isinstance(given, Run) else load(given, algo=own_code)
     then, now = type(earlier.algo), type(algo)
@@ -31,7 +31,7 @@ def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
     return earlier
 
 
-def fitted(source: Source, task: Task) -> Source:
+def in_spaces_of(task: Task, source: Source) -> Source:
     """The source, in the earlier run's spaces. Its networks would mean nothing in any others."""
     if isinstance(source, Dataset):
         return source._aligned(task.observations, task.actions)
@@ -73,6 +73,7 @@ def unused_actions(source: Source, task: Task) -> str | None:
 
 
 def task_of(earlier: Run, source: Source, steps: int) -> Task:
+    """The earlier run's task, with the new length and the environment's dtype of actions."""
     task = dataclasses.replace(earlier._config.task, steps=steps)
     if isinstance(source, Dataset) or source.actions.kind != task.actions.kind:
         return task
@@ -80,8 +81,10 @@ def task_of(earlier: Run, source: Source, steps: int) -> Task:
     return dataclasses.replace(task, actions=actions)
 
 
-def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Dataset | None]:
-    """The run with its start recorded, and the dataset that shares each batch with replay."""
+def with_offline_data(
+    config: Config, earlier: Run, given: DataLike | None
+) -> tuple[Config, Dataset | None]:
+    """The configuration with its start recorded, and any dataset to mix into each batch."""
     config = dataclasses.replace(config, start=str(earlier.path or earlier))
     then = earlier._config
     origin = then.source if then.loop == "dataset" else then.offline_data
@@ -101,8 +104,8 @@ def configured(config: Config, earlier: Run, given: Any) -> tuple[Config, Datase
     return dataclasses.replace(config, offline_data=origin_of(data), options=options), data
 
 
-def same_data(config: Config, given: Any) -> Dataset | None:
-    """The mixed dataset of a run that is resumed."""
+def recorded_offline_data(config: Config, given: DataLike | None) -> Dataset | None:
+    """The dataset that a resumed run mixes into each batch, checked to be the same as before."""
     if config.offline_data is None:
         return None
     data = _opened(config, config.offline_data, given)
@@ -114,18 +117,23 @@ def same_data(config: Config, given: Any) -> Dataset | None:
     return data
 
 
-def _opened(config: Config, origin: Origin | None, given: Any) -> Dataset:
+def _opened(config: Config, origin: Origin | None, given: DataLike | None) -> Dataset:
     if given is None and not (origin and origin.path and os.path.exists(origin.path)):  # noqa: PTH110
         raise InputError(
             "Fine-tuning mixes the earlier run's dataset into each batch, and that has moved or "
-            "was never in a file. Give it with --offline-data, or start with --offline-share 0."
+            "was never in a file. Give it with --offline-data, or start with --offline-ratio 0."
         )
     if not isinstance(given, Dataset):
-        given = origin.load(given, config.task.observations) if origin else Dataset.load(given)
+        if origin:
+            given = origin.load(given, config.task.observations)
+        else:
+            assert given is not None
+            given = Dataset.load(given)
     return given._aligned(config.task.observations, config.task.actions)
 
 
-def take_over(loop: Loop, earlier: Run) -> None:
+def load_state(loop: Loop, earlier: Run) -> None:
+    """Replaces the loop's initial state with the earlier run's last one."""
     fresh = loop.learner.state
     try:
         state = trees.from_arrays(fresh, earlier._saved(), "learner.state")

@@ -5,13 +5,14 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-# Windows has none.
+# Windows has no SIGHUP.
 _HANGUP = getattr(signal, "SIGHUP", None)
 
 
 class Interrupts:
-    """The first signal sets `received`. A second Ctrl-C or SIGTERM raises KeyboardInterrupt.
+    """Signal handlers that let a run save before it stops.
 
+    The first signal sets `received`. A second Ctrl-C or SIGTERM raises KeyboardInterrupt.
     A hangup never counts as one of those two, since a closing terminal often sends it twice.
     """
 

@@ -1,29 +1,45 @@
-"""What a user asks for: a new run, or more of an earlier one."""
+"""What a user asks for: a new run, or more of a saved one."""
 
 import dataclasses
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
 
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
-from fulltilt.core.settings import by_field_name, checked, spellings
+from fulltilt.core.settings import checked, from_keywords, spellings
+from fulltilt.data.dataset import Dataset
+from fulltilt.envs.jax_env import JaxEnv
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
+from fulltilt.runs.run import Run
+
+PathLike = str | os.PathLike[str]
+# An id, an environment, or a function that makes one.
+EnvLike = str | gym.Env | VectorEnv | JaxEnv | Callable[[], Any]
+DataLike = PathLike | Dataset
+
+# The keywords of `train` that decide a run and are not among its options.
+_RUN_KEYWORDS = ("steps", "seed", "env", "start_from", "offline_data")
 
 
 @dataclass(frozen=True)
-class Request:
-    """The arguments of `train` that decide a run."""
+class RunRequest:
+    """The arguments of `train` that decide a run, checked but not yet resolved."""
 
     algo: Algorithm
-    source: Any
+    source: EnvLike | DataLike
     options: Options
     steps: int | None = None
     seed: int = 0
-    env: Any = None
-    start_from: Any = None
-    offline_data: Any = None
+    env: EnvLike | None = None
+    start_from: Run | PathLike | None = None
+    offline_data: DataLike | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.algo, Algorithm):
@@ -37,17 +53,17 @@ class Request:
             raise InputError("offline_data is for fine-tuning. Give start_from too.")
 
     @classmethod
-    def of(cls, algo: Algorithm, source: Any, keywords: dict[str, Any]) -> Self:
-        options, own = _names(Options), _names(cls)[3:]
-        require_options(keywords, [*spellings(Options), *own], algo)
-        keywords = by_field_name(Options, keywords)
-        chosen = Options(**{k: v for k, v in keywords.items() if k in options})
-        return cls(algo, source, chosen, **{k: v for k, v in keywords.items() if k in own})
+    def of(cls, algo: Algorithm, source: EnvLike | DataLike, keywords: Mapping[str, Any]) -> Self:
+        """The request that `train` would make of these keywords."""
+        require_options(keywords, [*spellings(Options), *_RUN_KEYWORDS], algo)
+        options = dict(keywords)
+        own = {name: options.pop(name) for name in _RUN_KEYWORDS if name in options}
+        return cls(algo, source, from_keywords(Options, options), **own)
 
     def changed(self, **changes: Any) -> Self:
-        """Each name is an option of the engine, one of this class's, or else a setting."""
-        options = {name: changes.pop(name) for name in _names(Options) if name in changes}
-        own = {name: changes.pop(name) for name in _names(Request)[3:] if name in changes}
+        """A copy with other values of options, keywords of `train`, or the algorithm's settings."""
+        options = {name: changes.pop(name) for name in vars(self.options) if name in changes}
+        own = {name: changes.pop(name) for name in _RUN_KEYWORDS if name in changes}
         return dataclasses.replace(
             self,
             algo=dataclasses.replace(self.algo, **changes),
@@ -56,23 +72,21 @@ class Request:
         )
 
 
-@dataclass(frozen=True)
-class Resumption:
+@dataclass(frozen=True, kw_only=True)
+class ResumeRequest:
     """The arguments of `resume` that decide a run. None means what the folder recorded."""
 
     steps: int | None = None
-    source: Any = None
-    env: Any = None
+    source: EnvLike | DataLike | None = None
+    env: EnvLike | None = None
     algo: GivenAlgorithm = None
-    offline_data: Any = None
+    offline_data: DataLike | None = None
     device: Device | None = None
     cluster: str | None = None
     kernels: Kernels | None = None
 
     def __post_init__(self) -> None:
+        if self.steps is not None:
+            object.__setattr__(self, "steps", checked("steps", self.steps, int, STEPS))
         if self.kernels is not None:
             object.__setattr__(self, "kernels", Options(kernels=self.kernels).kernels)
-
-
-def _names(owner: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(owner)]

@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -20,15 +19,22 @@ from fulltilt.runs.run import Run
 from fulltilt.training.interrupts import Interrupts
 from fulltilt.training.validation import PREFIX, Validator
 
-Callback = Callable[[dict[str, float]], Any]
+Callback = Callable[[dict[str, float]], object]
 
 # Long enough that the gap between blocks costs nothing, and short enough to answer Ctrl-C.
 _BLOCK_SECONDS = 0.4
+_NEVER = 2**63
 # A run that diverges is told to lower the first of these that its algorithm has.
 _STEP_SIZES = ("learning_rate", "max_kl")
 
 
-class Session:
+class Trainer:
+    """Runs a built loop to its end.
+
+    A block is a number of iterations that the loop runs in one call. Logging, evaluating, saving
+    and answering Ctrl-C all happen between blocks, and where blocks end never changes the result.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -44,12 +50,12 @@ class Session:
         self.evaluator, self.validator, self.display = evaluator, validator, display
         self.limits, self.callback = limits, callback
         self.schedule, self.clock = loop.program.schedule, loop.clock
-        self._block = 1
+        self._block_length = 1
         # Whether a block has begun and not ended, so that the loop's state may be half changed.
         self._in_block = False
         # Whether an evaluation has used the training environment since the last block.
         self._episodes_displaced = False
-        # The mean of those that ended lately.
+        # The mean length of the episodes that ended most recently.
         self.episode_length: float | None = None
 
     @property
@@ -63,8 +69,13 @@ class Session:
         self.display.finish(self.recorder.summary["phase_seconds"])
         return self.recorder.run()
 
-    def blocks(self, interrupts: Interrupts) -> Iterator[None]:
-        """The whole run, with a pause after each block but the last."""
+    def blocks(self, interrupts: Interrupts, *, evaluating: bool = True) -> Iterator[None]:
+        """Trains to the end, and yields after each block but the last.
+
+        Args:
+            interrupts: Once it has received a signal, the run is saved and `Interrupted` raised.
+            evaluating: False skips evaluation and validation, for a run that is only timed.
+        """
         if self.recorder.folder and "status" not in self.recorder.summary:
             self.save("running")
         last = self.schedule.iterations_for(self.config.steps)
@@ -75,8 +86,8 @@ class Session:
         if status == "finished":
             self.save(status)
         while status == "running":
-            with self._rescuing(interrupts):
-                status = self._next_block(last, interrupts)
+            with self._saving_on_error(interrupts):
+                status = self._next_block(last, interrupts, evaluating=evaluating)
             if status == "running":
                 yield
         if status == "interrupted" or interrupts.received:
@@ -84,8 +95,8 @@ class Session:
             saved = f"It is saved in {folder.path}." if folder else "It had no folder to save in."
             raise Interrupted(f"The run was interrupted at step {self.steps:,}. {saved}")
 
-    def _next_block(self, last: int, interrupts: Interrupts) -> str:
-        """Train for one block, then log, evaluate and save if that is due. Returns the status."""
+    def _next_block(self, last: int, interrupts: Interrupts, *, evaluating: bool) -> str:
+        """Trains for one block, then logs, evaluates and saves if due. Returns the status."""
         options, status = self.config.options, "running"
         log_at = min(last, self._next_multiple(options.log_every))
         evaluate_at = min(last, self._next_multiple(options.eval_every))
@@ -96,20 +107,22 @@ class Session:
             status = "out of time"
         ending = status != "running"
         if ending or self.loop.iteration in (log_at, evaluate_at):
-            stop = self._log(report, evaluate=ending or self.loop.iteration == evaluate_at)
-            status = stop if stop and not ending else status
+            is_due = ending or self.loop.iteration == evaluate_at
+            stop = self._log(report, evaluate=evaluating and is_due)
+            if stop and not ending:
+                status = stop
         self.display.update(self.steps)
         if status == "running" and (interrupts.received or self.display.lost_its_reader):
             status = "interrupted"
         if status != "running" or self.recorder.save_is_due():
             self.save(status)
         if status == "running":
-            self.recorder.show_progress(self._counts())
+            self.recorder.write_progress(self._counts())
         return status
 
     @contextlib.contextmanager
-    def _rescuing(self, interrupts: Interrupts) -> Iterator[None]:
-        """Save what was learned before an error, if the state is sound. The error goes on."""
+    def _saving_on_error(self, interrupts: Interrupts) -> Iterator[None]:
+        """Saves what was learned before an error, if the state is sound, and raises it again."""
         try:
             yield
         except DivergedError as error:
@@ -128,6 +141,7 @@ class Session:
             raise
 
     def _note_rounding(self, total: int) -> None:
+        """Says so if rounding up to a whole rollout at least doubles the run."""
         if total >= 2 * self.config.steps and total > self.steps:
             names = (
                 name for name in ("num_envs", "rollout_length") if hasattr(self.config.algo, name)
@@ -143,8 +157,8 @@ class Session:
             self.recorder.save(self._counts(), status, self.loop.snapshot, self.loop.policy())
 
     def _advance(self, until: int) -> BlockReport:
-        """One block. Its length doubles or halves towards the time that a block should take."""
-        # Only now, since after the last evaluation nothing needs the open episodes.
+        """Runs one block. The length doubles or halves towards `_BLOCK_SECONDS`."""
+        # Only now, since after the last evaluation nothing needs the episodes in progress.
         if self._episodes_displaced:
             self._episodes_displaced = False
             self.loop.reopen_episodes()
@@ -152,17 +166,17 @@ class Session:
         if self.loop.iteration < warm_up_ends:
             until = min(until, warm_up_ends)
         elif self.loop.iteration == warm_up_ends:
-            self._block = 1
-        length, started = min(self._block, until - self.loop.iteration), time.perf_counter()
+            self._block_length = 1
+        length, started = min(self._block_length, until - self.loop.iteration), time.perf_counter()
         self._in_block = True
         with accounting.block(self.clock):
             report = self.loop.advance(length)
         self._in_block = False
         seconds = time.perf_counter() - started
         if seconds > 2 * _BLOCK_SECONDS:
-            self._block = max(1, self._block // 2)
-        elif seconds < _BLOCK_SECONDS and length == self._block:
-            self._block *= 2
+            self._block_length = max(1, self._block_length // 2)
+        elif seconds < _BLOCK_SECONDS and length == self._block_length:
+            self._block_length *= 2
         means = report.means()
         self.episode_length = means.get("episode_length", self.episode_length)
         for name, value in means.items():
@@ -171,7 +185,7 @@ class Session:
         return report
 
     def _log(self, report: BlockReport, *, evaluate: bool) -> str | None:
-        """Write a row of metrics. Returns the reason to stop, if it gives one."""
+        """Writes a row of metrics. Returns the reason to stop, if it gives one."""
         values, stop = report.means(), None
         self.loop.clear_totals()
         if evaluate and self.evaluator:
@@ -183,11 +197,11 @@ class Session:
             values |= self._validate(self.validator)
             options = self.config.options
             waited = self.steps - self.recorder.summary["best_validation_steps"]
-            if options.patience and waited >= options.patience * (options.eval_every or 0):
+            if options.patience and waited >= options.patience * options.eval_every:
                 stop = "stopped improving"
         row = self.recorder.log(self._counts(), values)
         self.display.record(row)
-        answer = self.callback and self.callback(row)
+        answer = self.callback(row) if self.callback else None
         if answer is True or answer is np.True_:
             stop = "stopped by the callback"
         return stop
@@ -200,9 +214,13 @@ class Session:
         if result.capped:
             self.display.note(f"The step cap cut {result.capped} evaluation episodes short.")
         self._episodes_displaced = evaluator.borrows_training_env
-        values = {"eval_normalised": result.normalised, "eval_q": result.mean_q}
-        values["eval_prediction_error"] = result.prediction_error
-        values = {"eval_return": result.mean, "eval_return_std": result.std} | values
+        values = {
+            "eval_return": result.mean,
+            "eval_return_std": result.std,
+            "eval_normalised": result.normalised,
+            "eval_q": result.mean_q,
+            "eval_prediction_error": result.prediction_error,
+        }
         return {name: value for name, value in values.items() if value is not None}
 
     def _validate(self, validator: Validator) -> dict[str, float]:
@@ -219,9 +237,11 @@ class Session:
     def _counts(self) -> dict[str, int]:
         return {"steps": self.steps, "updates": self.schedule.updates_after(self.loop.iteration)}
 
-    def _next_multiple(self, every: int | None) -> int:
+    def _next_multiple(self, every: int) -> int:
         """The first iteration after this one that ends on or past a multiple of `every` steps."""
-        return self.schedule.iterations_for((self.steps // every + 1) * every) if every else 2**63
+        if every == 0:
+            return _NEVER
+        return self.schedule.iterations_for((self.steps // every + 1) * every)
 
     def _out_of_time(self) -> bool:
         limit = self.limits.max_seconds

@@ -1,9 +1,10 @@
 """An algorithm's own metrics on episodes that it does not learn from."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax import Device
+from jax.sharding import Sharding
+from jaxtyping import PyTree
 
 from fulltilt.core.plan import BELLMAN_SCALE, PRIORITY, Metrics
 from fulltilt.data.dataset import Dataset
@@ -18,7 +19,7 @@ _BATCHES = 32
 class Validator:
     """Runs each update on the same held-out batches every time, and keeps only its metrics."""
 
-    def __init__(self, program: Program, device: Any, data: Dataset) -> None:
+    def __init__(self, program: Program, device: Device | Sharding, data: Dataset) -> None:
         chunks = dataset_buffer.BatchChunks(
             program, dataset_buffer.buffer_of(data, program), _BATCHES
         )
@@ -27,17 +28,17 @@ class Validator:
             device, self._metrics, program.state_shapes, chunks.shapes
         )
 
-    def __call__(self, state: Any) -> dict[str, float]:
+    def __call__(self, state: PyTree) -> dict[str, float]:
         return {PREFIX + k: float(v) for k, v in self._compiled(state, self._batches).items()}
 
-    def _metrics(self, state: Any, chunk: list[Any]) -> Metrics:
-        def of(batches: list[Any]) -> Metrics:
+    def _metrics(self, state: PyTree, chunk: list[PyTree]) -> Metrics:
+        def metrics_of(batches: list[PyTree]) -> Metrics:
             metrics: Metrics = {}
             for index, batch in enumerate(batches):
                 metrics |= self._program.update(index, state, batch, jnp.uint32(0), 0)[1]
             return {name: value for name, value in metrics.items() if name != PRIORITY}
 
-        return pooled(jax.lax.map(of, chunk))
+        return pooled(jax.lax.map(metrics_of, chunk))
 
 
 def pooled(by_batch: Metrics) -> Metrics:

@@ -3,9 +3,9 @@
 import dataclasses
 import datetime
 import json
+import math
 import shlex
 import textwrap
-import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,45 +13,52 @@ from typing import TYPE_CHECKING
 import fulltilt as ft
 from fulltilt import algos
 from fulltilt.cli import run_flags
-from fulltilt.cli.flags import number
+from fulltilt.cli.flags import Parser, flag_of, number
 from fulltilt.cli.printing import print_list, print_table
-from fulltilt.runs.options import Device, Kernels, Precision, Side
+from fulltilt.core import settings
+from fulltilt.runs.options import Options
 from fulltilt.system.memory import readable
 
 if TYPE_CHECKING:
     from fulltilt.diagnosis.result import Diagnosis
 
 _BAR, _WIDTH, _MOST_CORES = 40, 100, 16
-_CHOICES = {word for kind in (Device, Kernels, Precision, Side) for word in typing.get_args(kind)}
+# How many values follow a flag, by its `nargs`.
+_VALUES_AFTER: dict[object, float] = {0: 0, None: 1, "+": math.inf}
 
 
 def main(arguments: Sequence[str]) -> None:
     words = [word for word in arguments if word != "--json"]
-    command: list[str] = []
-    if (
-        len(words) == 1
-        and words[0][:1] != "-"
-        and (Path(words[0]).is_dir() or words[0] not in algos.CLASSES)
-    ):
+    parser = None
+    if _names_a_folder(words):
         found = ft.doctor(words[0])
     else:
         parser = run_flags.parser_for("doctor", words)
         parser.add_flags(json="Print one JSON object.")
         parser.add_argument(
-            "--seconds", type=number, metavar="N", help="Time for the trials. Default: 60."
+            "--seconds", type=number, metavar="N", help="Seconds for all the trials. Default: 60."
         )
         given = run_flags.parse(parser, words)
-        found = ft.doctor(**{k: v for k, v in given.items() if k not in run_flags.FOR_GROUPS})
-        if given.keys() & run_flags.FOR_GROUPS:
+        found = ft.doctor(**{k: v for k, v in given.items() if k not in run_flags.SWEEP_KEYWORDS})
+        if given.keys() & run_flags.SWEEP_KEYWORDS:
             found.findings.append("This is of one run, with none of the changes of a sweep.")
-        command = ["fulltilt", "train", *_without(words, ["--seconds"])]
     if "--json" in arguments:
         print(json.dumps(dataclasses.asdict(found)))
     else:
         _print_time(found)
         _print_hardware(found)
-        _print_advice(found, command)
+        if parser:
+            _print_advice(found, parser, words)
+        else:
+            untried = [_shown(flags) for flags in found.untried]
+            print_list("Worth trying, which `fulltilt doctor ALGO SOURCE` does:", untried)
         print_list("Also:", found.findings)
+
+
+def _names_a_folder(words: Sequence[str]) -> bool:
+    if len(words) != 1 or words[0].startswith("-"):
+        return False
+    return Path(words[0]).is_dir() or words[0] not in algos.CLASSES
 
 
 def _print_time(found: "Diagnosis") -> None:
@@ -69,8 +76,10 @@ def _print_hardware(found: "Diagnosis") -> None:
     rows = []
     if found.cores:
         shown = sorted(found.cores, reverse=True)
-        rest = f", and {len(shown) - _MOST_CORES} less busy" * (len(shown) > _MOST_CORES)
-        rows.append(["Cores", " ".join(f"{x:.0%}" for x in shown[:_MOST_CORES]) + rest])
+        text = " ".join(f"{x:.0%}" for x in shown[:_MOST_CORES])
+        if len(shown) > _MOST_CORES:
+            text += f", and {len(shown) - _MOST_CORES} less busy"
+        rows.append(["Cores", text])
     elif found.cores_in_use is not None:
         rows.append(["Cores", f"{found.cores_in_use:.1f} in use while training"])
     for gpu in found.gpus:
@@ -85,17 +94,14 @@ def _print_hardware(found: "Diagnosis") -> None:
         rows.append(["Arithmetic", text])
     took = datetime.timedelta(seconds=round(found.seconds))
     title = "Forecast" if found.status in ("running", "refused") else found.status.capitalize()
-    memory = (
-        f"{readable(found.peak_memory_bytes)} of memory{' so far' * (found.status == 'running')}"
-    )
+    memory = f"{readable(found.peak_memory_bytes)} of memory"
+    if found.status == "running":
+        memory += " so far"
     print_table([*rows, [title, f"{took} for {found.steps:,} steps, and {memory}"]])
 
 
-def _print_advice(found: "Diagnosis", command: list[str]) -> None:
-    if not command:
-        untried = list(map(shlex.join, found.untried))
-        print_list("Worth trying, which `fulltilt doctor ALGO SOURCE` does:", untried)
-        return
+def _print_advice(found: "Diagnosis", parser: Parser, words: Sequence[str]) -> None:
+    """Prints each change that helped as a whole command, made from the doctor's own `words`."""
     better = "Fits" if found.status == "refused" else "Faster"
     for changes, title in (
         (False, f"{better}, and learns the same:"),
@@ -105,30 +111,44 @@ def _print_advice(found: "Diagnosis", command: list[str]) -> None:
             print(f"\n{title}")
         elif not changes:
             verb = "fits" if found.status == "refused" else "is faster"
-            print(f"\nNothing that was tried {verb}{' and learns the same' * bool(found.advice)}.")
+            claim = f"{verb} and learns the same" if found.advice else verb
+            print(f"\nNothing that was tried {claim}.")
         for item in advice:
-            pasted = shlex.join([*_without(command, item.flags), *item.flags])
+            kept = _without(parser, words, ["--seconds", *item.flags])
+            pasted = f"fulltilt train {shlex.join(kept)} {_shown(item.flags)}"
             print(f"  {item.speedup:4.1f}x  {pasted}")
     for title, flags in (
         ("No help", found.no_help),
         ("No time to try (--seconds N)", found.untried),
     ):
         if flags:
-            print(textwrap.fill(f"{title}: {'; '.join(map(shlex.join, flags))}", _WIDTH))
+            print(textwrap.fill(f"{title}: {'; '.join(map(_shown, flags))}", _WIDTH))
 
 
-def _without(words: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """Without those flags and their values."""
+def _shown(flags: Sequence[str]) -> str:
+    """A change as it is typed, with each option under the name that leads in `--help`."""
+    leading = {
+        flag_of(prefix + field.name): flag_of(prefix + field.names[0])
+        for field in settings.fields(Options)
+        for prefix in ("", "no_")
+    }
+    return shlex.join(leading.get(word, word) for word in flags)
 
-    def name(word: str) -> str:
-        return word.partition("=")[0].removeprefix("--").removeprefix("no-")
 
-    dropped, kept, dropping = {name(x) for x in flags if x.startswith("--")}, [], False
+def _without(parser: Parser, words: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """A command's words without those flags, under any of their names, and their values."""
+    dropped = [action for flag in flags if (action := parser.action_of(flag))]
+    kept, values_to_drop = [], 0.0
     for word in words:
-        if word.startswith("--"):
-            dropping = name(word) in dropped
-        elif not word[:1].isdigit():
-            # Values are numbers, or one of a few words. Anything else is the source.
-            dropping = dropping and word in _CHOICES
-        kept += [word] * (not dropping)
+        action = parser.action_of(word)
+        if action is None:
+            # A list of values is of numbers, and may be followed by the source.
+            if values_to_drop == 1 or (values_to_drop and word[:1].isdigit()):
+                values_to_drop -= 1
+                continue
+        elif action in dropped:
+            values_to_drop = 0 if "=" in word else _VALUES_AFTER[action.nargs]
+            continue
+        values_to_drop = 0
+        kept.append(word)
     return kept

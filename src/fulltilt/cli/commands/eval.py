@@ -18,8 +18,8 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
     for flag, text in {
         "--episodes": "Episodes to play. Default: 10.",
-        "--seed": "Decides where the episodes start. Default: 0.",
-        "--max-steps": "Cut an episode here. Default: the time limit, or 30000 if there is none.",
+        "--seed": "The seed of the episodes' initial states. Default: 0.",
+        "--max-steps": "Truncate episodes here. Default: the time limit, or else 30000.",
     }.items():
         parser.add_argument(flag, type=number, metavar="N", help=text)
     parser.add_run()

@@ -11,7 +11,9 @@ from fulltilt.cli.loading import taken_run
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("export")
     parser.add_argument("path", metavar="DIR", help="The run folder.")
-    parser.add_argument("--out", metavar="FILE.onnx", help="Default: policy.onnx in the folder.")
+    parser.add_argument(
+        "--out", metavar="FILE.onnx", help="The file to write. Default: policy.onnx in DIR."
+    )
     parser.add_run()
     given = parser.parse(arguments)
 

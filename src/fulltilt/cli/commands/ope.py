@@ -24,10 +24,10 @@ _TITLES = {
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("ope")
     parser.add_argument("paths", metavar="DIR", nargs="+", help="Run folders.")
-    parser.add_argument("data", metavar="FILE", help="The log, best of episodes not trained on.")
+    parser.add_argument("data", metavar="FILE", help="The dataset, ideally one not trained on.")
     parser.add_run()
     parser.add_flags(json="Print the result as JSON.")
-    parser.add_settings("the estimate", settings.fields(Estimating))
+    parser.add_settings("off-policy evaluation", settings.fields(Estimating))
     parser.add_reading()
     given = parser.parse(arguments)
 

@@ -10,20 +10,20 @@ import fulltilt as ft
 from fulltilt import algos
 from fulltilt.cli import run_flags
 from fulltilt.cli.printing import print_ending, print_group
-from fulltilt.runs.progress import own_ending
+from fulltilt.runs.progress import without_time_summary
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = run_flags.parser_for("train", arguments)
     given = run_flags.parse(parser, arguments)
     if "out" not in given:
-        source = getattr(given["source"], "path", given["source"])
+        source = str(getattr(given["source"], "path", given["source"]))
         given["out"] = _new_folder(algos.name_of(given["algo"]), source)
     if "seeds" in given or "over" in given:
         return print_group(ft.sweep(**given))
-    if given.keys() & run_flags.FOR_GROUPS:
-        parser.error("--at-once and --vectorise are for many runs. Give --seeds or --sweep too")
-    with own_ending():
+    if given.keys() & run_flags.SWEEP_KEYWORDS:
+        parser.error("--max-parallel and --vectorise are for sweeps. Give --seeds or --sweep too")
+    with without_time_summary():
         print_ending(ft.train(**given))
     return 0
 

@@ -1,4 +1,6 @@
-"""A process for each share of the cores. Each takes one run after another, and imports once.
+"""Running a sweep in local processes. Each takes one run after another, and so imports JAX once.
+
+A general process pool would not do: when one of its processes dies, it fails every other task.
 
 Run as a module, this file is such a process: jobs come on its input, and outcomes go to its output.
 """
@@ -9,52 +11,51 @@ import os
 import queue
 import subprocess
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 from fulltilt.core.errors import counted
-from fulltilt.sweeps.job import Failure, Job, Share, run_packed, stop_sign
+from fulltilt.runs.progress import Note
+from fulltilt.sweeps.job import POLL_SECONDS, Failure, Job, Outcomes, Quota, run_packed, stop_file
 from fulltilt.system import memory, processor, streams
-from fulltilt.training.autotune.worker_count import Note
 
-# After each short while, with the runs that have ended in it.
-Outcomes = Generator[dict[str, Failure | None], None, None]
-SECONDS_BETWEEN_LOOKS = 0.3
 _LENGTH_BYTES = 8
 # About the least that a process takes once it has loaded JAX and compiled a small run.
 _PROCESS_BYTES = 300_000_000
 
 
-def run(jobs: Sequence[Job], at_once: int | None, note: Note) -> Outcomes:
-    cores, threads = processor.cores(), jobs[0].request.options.threads or 1
-    available = memory.available_bytes()
+def run(jobs: Sequence[Job], max_parallel: int | None, note: Note) -> Outcomes:
+    cores, available = processor.cores(), memory.available_bytes()
     fitting = max(1, available // _PROCESS_BYTES)
-    count = min(len(jobs), at_once or max(1, min(cores // threads, fitting)))
+    count = min(len(jobs), max_parallel or max(1, min(cores // jobs[0].cores, fitting)))
     if count > fitting:
-        what, remedy = f"Training {count:,} runs at once", f"Lower at_once to {fitting:,} or less."
+        what, remedy = (
+            f"Training {count:,} runs at once",
+            f"Lower max_parallel to {fitting:,} or less.",
+        )
         memory.require(count * _PROCESS_BYTES, available, what, remedy)
-    share = Share(max(1, cores // count), available // count)
+    quota = Quota(max(1, cores // count), available // count)
     note(
-        f"{counted(len(jobs), 'run')}, {count} at once (--at-once N), each with "
-        f"{counted(share.cores, 'core')} and up to {memory.readable(share.memory or 0)}."
+        f"{counted(len(jobs), 'run')}, {count} at once (--max-parallel N), each with "
+        f"{counted(quota.cores, 'core')} and up to {memory.readable(available // count)}."
     )
     waiting, ended = queue.SimpleQueue[Job](), queue.SimpleQueue[tuple[str, Failure | None]]()
     for job in jobs:
         waiting.put(job)
-    children = [_Child(share) for _ in range(count)]
+    children = [_Child(quota) for _ in range(count)]
 
     def serve(child: _Child) -> None:
         with contextlib.closing(child), contextlib.suppress(queue.Empty):
-            while not (child.killed or stop_sign(jobs[0].group).exists()):
+            while not (child.killed or stop_file(jobs[0].group).exists()):
                 job = waiting.get_nowait()
                 ended.put((job.name, child.run(job)))
 
-    with ThreadPoolExecutor(count, "fulltilt-group") as pool:
+    with ThreadPoolExecutor(count, "fulltilt-sweep") as pool:
         serving = [pool.submit(serve, child) for child in children]
         try:
             while not (all(future.done() for future in serving) and ended.empty()):
-                yield dict(_taken(ended))
+                yield dict(_next_ended(ended))
         finally:
             for child in children:
                 child.kill()
@@ -62,30 +63,33 @@ def run(jobs: Sequence[Job], at_once: int | None, note: Note) -> Outcomes:
         future.result()
 
 
-def _taken(ended: queue.SimpleQueue) -> Iterator[tuple[str, Failure | None]]:
+def _next_ended(ended: queue.SimpleQueue) -> Iterator[tuple[str, Failure | None]]:
     with contextlib.suppress(queue.Empty):
-        yield ended.get(timeout=SECONDS_BETWEEN_LOOKS)
+        yield ended.get(timeout=POLL_SECONDS)
 
 
 class _Child:
-    def __init__(self, share: Share) -> None:
-        self._share, self.killed = share, False
+    """A process that trains one job at a time. If it dies, the next job starts another."""
+
+    def __init__(self, quota: Quota) -> None:
+        self._quota, self.killed = quota, False
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, job: Job) -> Failure | None:
-        packed = job.packed(self._share)
+        packed = job.packed(self._quota)
         process = self._process = self._process or self._start()
         assert process.stdin is not None and process.stdout is not None
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(len(packed).to_bytes(_LENGTH_BYTES) + packed)
             process.stdin.flush()
         if line := process.stdout.readline():
-            return (reply := json.loads(line)) and Failure(*reply)
+            reply = json.loads(line)
+            return None if reply is None else Failure(*reply)
         self.close()
         if (code := process.returncode) >= 0:
             return Failure(f"Its process exited with status {code}.")
         return Failure(
-            f"Its process was ended by signal {-code}. If memory ran out, lower at_once."
+            f"Its process was ended by signal {-code}. If memory ran out, lower max_parallel."
         )
 
     def close(self) -> None:
@@ -99,7 +103,7 @@ class _Child:
             process.kill()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._share.cores))
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._quota.cores))
         # Without this, the first process would take most of a GPU's memory.
         defaults = {**threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         # In a session of its own, it is out of the reach of a terminal's Ctrl-C.

@@ -4,21 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from fulltilt.core.errors import counted
-from fulltilt.sweeps.executors.processes import SECONDS_BETWEEN_LOOKS, Outcomes
-from fulltilt.sweeps.job import Failure, Job, Share, run_packed, stop_sign
-from fulltilt.training.autotune.worker_count import Note
+from fulltilt.runs.progress import Note
+from fulltilt.sweeps.job import POLL_SECONDS, Failure, Job, Outcomes, Quota, run_packed, stop_file
 
 
-def run(jobs: Sequence[Job], cores: int, at_once: int | None, note: Note) -> Outcomes:
-    """Ray is connected, and has so many `cores`."""
+def run(jobs: Sequence[Job], cores: int, max_parallel: int | None, note: Note) -> Outcomes:
+    """Runs the jobs on a cluster that is already connected, and has `cores` in all."""
     import ray
 
     options, waiting = jobs[0].request.options, list(jobs)
-    share = Share(options.threads or 1, None)
-    count = min(len(jobs), at_once or max(1, cores // share.cores))
-    note(f"{counted(len(jobs), 'run')}, {count} at once on Ray (--at-once N).")
+    quota = Quota(jobs[0].cores, None)
+    count = min(len(jobs), max_parallel or max(1, cores // quota.cores))
+    note(f"{counted(len(jobs), 'run')}, {count} at once on Ray (--max-parallel N).")
     # A run that is tried again, because its node was lost, goes on from its checkpoint.
-    remote: Any = ray.remote(num_cpus=share.cores, num_gpus=int(options.device == "gpu"))
+    remote: Any = ray.remote(num_cpus=quota.cores, num_gpus=int(options.device == "gpu"))
     task, running = remote(run_packed), dict[Any, str]()
 
     def outcome(call: Any) -> Failure | None:
@@ -31,10 +30,11 @@ def run(jobs: Sequence[Job], cores: int, at_once: int | None, note: Note) -> Out
         while waiting or running:
             while waiting and len(running) < count:
                 job = waiting.pop(0)
-                running[task.remote(job.packed(share))] = job.name
-            ended = ray.wait(list(running), timeout=SECONDS_BETWEEN_LOOKS)[0]
+                running[task.remote(job.packed(quota))] = job.name
+            ended = ray.wait(list(running), timeout=POLL_SECONDS)[0]
             yield {running.pop(call): outcome(call) for call in ended}
-            waiting = [] if stop_sign(jobs[0].group).exists() else waiting
+            if stop_file(jobs[0].group).exists():
+                waiting.clear()
     finally:
         for call in running:
             ray.cancel(call, force=True)

@@ -1,4 +1,4 @@
-"""Several runs as the lanes of one vectorised program.
+"""Several runs in one program, vectorised with `jax.vmap`.
 
 Each keeps a state of its own between blocks, so it logs, evaluates and saves as any run does.
 """
@@ -7,53 +7,71 @@ import copy
 import dataclasses
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.core import settings
 from fulltilt.engine.loops.base import BlockReport
 from fulltilt.engine.loops.fused import Carried, FusedLoop
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend
-from fulltilt.training.setup.configuration import schedule_of
+from fulltilt.training.setup.loop_choice import schedule_of
 
 
-class Lane(FusedLoop):
-    bundle: "Bundle"
+class VmappedLoop(FusedLoop):
+    """One run's fused loop, which leaves compiling and running to its `VmapBatch`."""
+
+    _batch: "VmapBatch"
+
+    def join(self, batch: "VmapBatch") -> None:
+        """Becomes part of `batch`, which holds the one copy of any dataset from now on."""
+        self._batch, self._data = batch, None
+
+    @property
+    def dataset(self) -> ReplayBuffer | None:
+        """The run's dataset, until it joins a batch."""
+        return self._data
+
+    def dataset_checksum(self) -> list[int]:
+        """Tells datasets apart. Their rows can depend on the seed, by validation, and on gamma."""
+        return [zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(self._data)]
 
     def advance(self, iterations: int) -> BlockReport:
-        """The first lane to ask moves them all, and the others take what it asked for."""
-        if self.iteration == self.bundle.iteration:
+        """The first run to call this advances the whole batch. The others only take its result."""
+        if self.iteration == self._batch.iteration:
             with self.clock.phase("learner"):
-                self.bundle.advance(iterations)
-        self.iteration = self.bundle.iteration
-        return self._reported(*self.bundle.reports[self])
+                self._batch.advance(iterations)
+        self.iteration = self._batch.iteration
+        return self._reported(*self._batch.reports[self])
 
-    def with_settings(self, values: dict[str, Array]) -> "Lane":
-        """For tracing. A copy of the algorithm is not checked, as a new one would be."""
-        lane, algo, schedule = copy.copy(self), copy.copy(self.program.algo), self.program.schedule
-        vars(algo).update(values)
+    def with_traced(self, values: dict[str, Array]) -> "VmappedLoop":
+        """A copy of the loop for tracing, in which some settings are JAX values."""
+        loop, schedule = copy.copy(self), self.program.schedule
+        algo = settings.unchecked_replace(self.program.algo, values)
+        # The stages' updates are methods of the algorithm, so they must be the copy's.
         stages = schedule_of(algo.plan(), "compiled").plan.stages
         plan = dataclasses.replace(schedule.plan, stages=stages)
         schedule = dataclasses.replace(schedule, plan=plan)
-        lane.program = dataclasses.replace(self.program, algo=algo, schedule=schedule)
+        loop.program = dataclasses.replace(self.program, algo=algo, schedule=schedule)
         if self.source:
-            lane.source = copy.copy(self.source)
-            lane.source.program = lane.program
-        return lane
+            loop.source = copy.copy(self.source)
+            loop.source.program = loop.program
+        return loop
 
     def can_trace(self, name: str) -> bool:
-        """A rate or a coefficient can be. One that fixes a count or a branch cannot."""
+        """Whether runs in one program may differ in a setting.
 
-        def block(value: Array, carried: Carried) -> Any:
-            return self.with_settings({name: value}).block(carried, jnp.int32(1))
+        A rate or a coefficient may differ. One that decides a shape or a Python branch may not.
+        """
 
-        if not any(
-            f.name == name and f.kind is float for f in settings.fields(type(self.program.algo))
-        ):
+        def block(value: Array, carried: Carried) -> PyTree:
+            return self.with_traced({name: value}).block(carried, jnp.int32(1))
+
+        kinds = {field.name: field.kind for field in settings.fields(type(self.program.algo))}
+        if kinds.get(name) is not float:
             return False
         try:
             jax.eval_shape(block, np.float32(0), self.carried_shapes)
@@ -61,52 +79,54 @@ class Lane(FusedLoop):
             return False
         return True
 
-    def data_checksum(self) -> list[int]:
-        """A dataset's rows can depend on the seed, by validation, and on the discount."""
-        return [zlib.crc32(np.ascontiguousarray(x).data) for x in jax.tree.leaves(self._data)]
-
     def _compile(self) -> None:
-        """The bundle compiles."""
+        """The batch compiles."""
 
     def _load_data(self) -> None:
-        """The bundle holds one copy for all."""
+        """The batch holds one copy for all."""
 
 
-class Bundle:
-    def __init__(self, lanes: Sequence[Lane], traced: Sequence[str]) -> None:
-        """The lanes are at one iteration, and differ only in seed and in the `traced` settings."""
-        first = lanes[0]
-        self._lanes, self.iteration, self.reports = lanes, first.iteration, dict[Lane, Any]()
+class VmapBatch:
+    """Runs that are at the same iteration, and differ only in seed and in `traced` settings."""
+
+    def __init__(self, loops: Sequence[VmappedLoop], traced: Sequence[str]) -> None:
+        first = loops[0]
+        self._loops, self.iteration = loops, first.iteration
+        # Each run's totals after the latest block.
+        self.reports: dict[VmappedLoop, PyTree] = {}
         values = {
-            x: np.array([getattr(y.program.algo, x) for y in lanes], np.float32) for x in traced
+            name: np.array([getattr(loop.program.algo, name) for loop in loops], np.float32)
+            for name in traced
         }
-        self._given = backend.place((values, first._data), first.device)
+        self._constants = backend.place((values, first.dataset), first.device)
         self._compiled = backend.compile_for(
-            first.device, self._block, self._carried(), self._given, np.int32(0), donate=True
+            first.device, self._block, self._carried(), self._constants, np.int32(0), donate=True
         )
-        for lane in lanes:
-            lane.bundle, lane._data = self, None
+        for loop in loops:
+            loop.join(self)
 
     def advance(self, iterations: int) -> None:
-        carried, reports = self._compiled(self._carried(), self._given, np.int32(iterations))
-        for lane, (learner, world) in zip(self._lanes, carried, strict=True):
-            lane.learner, lane.world = learner, world
-        self.reports = dict(zip(self._lanes, jax.device_get(reports), strict=True))
+        carried, reports = self._compiled(self._carried(), self._constants, np.int32(iterations))
+        for loop, (learner, world) in zip(self._loops, carried, strict=True):
+            loop.learner, loop.world = learner, world
+        self.reports = dict(zip(self._loops, jax.device_get(reports), strict=True))
         self.iteration += iterations
 
     def _carried(self) -> list[Carried]:
-        return [(lane.learner, lane.world) for lane in self._lanes]
+        return [(loop.learner, loop.world) for loop in self._loops]
 
-    def _block(self, lanes: list[Carried], given: Any, length: Array) -> tuple[list, list]:
+    def _block(
+        self, runs: list[Carried], constants: PyTree, length: Array
+    ) -> tuple[list[Carried], list[PyTree]]:
         # With one iteration for all, loops over updates stay plain loops.
-        (values, data), iteration = given, lanes[0][0].iteration
+        (values, data), iteration = constants, runs[0][0].iteration
 
-        def block(carried: Carried, values: dict[str, Array]) -> Any:
+        def block(carried: Carried, values: dict[str, Array]) -> PyTree:
             learner = carried[0]._replace(iteration=iteration, data=data)
-            lane = self._lanes[0].with_settings(values)
-            (learner, world), report = lane.block((learner, carried[1]), length)
+            loop = self._loops[0].with_traced(values)
+            (learner, world), report = loop.block((learner, carried[1]), length)
             return (learner._replace(data=None), world), report
 
-        stacked = jax.vmap(block)(jax.tree.map(lambda *x: jnp.stack(x), *lanes), values)
-        apart = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(lanes))]
+        stacked = jax.vmap(block)(jax.tree.map(lambda *x: jnp.stack(x), *runs), values)
+        apart = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(len(runs))]
         return [carried for carried, _ in apart], [report for _, report in apart]

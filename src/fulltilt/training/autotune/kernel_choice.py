@@ -1,5 +1,7 @@
 """Whether a run uses the native kernels, and with which instructions."""
 
+from typing import cast
+
 from fulltilt.core.errors import InputError
 from fulltilt.engine import flops
 from fulltilt.engine.program import Program
@@ -7,38 +9,42 @@ from fulltilt.kernels import instructions, library
 from fulltilt.kernels.building import BuildError
 from fulltilt.kernels.instructions import PLAIN
 from fulltilt.kernels.library import Native
-from fulltilt.runs.options import STEPS
+from fulltilt.runs.options import STEPS, ResolvedKernels
+from fulltilt.runs.progress import Note
 from fulltilt.system import fallbacks
 from fulltilt.system.jax_internals import UnavailableError
-from fulltilt.training.autotune.worker_count import Note
 
-# Two layers of 64 at batch 64 come to twice this.
+# The least `Program.size_of_work` for kernels. Two layers of 64 at batch 64 come to twice this.
 _LEAST_WORK = 3_000_000
+# Below this fraction of the FLOPs, what the kernels leave to XLA needs no thread pool.
 _LITTLE = 0.05
 
 
-def would_pay(program: Program) -> bool:
+def are_worthwhile(program: Program) -> bool:
     return program.schedule.plan.expensive_acting or program.size_of_work >= _LEAST_WORK
 
 
-def choose(asked: str, program: Program, note: Note) -> str:
-    """Never from a timing or the run's length, since the path changes the rounding."""
+def choose(asked: str, program: Program, note: Note) -> ResolvedKernels:
+    """The kernels of a new run. They change the rounding, so no timing or length decides them."""
     if asked != "auto":
-        return required(asked, note)
-    return _best(instructions.runnable(), note) if would_pay(program) else PLAIN
+        found = required(asked, note)
+    else:
+        found = _best(instructions.runnable(), note) if are_worthwhile(program) else PLAIN
+    return cast(ResolvedKernels, found)
 
 
 def required(asked: str, note: Note) -> str:
+    """Loads the kernels that the user named, or says why they cannot run."""
     if asked not in (PLAIN, *instructions.runnable()):
         raise InputError(f"kernels is {asked}, which this processor lacks. Use auto.")
     try:
         return asked if asked == PLAIN else _loaded(asked, note)
     except BuildError as error:
-        raise InputError(f"kernels is {asked}, but they are not to be had. {error}") from error
+        raise InputError(f"kernels is {asked}, but they cannot be built. {error}") from error
 
 
-def on_resuming(recorded: str, asked: str | None, note: Note) -> str:
-    """A run keeps its path wherever that can be run."""
+def on_resuming(recorded: str, asked: str | None, note: Note) -> ResolvedKernels:
+    """The kernels of a resumed run: those asked for, or the recorded ones if they run here."""
     if asked not in (None, "auto"):
         found = required(asked, note)
     elif asked is None and recorded == PLAIN:
@@ -48,16 +54,20 @@ def on_resuming(recorded: str, asked: str | None, note: Note) -> str:
         found = _best([recorded] if kept else instructions.runnable(), note)
     if found != recorded:
         note(f"The run's kernels were {recorded} and are now {found}, so rounding will differ.")
-    return found
+    return cast(ResolvedKernels, found)
 
 
-def of(name: str, platform: str, threads: int | None) -> Native | None:
+def of(name: str, platform: str, threads: int) -> Native | None:
+    """The kernels of this name, or None where XLA does all the work."""
     usable = platform == "cpu" and name not in (PLAIN, "auto")
-    return Native(name, threads or 1) if usable else None
+    return Native(name, threads) if usable else None
 
 
 def threads_for_xla(program: Program, threads: int) -> int:
-    """With a pool of its own, XLA passes calls between threads: a loss if it has no work."""
+    """The size of XLA's thread pool: one if the kernels do nearly all of the arithmetic.
+
+    With a pool, XLA hands each call to another thread, which is a loss if it has little to do.
+    """
     if threads == 1 or program.kernels is None or program.schedule.plan.expensive_acting:
         return threads
     try:

@@ -1,68 +1,95 @@
-"""Which devices learn and which one acts."""
+"""Which devices learn, and which one serves inference."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from jax import Device
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fulltilt.core.errors import InputError
 from fulltilt.engine.schedule import Schedule
-from fulltilt.runs.options import Options
+from fulltilt.kernels.library import Native
+from fulltilt.runs.options import Options, ResolvedOptions
 from fulltilt.system import backend, sharding
+from fulltilt.training.autotune import kernel_choice
 
 
 class Placement(NamedTuple):
-    learners: list[Any]
-    # Where central inference runs, if that is on a device of its own.
-    inference: Any
+    """A run's devices on this machine."""
+
+    learners: list[Device]
+    # Where the inference server runs, if that has a device of its own.
+    inference: Device | None
+
+    @classmethod
+    def of(cls, options: ResolvedOptions) -> Self:
+        """The devices that the options name. A run that resumes with fewer uses those it finds."""
+        devices = backend.find_devices(options.device)
+        if options.inference_device and len(devices) > 1:
+            return cls(devices[:-1][: options.devices], devices[-1])
+        return cls(devices[: options.devices], None)
+
+    @property
+    def platform(self) -> str:
+        return self.learners[0].platform
 
     @property
     def mesh(self) -> Mesh | None:
-        return Mesh(np.array(self.learners), (sharding.AXIS,)) if self.learners[1:] else None
+        return Mesh(np.array(self.learners), (sharding.AXIS,)) if len(self.learners) > 1 else None
 
     @property
-    def home(self) -> Any:
-        """Where the learner's arrays live: on its one device, or whole on each of them."""
+    def home(self) -> Device | NamedSharding:
+        """Where the learner's arrays live: on its one device, or replicated on each of them."""
         return NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.learners[0]
+
+    def with_threads(self, threads: int) -> Self:
+        """With a lone CPU learner on a device that has a pool of so many threads."""
+        if self.mesh or self.platform != "cpu":
+            return self
+        return self._replace(learners=[backend.find_device("cpu", threads)])
+
+    def kernels(self, options: ResolvedOptions) -> Native | None:
+        """The native kernels, which only a lone CPU learner can use."""
+        if self.mesh:
+            return None
+        return kernel_choice.of(options.kernels, self.platform, options.threads)
+
+    def available_bytes(self) -> int:
+        return backend.available_bytes(self.learners[0])
 
 
 def choose(options: Options, schedule: Schedule, *, small: bool) -> tuple[dict[str, Any], str]:
-    """`devices` and `inference_device`, and why any device is left idle."""
+    """The options `devices` and `inference_device`, and a note if any device is left idle.
+
+    `small` is whether an update is too small to gain from more hardware.
+    """
     count = len(backend.find_devices(options.device))
+    fewest_learners = 1 if options.devices is None else options.devices
     if options.inference_device and not schedule.actors:
         raise InputError(
-            "inference_device is for workers that keep their own pace, which this run does not "
-            "have. Leave it out."
+            "inference_device is for asynchronous workers, which this run does not have. Leave it "
+            "out."
         )
-    apart = options.inference_device
-    if apart is None:
-        apart = schedule.actors and not small and count > (options.devices or 1)
-    if (wanted := (options.devices or 1) + apart) > count:
+    serves = options.inference_device
+    if serves is None:
+        serves = schedule.actors and not small and count > fewest_learners
+    for_learners = count - 1 if serves else count
+    if fewest_learners > for_learners:
+        wanted = fewest_learners + 1 if serves else fewest_learners
+        remedy = "Lower devices, or use --no-inference-device." if serves else "Lower devices."
+        raise InputError(f"The run asks for {wanted} devices, and JAX sees {count}. {remedy}")
+    batch = schedule.smallest_batch
+    if fewest_learners > batch:
         raise InputError(
-            f"The run asks for {wanted} devices, and JAX sees {count}. Lower devices"
-            f"{', or use --no-inference-device' * apart}."
+            f"devices is {options.devices}, but a batch has {batch} to share. Lower it."
         )
-    shares = schedule.smallest_batch
-    if (options.devices or 1) > shares:
-        raise InputError(
-            f"devices is {options.devices}, but a batch has {shares} to share. Lower it."
-        )
+
     if options.devices:
         learners, why = options.devices, "devices is set"
     elif small:
-        learners, why = 1, "an update this small is quicker on one (--devices N shares it anyway)"
+        learners, why = 1, "an update this small is faster on one (--devices N shards it anyway)"
     else:
-        learners, why = min(count - apart, shares), f"a batch has only {shares} to share"
-    idle = count - learners - apart
+        learners, why = min(for_learners, batch), f"a batch has only {batch} to share"
+    idle = for_learners - learners
     note = f"Devices left idle: {idle} of {count}, because {why}." if idle else ""
-    return {"devices": learners, "inference_device": apart}, note
-
-
-def place(options: Options) -> Placement:
-    """A run that is resumed with fewer devices takes those that there are."""
-    devices = backend.find_devices(options.device)
-    apart = bool(options.inference_device) and len(devices) > 1
-    learners = devices[: min(options.devices or 1, len(devices) - apart)]
-    if len(learners) == 1:
-        learners = [backend.find_device(options.device, options.threads or 1)]
-    return Placement(learners, devices[-1] if apart else None)
+    return {"devices": learners, "inference_device": serves}, note

@@ -1,26 +1,28 @@
 """Short timings of compiled work, and the cache that keeps them."""
 
+import functools
 import hashlib
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.sharding import Sharding
+from jaxtyping import Array, PyTree
 
 from fulltilt import __version__
 from fulltilt.engine.program import Program
 from fulltilt.system import backend, cache, processor
 
-Timer = Callable[[Callable[[], Any]], float]
+Timer = Callable[[Callable[[], object]], float]
 
 _SECONDS_A_TURN, _TURNS = 0.03, 3
 
 
-def of_call(call: Callable[[], Any], turns: int = _TURNS) -> float:
-    """The best of a few turns, since other work on the machine only ever adds time."""
+def of_call(call: Callable[[], object], turns: int = _TURNS) -> float:
+    """The seconds of one call: the best of a few turns, since other load only ever adds time."""
     jax.block_until_ready(call())
     best = np.inf
     for _ in range(turns):
@@ -32,21 +34,21 @@ def of_call(call: Callable[[], Any], turns: int = _TURNS) -> float:
     return best
 
 
-def typical(call: Callable[[], Any]) -> float:
-    """For comparing with a run's clock, which has other work's delays in it too."""
+def typical(call: Callable[[], object]) -> float:
+    """The mean seconds of one call, to compare with a run's clock, which includes other load."""
     return statistics.mean(of_call(call, turns=1) for _ in range(2 * _TURNS))
 
 
 def in_a_loop(
-    device: Any,
-    body: Callable[[Any, Any, Array], Any],
-    start: Any,
-    given: Any,
+    device: jax.Device | Sharding,
+    body: Callable[[PyTree, PyTree, Array], PyTree],
+    start: PyTree,
+    given: PyTree,
     timer: Timer = of_call,
 ) -> float:
     """The seconds of `carried = body(carried, given, index)` inside a compiled loop."""
 
-    def repeated(carried: Any, given: Any, count: Array) -> Any:
+    def repeated(carried: PyTree, given: PyTree, count: Array) -> PyTree:
         return jax.lax.fori_loop(0, count, lambda i, x: body(x, given, i), carried)
 
     compiled = backend.compile_for(device, repeated, start, given, np.int32(0))
@@ -57,22 +59,40 @@ def in_a_loop(
 
 
 def of_update(
-    device: Any, program: Program, index: int, state: Any, timer: Timer = of_call
+    device: jax.Device | Sharding,
+    program: Program,
+    index: int,
+    state: PyTree,
+    timer: Timer = of_call,
 ) -> float:
     """The seconds of one call of a stage, on a given batch."""
 
-    def update(state: Any, batch: Any, counter: Array) -> Any:
+    def update(state: PyTree, batch: PyTree, counter: Array) -> PyTree:
         return program.step(index, state, batch, np.uint32(0), counter)[0]
 
     return in_a_loop(device, update, state, zeros(program.batch_shapes(index)), timer)
 
 
-def zeros(shapes: Any) -> Any:
+@functools.cache
+def peak_flops(platform: str, precision: str) -> float:
+    """The FLOP/s of a large matmul, on all cores or on one accelerator."""
+    device = backend.find_device(platform, processor.cores())
+    size = 1024 if platform == "cpu" else 8192
+    matrix = jax.device_put(np.ones((size, size), jnp.dtype(precision)), device)
+
+    def matmul(left: Array, right: Array) -> Array:
+        return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+    compiled = backend.compile_for(device, matmul, matrix, matrix)
+    return 2 * size**3 / of_call(lambda: compiled(matrix, matrix), turns=8)
+
+
+def zeros(shapes: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
 def cached(work: object, measure: Callable[[], float]) -> float:
-    """`work` says what is timed, by its repr. The machine and the versions are added to it."""
+    """A timing from the cache, or else measured. The key is `work`'s repr, machine and versions."""
     if (home := cache.private_cache()) is None:
         return measure()
     key = repr((work, processor.description(), processor.cores(), __version__, jax.__version__))

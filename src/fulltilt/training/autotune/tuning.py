@@ -1,38 +1,42 @@
-"""Choosing where to learn and to act: by timing the work, where that can repay its compiling."""
+"""Autotuning where to learn and to act, by timing the work if the run is long enough for that."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from fulltilt.core.errors import counted
+from fulltilt.core.experience import TimeStep
 from fulltilt.engine import flops
 from fulltilt.engine.collectors import policy_runner
 from fulltilt.engine.program import Program
 from fulltilt.engine.rng import Stream, key_for
 from fulltilt.runs.options import Options
+from fulltilt.runs.progress import Note
 from fulltilt.system import backend, fallbacks, processor
 from fulltilt.system.jax_internals import UnavailableError
 from fulltilt.training.autotune import kernel_choice, timings
-from fulltilt.training.autotune.worker_count import Note
 
-# Two layers of 100 at batch 64 come to a third of this.
+# In `Program.size_of_work`. Two layers of 100 at batch 64 come to a third of this.
 _SMALL_WORK = 80_000_000
-# In operations. A CPU needs half a minute for the first, and half a second for the second.
+# In FLOPs. A CPU needs half a minute for the first, and half a second for the second.
 _RUN_WORTH_TIMING, _LONGEST_CALL_TIMED = 3e12, 5e10
-# More hardware must cut the time to this share.
+# More hardware must cut the time to this fraction.
 _WORTHWHILE = 0.87
 
 
 class Place(NamedTuple):
+    """Where work can run: a platform, and on the CPU a number of threads."""
+
     platform: str
     threads: int
 
     @property
-    def device(self) -> Any:
+    def device(self) -> jax.Device:
         return backend.find_device(self.platform, self.threads)
 
     def __str__(self) -> str:
@@ -47,7 +51,7 @@ def is_small(program: Program) -> bool:
 
 
 def precision_at(place: Place, program: Program, options: Options) -> str:
-    """Never from a timing, since it changes the arithmetic."""
+    """The precision of large matmuls. It changes the result, so no timing decides it."""
     if options.precision != "auto":
         return options.precision
     # Only on datasets has bfloat16 been seen to learn as well as float32.
@@ -57,6 +61,7 @@ def precision_at(place: Place, program: Program, options: Options) -> str:
 
 
 def for_learning(program: Program, options: Options, note: Note) -> Place:
+    """Where updates run. Hardware is added for as long as it makes them clearly faster."""
     schedule, platform = program.schedule, backend.find_devices(options.device)[0].platform
     usual = Place(platform, options.threads or (1 if is_small(program) else processor.cores()))
     index = schedule.stages.index(schedule.busiest)
@@ -65,9 +70,9 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     counts = [n for n in _doubling(processor.cores()) if n >= fewest]
     counts = [options.threads] if options.threads else counts
     on_cpu = platform == "cpu"
-    shared = (options.devices or 1) > 1 or options.inference_device
-    settled = len(counts) == 1 if on_cpu else options.device != "auto"
-    if settled or shared or schedule.plan.expensive_acting:
+    sharded = options.devices not in (None, 1) or options.inference_device
+    decided = len(counts) == 1 if on_cpu else options.device != "auto"
+    if decided or sharded or schedule.plan.expensive_acting:
         return usual
     try:
         call = flops.of_stage(program, index)
@@ -96,24 +101,21 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     if not on_cpu:
         found[usual] = seconds(usual)
         best = min(best, usual, key=found.__getitem__)
-    note(_told("An update", found, best))
+    note(_comparison("An update", found, best))
     return best
 
 
 def acts_with_learner(program: Program, learning: Place, *, overlaps: bool, note: Note) -> bool:
-    """Acting on the host is on one CPU thread, unless the learner's device is quicker and free."""
+    """Whether the policy should run on the learner's device, and not on one CPU thread."""
     plan, alone = program.schedule.plan, Place("cpu", 1)
-    taken = learning.platform == "cpu" and (overlaps or plan.early)
-    if (
-        plan.expensive_acting
-        or taken
-        or learning == alone
-        or policy_runner.is_light(program, plan.num_envs)
-    ):
-        return plan.expensive_acting
+    if plan.expensive_acting:
+        return True
+    busy = learning.platform == "cpu" and (overlaps or plan.early)
+    if busy or learning == alone or policy_runner.is_light(program, plan.num_envs):
+        return False
     found = {place: _action_seconds(program, place) for place in (alone, learning)}
     best = learning if found[learning] < _WORTHWHILE * found[alone] else alone
-    note(_told("Acting", found, best))
+    note(_comparison("Acting", found, best))
     return best == learning
 
 
@@ -122,7 +124,7 @@ def _doubling(cores: int) -> Iterator[int]:
     yield cores
 
 
-def _told(work: str, found: dict[Place, float], best: Place) -> str:
+def _comparison(work: str, found: dict[Place, float], best: Place) -> str:
     times = ", ".join(f"{1000 * seconds:.3g} ms on {place}" for place, seconds in found.items())
     return f"{work} takes {times}, so it runs on {best}."
 
@@ -141,7 +143,7 @@ def _update_seconds(program: Program, index: int, place: Place) -> float:
 def _action_seconds(program: Program, place: Place) -> float:
     row = program.row_shapes(program.schedule.plan.num_envs)
 
-    def act(policy: Any, memory: Any, step: Any, tick: Any) -> Any:
+    def act(policy: PyTree, memory: PyTree, step: TimeStep, tick: Array) -> PyTree:
         return program.act(policy, memory, step, tick, key_for(tick, Stream.ACT, tick))
 
     def measure() -> float:
@@ -156,7 +158,7 @@ def _action_seconds(program: Program, place: Place) -> float:
 
 
 def _identity(program: Program, place: Place) -> object:
-    """Rates and coefficients are left out, so that the runs of a sweep share a timing."""
+    """The cache key of a timing. It has no rates or coefficients, so a sweep's runs share it."""
     weights = [leaf.shape for leaf in jax.tree.leaves(program.state_shapes)]
     kind = place.device.device_kind
     return type(program.algo).__qualname__, weights, program.precision, program.kernels, place, kind

@@ -9,7 +9,7 @@ from fulltilt.nets.encoders.builder import Own, Pictures
 
 
 def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
-    """A note for each such part of the observation."""
+    """A note for each part of the observation that looks like an image and is flattened."""
     if not (parts := [part for part in task.observations.parts if part.looks_like_image]):
         return
     state = jax.eval_shape(lambda: algo.init(jax.random.key(0), task))

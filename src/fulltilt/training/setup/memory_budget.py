@@ -11,26 +11,25 @@ from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.context import Scope
 from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.replay.images import Images
+from fulltilt.runs.config import HOST_LOOPS
 from fulltilt.runs.options import Options
 from fulltilt.system import backend, memory, trees
+from fulltilt.training.setup import loop_choice
+from fulltilt.training.setup.sources import Source
 
-# The settings that decide each size, of which an algorithm has some. The usual ones come first.
+# The usual names of the settings that decide each size, with the likeliest first.
 _ROLLOUT = ("num_envs", "rollout_length")
-_UPDATES = ("epochs", "updates_per_step", "updates_per_iteration", *_ROLLOUT)
+_UPDATES = ("epochs", "updates_per_step")
 _BATCH = ("batch_size", "burn_in", "history", "context")
-_NETWORKS = (
-    *("hidden", "width", "layers", "critic_hidden", "phi_hidden", "encoder_hidden", "memory_size"),
-    *("num_critics", "members", "heads", "atoms", "context_size", "context_steps", "history"),
-)
-_PROGRAM = (
-    *("batch_size", "minibatch_size", *_ROLLOUT, *_NETWORKS, *_BATCH, "buffer_size", "epochs"),
-    *("action_samples", "candidates", "particles", "horizon", "future", "mediators", "phi_steps"),
-    *("cg_iterations", "line_search_tries", "search_iterations", "updates_per_iteration"),
-)
+_NETWORKS = ("hidden", "width", "layers", "critic_hidden", "memory_size", "num_critics", "history")
+_SIZES = ("batch_size", "minibatch_size", *_ROLLOUT, *_NETWORKS, *_BATCH, "buffer_size", "epochs")
+# Whole numbers that say when something happens, and so take no memory.
+_PERIODS = ("learning_starts", "target_period", "policy_delay", "warm_up")
 # About the least that each takes on the host, beside its data: a Gymnasium environment, an Atari
 # emulator, the arrays of one step of all environments, and a worker's process.
 _ENVIRONMENT_BYTES, _EMULATOR_BYTES, _STEP_BYTES, _WORKER_BYTES = 2_000, 1_000_000, 600, 5_000_000
@@ -38,38 +37,54 @@ _ENVIRONMENT_BYTES, _EMULATOR_BYTES, _STEP_BYTES, _WORKER_BYTES = 2_000, 1_000_0
 _FILES_PER_WORKER, _SPARE_FILES = 2, 30
 
 
-def lower(algo: Algorithm, names: Sequence[str] = _PROGRAM) -> str:
-    """Advice that names those of `names` that `algo` has, and has raised if it raised any."""
+def lower(algo: Algorithm, usual: Sequence[str] = _SIZES, suspects: Sequence[str] = ()) -> str:
+    """A sentence that advises which of `algo`'s settings to lower.
+
+    It names those of `usual` and `suspects` that are furthest above their defaults, or if none is,
+    the first of `usual` that the algorithm has.
+    """
     defaults = {f.name: _size(f.default) for f in settings.fields(type(algo)) if f.kind is not bool}
-    own = [name for name in dict.fromkeys(names) if name in defaults]
+    own = [name for name in (*usual, *suspects) if name in defaults]
     growth = {name: _size(getattr(algo, name)) / (defaults[name] or 1) for name in own}
-    raised = sorted((name for name in own if growth[name] > 1), key=lambda name: -growth[name])
-    *others, last = (raised or [name for name in own if growth[name]])[:3] or ["its size"]
-    return f"Lower {', '.join(others)}{' or ' * bool(others)}{last}."
+    raised = sorted((name for name in growth if growth[name] > 1), key=lambda name: -growth[name])
+    in_use = [name for name in growth if name in usual and growth[name]]
+    *others, last = (raised or in_use)[:3] or ["its size"]
+    return f"Lower {', '.join(others)} or {last}." if others else f"Lower {last}."
+
+
+def shorter_run(algo: Algorithm) -> str:
+    """Advice for an algorithm whose own length is more than a run can have."""
+    return lower(algo, _ROLLOUT, _other_counts(algo))
 
 
 def advising(algo: Algorithm) -> Scope:
     """Within this, a compiled program that is too large is blamed on `algo`'s own settings."""
-    return memory.advising(lower(algo))
+    costly = [*settings.costing(type(algo), "acting"), *settings.costing(type(algo), "updates")]
+    return memory.advising(lower(algo, _SIZES, [*costly, *_other_counts(algo)]))
 
 
 def most_available(options: Options) -> int:
-    """On the host or on the device, before it is settled which of them learns."""
+    """The free bytes of the host or of the device, whichever has more: either may yet learn."""
     device = backend.find_devices(options.device)[0]
     return max(memory.available_bytes(), backend.available_bytes(device))
 
 
-def require_room_to_act(
-    algo: Algorithm, task: Task, schedule: Schedule, options: Options, *, on_host: bool, atari: bool
-) -> None:
-    """The checks that are plain arithmetic. They come before any environment or worker is made."""
+def require_room_to_act(algo: Algorithm, task: Task, source: Source, options: Options) -> None:
+    """Refuses rollouts, environments and workers that cannot fit, before any of them is made.
+
+    That is before the workers are counted, so the loop here is the one that the run has without.
+    """
+    # A cluster always has workers, and those never step a JAX port.
+    assumed = dataclasses.replace(options, twin=False) if options.cluster else options
+    loop = loop_choice.loop_name(source, algo.plan(), assumed)
+    schedule, on_host = loop_choice.schedule_of(algo.plan(), loop), loop in HOST_LOOPS
     plan, host = schedule.plan, memory.available_bytes()
     if options.eval_every != 0:
         memory.require_episodes(options.eval_episodes, "eval_episodes")
-    if schedule.offline:
+    if isinstance(source, Dataset):
         return
     row = trees.size_in_bytes(ReplayBuffer.shapes(step_spec(algo, task)))
-    rollout = plan.rollout_length * (row * plan.num_envs + _STEP_BYTES * on_host)
+    rollout = plan.rollout_length * (row * plan.num_envs + (_STEP_BYTES if on_host else 0))
     available = host if on_host else most_available(options)
     memory.require(rollout, available, "A rollout", _shorter_rollouts(algo))
     require_countable(algo, schedule)
@@ -77,20 +92,23 @@ def require_room_to_act(
         return
     if not options.cluster:
         what = f"Making {plan.num_envs:,} environments"
-        size = plan.num_envs * (_EMULATOR_BYTES if atari else _ENVIRONMENT_BYTES)
+        size = plan.num_envs * (_EMULATOR_BYTES if source.game else _ENVIRONMENT_BYTES)
         memory.require(size, host, what, lower(algo, ["num_envs"]))
         if options.workers:
             _require_room_for_workers(min(options.workers, plan.num_envs), host)
     if options.lag and not (task.observations.has_image and options.compress is not False):
         size = 2 * schedule.round_length(options.lag) * rollout
-        memory.require(size, host, "Holding the rollouts that await the learner", "Lower lag.")
+        memory.require(
+            size, host, "Holding the rollouts that await the learner", "Lower max_policy_lag."
+        )
 
 
 def require_countable(algo: Algorithm, schedule: Schedule) -> None:
-    """That compiled code, which counts in int32, can count the work of one iteration."""
+    """Refuses an iteration with more work than compiled code can count in int32."""
+    updates = (*_UPDATES, *settings.costing(type(algo), "updates"), *_ROLLOUT)
     for count, unit, remedy in (
         (schedule.steps_per_iteration, "steps", _shorter_rollouts(algo)),
-        (schedule.least_lag, "updates", lower(algo, _UPDATES)),
+        (schedule.least_lag, "updates", lower(algo, updates)),
     ):
         if count > settings.LARGEST_COUNT:
             raise InputError(
@@ -102,12 +120,12 @@ def require_countable(algo: Algorithm, schedule: Schedule) -> None:
 def require_memory(
     program: Program, data: ReplayBuffer | None, available: int, *, compress: bool = False
 ) -> None:
-    """That the dataset, the replay, each batch and the networks fit in `available` bytes.
+    """Refuses a dataset, a replay buffer, a batch or networks larger than `available` bytes.
 
     `compress` is for a program that has yet to be told that its replay is compressed.
     """
     algo, plan, offline = program.algo, program.schedule.plan, program.schedule.offline
-    remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_share to 0."
+    remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_ratio to 0."
     memory.require(trees.size_in_bytes(data), available, "The dataset", remedy)
     row = trees.size_in_bytes(program.step_shapes())
     if not offline:
@@ -118,7 +136,9 @@ def require_memory(
             batch = row * program.schedule.rows(stage)
             memory.require(batch, available, "A batch", lower(algo, _BATCH))
     state = trees.size_in_bytes(program.state_shapes)
-    memory.require(state, available, "The networks' state", lower(algo, _NETWORKS))
+    memory.require(
+        state, available, "The networks' state", lower(algo, _NETWORKS, _other_counts(algo))
+    )
     if not offline and plan.uses_replay:
         program = dataclasses.replace(program, compress=True) if compress else program
         size = replay_bytes(program)
@@ -129,7 +149,7 @@ def require_memory(
 
 
 def replay_bytes(program: Program) -> int:
-    """Once it is full. Compressed frames are counted at a cautious size."""
+    """The size of the full replay buffer. Compressed frames are counted at a cautious size."""
     plan, rows, frames = program.schedule.plan, program.replay_rows(), 0
     if program.compress:
         images = Images(program.task.observations, plan)
@@ -138,7 +158,7 @@ def replay_bytes(program: Program) -> int:
 
 
 def buffer_that_fits(program: Program, available: int) -> int:
-    """A round number that leaves about half of the memory free."""
+    """A round `buffer_size` that leaves about half of the memory free."""
     size = program.schedule.plan.buffer_size * available // replay_bytes(program) // 2
     return round(size, 2 - len(str(size)))
 
@@ -159,8 +179,8 @@ def _require_room_for_workers(count: int, available: int) -> None:
 
 
 def _shorter_rollouts(algo: Algorithm) -> str:
-    """An algorithm that learns from unrolls collects a whole batch of them at a time."""
-    return lower(algo, (*_ROLLOUT, *["batch_size"] * bool(algo.plan().unrolls)))
+    # An algorithm that learns from unrolls collects a whole batch of them at a time.
+    return lower(algo, (*_ROLLOUT, "batch_size") if algo.plan().unrolls else _ROLLOUT)
 
 
 def _size(value: object) -> float:
@@ -168,3 +188,14 @@ def _size(value: object) -> float:
     if isinstance(value, tuple):
         return sum(value)
     return value if isinstance(value, int | float) else 0
+
+
+def _other_counts(algo: Algorithm) -> list[str]:
+    """An algorithm's own whole-number settings, any of which may be the size of an array."""
+    return [
+        field.name
+        for field in settings.fields(type(algo))
+        if field.kind in (int, tuple[int, ...])
+        and field.name not in (*_SIZES, *_PERIODS)
+        and field.setting.cost is None
+    ]

@@ -9,14 +9,15 @@ _ON_HOST = ("environment", "inference", "replay", "transfer")
 
 
 def on_critical_path(seconds: Mapping[str, float]) -> dict[str, float]:
-    """The clock follows the host. If the learner beside it is the slower, it hides the host's work.
+    """A clock's phases and details, with overlapping time charged to the slower side.
 
-    `hidden_seconds` is added: the work of whichever side ran beside the other and cost nothing.
+    The clock follows the host. If the concurrent learner is the slower, the host's work cost
+    nothing. `hidden_seconds` is added: the work of whichever side was the faster.
     """
-    found, beside = dict(seconds), seconds["learner_beside_seconds"]
+    found, concurrent = dict(seconds), seconds["learner_beside_seconds"]
     host = sum(seconds[name] for name in _ON_HOST)
-    found["hidden_seconds"] = hidden = max(0, min(host, beside - seconds["learner"]))
-    if beside > host and hidden:
+    found["hidden_seconds"] = hidden = max(0, min(host, concurrent - seconds["learner"]))
+    if concurrent > host and hidden:
         found["learner"] += hidden
         for name in (*_ON_HOST, "reset_seconds"):
             found[name] *= 1 - hidden / host
@@ -24,6 +25,7 @@ def on_critical_path(seconds: Mapping[str, float]) -> dict[str, float]:
 
 
 def of(seconds: Mapping[str, float]) -> dict[str, float]:
+    """Each phase's fraction of the wall time."""
     wall = total(seconds)
     return {name: max(0, seconds[name]) / wall for name in ALL}
 

@@ -1,13 +1,14 @@
 """Timing parts of a run alone, where the run's own clock cannot tell them apart."""
 
 import functools
+import math
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.deploy.actor import Actor
 from fulltilt.engine.loops.base import Loop
@@ -17,27 +18,21 @@ from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
 from fulltilt.evaluation.evaluator import Evaluator
 from fulltilt.profiling import accounting
+from fulltilt.profiling.profile import EnvTiming
 from fulltilt.training.autotune import timings
-from fulltilt.training.trainer import Session
+from fulltilt.training.trainer import Trainer
 
-_USUAL_EPISODE = 1_000
+_USUAL_EPISODE_LENGTH = 1_000
 # The seconds of checks and sums around each step of an evaluation.
-_BOOKKEEPING = 30e-6
+_BOOKKEEPING_SECONDS = 30e-6
+# A policy whose call takes more seconds than this is timed only once.
 _LONGEST_CALL_REPEATED = 3.0
 
 _in_a_loop = functools.partial(timings.in_a_loop, timer=timings.typical)
 
 
-class Simulator(NamedTuple):
-    """The seconds of one environment's step and reset, and shares of that step."""
-
-    step: float
-    reset: float
-    computing: float
-    compiling: float
-
-
-def simulator(env: Environment) -> Simulator:
+def environment(env: Environment) -> EnvTiming:
+    """Times the steps and resets of one copy."""
     simulators = env.simulators(1)
     # The first steps may compile or load something, once.
     first = sizing.time_simulators(simulators, env.actions)
@@ -45,7 +40,7 @@ def simulator(env: Environment) -> Simulator:
         started = time.perf_counter()
         step = sizing.time_simulators(simulators, env.actions)
         compiling = compiled.seconds / (time.perf_counter() - started)
-    return Simulator(step.wall, min(first.reset, step.reset), step.busy / step.wall, compiling)
+    return EnvTiming(step.wall, min(first.reset, step.reset), step.busy / step.wall, compiling)
 
 
 def fused_parts(loop: FusedLoop) -> dict[str, float]:
@@ -55,11 +50,11 @@ def fused_parts(loop: FusedLoop) -> dict[str, float]:
     if loop.source and loop.world:
         source, world = loop.source, loop.world
 
-        def step(envs: Any, action: Array, tick: Array) -> Any:
+        def step(envs: PyTree, action: Array, tick: Array) -> PyTree:
             keys = jax.random.split(key_for(tick, Stream.STEP), plan.num_envs)
             return source.batched.step(envs, program.task.actions.to_env(action), keys)[0]
 
-        def collect(carried: Any, learner: Any, index: Array) -> Any:
+        def collect(carried: PyTree, learner: PyTree, index: Array) -> PyTree:
             return source.collect(carried[0], learner._replace(iteration=learner.iteration + index))
 
         stepping = _in_a_loop(loop.device, step, world.envs, world.seen.last_action)
@@ -73,7 +68,7 @@ def fused_parts(loop: FusedLoop) -> dict[str, float]:
 
 
 def sampling(loop: Loop) -> float:
-    """The seconds in an iteration of drawing batches, where the learner's own block does that."""
+    """The seconds in an iteration of sampling batches, where the learner's own block does that."""
     program, total = loop.program, 0.0
     buffers = (loop.learner.replay, loop.learner.data)
     if program.compress or all(buffer is None for buffer in buffers):
@@ -81,7 +76,7 @@ def sampling(loop: Loop) -> float:
     for index, stage in enumerate(program.schedule.stages):
         if stage.sampler.draws_batches:
 
-            def sample(_: Any, buffers: Any, counter: Array, index: int = index) -> Any:
+            def sample(_: PyTree, buffers: PyTree, counter: Array, index: int = index) -> PyTree:
                 return program.sample(index, buffers[0], buffers[1], np.uint32(0), counter)[0]
 
             batch = timings.zeros(jax.eval_shape(sample, None, buffers, jnp.int32(0)))
@@ -102,32 +97,32 @@ def updating(loop: Loop) -> float:
     return total
 
 
-class Evaluating(NamedTuple):
-    """In seconds: one evaluation, and what only the first one takes."""
+class EvaluationCost(NamedTuple):
+    """The seconds of each evaluation, and the extra seconds of the first, which compiles."""
 
     each: float
     once: float
 
 
-def evaluation(
-    session: Session, evaluator: Evaluator, timed: Simulator, length: float | None
-) -> Evaluating:
-    """From the cost of a step, since whole episodes may take minutes. `length` is theirs so far."""
-    env, copies = evaluator.env, evaluator.copies
+def evaluation(trainer: Trainer, evaluator: Evaluator, env: EnvTiming) -> EvaluationCost:
+    """Estimates an evaluation from the cost of one step, since whole episodes may take minutes."""
+    length, time_limit = trainer.episode_length, evaluator.env.time_limit
     # Episodes that end early mostly grow, or shrink, as the agent learns.
-    if length and env.time_limit:
-        length = min((length + env.time_limit) / 2, max(2 * length, _USUAL_EPISODE))
-    length = length or env.time_limit or _USUAL_EPISODE
-    actor = Actor(session.recorder.policy_with(session.loop.policy()))
-    seen = tuple(
-        np.zeros((copies, *x.shape), x.dtype) for x in session.config.task.observations.parts
-    )
+    if length and time_limit:
+        length = min((length + time_limit) / 2, max(2 * length, _USUAL_EPISODE_LENGTH))
+    length = length or time_limit or _USUAL_EPISODE_LENGTH
+
+    actor, copies = Actor(trainer.recorder.policy_with(trainer.loop.policy())), evaluator.copies
+    parts = trainer.config.task.observations.parts
+    observation = tuple(np.zeros((copies, *part.shape), part.dtype) for part in parts)
     everyone, started = np.ones(copies, bool), time.perf_counter()
     with accounting.compiling() as compiled:
-        actor._next(seen, 0.0, only=everyone)
-    first = time.perf_counter() - started
-    if (call := first - compiled.seconds) < _LONGEST_CALL_REPEATED:
-        call = timings.of_call(lambda: actor._next(seen, 0.0, only=everyone), turns=1)
-    turns = -(-session.config.options.eval_episodes // copies)
-    each = turns * (length * (call + _BOOKKEEPING + copies * timed.step) + copies * timed.reset)
-    return Evaluating(each, max(0, first - call))
+        actor._next(observation, 0.0, only=everyone)
+    first_call = time.perf_counter() - started
+    if (call := first_call - compiled.seconds) < _LONGEST_CALL_REPEATED:
+        call = timings.of_call(lambda: actor._next(observation, 0.0, only=everyone), turns=1)
+
+    step = call + _BOOKKEEPING_SECONDS + copies * env.step_seconds
+    rounds = math.ceil(trainer.config.options.eval_episodes / copies)
+    each = rounds * (length * step + copies * env.reset_seconds)
+    return EvaluationCost(each, max(0, first_call - call))

@@ -5,6 +5,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
@@ -13,17 +14,21 @@ from fulltilt.engine.loops import host_frames
 from fulltilt.engine.program import Program
 from fulltilt.runs.options import Options
 from fulltilt.training.setup import memory_budget, sources
-from fulltilt.training.setup.configuration import schedule_of
+from fulltilt.training.setup.loop_choice import schedule_of
 from fulltilt.training.setup.sources import Source
 
 _ITERATION_SECONDS, _WARM_UP_STEPS, _REPLAY_BYTES = 1.0, 64, 200_000_000
-# The share of the peak that is assumed, to guess the length of an iteration.
-_USUAL_SHARE = 0.4
+_MOST_UPDATES = 300
+# The fraction of the peak FLOP/s that is assumed, to guess the length of an iteration.
+_USUAL_EFFICIENCY = 0.4
 
 
 @dataclass(frozen=True)
-class Reduction:
-    """Settings are known by the names that all algorithms share. One that lacks them is not cut."""
+class Downscaling:
+    """How a trial shrinks a run: shorter rollouts, an earlier start and a smaller replay buffer.
+
+    Settings are found by their usual names and by `Setting.cost`. One that is missing is not cut.
+    """
 
     # What rollout_length is divided by, and the most that some other settings may be.
     divisor: int = 1
@@ -33,6 +38,7 @@ class Reduction:
     def of(
         cls, algo: Algorithm, source: Source, options: Options, step_seconds: float, peak: float
     ) -> Self:
+        """Aims at iterations of a second, given an environment step's time and the peak FLOP/s."""
         if isinstance(source, Dataset):
             return cls()
         plan, caps = algo.plan(), {}
@@ -41,12 +47,11 @@ class Reduction:
         )
         program = Program(algo, task, schedule_of(plan, "stepped"), "float32")
         memory_budget.require_countable(algo, program.schedule)
-        rate, steps = _USUAL_SHARE * peak, program.schedule.steps_per_iteration
+        rate, steps = _USUAL_EFFICIENCY * peak, program.schedule.steps_per_iteration
         if plan.uses_replay:
             # This comes first, since a buffer must hold the warm-up.
-            caps["learning_starts"] = max(
-                _WARM_UP_STEPS, 2 * steps * plan.replay_samplers[0].reads_sequences
-            )
+            fewest = 2 * steps if plan.replay_samplers[0].reads_sequences else 0
+            caps["learning_starts"] = max(_WARM_UP_STEPS, fewest)
             compress = host_frames.is_chosen(options.compress, plan, task.observations)
             size = memory_budget.replay_bytes(dataclasses.replace(program, compress=compress))
             if size > _REPLAY_BYTES:
@@ -54,7 +59,8 @@ class Reduction:
         seconds = steps * step_seconds + plan.rollout_length * flops.of_acting(program) / rate
         if plan.expensive_acting:
             updates = _ITERATION_SECONDS * rate / flops.of_stage(program, 0)
-            caps["updates_per_iteration"] = max(1, min(int(updates), 300))
+            for name in settings.costing(type(algo), "updates")[:1]:
+                caps[name] = max(1, min(int(updates), _MOST_UPDATES))
         elif plan.on_policy and not plan.unrolls:
             seconds += flops.of_learning(program, 1) / rate
         else:
@@ -65,7 +71,7 @@ class Reduction:
         return cls(divisor, caps)
 
     def changes(self, algo: Algorithm) -> dict[str, Any]:
-        """Those that the algorithm accepts."""
+        """The smaller settings, without any that the algorithm refuses."""
         made: dict[str, Any] = {}
 
         def attempt(name: str, value: int) -> bool:
@@ -79,7 +85,8 @@ class Reduction:
             divisor //= 2
         for name, cap in self.caps.items():
             if hasattr(algo, name):
-                # No count of updates means as many as the epochs take.
-                uncounted = name == "updates_per_iteration" and not getattr(algo, name)
-                attempt(name, cap if uncounted else min(getattr(algo, name), cap))
+                value = getattr(algo, name)
+                # A count of updates that is zero leaves their number to another setting.
+                is_open = not value and name in settings.costing(type(algo), "updates")
+                attempt(name, cap if is_open else min(value, cap))
         return made

@@ -1,0 +1,190 @@
+"""From a resolved run to a `Trainer` that is ready for its first step."""
+
+import dataclasses
+
+from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine.loops.base import Loop
+from fulltilt.engine.loops.fused import FusedLoop
+from fulltilt.engine.loops.host import HostLoop
+from fulltilt.envs import sharing
+from fulltilt.envs.environment import Environment
+from fulltilt.evaluation.evaluator import Evaluator, gives_mean_q
+from fulltilt.evaluation.playing import require_fit
+from fulltilt.runs.config import Config
+from fulltilt.runs.folder import Summary
+from fulltilt.runs.options import Limits
+from fulltilt.runs.recorder import Recorder
+from fulltilt.training import fine_tuning
+from fulltilt.training.autotune import worker_count
+from fulltilt.training.setup import memory_budget
+from fulltilt.training.setup.build_loop import build_loop
+from fulltilt.training.setup.context import RunContext
+from fulltilt.training.setup.describe import describe
+from fulltilt.training.setup.image_notes import flattened_images
+from fulltilt.training.setup.resolve import ResolvedRun
+from fulltilt.training.trainer import Callback, Trainer
+from fulltilt.training.validation import PREFIX, Validator
+
+NO_LIMITS = Limits()
+
+
+def build(
+    context: RunContext,
+    run: ResolvedRun,
+    limits: Limits = NO_LIMITS,
+    callback: Callback | None = None,
+    fused_loop: type[FusedLoop] | None = None,
+) -> Trainer:
+    """Starts the workers, compiles the loop, gives it a state, and opens the run's files.
+
+    Args:
+        context: It closes all of those at the end.
+        run: What `resolve` or `resolve_saved` gave.
+        limits: Reasons to stop early.
+        callback: Called with each row of metrics.
+        fused_loop: A subclass to use where the loop is fused, as a vectorised sweep does.
+    """
+    config, clock = run.config, context.clock
+    env = run.env or (run.source if isinstance(run.source, Environment) else None)
+    eval_env = env if config.options.eval_every else None
+    if eval_env:
+        require_fit(config.task, eval_env)
+    elif limits.stop_at_return is not None:
+        raise InputError(
+            "stop_at_return needs evaluations. Set eval_every, and give an environment to "
+            "evaluate in (--env) if the source is a dataset."
+        )
+    data, held_out = run.offline_data, None
+    if isinstance(run.source, Dataset):
+        data = run.source
+        if config.options.validation:
+            kept, held_out = data.split(config.options.validation, seed=config.seed)
+            run = dataclasses.replace(run, source=kept)
+
+    with memory_budget.advising(config.algo):
+        loop = _loop(context, run, fused_loop)
+        with clock.phase("compile"):
+            validator = Validator(loop.program, loop.device, held_out) if held_out else None
+        with clock.phase("evaluation"):
+            evaluator = _evaluator(context, run, eval_env) if eval_env else None
+        summary = None
+        if run.from_checkpoint:
+            summary = _restore(context, loop, config)
+        else:
+            _initialise(context, loop, run)
+
+    schedule = loop.program.schedule
+    if not schedule.updates_after(schedule.iterations_for(config.steps)):
+        context.display.note(
+            "The run ends before its first update. Raise steps or lower learning_starts."
+        )
+    recorder = Recorder(
+        config,
+        context.folder,
+        clock,
+        _metric_names(config, loop, eval_env, validates=validator is not None),
+        loop.replay_bytes,
+        earlier=summary,
+        data=data,
+        env=env.source if env else None,
+    )
+    context.callback(recorder.close)
+    return Trainer(config, loop, recorder, evaluator, validator, context.display, limits, callback)
+
+
+def _loop(context: RunContext, run: ResolvedRun, fused_loop: type[FusedLoop] | None) -> Loop:
+    """The compiled loop with any workers, and the notes that tell the user about it."""
+    algo, options, source, display = (
+        run.config.algo,
+        run.config.options,
+        run.source,
+        context.display,
+    )
+    pool = None
+    if options.workers and isinstance(source, Environment):
+        with context.clock.phase("environment"):
+            pool = worker_count.start(source, algo.plan().num_envs, options, display.warn)
+        context.callback(pool.close)
+    loop = build_loop(run, context.clock, pool, fused_loop)
+    context.callback(loop.close)
+
+    display.note(describe(run))
+    if isinstance(source, Environment):
+        context.enter_context(sharing.training_in(source.in_use))
+        if wrapper := source.normaliser:
+            display.warn(
+                f"{wrapper} keeps its statistics in each copy of the environment. The saved policy "
+                "lacks them, and any other copy has its own. Scale by fixed constants instead, or "
+                "use PPO's normalise_observations and normalise_rewards."
+            )
+    for note in flattened_images(algo, loop.program.task):
+        display.note(note)
+    if isinstance(loop, HostLoop) and loop.collector.acting.note:
+        display.note(loop.collector.acting.note)
+    return loop
+
+
+def _evaluator(context: RunContext, run: ResolvedRun, env: Environment) -> Evaluator:
+    config = run.config
+    in_training = list(run.source.in_use) if isinstance(run.source, Environment) else []
+    episodes = config.options.eval_episodes
+    evaluator = Evaluator(config.task, env, episodes, config.seed, training_envs=in_training)
+    if evaluator.borrows_training_env:
+        context.display.note(
+            "Evaluation shares the one instance of the environment with training. After each "
+            "evaluation, the episode in progress is played again if it repeats exactly from its "
+            "seed, and is otherwise truncated (--eval-every 0: no evaluation)."
+        )
+    return evaluator
+
+
+def _initialise(context: RunContext, loop: Loop, run: ResolvedRun) -> None:
+    """Gives a new run its first state, and only then claims its folder."""
+    loop.begin(run.config.seed)
+    if run.start_from:
+        fine_tuning.load_state(loop, run.start_from)
+    if context.folder:
+        context.enter_context(context.folder.locked())
+        context.folder.require_unused()
+
+
+def _restore(context: RunContext, loop: Loop, config: Config) -> Summary:
+    """Loads the latest checkpoint into the loop. Returns the summary that was saved with it."""
+    assert context.folder is not None
+    schedule, note = loop.program.schedule, context.display.note
+    with context.clock.phase("checkpoint"):
+        arrays, summary = context.folder.read_checkpoint(note)
+    last = schedule.iterations_for(config.steps)
+    if last < schedule.iterations_for(summary["steps"]):
+        raise InputError(
+            f"steps is the new total, and the run has already done {summary['steps']:,}. "
+            "Give a larger number."
+        )
+    if not loop.restore(arrays):
+        why = "could not be played again from their seeds and actions"
+        if schedule.actors:
+            why = "of actors are not saved"
+        note(
+            f"The unfinished episodes {why}, so new ones begin, and the run will differ from one "
+            "that was never stopped."
+        )
+    if loop.iteration == last:
+        note("The run is already complete. To extend it, give a larger total of steps.")
+    return summary
+
+
+def _metric_names(
+    config: Config, loop: Loop, eval_env: Environment | None, *, validates: bool
+) -> list[str]:
+    """The columns of metrics.csv, beyond those that every run has."""
+    names = list(loop.metric_names)
+    if validates:
+        names += [PREFIX + name for name in loop.metric_names]
+    if eval_env and eval_env.game:
+        names.append("eval_normalised")
+    if eval_env and gives_mean_q(config.algo, config.task):
+        names.append("eval_q")
+    if eval_env and config.task.planning:
+        names.append("eval_prediction_error")
+    return names

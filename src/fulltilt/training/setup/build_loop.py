@@ -1,0 +1,89 @@
+"""From a resolved run to its compiled loop."""
+
+import dataclasses
+
+from fulltilt.data.dataset import Dataset
+from fulltilt.data.statistics import statistics
+from fulltilt.engine import dataset_buffer
+from fulltilt.engine.loops.base import Loop
+from fulltilt.engine.loops.fused import FusedLoop, SplitLoop
+from fulltilt.engine.loops.host import HostLoop
+from fulltilt.engine.loops.host_frames import CompressedHostLoop
+from fulltilt.engine.loops.streamed import StreamedLoop
+from fulltilt.engine.program import Program
+from fulltilt.envs.workers.pool import Pool
+from fulltilt.profiling.clock import Clock
+from fulltilt.training.autotune import kernel_choice
+from fulltilt.training.setup import collectors, memory_budget
+from fulltilt.training.setup.loop_choice import schedule_of
+from fulltilt.training.setup.resolve import ResolvedRun
+
+
+def build_loop(
+    run: ResolvedRun,
+    clock: Clock,
+    pool: Pool | None = None,
+    fused_loop: type[FusedLoop] | None = None,
+) -> Loop:
+    """Compiles the loop that `run.config.loop` names. It has no state yet.
+
+    Args:
+        run: The resolved run, without any episodes that are held out.
+        clock: It is charged with the time that this takes, and then times the loop.
+        pool: The workers, if the run has any.
+        fused_loop: A subclass to use where the loop is fused, as a vectorised sweep does.
+    """
+    config, options, source = run.config, run.config.options, run.source
+    data = source if isinstance(source, Dataset) else run.offline_data
+    program = _program(run, data)
+    expensive_acting = program.schedule.plan.expensive_acting
+    fused_loop = fused_loop or (SplitLoop if expensive_acting else FusedLoop)
+    with clock.phase("replay"):
+        buffer = None if data is None else dataset_buffer.buffer_of(data, program)
+
+    with clock.phase("compile"):
+        placed = run.placement.with_threads(kernel_choice.threads_for_xla(program, options.threads))
+        device, streamed = placed.home, config.loop == "dataset" and options.stream
+        memory_budget.require_memory(
+            program, None if streamed else buffer, placed.available_bytes()
+        )
+        if isinstance(source, Dataset):
+            assert buffer is not None
+            if streamed:
+                return StreamedLoop(program, device, clock, buffer, config.seed)
+            return fused_loop(program, device, clock, buffer, None)
+        if config.loop == "compiled":
+            compiled = collectors.compiled(source, program, use_port=options.twin)
+            return fused_loop(program, device, clock, buffer, compiled)
+
+    actor_device = None
+    if options.act_on == "learner":
+        actor_device = device if expensive_acting else placed.learners[0]
+    collector = collectors.on_host(
+        source, program, pool, config.seed, clock, actor_device, placed.inference
+    )
+    with clock.phase("compile"):
+        host_loop = CompressedHostLoop if options.compress else HostLoop
+        lag = 0 if options.lag is None else options.lag
+        return host_loop(program, device, clock, buffer, collector, lag)
+
+
+def _program(run: ResolvedRun, data: Dataset | None) -> Program:
+    config, options = run.config, run.config.options
+    task, plan = config.task, config.algo.plan()
+    if data is not None:
+        offline = config.loop == "dataset"
+        task = dataclasses.replace(task, statistics=statistics(data), offline=offline)
+    if config.start:
+        # A trained policy needs no random warm-up.
+        plan = dataclasses.replace(plan, random_steps=0)
+    return Program(
+        config.algo,
+        task,
+        schedule_of(plan, config.loop),
+        options.precision,
+        offline_share=0 if run.offline_data is None else options.offline_share,
+        compress=options.compress,
+        mesh=run.placement.mesh,
+        kernels=run.placement.kernels(options),
+    )

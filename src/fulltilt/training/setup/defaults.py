@@ -1,0 +1,107 @@
+"""Choosing a value for each option that the user left open."""
+
+import dataclasses
+import math
+
+from jax import Device
+
+from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.errors import InputError
+from fulltilt.data import storage
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine.loops import host_frames
+from fulltilt.engine.program import Program
+from fulltilt.runs.config import HOST_LOOPS, LoopName
+from fulltilt.runs.options import Options, ResolvedOptions
+from fulltilt.runs.progress import Note
+from fulltilt.system import backend
+from fulltilt.training.autotune import kernel_choice, placement, tuning
+from fulltilt.training.setup import memory_budget
+from fulltilt.training.setup.loop_choice import schedule_of
+from fulltilt.training.setup.sources import Source
+
+# How many of each a run has by default.
+_LOG_ROWS, _EVALUATIONS, _VALIDATIONS = 100, 10, 20
+
+
+def resolved(
+    algo: Algorithm,
+    task: Task,
+    source: Source,
+    loop: LoopName,
+    options: Options,
+    note: Note,
+    *,
+    has_env: bool,
+) -> ResolvedOptions:
+    """`options` with every choice made. `has_env` is whether there is one to evaluate in."""
+    program = Program(algo, task, schedule_of(algo.plan(), loop), "float32")
+    schedule, on_host = program.schedule, loop in HOST_LOOPS
+    compress = on_host and host_frames.is_chosen(options.compress, schedule.plan, task.observations)
+    if options.compress and not compress:
+        raise InputError(
+            "compress is for a replay of images from a Gymnasium environment. Leave it out here."
+        )
+    # This comes before building the kernels and timing the devices, which can take a minute.
+    available = memory_budget.most_available(options)
+    memory_budget.require_memory(program, None, available, compress=compress)
+
+    options = dataclasses.replace(options, lag=_policy_lag(program, loop, options.lag))
+    options, learner = _with_learner(program, options, note)
+    program = dataclasses.replace(program, kernels=kernel_choice.of(options.kernels, *learner))
+    acts_with_learner = False
+    if on_host and options.act_on == "auto":
+        overlaps = bool(options.lag) or schedule.actors
+        acts_with_learner = tuning.acts_with_learner(program, learner, overlaps=overlaps, note=note)
+    choices = {
+        "precision": tuning.precision_at(learner, program, options),
+        "threads": learner.threads,
+        "act_on": "learner" if acts_with_learner else "cpu",
+        "workers": 0,
+        "eval_every": _eval_every(program, options, has_env=has_env),
+        "log_every": math.ceil(task.steps / _LOG_ROWS),
+        "stream": isinstance(source, Dataset) and _is_large(source, learner.device),
+        "compress": compress,
+    }
+    return ResolvedOptions.of(options, choices)
+
+
+def _policy_lag(program: Program, loop: LoopName, asked: int | None) -> int | None:
+    """Asynchronous workers have no fixed lag, and a fused loop has none at all."""
+    if loop == "actors":
+        return None
+    if loop != "stepped":
+        return 0
+    return program.schedule.default_lag() if asked is None else asked
+
+
+def _with_learner(program: Program, options: Options, note: Note) -> tuple[Options, tuning.Place]:
+    """The options with the kernels and the devices chosen, and the place where updates run."""
+    options = dataclasses.replace(
+        options, kernels=kernel_choice.choose(options.kernels, program, note)
+    )
+    learner = tuning.for_learning(program, options, note)
+    if learner.platform == "cpu":
+        options = dataclasses.replace(options, device="cpu")
+    chosen, why_idle = placement.choose(options, program.schedule, small=tuning.is_small(program))
+    if why_idle:
+        note(why_idle)
+    if learner.platform != "cpu" or chosen["devices"] > 1:
+        chosen["kernels"] = "plain"
+    return dataclasses.replace(options, **chosen), learner
+
+
+def _eval_every(program: Program, options: Options, *, has_env: bool) -> int:
+    if not (has_env or options.validation):
+        return 0
+    if program.schedule.plan.expensive_acting:
+        # Evaluating costs as much as collecting, and the training return already shows progress.
+        return program.task.steps
+    return math.ceil(program.task.steps / (_VALIDATIONS if options.validation else _EVALUATIONS))
+
+
+def _is_large(data: Dataset, device: Device) -> bool:
+    """Whether a dataset is on disk, or would take over a third of the device's memory."""
+    parts = data.observation_spec.split(data.observations)
+    size = 2 * sum(part.nbytes for part in parts) + data.actions.nbytes
+    return any(map(storage.on_disk, parts)) or size > backend.available_bytes(device) / 3

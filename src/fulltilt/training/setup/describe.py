@@ -1,0 +1,57 @@
+"""What was chosen for a run, in one sentence."""
+
+from fulltilt.core.errors import counted
+from fulltilt.data.dataset import Dataset
+from fulltilt.training.setup.resolve import ResolvedRun
+
+
+def describe(run: ResolvedRun) -> str:
+    """For example, "PPO on CartPole-v1: fused loop; 1 CPU thread." """
+    name, source = type(run.config.algo).__name__, run.config.source.name
+    how = ", ".join([_loop(run), *_extras(run)])
+    return f"{name} on {source}: {how}; {', '.join(_hardware(run))}."
+
+
+def _loop(run: ResolvedRun) -> str:
+    options, source = run.config.options, run.source
+    if isinstance(source, Dataset):
+        return f"{'streamed' if options.stream else 'fused'} loop over {len(source):,} transitions"
+    if run.config.loop == "compiled":
+        return "fused loop on its JAX port (--no-jax-env: off)" if source.id else "fused loop"
+    if run.config.loop == "actors":
+        return "actors loop (--max-policy-lag N: synchronous)"
+    if options.lag:
+        lag = counted(options.lag, "update")
+        return f"host loop, with a policy lag of at most {lag} (--max-policy-lag 0: none)"
+    return "host loop, with no policy lag"
+
+
+def _extras(run: ResolvedRun) -> list[str]:
+    options, offline_data, clauses = run.config.options, run.config.offline_data, []
+    if options.workers:
+        workers = counted(options.workers, "worker")
+        clauses.append(f"with {workers} on Ray" if options.cluster else f"with {workers}")
+    if options.compress:
+        clauses.append("with compressed frames")
+    if offline_data:
+        clauses.append(f"with {options.offline_share:.0%} of each batch from {offline_data.name}")
+    return clauses
+
+
+def _hardware(run: ResolvedRun) -> list[str]:
+    options, placed = run.config.options, run.placement
+    learner = placed.learners[0].device_kind
+    if placed.mesh:
+        learner = f"each batch shared by {len(placed.learners)} devices ({learner})"
+    elif placed.platform == "cpu":
+        learner = counted(options.threads, "CPU thread")
+    if kernels := placed.kernels(options):
+        learner += f" with {kernels.instructions} kernels"
+    clauses = [learner]
+    if placed.inference:
+        clauses.append("and a device for inference")
+    elif options.act_on == "learner":
+        clauses.append("for acting too")
+    if options.precision == "bfloat16":
+        clauses.append("large matmuls in bfloat16")
+    return clauses

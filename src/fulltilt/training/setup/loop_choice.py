@@ -1,0 +1,25 @@
+"""Which loop trains a run, and on what schedule."""
+
+from fulltilt.core.plan import Plan
+from fulltilt.data.dataset import Dataset
+from fulltilt.engine import unroll_batching
+from fulltilt.engine.schedule import Schedule
+from fulltilt.runs.config import LoopName
+from fulltilt.runs.options import Options
+from fulltilt.training.setup.sources import Source
+
+
+def loop_name(source: Source, plan: Plan, options: Options) -> LoopName:
+    if isinstance(source, Dataset):
+        return "dataset"
+    if options.workers and plan.unrolls and options.lag is None:
+        return "actors"
+    # Workers step the real environment, never its JAX port.
+    use_port = options.twin and not options.workers
+    return "stepped" if source.compiled(use_port) is None else "compiled"
+
+
+def schedule_of(plan: Plan, loop: LoopName) -> Schedule:
+    if loop == "actors":
+        return Schedule(plan, offline=False, actors=True)
+    return Schedule(unroll_batching.for_synchronous_envs(plan), offline=loop == "dataset")

@@ -1,0 +1,119 @@
+"""From a run folder, and a request to continue it, to a resolved run."""
+
+import dataclasses
+import os
+from typing import Any
+
+from fulltilt.core.errors import InputError
+from fulltilt.envs.workers.cluster import LOCAL
+from fulltilt.runs.config import Config, Origin, algorithm_to_json
+from fulltilt.runs.options import ResolvedOptions
+from fulltilt.runs.progress import Display, Note
+from fulltilt.runs.run import read_config, recorded_id
+from fulltilt.training import fine_tuning
+from fulltilt.training.autotune import kernel_choice
+from fulltilt.training.request import ResumeRequest
+from fulltilt.training.setup import loop_choice, memory_budget, sources
+from fulltilt.training.setup.context import RunContext
+from fulltilt.training.setup.resolve import ResolvedRun
+from fulltilt.training.setup.sources import Source
+
+
+def resolve_saved(context: RunContext, request: ResumeRequest) -> ResolvedRun:
+    """Locks the context's folder, and opens the sources of the run that it holds."""
+    folder, display = context.folder, context.display
+    assert folder is not None
+    record = folder.read_config()
+    context.enter_context(folder.locked())
+    config = read_config(folder, request.algo)
+    if request.algo:
+        _warn_of_changed_settings(record["settings"], config, display)
+    with context.clock.phase("compile"):
+        options = _on_this_machine(config.options, request, display.note)
+    config = dataclasses.replace(config, steps=request.steps or config.steps, options=options)
+
+    given_source, given_env = request.source, request.env
+    if given_source is None:
+        given_source = recorded_source("source", config.source)
+    if config.source.path and isinstance(given_source, str | os.PathLike):
+        given_source = config.source.load(given_source, config.task.observations)
+    evaluates_elsewhere = options.eval_every and config.evaluation != config.source
+    if given_env is None and evaluates_elsewhere and config.evaluation:
+        given_env = recorded_source("env", config.evaluation)
+    source, env = context.open_sources(given_source, given_env, options)
+    if config.start:
+        source = fine_tuning.in_spaces_of(config.task, source)
+    config = _with_same_source(config, source, display.note)
+    offline_data = fine_tuning.recorded_offline_data(config, request.offline_data)
+
+    memory_budget.require_room_to_act(config.algo, config.task, source, options)
+    sources.declare_info(config.algo, config.task, source, env)
+    context.connect(options.cluster)
+    return ResolvedRun(config, source, env, offline_data, from_checkpoint=True)
+
+
+def recorded_source(argument: str, origin: Origin) -> str:
+    """The path or id that opens `origin` again, or an error that asks for it as `argument`."""
+    if (value := origin.path or recorded_id(origin)) is None:
+        raise InputError(
+            f"The run cannot make {origin.name} by itself. Give it again with "
+            f"--{argument}, or with {argument}= in Python."
+        )
+    return value
+
+
+def _warn_of_changed_settings(recorded: dict[str, Any], config: Config, display: Display) -> None:
+    for name, now in algorithm_to_json(config.algo)["settings"].items():
+        if (then := recorded.get(name, now)) != now:
+            display.warn(f"{name} was {then} and is now {now}, as the algorithm given has it.")
+
+
+def _on_this_machine(
+    recorded: ResolvedOptions, request: ResumeRequest, note: Note
+) -> ResolvedOptions:
+    """With the device, kernels and cluster that are asked for, or that this machine has."""
+    return dataclasses.replace(
+        recorded,
+        device=recorded.device if request.device is None else request.device,
+        kernels=kernel_choice.on_resuming(recorded.kernels, request.kernels, note),
+        cluster=_cluster(recorded, request.cluster),
+    )
+
+
+def _cluster(recorded: ResolvedOptions, given: str | None) -> str | None:
+    """A cluster can run code in this process, so its address comes from the user, never a file."""
+    if given and not recorded.workers:
+        raise InputError("A cluster is where workers run, and this run has none. Leave it out.")
+    if given is None and recorded.cluster not in (None, LOCAL):
+        raise InputError(
+            f"The run's workers were on the cluster at {recorded.cluster}. Give that or another "
+            "with --cluster, or with cluster= in Python."
+        )
+    return given or recorded.cluster
+
+
+def _with_same_source(config: Config, source: Source, note: Note) -> Config:
+    """Checks that `source` is the one that the run learned from, and records where it is now."""
+    origin = sources.origin_of(source)
+    spaces = (config.task.observations, config.task.actions)
+    same = (
+        (config.start or sources.spaces_of(source) == spaces)
+        and origin.checksum == config.source.checksum
+        and loop_choice.loop_name(source, config.algo.plan(), config.options) == config.loop
+    )
+    if not same:
+        message = (
+            f"The run learned from {config.source.name}, and this source differs in its spaces, "
+            "its data or the loop that it needs. Give the source as it was first given."
+        )
+        if origin.path:
+            message += (
+                " If the file has not changed, an earlier version misread it: train on it again, "
+                "with --start-from to keep the weights."
+            )
+        raise InputError(message)
+    if origin.path:
+        config = dataclasses.replace(config, source=origin)
+    algo = sources.fit(config.algo, source, note)
+    task = dataclasses.replace(config.task, planning=sources.planning_for(algo, source))
+    return dataclasses.replace(config, algo=algo, task=task)

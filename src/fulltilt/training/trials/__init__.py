@@ -1,0 +1,1 @@
+"""Measuring a run without making it: short trials, and forecasts from them as a `Profile`."""
