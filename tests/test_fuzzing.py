@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
-from fulltilt.data.formats import minari_spaces
+from fulltilt.data.io.formats import minari_spaces
 
 RELEASED = Path(__file__).parent / "released" / "format-1"
 STEPS = np.arange(12)

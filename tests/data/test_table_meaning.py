@@ -6,8 +6,8 @@ import pytest
 from patients import assert_reads_as, hours_as_dates, is_man, load, patients, shuffled, with_next
 
 import fulltilt as ft
+from fulltilt.data.io.tables import csv
 from fulltilt.data.reloading import as_trained_on
-from fulltilt.data.tables import delimited
 
 TRUE = patients()
 LAST, NUMBER = TRUE.terminated == 1, TRUE.patient_id.factorize()[0]
@@ -48,7 +48,7 @@ def test_a_sound_table_is_read_as_meant_with_no_warning(name):
 
 @pytest.mark.parametrize("skip", [False, True])
 def test_text_that_shows_only_late_in_a_file_is_left_out_with_a_note(monkeypatch, skip):
-    monkeypatch.setattr(delimited, "SAMPLE_ROWS", 10)
+    monkeypatch.setattr(csv, "SAMPLE_ROWS", 10)
     data = load(SOUND["women first"], skip_bad_rows=skip)
     assert_reads_as(data, TRUE)
     assert "These are not observed, as they hold text: sex." in data.notes

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fulltilt as ft
-from fulltilt.data import limits
-from fulltilt.data.tables import text
+from fulltilt.data.io import limits
+from fulltilt.data.io.tables import text
 
 HEADER = ["episode", "step", "obs_0", "obs_1", "action", "reward", "terminated"]
 ROWS = [

@@ -1,1 +1,1 @@
-"""Logged experience, and one reader for each file format."""
+"""Offline datasets. Readers in `io` give a `Log`, which `transitions` turns into a `Dataset`."""

@@ -1,4 +1,4 @@
-"""The action space that a log implies, with what the user said about it."""
+"""Infers the action space from logged actions and the user's reading options."""
 
 import dataclasses
 
@@ -15,50 +15,54 @@ _SURELY_DISCRETE = 100
 
 
 def by_type(actions: np.ndarray, reading: Reading, discrete: bool | None = None) -> ActionSpec:
-    """Integers are discrete and count from 0. Floats are continuous, within the logged range."""
-    if not _said_discrete(reading, actions.dtype.kind != "f" if discrete is None else discrete):
+    """The space of an array: integers are discrete from 0, and floats span the logged range."""
+    if discrete is None:
+        discrete = actions.dtype.kind != "f"
+    if not _is_discrete(reading, discrete):
         return _continuous(actions, reading)
     arrays.refuse_rows("actions", actions, lambda x: x % 1 != 0, "not a discrete action")
     low = np.minimum(actions.min(0).astype(np.int64), 0)
-    return _counted(low, actions.max(0).astype(np.int64), reading)
+    return _integer_range(low, actions.max(0).astype(np.int64), reading)
 
 
 def by_value(actions: np.ndarray, reading: Reading) -> ActionSpec:
-    """For a table, in which 1 and 1.0 are the same: whole numbers are discrete."""
-    whole = all((actions[rows] % 1 == 0).all() for rows in (slice(100), slice(None)))
-    if not _said_discrete(reading, whole):
+    """The space of a table's columns, where 1 and 1.0 are alike: whole numbers are discrete."""
+    # The first rows rule out most continuous actions cheaply.
+    whole = bool((actions[:100] % 1 == 0).all() and (actions % 1 == 0).all())
+    if not _is_discrete(reading, whole):
         return _continuous(actions, reading)
     taken = [np.unique(column) for column in actions.T]
-    most = max(map(len, taken))
-    if reading.action_kind == "auto" and not reading.action_count and most > _SURELY_DISCRETE:
+    distinct = max(map(len, taken))
+    if reading.action_kind == "auto" and not reading.action_count and distinct > _SURELY_DISCRETE:
         raise InputError(
-            f"the actions are whole numbers with {most:,} different values. Are they choices or "
-            "amounts? Say so with --action-kind discrete or --action-kind continuous."
+            f"the actions are whole numbers with {distinct:,} different values. Are they choices "
+            "or amounts? Say so with --action-kind discrete or --action-kind continuous."
         )
     low, high = (np.array([values[end] for values in taken]) for end in (0, -1))
     dense = all(values[-1] - values[0] < 2 * len(values) for values in taken)
     if whole and (dense or reading.action_count):
-        return _counted(low.astype(np.int64), high.astype(np.int64), reading)
+        return _integer_range(low.astype(np.int64), high.astype(np.int64), reading)
     return labelled([values.astype(int if whole else float).tolist() for values in taken])
 
 
 def labelled(labels: list[list]) -> ActionSpec:
+    """A discrete space whose actions are indices into these labels, a list for each value."""
     counts = np.array([len(names) for names in labels])
-    spec = _counted(0 * counts, counts - 1, Reading())
+    spec = _integer_range(np.zeros_like(counts), counts - 1, Reading())
     fractions = any(isinstance(names[0], float) for names in labels)
     dtype = "float64" if fractions else spec.dtype
     return dataclasses.replace(spec, labels=tuple(map(tuple, labels)), dtype=dtype)
 
 
-def _said_discrete(reading: Reading, otherwise: bool) -> bool:
+def _is_discrete(reading: Reading, default: bool) -> bool:
     if reading.action_kind != "auto":
         return reading.action_kind == "discrete"
-    return bool(reading.action_count) or (otherwise and not reading.action_bounds)
+    return bool(reading.action_count) or (default and not reading.action_bounds)
 
 
-def _counted(low: np.ndarray, high: np.ndarray, reading: Reading) -> ActionSpec:
+def _integer_range(low: np.ndarray, high: np.ndarray, reading: Reading) -> ActionSpec:
     if reading.action_count:
-        low, high = 0 * low, 0 * high + reading.action_count - 1
+        low, high = np.zeros_like(low), np.full_like(high, reading.action_count - 1)
     if low.size == 1:
         return ActionSpec.of(spaces.Discrete((high - low + 1).item(), start=low.item()))
     return ActionSpec.of(spaces.MultiDiscrete(high - low + 1, start=low))

@@ -1,4 +1,4 @@
-"""A dataset's arrays in the spaces of a policy that was trained on other data."""
+"""Converts a dataset's arrays to the spaces of a policy that was trained on other data."""
 
 import reprlib
 from typing import Any
@@ -12,6 +12,7 @@ from fulltilt.data import arrays
 
 
 def observations(values: Any, have: ObservationSpec, want: ObservationSpec) -> Any:
+    """Observations of the space `have` in the space `want`, with columns matched by name."""
     if [(p.path, p.shape) for p in have.parts] != [(p.path, p.shape) for p in want.parts]:
         raise InputError(
             f"The policy takes a {want}, but the data has a {have}. Give data like its own."
@@ -29,7 +30,10 @@ def observations(values: Any, have: ObservationSpec, want: ObservationSpec) -> A
 
 
 def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarray:
-    """Continuous actions may lie beyond the policy's bounds, which only one log has set."""
+    """Actions of the space `have` in the space `want`, with columns and labels matched by name.
+
+    Continuous actions may lie beyond the policy's bounds, which only came from another log's range.
+    """
     same_kind = have.kind == want.kind and have.has_text == want.has_text
     if not same_kind or have.size != want.size:
         raise InputError(
@@ -42,16 +46,8 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
     flat = values.reshape(len(values), -1)[:, order]
     if want.has_text:
         for i, (source, known) in enumerate(zip(order, want.labels, strict=True)):
-            index = {str(label).casefold(): n for n, label in enumerate(known)}
-            places = {n: index.get(str(x).casefold(), x) for n, x in enumerate(have.labels[source])}
             if isinstance(known[0], str):
-                for n in np.unique(flat[:, i]):
-                    if isinstance(places[n], str):
-                        raise InputError(
-                            f"The data has the action {places[n]!r}, and the policy knows only "
-                            f"{', '.join(map(str, known))}. Train on a log that has them all."
-                        )
-                flat[:, i] = [places[n] for n in flat[:, i].tolist()]
+                flat[:, i] = _relabelled(flat[:, i], have.labels[source], known)
     flat = flat.reshape(-1, *want.shape)
     try:
         return flat if want.kind == "continuous" else arrays.actions_within(flat, want)
@@ -60,8 +56,21 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
         raise _beyond_the_policy("actions", f"only the actions {choices}") from error
 
 
+def _relabelled(indices: np.ndarray, have: tuple, want: tuple) -> list[Any]:
+    """Indices into the labels `have`, as indices into `want`."""
+    position = {str(label).casefold(): n for n, label in enumerate(want)}
+    converted = {n: position.get(str(label).casefold(), label) for n, label in enumerate(have)}
+    for n in np.unique(indices):
+        if isinstance(converted[n], str):
+            raise InputError(
+                f"The data has the action {converted[n]!r}, and the policy knows only "
+                f"{', '.join(map(str, want))}. Train on a log that has them all."
+            )
+    return [converted[n] for n in indices.tolist()]
+
+
 def _beyond_the_policy(name: str, known: str) -> InputError:
-    """The data is sound here, so the remedy is not to change its rows."""
+    """The error for values that the policy never met. The data is not at fault."""
     return InputError(
         f"The data has {name} outside the policy's space: it takes {known}. Train a new run on a "
         "log that has them all."
@@ -69,6 +78,7 @@ def _beyond_the_policy(name: str, known: str) -> InputError:
 
 
 def _order(have: list[str], want: list[str]) -> list[int]:
+    """The position in `have` of each name of `want`."""
     places = {name.casefold(): place for place, name in enumerate(have)}
     for name in want:
         if name.casefold() not in places:

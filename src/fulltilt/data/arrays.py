@@ -38,17 +38,19 @@ def numeric(name: str, values: Any, rows: int | None = None) -> np.ndarray:
 def refuse_rows(
     name: str, array: np.ndarray, is_bad: Callable[[np.ndarray], np.ndarray], reason: str
 ) -> None:
-    for piece in storage.pieces(array.shape):
-        if (bad := is_bad(array[piece])).any():
+    """Raises an InputError that names the first value for which `is_bad` holds, if any."""
+    for chunk in storage.row_chunks(array.shape):
+        if (bad := is_bad(array[chunk])).any():
             row, *place = map(int, np.unravel_index(np.argmax(bad), bad.shape))
             column = f", column {', '.join(map(str, place))}" if bad[0].size > 1 else ""
             raise InputError(
-                f"{name} holds {array[piece][row, *place]} in row {piece.start + row:,}{column} "
+                f"{name} holds {array[chunk][row, *place]} in row {chunk.start + row:,}{column} "
                 f"(counting from 0), which is {reason}. Correct that row, or remove its episode."
             )
 
 
 def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
+    """`values` as a flat array with one number for each step."""
     array = numeric(name, values, rows)
     if array.size != len(array):
         raise InputError(f"{name} has shape {array.shape}. Give one value for each step.")
@@ -56,12 +58,14 @@ def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
 
 
 def flags(name: str, values: Any, rows: int) -> np.ndarray:
+    """`values`, which must be 0 or 1, as a flat array of booleans."""
     array = column(name, values, rows)
     refuse_rows(name, array, lambda x: (x != 0) & (x != 1), "neither 0 nor 1")
     return array.astype(bool)
 
 
 def observation_space_of(observations: Any) -> spaces.Space:
+    """The unbounded space that fits these observations. `uint8` is taken for pixels."""
     if isinstance(observations, Mapping):
         return spaces.Dict({key: observation_space_of(v) for key, v in observations.items()})
     if isinstance(observations, tuple):
@@ -77,6 +81,7 @@ def observation_space_of(observations: Any) -> spaces.Space:
 
 
 def observation_parts(name: str, values: Any, spec: ObservationSpec, rows: int) -> Parts:
+    """The arrays of nested observations, each checked against its part of `spec`."""
     try:
         given = spec.split(values)
     except (LookupError, TypeError) as error:
@@ -92,6 +97,7 @@ def observation_parts(name: str, values: Any, spec: ObservationSpec, rows: int) 
 
 
 def actions_within(actions: np.ndarray, spec: ActionSpec) -> np.ndarray:
+    """Actions in the shape and the dtype of their space, checked against its bounds."""
     actions = _shaped("actions", actions, spec.shape)
     low, high = (bound.reshape(spec.shape) for bound in spec.bounds)
 

@@ -1,4 +1,4 @@
-"""Logged transitions."""
+"""`Dataset`, the transitions that offline algorithms learn from."""
 
 import dataclasses
 import os
@@ -40,11 +40,11 @@ class Dataset:
     terminations: np.ndarray
     truncations: np.ndarray
     next_observations: Any
-    # These count a last reward too when its step could not be kept as a transition.
+    # The return of each episode. It counts a last reward even if its step was dropped.
     episode_returns: np.ndarray
     observation_spec: ObservationSpec
     action_spec: ActionSpec
-    # Of each logged action, under the policy that took it.
+    # The log probability of each action under the behaviour policy.
     log_probabilities: np.ndarray | None = None
     format: str = "arrays"
     # What the reader had to assume.
@@ -86,7 +86,7 @@ class Dataset:
             truncations: Whether the episode was cut short there, as by a time limit.
             next_observations: What each step led to. By default that is the following row, so the
                 last step of a truncated episode is dropped.
-            log_probabilities: Of each action, under the policy that took it.
+            log_probabilities: The log probability of each action under the behaviour policy.
             infos: For each key of `info`, the values that came with the observations.
             next_infos: The values that came with the next observations. By default they are the
                 following row's, and an episode's last step, if it is kept, repeats its own.
@@ -161,15 +161,15 @@ class Dataset:
                 f"Dataset.load takes a path, not a {type(path).__name__}. Save a frame as Parquet "
                 "or CSV, or give its columns to Dataset.from_arrays."
             )
-        how = Reading.of(reading)
+        options = Reading.of(reading)
         try:
             found = readers.locate(path)
-            fields = transitions(readers.read(found, how), how)
+            fields = transitions(readers.read(found, options), options)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except MemoryError as error:
             raise InputError(f"{path}: memory ran out. Use fewer episodes.") from error
-        return cls(**fields, path=found.resolve(), reading=how.given())
+        return cls(**fields, path=found.resolve(), reading=options.given())
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -204,6 +204,9 @@ class Dataset:
 
         It covers infos that were given as arrays. It leaves out those read from a file, since runs
         of earlier releases recorded that file's checksum without them.
+
+        Example:
+            >>> ft.Dataset.load("log.csv").checksum() == ft.Dataset.load("log.parquet").checksum()
         """
         split = self.observation_spec.split
         columns = [*split(self.observations), *split(self.next_observations)]
@@ -223,26 +226,28 @@ class Dataset:
 
     @property
     def _ended(self) -> np.ndarray:
+        """Whether each transition is the last of its episode."""
         return self.terminations | self.truncations
 
     def _aligned(self, observations: ObservationSpec, actions: ActionSpec) -> Self:
         """The same data in the spaces of a trained policy."""
-        seen, next_seen = (
+        before, after = (
             alignment.observations(values, self.observation_spec, observations)
             for values in (self.observations, self.next_observations)
         )
         return dataclasses.replace(
             self,
-            observations=seen,
-            next_observations=next_seen,
+            observations=before,
+            next_observations=after,
             actions=alignment.actions(self.actions, self.action_spec, actions),
             observation_spec=observations,
             action_spec=actions,
         )
 
     def _subset(self, rows: np.ndarray) -> Self:
-        spec, chances = self.observation_spec, self.log_probabilities
-        seen, next_seen = (
+        """A copy of these rows, whose last ends an episode."""
+        spec, log_probabilities = self.observation_spec, self.log_probabilities
+        before, after = (
             spec.join(tuple(storage.take(part, rows) for part in spec.split(values)))
             for values in (self.observations, self.next_observations)
         )
@@ -250,14 +255,14 @@ class Dataset:
         ended[-1] = True
         return dataclasses.replace(
             self,
-            observations=seen,
+            observations=before,
             actions=self.actions[rows],
             rewards=self.rewards[rows],
             terminations=self.terminations[rows],
             truncations=ended & ~self.terminations[rows],
-            next_observations=next_seen,
+            next_observations=after,
             episode_returns=episodes.returns(self.rewards[rows], ended),
-            log_probabilities=None if chances is None else chances[rows],
+            log_probabilities=None if log_probabilities is None else log_probabilities[rows],
             infos={key: storage.take(values, rows) for key, values in self.infos.items()},
             next_infos={key: storage.take(values, rows) for key, values in self.next_infos.items()},
             path=None,

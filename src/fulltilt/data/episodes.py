@@ -1,4 +1,4 @@
-"""Where episodes end, and how."""
+"""Episode boundaries. Throughout, `ended` is the mask of each episode's last row."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ def starts(ended: np.ndarray) -> np.ndarray:
 
 
 def lengths(ended: np.ndarray) -> np.ndarray:
+    """The number of rows in each episode."""
     return np.diff(starts(ended), append=len(ended))
 
 
@@ -23,32 +24,45 @@ def times(ended: np.ndarray, missing: np.ndarray | None = None) -> np.ndarray:
 
 
 def returns(rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    """The sum of each episode's rewards."""
     return np.add.reduceat(rewards, starts(ended), dtype=np.float64)
 
 
-def at_time_limit(ended: np.ndarray, ages: np.ndarray) -> np.ndarray:
+def at_time_limit(ended: np.ndarray, step_counts: np.ndarray) -> np.ndarray:
     """The last rows of the longest episodes, if several share that length."""
-    longest = ended & (ages == ages.max()) & (ages > 0)
+    longest = ended & (step_counts == step_counts.max()) & (step_counts > 0)
     return longest & (longest.sum() > 1)
 
 
-def judged(
-    terminated: np.ndarray, ended: np.ndarray, ages: np.ndarray, how: Endings, mixed: bool
+def classify_ends(
+    terminated: np.ndarray,
+    ended: np.ndarray,
+    step_counts: np.ndarray,
+    rule: Endings,
+    ambiguous: bool,
 ) -> tuple[np.ndarray, list[str]]:
-    """Which endings are terminations. If they are `mixed`, those marked so may be time limits.
+    """Decides which episode ends are terminations. Returns their mask, and notes on any guess.
 
-    `ages` counts the steps before each one in its episode.
+    Args:
+        terminated: The steps that the log flags as terminal.
+        ended: The last step of each episode.
+        step_counts: The number of steps before each one in its episode.
+        rule: The user's choice of `--endings`.
+        ambiguous: Whether `terminated` is a lone `done` flag, which may mark time limits too.
     """
-    if how in ("terminated", "truncated"):
-        return ended & (how == "terminated"), [f"Took every ending for {how}, as asked."]
-    if how == "auto" and not mixed:
+    if rule in ("terminated", "truncated"):
+        return ended & (rule == "terminated"), [f"Took every ending for {rule}, as asked."]
+    if rule == "auto" and not ambiguous:
         return terminated, []
-    endings = terminated if terminated.any() or how == "auto" else ended
-    limit = endings & at_time_limit(ended, ages)
-    note = f"Took all {endings.sum():,} endings for terminations"
-    if limit.any():
+    done = terminated if terminated.any() or rule == "auto" else ended
+    timed_out = done & at_time_limit(ended, step_counts)
+    terminated = done & ~timed_out
+    if not done.any():
+        return terminated, []
+    note = f"Took all {done.sum():,} endings for terminations"
+    if timed_out.any():
         note = (
-            f"Took {limit.sum():,} endings at the greatest length, {ages.max() + 1:,} steps, "
-            f"for time limits, and the other {(endings & ~limit).sum():,} for terminations"
+            f"Took {timed_out.sum():,} endings at the greatest length, {step_counts.max() + 1:,} "
+            f"steps, for time limits, and the other {terminated.sum():,} for terminations"
         )
-    return endings & ~limit, [f"{note} (--endings changes that)."] * bool(endings.any())
+    return terminated, [f"{note} (--endings changes that)."]

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import roles
+from fulltilt.data import column_mapping
+from fulltilt.data.column_mapping import listed
 
 Columns = tuple[tuple[str, int], ...]
 
@@ -119,6 +120,7 @@ def _loosely(name: Any) -> str:
 
 
 def _numbers(field: str, frame: Any, name: str) -> np.ndarray:
+    """One column of a frame as numbers, with axes (row, value)."""
     problem = (
         f"column {name!r} of {field} holds text, a missing value, or lists of different lengths. "
         "Give numbers in every row."
@@ -134,13 +136,13 @@ def _numbers(field: str, frame: Any, name: str) -> np.ndarray:
 
 def _in_order_of(observation: Sequence[str], present: list[str]) -> list[str]:
     """The next observation's columns, in the order of the observation's."""
-    wanted = [roles.plain(name) for name in observation]
+    wanted = [column_mapping.canonical(name) for name in observation]
     if sorted(present) == sorted(observation):
         return list(observation)
     sources: dict[str, str] = {}
     for name in present:
-        text = roles.plain(name)
-        sources[text if text in wanted else re.sub(roles.NEXT, "", text, count=1)] = name
+        text = column_mapping.canonical(name)
+        sources[text if text in wanted else re.sub(column_mapping.NEXT, "", text, count=1)] = name
     if len(sources) == len(present) and sorted(sources) == sorted(wanted):
         return [sources[text] for text in wanted]
     misplaced = any(
@@ -149,7 +151,7 @@ def _in_order_of(observation: Sequence[str], present: list[str]) -> list[str]:
     )
     if misplaced:
         raise InputError(
-            f"next_observations has the columns {roles.listed(present)}, which do not match those "
-            f"of observations, {roles.listed(observation)}. Give both the same names."
+            f"next_observations has the columns {listed(present)}, which do not match those "
+            f"of observations, {listed(observation)}. Give both the same names."
         )
     return present

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import arrays, frames, roles
+from fulltilt.data import arrays, frames
+from fulltilt.data.column_mapping import listed
 
 # For each key, an array with a row for each step.
 Infos = dict[str, np.ndarray]
@@ -50,7 +51,7 @@ def affordable(key_bytes: Mapping[str, int], observation_bytes: int) -> list[str
 def left_out_note(keys: set[str]) -> str:
     return (
         "Left out the infos that are too large, too many, or not numbers with a row for each "
-        f"observation: {roles.listed(sorted(keys))}."
+        f"observation: {listed(sorted(keys))}."
     )
 
 

@@ -1,5 +1,6 @@
-"""What a dataset holds, and what in it may hinder learning."""
+"""`inspect`: a summary of a dataset, with warnings about what may hinder learning."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt.data import continuity, episodes, last_rewards, roles
+from fulltilt.data import continuity, episodes, last_rewards
+from fulltilt.data.column_mapping import listed
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.reading import written
 from fulltilt.data.statistics import moments
 
 _QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}
-_ROWS_SAMPLED = 200_000
-# So many times the width of the middle 80% of a column, beyond its median.
-_FAR = 100
+_VALUES_SAMPLED = 4_000_000
+# An outlier lies further from its column's median than this many widths of the middle 80%.
+_OUTLIER_WIDTHS = 100
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect` found. `returns` and `lengths` hold the episodes' quantiles."""
+
     format: str
     episodes: int
     transitions: int
@@ -39,46 +43,56 @@ class Inspection:
 
 
 def inspect(data: Dataset | str | os.PathLike[str], **reading: Any) -> Inspection:
-    """The keywords are those of `Dataset.load`."""
+    """Summarises a dataset, lists what its reader assumed, and warns of likely faults.
+
+    Args:
+        data: A dataset, or the path or Minari id of one.
+        **reading: How to read a path, as for `Dataset.load`.
+
+    Example:
+        >>> found = ft.inspect("log.csv", reward_column="profit")
+        >>> found.episodes, found.mean_return, found.warnings
+    """
     data = data if isinstance(data, Dataset) else Dataset.load(data, **reading)
     spec, returns, terminated = data.observation_spec, data.episode_returns, data.terminations.sum()
-    checks = (_about_observations, _about_actions, _about_endings, _about_rewards)
+    checks = (_about_observations, _about_actions, _about_episode_ends, _about_rewards)
     return Inspection(
         format=data.format,
         episodes=len(returns),
         transitions=len(data),
         terminated=int(terminated),
         truncated=int(len(returns) - terminated),
-        observation=f"{spec.size} values: {roles.listed([name for name, _ in spec.columns])}"
+        observation=f"{spec.size} values: {listed([name for name, _ in spec.columns])}"
         if spec.columns
         else str(spec),
         action_kind="continuous" if data.action_spec.kind == "continuous" else "discrete",
         action=_described_action(data),
         has_probabilities=data.log_probabilities is not None,
         mean_return=float(returns.mean()),
-        returns=_spread(returns),
-        lengths=_spread(episodes.lengths(data._ended)),
+        returns=_quantiles(returns),
+        lengths=_quantiles(episodes.lengths(data._ended)),
         guesses=list(data.notes),
         warnings=[*data.warnings, *(warning for check in checks for warning in check(data))],
         infos={key: f"{x.dtype} of shape {x.shape[1:]}" for key, x in data.infos.items()},
     )
 
 
-def _spread(values: np.ndarray) -> dict[str, float]:
-    return {name: float(np.quantile(values, share)) for name, share in _QUANTILES.items()}
+def _quantiles(values: np.ndarray) -> dict[str, float]:
+    return {name: float(np.quantile(values, level)) for name, level in _QUANTILES.items()}
 
 
 def _described_action(data: Dataset) -> str:
     spec = data.action_spec
     if spec.labels:
-        return f"{spec}: {' x '.join(roles.listed(list(map(str, x))) for x in spec.labels)}"
+        return f"{spec}: {' x '.join(listed(list(map(str, x))) for x in spec.labels)}"
     return f"{spec}, from {spec.bounds[0].min():.4g} to {spec.bounds[1].max():.4g}"
 
 
 def _action_names(data: Dataset) -> list[str]:
     spec = data.action_spec
-    numbered = ["action" + f"[{i}]" * (spec.size > 1) for i in range(spec.size)]
-    return list(spec.columns) if len(spec.columns) == spec.size else numbered
+    if len(spec.columns) == spec.size:
+        return list(spec.columns)
+    return ["action"] if spec.size == 1 else [f"action[{i}]" for i in range(spec.size)]
 
 
 def _about_observations(data: Dataset) -> Iterator[str]:
@@ -90,16 +104,16 @@ def _about_observations(data: Dataset) -> Iterator[str]:
         if (constant := moments(array)[1] == 0).any():
             yield (
                 f"Constant, so the policy will ignore any later change: "
-                f"{roles.listed(names[constant].tolist())}."
+                f"{listed(names[constant].tolist())}."
             )
-        every = -(-array.size // (20 * _ROWS_SAMPLED))
-        sample = array[::every].reshape(-1, part.size).astype(np.float64)
+        stride = math.ceil(array.size / _VALUES_SAMPLED)
+        sample = array[::stride].reshape(-1, part.size).astype(np.float64)
         low, middle, high = np.quantile(sample, [0.1, 0.5, 0.9], axis=0)
-        far = (high > low) & (np.abs(sample - middle).max(0) > _FAR * (high - low))
+        far = (high > low) & (np.abs(sample - middle).max(0) > _OUTLIER_WIDTHS * (high - low))
         if far.any():
             warning = (
                 "Values far outside the rest will upset the scaling of "
-                f"{roles.listed(names[far].tolist())}. If they mean no reading, "
+                f"{listed(names[far].tolist())}. If they mean no reading, "
             )
             farthest = sample[np.abs(sample - middle).argmax(0), np.arange(part.size)]
             if _is_table(data):
@@ -111,10 +125,10 @@ def _about_observations(data: Dataset) -> Iterator[str]:
                 yield f"{warning}say so with {flag}."
             else:
                 yield f"{warning}correct them, or remove their episodes."
-        copies = (sample == data.rewards[::every, None]).all(0) & ~constant
+        copies = (sample == data.rewards[::stride, None]).all(0) & ~constant
         if copies.any() and spec.columns:
             yield (
-                f"{roles.listed(names[copies].tolist())} equals the reward, which a policy cannot "
+                f"{listed(names[copies].tolist())} equals the reward, which a policy cannot "
                 f"know before it acts. Leave it out{_with_ignore_columns(data)}."
             )
 
@@ -124,7 +138,7 @@ def _is_table(data: Dataset) -> bool:
 
 
 def _with_ignore_columns(data: Dataset) -> str:
-    """Only tables and .npz files take the flag."""
+    """The end of a remedy that names --ignore-columns, if this format takes that flag."""
     return " with --ignore-columns" if _is_table(data) or data.format == "npz" else ""
 
 
@@ -142,18 +156,18 @@ def _about_actions(data: Dataset) -> Iterator[str]:
         rare = (counts > 0) & (counts < min(30, len(data) / len(choices) / 20))
         for which, how in ((counts == 0, "never taken"), (rare, "seldom taken")):
             if which.any():
-                values = roles.listed(shown[which].tolist())
+                values = listed(shown[which].tolist())
                 yield f"Actions {how}, whose worth is a guess: {name} = {values}."
-    chances = data.log_probabilities
-    if chances is None or np.ptp(chances) > 0:
+    log_probabilities = data.log_probabilities
+    if log_probabilities is None or np.ptp(log_probabilities) > 0:
         return
-    if not chances.any():
-        yield "Every logged probability is 1, so importance sampling can judge no other policy."
-    elif spec.kind != "continuous" and abs(chances[0] + np.log(spec.counts).sum()) > 0.05:
+    if not log_probabilities.any():
+        yield "Every logged probability is 1, so importance sampling can evaluate no other policy."
+    elif spec.kind != "continuous" and abs(log_probabilities[0] + np.log(spec.counts).sum()) > 0.05:
         yield "Every logged probability is the same, but not uniform. It may be a placeholder."
 
 
-def _about_endings(data: Dataset) -> Iterator[str]:
+def _about_episode_ends(data: Dataset) -> Iterator[str]:
     sizes = episodes.lengths(data._ended)
     suspects = episodes.at_time_limit(data._ended, episodes.times(data._ended)) & data.terminations
     suspect, at_next_length = suspects.sum(), np.count_nonzero(sizes == sizes.max() - 1)
@@ -171,10 +185,10 @@ def _about_endings(data: Dataset) -> Iterator[str]:
     rows = np.flatnonzero(data.truncations[:-1])[:1000]
     if isinstance(data.observations, np.ndarray) and len(rows) > 2:
         pairs = np.stack([rows, rows + 1], axis=1).ravel()
-        seen = data.observations[pairs]
+        observations = data.observations[pairs]
         if (
-            np.ptp(seen, axis=0).any()
-            and not continuity.jumps(seen, data.next_observations[pairs])[::2].any()
+            np.ptp(observations, axis=0).any()
+            and not continuity.jumps(observations, data.next_observations[pairs])[::2].any()
         ):
             yield (
                 "Each truncated episode leads to the next one's first observation. If there was a "

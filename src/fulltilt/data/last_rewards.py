@@ -1,4 +1,4 @@
-"""Noticing when the last reward of an episode is its outcome, which must not be lost."""
+"""Detects terminal rewards: last rewards that are an episode's outcome, and must not be lost."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _STANDARD_ERRORS = 4
 def contrast(last: np.ndarray, others: np.ndarray) -> float:
     """How many times further from the usual reward `last` lies than `others` do, on average.
 
-    It is 0 where chance could explain the difference.
+    It is 0 where the difference is not statistically significant.
     """
     if not len(last) or not len(others):
         return 0
@@ -27,6 +27,7 @@ def contrast(last: np.ndarray, others: np.ndarray) -> float:
 
 
 def are_outcomes(last: np.ndarray, others: np.ndarray) -> bool:
+    """Whether episodes' last rewards stand out from the others."""
     return contrast(last, others) > _SUSPECT
 
 

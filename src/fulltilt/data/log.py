@@ -1,4 +1,4 @@
-"""What a reader returns."""
+"""`Log`, the unchecked rows that every reader returns."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +24,7 @@ class Log:
     terminations: Any
     truncations: Any = None
     next_observations: Any = None
-    # Rows that hold only what an episode's last action led to. Their other values are fillers.
+    # The mask of rows that hold only a final observation. Their other values are fillers.
     finals: np.ndarray | None = None
     log_probabilities: Any = None
     # For each key, the `info` that came with each row's observation, and with its next one.
@@ -32,10 +32,10 @@ class Log:
     next_infos: Any = None
     observation_spec: ObservationSpec | None = None
     action_spec: ActionSpec | None = None
-    # Whether `terminations` may mark time limits too.
-    mixed_endings: bool = False
-    # Whether the log has no flags at all, so that every ending was taken for a truncation.
-    unmarked_endings: bool = False
+    # Whether `terminations` is a lone `done` flag, which may mark time limits too.
+    ambiguous_done: bool = False
+    # Whether the log has no done flags, so that every episode was taken to be truncated.
+    no_done_flags: bool = False
     # The truncations at which rows are missing. The episode went on, so these never terminate.
     cuts: np.ndarray | None = None
     # For each row, the steps of its episode that came before the last cut, or were skipped.

@@ -14,19 +14,19 @@ import h5py
 import pyarrow as pa
 
 from fulltilt.core.errors import InputError
-from fulltilt.data.formats import d3rlpy, d4rl, hdf5, minari, npz
+from fulltilt.data.io.formats import d3rlpy, d4rl, hdf5, minari, npz
+from fulltilt.data.io.tables import csv, json_lines, parquet, reader
+from fulltilt.data.io.tables.table import Table
+from fulltilt.data.io.tables.text import Text
 from fulltilt.data.log import Log
 from fulltilt.data.reading import MINARI_ID, Reading, flag
-from fulltilt.data.tables import assembly, delimited, json_lines, parquet
-from fulltilt.data.tables.table import Table
-from fulltilt.data.tables.text import Text
 
 _SHARDS = r"[^._].*\.(csv|tsv|json|jsonl|ndjson|parquet|pq|arrow|feather)(\.gz)?"
-_OF_DECODERS = (
+_DECODING_ERRORS = (
     *(OSError, EOFError, UnicodeError, NotImplementedError),
     *(zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException),
 )
-_ANY_FORMAT = {
+_OPTIONS_OF_ANY_FORMAT = {
     "action_kind",
     "action_count",
     "action_bounds",
@@ -37,6 +37,7 @@ _ANY_FORMAT = {
 
 
 def locate(given: str | os.PathLike[str]) -> Path:
+    """The local path of a file, a folder or a Minari id, which is downloaded if need be."""
     path = Path(given).expanduser()
     if os.path.exists(path):  # noqa: PTH110
         return path
@@ -46,12 +47,13 @@ def locate(given: str | os.PathLike[str]) -> Path:
 
 
 def read(path: Path, reading: Reading) -> Log:
+    """The rows of a file or a folder, in whichever format its content shows."""
     try:
         with contextlib.ExitStack() as stack:
             return _read_folder(path, reading) if path.is_dir() else _read(path, reading, stack)
     except PermissionError as error:
         raise InputError(f"it cannot be opened ({error}). Check its permissions.") from error
-    except _OF_DECODERS as error:
+    except _DECODING_ERRORS as error:
         raise InputError(
             f"the file is damaged or cut short ({error!s:.200}). Save or download it again."
         ) from error
@@ -65,7 +67,7 @@ def _read_folder(path: Path, reading: Reading) -> Log:
         raise InputError("the folder holds no Minari dataset, and no CSV, Parquet or JSON files.")
     names = {str(shard.relative_to(path)): shard for shard in shards}
     order = sorted(names, key=_by_number)
-    return assembly.read({name: functools.partial(_table, names[name]) for name in order}, reading)
+    return reader.read({name: functools.partial(_table, names[name]) for name in order}, reading)
 
 
 def _read(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Log:
@@ -74,7 +76,7 @@ def _read(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Log:
     if _head(path).startswith(b"PK\x03\x04"):
         return _read_zip(stack.enter_context(zipfile.ZipFile(path)), reading)
     if not h5py.is_hdf5(path):
-        return assembly.read({"": functools.partial(_table, path)}, reading)
+        return reader.read({"": functools.partial(_table, path)}, reading)
     file, reading = stack.enter_context(hdf5.opened(path)), _for_arrays(reading)
     if d3rlpy.is_v2(file):
         return d3rlpy.read_v2(file, reading)
@@ -98,7 +100,7 @@ def _read_zip(archive: zipfile.ZipFile, reading: Reading) -> Log:
     }
     if not texts:
         raise InputError("the archive holds no .npy, CSV or JSON files. Unpack it first.")
-    return assembly.read({n: functools.partial(_text_table, t) for n, t in texts.items()}, reading)
+    return reader.read({n: functools.partial(_text_table, t) for n, t in texts.items()}, reading)
 
 
 def _table(path: Path, reading: Reading) -> Table:
@@ -114,7 +116,7 @@ def _text_table(text: Text, reading: Reading) -> Table:
         return json_lines.JsonTable(text)
     if re.search(r'\n(\[\s*)?\{\s*"[^"\n]*"\s*:', text.head[:4096]):
         raise InputError("it has text above its first line of JSON. Remove that text.")
-    return delimited.CsvTable(text, reading)
+    return csv.CsvTable(text, reading)
 
 
 def _head(path: Path) -> bytes:
@@ -123,10 +125,12 @@ def _head(path: Path) -> bytes:
 
 
 def _by_number(name: str) -> str:
+    """A sort key by which part-2 comes before part-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def _for_arrays(reading: Reading) -> Reading:
-    for name in reading.given().keys() - _ANY_FORMAT:
+    """The same options, after refusing any that only a table takes."""
+    for name in reading.given().keys() - _OPTIONS_OF_ANY_FORMAT:
         raise InputError(f"{flag(name)} is for tables, and this format names its own arrays.")
     return reading

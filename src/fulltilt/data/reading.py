@@ -1,4 +1,4 @@
-"""What a user can say about how to read a file. All of it is optional."""
+"""The options for reading a dataset."""
 
 import math
 import shlex
@@ -16,30 +16,37 @@ Endings = Literal["auto", "terminated", "truncated", "by-length"]
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
+    """The keywords of `Dataset.load`, and the flags of every command that reads a dataset."""
+
     observation_columns: Annotated[
-        Names, Setting("The observation. Any list of columns takes patterns such as 'temp_*'.")
+        Names, Setting("The observation's columns. Lists take patterns such as 'temp_*'.")
     ] = ()
     next_observation_columns: Annotated[
-        Names, Setting("What each step led to (default: the episode's next row).")
+        Names, Setting("The next observation's columns (default: the episode's next row).")
     ] = ()
-    action_columns: Annotated[Names, Setting("The action.")] = ()
-    reward_column: Annotated[str | None, Setting("The reward.")] = None
-    episode_columns: Annotated[Names, Setting("What identifies an episode.")] = ()
-    order_column: Annotated[str | None, Setting("A count of steps, or a time.")] = None
-    terminated_column: Annotated[str | None, Setting("Set where no reward can follow.")] = None
-    truncated_column: Annotated[str | None, Setting("Set where an episode was cut short.")] = None
-    done_column: Annotated[str | None, Setting("Set at an ending of either kind.")] = None
-    probability_column: Annotated[
-        str | None, Setting("The chance that the logged action had, or a list for all actions.")
+    action_columns: Annotated[Names, Setting("The action's columns.")] = ()
+    reward_column: Annotated[str | None, Setting("The reward's column.")] = None
+    episode_columns: Annotated[Names, Setting("The columns that identify an episode.")] = ()
+    order_column: Annotated[str | None, Setting("The column of step counts or times.")] = None
+    terminated_column: Annotated[
+        str | None, Setting("The termination flag: no reward can follow.")
     ] = None
-    log_probability_column: Annotated[str | None, Setting("The log of that chance.")] = None
+    truncated_column: Annotated[
+        str | None, Setting("The truncation flag: cut short, as by a time limit.")
+    ] = None
+    done_column: Annotated[str | None, Setting("The done flag: terminated or truncated.")] = None
+    probability_column: Annotated[
+        str | None,
+        Setting("The behaviour policy's probability of the logged action, or a list for all."),
+    ] = None
+    log_probability_column: Annotated[str | None, Setting("The log of that probability.")] = None
     ignore_columns: Annotated[Names, Setting("Columns to leave out.")] = ()
     action_kind: Annotated[
-        Literal["auto", "discrete", "continuous"], Setting("What the actions are.")
+        Literal["auto", "discrete", "continuous"], Setting("The kind of action space.")
     ] = "auto"
     action_count: Annotated[
         int | None,
-        Setting("Discrete actions are 0 to this less 1, whichever the log holds.", 1, 2**24),
+        Setting("The number of discrete actions, from 0, whichever the log holds.", 1, 2**24),
     ] = None
     action_bounds: Annotated[
         tuple[float, ...],
@@ -48,13 +55,13 @@ class Reading:
     endings: Annotated[
         Endings,
         Setting(
-            "What episodes' endings are (by-length: time limits where several share the greatest "
-            "length, else terminations)."
+            "Whether episodes end in terminations or truncations, overriding the done flags "
+            "(by-length: truncations where several share the greatest length, else terminations)."
         ),
     ] = "auto"
     time_limit: Annotated[
         int | None,
-        Setting("Episodes are cut after this many steps, where nothing marks it.", 1, 2**63 - 1),
+        Setting("Truncate episodes after this many steps, where no flag does.", 1, 2**63 - 1),
     ] = None
     reward_shift: Annotated[bool, Setting("Each row holds the reward of the action before.")] = (
         False
@@ -64,7 +71,7 @@ class Reading:
         Names, Setting("Values that mean no reading: -9999, or temp=-1 for one column.")
     ] = ()
     skip_bad_rows: Annotated[
-        bool, Setting("Cut the episode at a row with an unusable cell, and go on.")
+        bool, Setting("Truncate the episode at a row with an unusable cell, and go on.")
     ] = False
     layout: Annotated[
         Literal["auto", "episodes", "environments"],
@@ -76,12 +83,14 @@ class Reading:
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
+        """Builds the options from keywords, and refuses an unknown one with a suggestion."""
         known = [field.name for field in fields(Reading)]
         for name in given.keys() - known:
             raise InputError(f"{name} is not a way to read a file.{nearest(name, known)}")
         return cls(**given)
 
     def given(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
         values = {field: getattr(self, field.name) for field in fields(Reading)}
         return {field.name: value for field, value in values.items() if value != field.default}
 
@@ -97,6 +106,7 @@ class Reading:
 
 
 def flag(name: str) -> str:
+    """The command-line flag of an option."""
     return "--" + name.replace("_", "-")
 
 

@@ -1,8 +1,9 @@
-"""Reading a file again for a run that was trained on it."""
+"""Reloads the file that a run was trained on, as that run first read it."""
 
 import contextlib
 import dataclasses
 import itertools
+import os
 from typing import Any
 
 from fulltilt.core.errors import InputError
@@ -11,12 +12,15 @@ from fulltilt.data.dataset import Dataset
 
 
 def as_trained_on(
-    path: Any, reading: dict[str, Any], observations: ObservationSpec, checksum: int | None
+    path: str | os.PathLike[str],
+    reading: dict[str, Any],
+    observations: ObservationSpec,
+    checksum: int | None,
 ) -> Dataset:
-    """The file, read so that it has this checksum if any answer to the reader's guesses gives it.
+    """Loads a file with the reading options that reproduce this checksum, if any do.
 
-    An earlier release may have observed a column that is now left out, or have guessed at endings
-    that are now asked about. Its runs go on with the data that they began with.
+    An earlier release may have observed a column that is now left out, or have guessed at
+    terminations that are now asked about. Its runs go on with the data that they began with.
     """
     columns: list[dict[str, Any]] = [{}]
     endings: list[dict[str, Any]] = [{}]

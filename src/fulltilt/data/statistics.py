@@ -1,4 +1,4 @@
-"""What scalers need to know about a dataset."""
+"""The statistics of a dataset by which algorithms normalise observations and rewards."""
 
 import numpy as np
 
@@ -10,11 +10,11 @@ from fulltilt.data.dataset import Dataset
 def moments(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the standard deviation of each value of a row."""
     flat = array.reshape(len(array), -1)
-    # Sums are taken about the first row, which keeps a constant column's spread at exactly 0.
+    # Sums are taken about the first row, which keeps a constant column's variance at exactly 0.
     origin = flat[0].astype(np.float64)
     total, squares = np.zeros_like(origin), np.zeros_like(origin)
-    for piece in storage.pieces(flat.shape):
-        offsets = flat[piece] - origin
+    for chunk in storage.row_chunks(flat.shape):
+        offsets = flat[chunk] - origin
         total += offsets.sum(0)
         squares += np.einsum("rc,rc->c", offsets, offsets)
     variance = np.maximum(squares / len(flat) - (total / len(flat)) ** 2, 0)
@@ -22,7 +22,7 @@ def moments(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def statistics(data: Dataset) -> Statistics:
-    """Pixels and categories are already in [0, 1] once encoded, and are left so."""
+    """A dataset's statistics. Pixels and categories are in [0, 1] once encoded, and stay so."""
     spec = data.observation_spec
     parts = [
         moments(array) if part.kind == "real" else (np.zeros(part.size), np.ones(part.size))

@@ -1,4 +1,4 @@
-"""Arrays that may be larger than memory. Those live in a temporary file, which the system maps."""
+"""Arrays that may be larger than memory, which then live in a memory-mapped temporary file."""
 
 import math
 import mmap
@@ -13,9 +13,9 @@ from numpy.typing import DTypeLike
 from fulltilt.core.errors import InputError
 from fulltilt.system import memory
 
-_PIECE_VALUES = 1_000_000
+_CHUNK_VALUES = 1_000_000
 # Loading holds an array up to three times: as read, as observations and as next observations.
-_SHARE_OF_MEMORY = 1 / 4
+_MEMORY_FRACTION = 1 / 4
 
 
 def on_disk(array: object) -> bool:
@@ -26,10 +26,12 @@ def on_disk(array: object) -> bool:
 
 
 def fits_in_memory(size: int) -> bool:
-    return size < _PIECE_VALUES or size <= _SHARE_OF_MEMORY * memory.available_bytes()
+    """Whether an array of this many bytes may be held in memory while loading."""
+    return size < _CHUNK_VALUES or size <= _MEMORY_FRACTION * memory.available_bytes()
 
 
 def allocate(shape: Sequence[int], dtype: DTypeLike, *, disk: bool = False) -> np.ndarray:
+    """An uninitialised array, which is on disk if it is too large or `disk` is set."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not size or (not disk and fits_in_memory(size)):
         return np.empty(shape, dtype)
@@ -44,9 +46,9 @@ def allocate(shape: Sequence[int], dtype: DTypeLike, *, disk: bool = False) -> n
         return np.memmap(file, dtype, "w+", shape=tuple(shape))
 
 
-def pieces(shape: Sequence[int]) -> Iterator[slice]:
-    """Ranges of rows that are small enough to copy."""
-    rows = max(1, _PIECE_VALUES // max(1, math.prod(shape[1:])))
+def row_chunks(shape: Sequence[int]) -> Iterator[slice]:
+    """Slices that cover an array's rows, each small enough to copy."""
+    rows = max(1, _CHUNK_VALUES // max(1, math.prod(shape[1:])))
     return (slice(start, start + rows) for start in range(0, shape[0], rows))
 
 
@@ -56,35 +58,35 @@ def take(array: np.ndarray, rows: np.ndarray, dtype: DTypeLike | None = None) ->
     if taken.dtype == array.dtype and array.flags.c_contiguous:
         # In any other mode, NumPy goes through a copy of the whole result.
         return np.take(array, rows, axis=0, out=taken, mode="clip")
-    for piece in pieces(taken.shape):
-        taken[piece] = array[rows[piece]]
+    for chunk in row_chunks(taken.shape):
+        taken[chunk] = array[rows[chunk]]
     return taken
 
 
 def keep(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """These rows, which rise, moved to the front of an array that nobody else holds."""
+    """Moves these rising rows to the front of the array, in place, and returns a view of them."""
     if len(rows) < len(array):
-        for piece in pieces((len(rows), *array.shape[1:])):
-            array[: len(rows)][piece] = array.take(rows[piece], axis=0)
+        for chunk in row_chunks((len(rows), *array.shape[1:])):
+            array[: len(rows)][chunk] = array.take(rows[chunk], axis=0)
     return array[: len(rows)]
 
 
 def joined(arrays: list[Any]) -> np.ndarray:
-    """One after another. The list is emptied on the way, so that the data is not held twice."""
+    """Concatenates arrays. The list is emptied on the way, so that the data is not held twice."""
     shape = (sum(len(array) for array in arrays), *arrays[0].shape[1:])
     whole, start = allocate(shape, np.result_type(*{array.dtype for array in arrays})), 0
     arrays.reverse()
     while arrays:
         array = arrays.pop()
-        for piece in pieces(array.shape):
-            values = array[piece]
+        for chunk in row_chunks(array.shape):
+            values = array[chunk]
             whole[start : start + len(values)] = values
             start += len(values)
     return whole
 
 
-class Pile:
-    """Rows that arrive in batches. Once they are many, further batches wait on disk."""
+class SpillBuffer:
+    """Collects batches of rows, and spills them to disk once they outgrow memory."""
 
     def __init__(self) -> None:
         self._batches: list[np.ndarray] = []
@@ -101,5 +103,6 @@ class Pile:
             self._batches.append(np.concatenate(waiting, out=spilled))
             self._bytes = 0
 
-    def whole(self) -> np.ndarray:
+    def joined(self) -> np.ndarray:
+        """All the rows as one array. This empties the buffer."""
         return joined(self._batches)

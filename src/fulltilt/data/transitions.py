@@ -8,16 +8,8 @@ import numpy as np
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.data import (
-    action_specs,
-    arrays,
-    episodes,
-    infos,
-    last_rewards,
-    limits,
-    row_numbers,
-    storage,
-)
+from fulltilt.data import action_specs, arrays, episodes, infos, last_rewards, row_numbers, storage
+from fulltilt.data.io import limits
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
 
@@ -139,13 +131,13 @@ def _steps(log: Log, reading: Reading, rewards: np.ndarray) -> _Steps:
     times = episodes.times(ended)
     if log.earlier_steps is not None:
         times = times + log.earlier_steps[rows]
-    ambiguous = terminated if log.mixed_endings else ended & log.unmarked_endings
+    ambiguous = terminated if log.ambiguous_done else ended & log.no_done_flags
     if reading.time_limit:
         times %= reading.time_limit
         timed_out = times == reading.time_limit - 1
         ended, cuts = ended | timed_out, cuts & ~timed_out
-    terminated, notes = episodes.judged(
-        terminated, ended & ~cuts, times, reading.endings, log.mixed_endings
+    terminated, notes = episodes.classify_ends(
+        terminated, ended & ~cuts, times, reading.endings, log.ambiguous_done
     )
     log.notes += notes
     if cuts.any() and reading.endings in ("terminated", "by-length"):
@@ -163,7 +155,7 @@ def _check_last_rewards(log: Log, steps: _Steps) -> None:
     for truncated, guessed in ((assumed, True), (stated, False)):
         dropped = steps.rewards[truncated & ~has_result]
         log.warnings += last_rewards.check_dropped(dropped, others, guessed=guessed)
-    if log.unmarked_endings:
+    if log.no_done_flags:
         log.warnings += last_rewards.check_kept(steps.rewards[assumed & has_result], others)
 
 

@@ -118,8 +118,8 @@ class FittedQEvaluation:
                 net = train(
                     columns, np.resize(own_rows, len(data)), np.int32(len(own_rows)), member_seed
                 )
-                pieces = storage.pieces((len(data), 256 + self._task.observations.size))
-                rows = (np.arange(len(data))[piece] for piece in pieces)
+                row_chunks = storage.row_chunks((len(data), 256 + self._task.observations.size))
+                rows = (np.arange(len(data))[chunk] for chunk in row_chunks)
                 outputs = [predict(net, columns, r, self._horizon - times[r]) for r in rows]
                 results.append((member, np.concatenate(outputs, axis=1).astype(np.float32)))
             return results

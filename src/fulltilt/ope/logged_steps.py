@@ -82,7 +82,7 @@ class LoggedSteps:
         infos = self.data.next_infos if after else self.data.infos
         row_size = self.history * self.data.observation_spec.size + self._width + 256
         results = []
-        for rows in storage.pieces((len(self.data), row_size)):
+        for rows in storage.row_chunks((len(self.data), row_size)):
             window, next_window = self.columns.windows(rows)
             info = {key: values[rows] for key, values in infos.items()}
             results.append(function(next_window if after else window, info))

@@ -16,7 +16,7 @@ from fulltilt.system.files import Arrays
 
 
 def to_dataset(algo: Algorithm, task: Task, arrays: Arrays) -> Dataset:
-    """Oldest first, one environment after another."""
+    """The transitions in a checkpoint's `arrays`: oldest first, one environment after another."""
     if not arrays.get(f"{PREFIX}.filled", 0):
         raise InputError("This run has no replay. Only off-policy runs in an environment keep one.")
     spec, (filled, envs) = task.observations, arrays[f"{PREFIX}.rows.reward"].shape

@@ -26,7 +26,7 @@ def use_compile_cache() -> None:
 
 
 @once_per_process
-def cpu(threads: int, name: str) -> Any:
+def cpu(threads: int, name: str) -> jax.Device:
     """A CPU device with a thread pool of its own, on which a call runs in the caller's thread.
 
     JAX's own CPU device has one pool for the whole process, sized once, and hands every call to
@@ -35,12 +35,14 @@ def cpu(threads: int, name: str) -> Any:
     return jax_internals.new_cpu_device(threads)
 
 
-def find_device(name: str, threads: int) -> Any:
+def find_device(name: str, threads: int) -> jax.Device:
+    """The first device of a platform. For the CPU, it is one with this many threads."""
     device = find_devices(name)[0]
     return cpu(threads, "learning") if device.platform == "cpu" else device
 
 
-def find_devices(name: str) -> list[Any]:
+def find_devices(name: str) -> list[jax.Device]:
+    """The devices of a platform: "cpu", "gpu", or "auto" for JAX's default."""
     try:
         return jax.devices(None if name == "auto" else name)
     except RuntimeError as error:
@@ -54,7 +56,8 @@ def has_fast_bfloat16() -> bool:
     return "avx512_bf16" in processor.description()
 
 
-def available_bytes(device: Any) -> int:
+def available_bytes(device: jax.Device) -> int:
+    """The memory that is still free on a device."""
     stats = device.memory_stats() or {}
     if device.platform != "cpu" and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
@@ -73,7 +76,10 @@ def compile_for(
     device = next(iter(sharding.device_set))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     jitted = jax.jit(
-        function, in_shardings=sharding, out_shardings=sharding, donate_argnums=(0,) * donate
+        function,
+        in_shardings=sharding,
+        out_shardings=sharding,
+        donate_argnums=(0,) if donate else (),
     )
     options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
     shared = len(sharding.device_set) > 1
@@ -91,5 +97,5 @@ def compile_for(
 
 
 def place(tree: Any, device: Any) -> Any:
-    """Host arrays as device arrays of their own. On a CPU, `device_put` alone may share memory."""
+    """Copies host arrays to a device. On a CPU, `device_put` alone may share their memory."""
     return jax.tree.map(lambda x: jax.device_put(np.array(x), device), tree)

@@ -85,8 +85,8 @@ def making(path: Path) -> Iterator[None]:
         yield
 
 
-def trim(folder: Path, most_bytes: int) -> None:
-    """Delete the least recently used files of `folder` until the rest fit in `most_bytes`."""
+def trim(folder: Path, max_bytes: int) -> None:
+    """Delete the least recently used files of `folder` until the rest fit in `max_bytes`."""
     files = []
     with contextlib.suppress(OSError):
         for path in folder.iterdir():
@@ -97,7 +97,7 @@ def trim(folder: Path, most_bytes: int) -> None:
     total = 0
     for _, size, path in sorted(files, reverse=True):
         total += size
-        if total > most_bytes:
+        if total > max_bytes:
             with contextlib.suppress(OSError):
                 path.unlink()
 
@@ -108,9 +108,9 @@ class ProgramStore:
     JAX's own store has no checksum, never replaces a damaged entry, and must write to be read.
     """
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int) -> None:
         # JAX reads `_path` when it resets its cache.
-        self._path, self._most_bytes = folder, most_bytes
+        self._path, self._max_bytes = folder, max_bytes
         self._bytes_until_trim = 0
 
     def get(self, key: str) -> bytes | None:
@@ -119,7 +119,7 @@ class ProgramStore:
     def put(self, key: str, value: bytes) -> None:
         # Trimming looks at every file, so it is done at the first write and then seldom.
         if len(value) > self._bytes_until_trim:
-            self._bytes_until_trim = self._most_bytes // 20
-            trim(self._path, self._most_bytes - max(len(value), self._bytes_until_trim))
+            self._bytes_until_trim = self._max_bytes // 20
+            trim(self._path, self._max_bytes - max(len(value), self._bytes_until_trim))
         self._bytes_until_trim -= len(value)
         write(self._path / f"{key}-cache", value)

@@ -1,4 +1,4 @@
-"""How to install an optional part."""
+"""Install commands for optional dependencies."""
 
 import contextlib
 import importlib.metadata
@@ -7,7 +7,7 @@ import shlex
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages, so it is right however fulltilt was installed."""
+    """The pip command for an extra. It names the packages, so it suits any installation."""
     needed = []
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         for line in importlib.metadata.requires("fulltilt") or ():

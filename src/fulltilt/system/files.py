@@ -24,7 +24,7 @@ SCRATCH = ".scratch"
 
 
 class DamageError(InputError):
-    """The fault is in the file, and not in this attempt to read it."""
+    """A file is missing or corrupt, so trying again cannot help."""
 
 
 @contextlib.contextmanager
@@ -82,35 +82,37 @@ def read_json(path: Path, remedy: str = RESTORE) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
 
 
-def write_arrays(path: Path, arrays: Arrays, facts: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, arrays: Arrays, metadata: Mapping[str, Any]) -> None:
+    """Atomically writes a safetensors file with checksums, and `metadata` as JSON."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    text = json.dumps(facts)
-    metadata = {"facts": text, "crc32": _checksum(arrays, text), "layout": _layout(arrays)}
+    text = json.dumps(metadata)
+    header = {"facts": text, "crc32": _checksum(arrays, text), "layout": _layout(arrays)}
     # safetensors first writes under a random name. In this folder, what a kill left is found again.
     scratch = path.with_name(f".{path.name}{SCRATCH}")
     with replacing(path) as temporary:
         scratch.mkdir(exist_ok=True)
         try:
-            safetensors.numpy.save_file(arrays, scratch / path.name, metadata)
+            safetensors.numpy.save_file(arrays, scratch / path.name, header)
             (scratch / path.name).rename(temporary)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def read_arrays(path: Path, remedy: str = RESTORE) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays and the metadata that `write_arrays` wrote, after checking their checksums."""
     with reading(path, remedy), safetensors.safe_open(path, "numpy") as file:
-        names, metadata = file.keys(), file.metadata()
+        names, header = file.keys(), file.metadata()
         arrays = {name: file.get_tensor(name) for name in names}
-        if _checksum(arrays, metadata["facts"]) != metadata["crc32"]:
+        if _checksum(arrays, header["facts"]) != header["crc32"]:
             raise ValueError("its checksum is wrong")
         # Older files have no such sum.
-        if metadata.get("layout") not in (None, _layout(arrays)):
+        if header.get("layout") not in (None, _layout(arrays)):
             raise ValueError("the names or the shapes of its arrays have changed")
-        return arrays, json.loads(metadata["facts"])
+        return arrays, json.loads(header["facts"])
 
 
 def read_facts(path: Path) -> dict[str, Any]:
-    """Without reading the arrays."""
+    """The metadata that `write_arrays` wrote, without reading the arrays."""
     with reading(path), safetensors.safe_open(path, "numpy") as file:
         return json.loads(file.metadata()["facts"])
 
@@ -123,5 +125,6 @@ def _checksum(arrays: Arrays, text: str) -> str:
 
 
 def _layout(arrays: Arrays) -> str:
+    """A checksum of the arrays' names, dtypes and shapes."""
     described = sorted((name, array.dtype.name, array.shape) for name, array in arrays.items())
     return f"{zlib.crc32(json.dumps(described).encode()):08x}"

@@ -13,7 +13,7 @@ from fulltilt.core.context import Scope, holding
 from fulltilt.core.errors import InputError
 from fulltilt.system import processor
 
-Made = TypeVar("Made")
+Env = TypeVar("Env")
 
 # An episode's return and length, as NumPy's numbers and then as Python's.
 _EPISODE_BYTES = 100
@@ -81,7 +81,7 @@ def require_episodes(count: int, setting: str) -> None:
     require(count * _EPISODE_BYTES, available_bytes(), what, f"Lower {setting}.")
 
 
-def copies(make: Callable[[], Made], count: int) -> list[Made]:
+def copies(make: Callable[[], Env], count: int) -> list[Env]:
     """Make `count` environments, and refuse as soon as the first ones show that all cannot fit."""
     # The first two may load what all of them share, or may have been made already.
     made, process = [make() for _ in range(min(count, 2))], psutil.Process()

@@ -1,4 +1,4 @@
-"""Spreading a batch over the devices that an update is being compiled for."""
+"""Shards a batch over the devices that an update is being compiled for."""
 
 import contextvars
 from typing import Any
@@ -14,20 +14,24 @@ _mesh = contextvars.ContextVar[Mesh | None]("mesh", default=None)
 
 
 def over(mesh: Mesh | None) -> Scope:
+    """A context in which `shard` uses this mesh, or does nothing if it is None."""
     return holding(_mesh, mesh)
 
 
 def shard(batch: Any, axis: int = 0) -> Any:
-    """The same values. Each device works on its share of them, and the compiler sums gradients."""
+    """Splits a batch's axis over the devices. Values are unchanged, and XLA sums the gradients."""
     if (mesh := _mesh.get()) is None:
         return batch
-    shares = NamedSharding(mesh, PartitionSpec(*[None] * axis, AXIS))
+    sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, AXIS))
     return jax.tree.map(
-        lambda x: jax.lax.with_sharding_constraint(x, shares) if x.shape[axis] >= mesh.size else x,
+        lambda x: (
+            jax.lax.with_sharding_constraint(x, sharding) if x.shape[axis] >= mesh.size else x
+        ),
         batch,
     )
 
 
 def device_count() -> int:
+    """The number of devices that `shard` splits over."""
     mesh = _mesh.get()
     return mesh.size if mesh else 1

@@ -15,11 +15,13 @@ def _name(prefix: str, path: Any) -> str:
 
 
 def to_arrays(tree: Any, prefix: str = "") -> Arrays:
-    """On a CPU the arrays are views, to be let go before the tree is next donated."""
+    """A pytree's leaves by name. On a CPU they are views: drop them before donating the tree."""
     return {_name(prefix, path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def from_arrays(shapes: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+    """The inverse of `to_arrays`, for a tree with the structure and the leaves of `shapes`."""
+
     def find(path: Any, shape: Any) -> np.ndarray:
         array = arrays.get(_name(prefix, path))
         if array is None or (array.shape, array.dtype) != (shape.shape, shape.dtype):

@@ -50,7 +50,7 @@ def watching() -> Iterator[None]:
 
 
 def _watch(receiver: socket.socket, earlier: int) -> None:
-    """`earlier` is the wakeup descriptor that was replaced, such as asyncio's, or -1."""
+    """Counts signals. `earlier` is the wakeup descriptor replaced, such as asyncio's, or -1."""
     requests, latest, due = 0, -_ECHO_SECONDS, None
     while True:
         receiver.settimeout(None if due is None else max(0.001, due - time.monotonic()))
@@ -78,12 +78,12 @@ def _answer(requests: int) -> None:
         # Ending a notebook or a prompt would lose all else that the user has in it.
         _say("Compiled code cannot be interrupted. The run stops as soon as this call returns.")
     else:
-        _say(STOPPED + _SHOW_CURSOR * os.isatty(2))
+        _say(STOPPED + _SHOW_CURSOR if os.isatty(2) else STOPPED)
         os._exit(130)
 
 
 def _say(text: str) -> None:
-    """Past Python's buffers, whose locks the main thread may hold."""
+    """Writes to stderr past Python's buffers, whose locks the main thread may hold."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode())
 

@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
         "Episodes": f"{found.episodes:,} ({found.terminated:,} terminated, "
         f"{found.truncated:,} truncated)",
         "Observation": found.observation,
-        "Action": found.action + "; with probabilities" * found.has_probabilities,
+        "Action": found.action + ("; with probabilities" if found.has_probabilities else ""),
         "Return": f"mean {figure(found.mean_return, digits=6)}; {returns}",
         "Length": ", ".join(f"{name} {x:,.10g}" for name, x in found.lengths.items()),
     }

@@ -1,1 +1,1 @@
-"""One reader for each format that stores whole arrays."""
+"""Writing datasets to files."""

@@ -1,4 +1,4 @@
-"""Writing a dataset that Minari loads: HDF5, with pictures stored without loss."""
+"""Writes a dataset that Minari loads: HDF5, with images compressed losslessly."""
 
 import contextlib
 import json
@@ -11,14 +11,16 @@ import h5py
 import numpy as np
 from gymnasium import spaces
 
-from fulltilt.data.formats import minari_spaces
-from fulltilt.data.formats.minari import HDF5_NAME, LOG_PROBABILITY
+from fulltilt.data.io.formats import minari_spaces
+from fulltilt.data.io.formats.minari import HDF5_NAME, LOG_PROBABILITY
 
 # The first release that knows `jpeg_encoding`. Minari refuses a version that it has not heard of.
 _MINARI_VERSION = "0.5.3"
 
 
 class Writer:
+    """Writes a Minari folder, episode by episode. Call `finish`, and then `close`."""
+
     def __init__(
         self, folder: Path, observation_space: spaces.Space, action_space: spaces.Space
     ) -> None:
@@ -56,9 +58,12 @@ class Writer:
         self.episodes, self.steps = self.episodes + 1, self.steps + steps
 
     def finish(self, name: str, algorithm: str, env_spec: Any) -> None:
+        """Writes the metadata, without which Minari does not load the folder."""
         self._file.flush()
         name = re.sub(r"[^\w-]", "_", name)
-        seen, taken = (json.dumps(minari_spaces.described(space)) for space in self._spaces)
+        observation_json, action_json = (
+            json.dumps(minari_spaces.described(space)) for space in self._spaces
+        )
         metadata = {
             "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
             "minari_version": _MINARI_VERSION,
@@ -67,8 +72,8 @@ class Writer:
             "total_episodes": self.episodes,
             "total_steps": self.steps,
             "dataset_size": round((self._folder / HDF5_NAME).stat().st_size / 1e6, 1),
-            "observation_space": seen,
-            "action_space": taken,
+            "observation_space": observation_json,
+            "action_space": action_json,
             "algorithm_name": algorithm,
         }
         # An environment that was built from code has no description in JSON.
@@ -88,6 +93,6 @@ def _store(group: h5py.Group, name: str, values: Any, space: spaces.Space) -> No
         for index, inner in enumerate(space):
             _store(group.require_group(name), f"_index_{index}", values[index], inner)
     else:
-        is_picture = space.dtype == np.uint8 and values.ndim > 2
-        compression = "gzip" if is_picture else None
+        is_image = space.dtype == np.uint8 and values.ndim > 2
+        compression = "gzip" if is_image else None
         group.create_dataset(name, data=values.astype(space.dtype), compression=compression)

@@ -1,4 +1,4 @@
-"""Values from JSON as columns."""
+"""Turns JSON objects into Arrow columns."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,10 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from fulltilt.data import limits
+from fulltilt.data.io import limits
 
 
 def leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """An object's values, with nested ones named like `parent.key`."""
     for name, value in record.items():
         if isinstance(value, dict):
             yield from leaves(value, f"{prefix}{name}.")
@@ -18,7 +19,7 @@ def leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def columns(objects: Iterable[dict[str, Any]], names: Sequence[str]) -> dict[str, pa.Array]:
-    """With no names, every column."""
+    """These columns of the objects, or every column if none is named."""
     rows = [dict(leaves(record)) for record in objects]
     names = names or list(dict.fromkeys(name for row in rows for name in row))
     limits.require(len(names), limits.COLUMNS, "columns", "Put vectors in lists.")
@@ -26,7 +27,7 @@ def columns(objects: Iterable[dict[str, Any]], names: Sequence[str]) -> dict[str
 
 
 def column(values: list[Any]) -> pa.Array:
-    """Values of mixed types become text, which is then read cell by cell."""
+    """Values as an Arrow array. Mixed types become text, which is later parsed cell by cell."""
     try:
         return pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):

@@ -1,4 +1,4 @@
-"""Reading a column of steps, times or dates as numbers that can be compared."""
+"""Parses a column of steps, times or dates into numbers that can be compared."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulltilt.core.errors import InputError
-from fulltilt.data.tables import cells
+from fulltilt.data.io.tables import cells
 
 DAY = 86_400
 _DATES = (
@@ -24,23 +24,27 @@ _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _NO_DATE = -25_567
 
 
-class Clock(NamedTuple):
+class TimeColumn(NamedTuple):
+    """A column that can order rows."""
+
     name: str
     # Times and dates are in seconds.
     values: np.ndarray
-    # A count of steps rises by 1. Numbers and times of day can start again, and dates cannot.
+    # Whether it counts steps, and so rises by 1.
     counts: bool
+    # Whether it can start again, as numbers and times of day can and dates cannot.
     restarts: bool
     of_day: bool = False
 
 
-def clock(name: str, column: pa.Array, counter: bool, place: Callable[[int], str]) -> Clock:
+def parse(name: str, column: pa.Array, counter: bool, place: Callable[[int], str]) -> TimeColumn:
+    """A column's values in seconds or steps. `counter` says that its name is a step count's."""
     if cells.is_text(column):
         column = _times(name, pc.utf8_trim_whitespace(column.cast(pa.string())), place)
     kind = column.type
     if not pa.types.is_temporal(kind):
         values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        return Clock(name, values, counter and not (np.nan_to_num(values) % 1).any(), True)
+        return TimeColumn(name, values, counter and not (np.nan_to_num(values) % 1).any(), True)
     ticks = column.view(pa.int32() if kind.bit_width == 32 else pa.int64())
     values = ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     # Only dates have no unit: date32 counts days, and date64 milliseconds.
@@ -48,15 +52,16 @@ def clock(name: str, column: pa.Array, counter: bool, place: Callable[[int], str
         values * DAY if kind == pa.date32() else values / _PER_SECOND[getattr(kind, "unit", "ms")]
     )
     of_day = pa.types.is_time(kind) or bool((values // DAY == _NO_DATE).any())
-    return Clock(name, values % DAY if of_day else values, False, of_day, of_day)
+    return TimeColumn(name, values % DAY if of_day else values, False, of_day, of_day)
 
 
-def on_date(time: Clock, date: Clock) -> Clock:
-    """One clock from a column of times of day and a column of dates."""
-    return Clock(f"{date.name} and {time.name}", date.values + time.values, False, False)
+def on_date(time: TimeColumn, date: TimeColumn) -> TimeColumn:
+    """One time from a column of times of day and a column of dates."""
+    return TimeColumn(f"{date.name} and {time.name}", date.values + time.values, False, False)
 
 
 def _times(name: str, text: pa.Array, place: Callable[[int], str]) -> pa.Array:
+    """Text as timestamps or numbers, in the one format that fits every cell."""
     text = pc.if_else(pc.equal(text, ""), None, text)
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.timestamp("ns"), pa.float64()):
         try:

@@ -7,8 +7,8 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import action_specs, arrays
-from fulltilt.data.formats import hdf5
-from fulltilt.data.formats.stacking import Episode, stacked
+from fulltilt.data.io.formats import hdf5
+from fulltilt.data.io.formats.stacking import StoredEpisode, stacked
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
 
@@ -22,6 +22,7 @@ def is_v2(file: h5py.File) -> bool:
 
 
 def read_v1(file: h5py.File, reading: Reading) -> Log:
+    """Reads the flat arrays of d3rlpy 1.x."""
     rewards = arrays.column("rewards", hdf5.array(file, "rewards"))
     rows = len(rewards)
     actions = arrays.numeric("actions", hdf5.array(file, "actions"), rows)
@@ -49,13 +50,14 @@ def read_v1(file: h5py.File, reading: Reading) -> Log:
 
 
 def read_v2(file: h5py.File, reading: Reading) -> Log:
+    """Reads the arrays of d3rlpy 2.x, which has a set for each episode."""
     if not hdf5.has(file, "num_episodes"):
         raise InputError(
             "it has the layout of d3rlpy 2.0.0 to 2.0.3, which later releases dropped. Load it "
             "with one of those, and save the arrays as .npz."
         )
 
-    def episode(i: int) -> Episode:
+    def episode(i: int) -> StoredEpisode:
         def stored(name: str) -> h5py.Dataset:
             return hdf5.numbers(hdf5.item(file, name))
 
@@ -63,7 +65,7 @@ def read_v2(file: h5py.File, reading: Reading) -> Log:
         parts = tuple(map(stored, itertools.takewhile(lambda name: hdf5.has(file, name), names)))
         actions, rewards = (hdf5.array(file, f"{name}_{i}") for name in ("actions", "rewards"))
         terminated = bool(hdf5.array(file, f"terminated_{i}").any())
-        return Episode(parts or (stored(f"observations_{i}"),), actions, rewards, terminated)
+        return StoredEpisode(parts or (stored(f"observations_{i}"),), actions, rewards, terminated)
 
     count = int(arrays.numeric("num_episodes", hdf5.array(file, "num_episodes").ravel()).max())
     log = stacked("d3rlpy v2", map(episode, range(count)))

@@ -10,15 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import limits
-from fulltilt.data.tables import records, rllib
-from fulltilt.data.tables.table import SAMPLE_ROWS, Batch
-from fulltilt.data.tables.text import Text
+from fulltilt.data.io import limits
+from fulltilt.data.io.tables import records, rllib
+from fulltilt.data.io.tables.table import SAMPLE_ROWS, RowBatch
+from fulltilt.data.io.tables.text import Text
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class JsonTable:
+    """The `Table` of a JSON file."""
+
     format = "JSON"
     decimal: str | None = None
 
@@ -28,16 +30,17 @@ class JsonTable:
         self.sample: dict[str, pa.Array] = dict(first.columns) if first else {}
         self.names = list(self.sample)
 
-    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Batch]:
-        """With no names, every column."""
+    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[RowBatch]:
+        """Batches of these columns, or of every column if none is named."""
         for batched, group in itertools.groupby(self._records(), lambda x: rllib.is_batch(x[1])):
             if batched:
                 yield from (rllib.batch(record, place, names) for place, record in group)
             while rows := list(itertools.islice(group, SAMPLE_ROWS)):
                 places, objects = zip(*rows, strict=True)
-                yield Batch(records.columns(objects, names), places.__getitem__)
+                yield RowBatch(records.columns(objects, names), places.__getitem__)
 
     def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each object, with its place in the file in words."""
         chunks = map(str.encode, self._text.chunks(limits.JSON_LINE_BYTES))
         if re.match(r"\s*(\[|\{\s*[\r\n])", self._text.head):
             whole = bytearray()
@@ -58,6 +61,7 @@ class JsonTable:
 
 
 def _parsed(data: bytes, first_line: int) -> Any:
+    """Parses JSON, after checking that it is not nested too deeply."""
     if data.count(b"[") + data.count(b"{") > limits.NESTING:
         brackets = re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", data).translate(None, _NOT_BRACKETS)
         opens = np.isin(np.frombuffer(brackets, np.uint8), list(b"[{"))

@@ -7,7 +7,7 @@ from typing import Any
 import chardet
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import limits
+from fulltilt.data.io import limits
 
 _HEAD_BYTES, _CHUNK_CHARACTERS = 2_000_000, 8_000_000
 # A table has too few words to tell other code pages from the one of Western spreadsheets.

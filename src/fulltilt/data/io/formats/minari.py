@@ -16,21 +16,22 @@ from PIL import Image
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import MALFORMED, InputError
 from fulltilt.core.spaces import ObservationSpec, Part
-from fulltilt.data import limits, storage
-from fulltilt.data.formats import hdf5, minari_spaces
-from fulltilt.data.formats.stacking import Episode, stacked
+from fulltilt.data import storage
+from fulltilt.data.io import limits
+from fulltilt.data.io.formats import hdf5, minari_spaces
+from fulltilt.data.io.formats.stacking import StoredEpisode, stacked
+from fulltilt.data.io.tables import parquet
 from fulltilt.data.log import Log
 from fulltilt.data.reading import Reading
-from fulltilt.data.tables import parquet
 from fulltilt.system.extras import install_command
 
 HDF5_NAME = "main_data.hdf5"
-# The key in `infos` under which `collect` records the chance of each action.
+# The key in `infos` under which `collect` records the log probability of each action.
 LOG_PROBABILITY = "action_log_prob"
 
 
 def data_folder(path: Path) -> Path | None:
-    """From a dataset's folder, or from the `data` inside it."""
+    """The folder with Minari's files, given that or its parent. None if there is none."""
     for folder in (path / "data", path):
         per_episode = (folder / "metadata.json").is_file() and (folder / "0").is_dir()
         if per_episode or (folder / HDF5_NAME).is_file():
@@ -80,26 +81,27 @@ def read_hdf5(file: h5py.File, reading: Reading) -> Log:
     if spec is None:
         spec = ObservationSpec(tuple(_stored_parts(hdf5.item(file, "episode_0/observations"), ())))
 
-    def episode(name: str) -> Episode:
+    def episode(name: str) -> StoredEpisode:
         group, parts = hdf5.item(file, name), []
         for part in spec.parts:
             keys = (key if isinstance(key, str) else f"_index_{key}" for key in part.path)
             found = hdf5.item(group, "/".join(["observations", *keys]))
             encoded = part.kind == "pixels" and getattr(found, "ndim", 9) <= len(part.shape)
             parts.append(_decoded(found, part) if encoded else hdf5.numbers(found))
-        rewards, chances = hdf5.array(group, "rewards"), None
+        rewards, log_probabilities = hdf5.array(group, "rewards"), None
         if hdf5.has(group, f"infos/{LOG_PROBABILITY}"):
-            chances = hdf5.array(group, f"infos/{LOG_PROBABILITY}")
+            log_probabilities = hdf5.array(group, f"infos/{LOG_PROBABILITY}")
         terminated = bool(hdf5.array(group, "terminations").reshape(-1)[-1:].any())
         infos = hdf5.info_arrays(group)
         infos.pop(LOG_PROBABILITY, None)
         taken = hdf5.array(group, "actions")
-        return Episode(tuple(parts), taken, rewards, terminated, chances, infos)
+        return StoredEpisode(tuple(parts), taken, rewards, terminated, log_probabilities, infos)
 
     return _finished(stacked("Minari", map(episode, names)), spec, actions, reading)
 
 
 def _finished(log: Log, spec: ObservationSpec, actions: ActionSpec | None, reading: Reading) -> Log:
+    """Adds the declared spaces to a log, unless the user's options override the actions'."""
     log.observations, log.observation_spec = spec.join(log.observations), spec
     if actions is None or reading.given().keys() & {"action_kind", "action_count", "action_bounds"}:
         return log
@@ -116,6 +118,7 @@ def _finished(log: Log, spec: ObservationSpec, actions: ActionSpec | None, readi
 
 
 def _stored_parts(found: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
+    """The observation's parts as the file's arrays show them, where no space is declared."""
     limits.require_shallow(len(path))
     if not isinstance(found, h5py.Group):
         kind: Any = "pixels" if hdf5.numbers(found).dtype == np.uint8 else "real"
@@ -127,6 +130,7 @@ def _stored_parts(found: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
 
 
 def _decoded(frames: Any, part: Part) -> np.ndarray:
+    """Decodes JPEG frames."""
     images = storage.allocate((len(frames), *part.shape), np.uint8)
     for row, frame in enumerate(frames):
         try:
@@ -142,8 +146,8 @@ def _decoded(frames: Any, part: Part) -> np.ndarray:
     return images
 
 
-def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> Episode:
-    """Every column has a row for the final observation, which is padding in all the others."""
+def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> StoredEpisode:
+    """Reads one episode. Its last row has the final observation, and padding elsewhere."""
 
     def values(column: Any, shape: tuple[int, ...]) -> np.ndarray:
         rows = len(column)
@@ -167,9 +171,9 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
             )
         taken = values(columns["actions"], actions.shape)[:-1]
         rewards, ends = (values(columns[name], ())[:-1] for name in ("rewards", "terminations"))
-        infos, chances = columns.get("infos"), None
+        infos, log_probabilities = columns.get("infos"), None
         if infos is not None and LOG_PROBABILITY in (field.name for field in infos.type):
-            chances = values(infos.field(LOG_PROBABILITY), (-1,)).astype(np.float64)
+            log_probabilities = values(infos.field(LOG_PROBABILITY), (-1,)).astype(np.float64)
         arrays = {} if infos is None else _arrow_infos(infos)
     except InputError:
         raise
@@ -177,7 +181,9 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
         raise InputError(
             f"episode {folder.name} is damaged ({error}). Save or download it again."
         ) from error
-    return Episode(tuple(parts), taken, rewards, bool(ends[-1:].any()), chances, arrays)
+    return StoredEpisode(
+        tuple(parts), taken, rewards, bool(ends[-1:].any()), log_probabilities, arrays
+    )
 
 
 def _arrow_infos(column: pa.Array, prefix: str = "") -> dict[str, np.ndarray | None]:

@@ -1,4 +1,4 @@
-"""Formats that store each episode by itself, as one log."""
+"""Joins the episodes of formats that store each by itself."""
 
 import contextlib
 from collections import Counter
@@ -9,11 +9,13 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import infos, storage
-from fulltilt.data.formats import hdf5
+from fulltilt.data.io.formats import hdf5
 from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 
 
-class Episode(NamedTuple):
+class StoredEpisode(NamedTuple):
+    """One episode's arrays. Those of an HDF5 file may not have been read yet."""
+
     # The parts of the observations, each with a row for every step, and perhaps a final one.
     observations: tuple[Any, ...]
     actions: np.ndarray
@@ -35,7 +37,7 @@ class _InfoStack:
         self._is_first = True
         self.keys_met: set[str] = set()
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: StoredEpisode) -> None:
         self.keys_met.update(episode.infos)
         self._observation_bytes += sum(part.nbytes for part in episode.observations)
         if self._is_first:
@@ -59,9 +61,27 @@ class _InfoStack:
         return {key: storage.joined(arrays) for key, arrays in self._arrays.items()}
 
 
-def stacked(name: str, episodes: Iterable[Episode]) -> Log:
-    """Its observations are a tuple of the parts."""
-    parts: list[storage.Pile] = []
+def _step_columns(episode: StoredEpisode) -> list[np.ndarray]:
+    """The actions, rewards, terminations, ends, finals and log probabilities of each row."""
+    steps, row = episode.rewards.size, np.arange(len(episode.observations[0]))
+    # A final row repeats the last step's values, as fillers.
+    step, logged = np.minimum(row, steps - 1), episode.log_probabilities
+    log_probabilities = np.full(len(row), np.nan)
+    if logged is not None and logged.size == steps + 1:
+        log_probabilities = logged.ravel()[1:][step]
+    return [
+        episode.actions[step],
+        episode.rewards.reshape(-1)[step],
+        (row == steps - 1) & episode.terminated,
+        row >= steps - 1,
+        row == steps,
+        log_probabilities,
+    ]
+
+
+def stacked(name: str, episodes: Iterable[StoredEpisode]) -> Log:
+    """One log of the format `name`, whose observations are a tuple of their parts."""
+    parts: list[storage.SpillBuffer] = []
     columns: list[list[Any]] = []
     layout, has_probabilities, info_stack = None, False, _InfoStack()
     for number, episode in enumerate(episodes):
@@ -76,45 +96,31 @@ def stacked(name: str, episodes: Iterable[Episode]) -> Log:
             continue
         if (layout := layout or [x.shape[1:] for x in arrays]) != [x.shape[1:] for x in arrays]:
             raise InputError(f"episode {number} has other shapes than the first. Remove it.")
-        parts = parts or [storage.Pile() for _ in episode.observations]
-        for pile, part in zip(parts, episode.observations, strict=True):
-            pile.add(part if isinstance(part, np.ndarray) else storage.joined([part]))
+        parts = parts or [storage.SpillBuffer() for _ in episode.observations]
+        for buffer, part in zip(parts, episode.observations, strict=True):
+            buffer.add(part if isinstance(part, np.ndarray) else storage.joined([part]))
         info_stack.add(episode)
-        place = np.arange(len(episode.observations[0]))
-        # A final row repeats the last step's values, as fillers.
-        filled, chances = np.minimum(place, steps - 1), episode.log_probabilities
-        if chances is not None:
-            has_probabilities = True
-            chances = chances.ravel()[1:] if chances.size == steps + 1 else None
-        columns.append(
-            [
-                episode.actions[filled],
-                episode.rewards.reshape(-1)[filled],
-                (place == steps - 1) & episode.terminated,
-                place >= steps - 1,
-                place == steps,
-                np.full(len(place), np.nan) if chances is None else chances[filled],
-            ]
-        )
+        has_probabilities |= episode.log_probabilities is not None
+        columns.append(_step_columns(episode))
     if not columns:
         raise InputError("it holds no steps. Record it again.")
-    actions, rewards, terminated, ended, finals, chances = map(
+    actions, rewards, terminated, ended, finals, log_probabilities = map(
         np.concatenate, zip(*columns, strict=True)
     )
-    usable = np.isfinite(chances).all()
+    usable = np.isfinite(log_probabilities).all()
     notes = [UNUSABLE_PROBABILITIES] if has_probabilities and not usable else []
     kept_infos = info_stack.joined()
     if left_out := info_stack.keys_met - kept_infos.keys():
         notes.append(infos.left_out_note(left_out))
     return Log(
         format=name,
-        observations=tuple(pile.whole() for pile in parts),
+        observations=tuple(buffer.joined() for buffer in parts),
         actions=actions,
         rewards=rewards,
         terminations=terminated,
         truncations=ended,
         finals=finals,
-        log_probabilities=chances if usable else None,
+        log_probabilities=log_probabilities if usable else None,
         infos=kept_infos,
         notes=notes,
     )

@@ -12,11 +12,11 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import episodes, last_rewards, storage
+from fulltilt.data.io.tables.column_reader import ColumnReader
 from fulltilt.data.reading import Reading
-from fulltilt.data.tables.gathering import Gathered
 
 
-class Rows(NamedTuple):
+class OrderedRows(NamedTuple):
     """What is known about the rows once they are in order. The masks follow that order."""
 
     order: np.ndarray
@@ -26,24 +26,27 @@ class Rows(NamedTuple):
     finals: np.ndarray
 
 
-class Share(NamedTuple):
+class LostCount(NamedTuple):
+    """How many of some things skipping would lose, out of their total."""
+
     lost: int
     total: int
 
     @classmethod
-    def of(cls, lost: np.ndarray, among: np.ndarray) -> "Share":
+    def of(cls, lost: np.ndarray, among: np.ndarray) -> "LostCount":
         return cls(int(np.count_nonzero(lost & among)), int(np.count_nonzero(among)))
 
     def over(self, fraction: float, at_least: int = 1) -> bool:
+        """Whether more than this fraction is lost, and at least so many."""
         return self.lost >= at_least and self.lost > fraction * self.total
 
 
-class Loss(NamedTuple):
+class SkipLoss(NamedTuple):
     """What skipping would lose. An outcome is a termination, or a rare or final reward."""
 
-    steps: Share
-    episodes: Share
-    outcomes: Share
+    steps: LostCount
+    episodes: LostCount
+    outcomes: LostCount
 
     @property
     def is_small(self) -> bool:
@@ -55,27 +58,30 @@ class Loss(NamedTuple):
 
     def __str__(self) -> str:
         nouns = ("steps", "episodes entirely", "terminations and outcomes")
-        shares = [(x, noun) for x, noun in zip(self, nouns, strict=True) if x.lost]
-        return ", and ".join(f"{x.lost:,} of {x.total:,} {noun}" for x, noun in shares) or "nothing"
+        counts = [(x, noun) for x, noun in zip(self, nouns, strict=True) if x.lost]
+        return ", and ".join(f"{x.lost:,} of {x.total:,} {noun}" for x, noun in counts) or "nothing"
 
 
 def to_skip(
     values: dict[str, np.ndarray],
-    rows: Rows,
-    gathered: Gathered,
+    rows: OrderedRows,
+    reader: ColumnReader,
     reading: Reading,
     warnings: list[str],
 ) -> np.ndarray:
-    """Which rows, in order, to skip. It raises unless that was asked for and is not ruinous."""
+    """The mask of the ordered rows to skip.
+
+    It raises an InputError with a remedy, unless skipping was asked for and loses little enough.
+    """
     finals = np.zeros(len(rows.order), bool)
     finals[rows.order] = rows.finals
-    bad, counts = _unusable(values, finals, gathered)
+    bad, counts = _unusable(values, finals, reader)
     bad = bad[rows.order]
-    if not bad.any() and (reading.skip_bad_rows or not gathered.faults):
+    if not bad.any() and (reading.skip_bad_rows or not reader.faults):
         return bad
     # A final observation would otherwise be joined to the step before the skipped one.
     bad |= rows.finals & np.roll(bad, 1)
-    name = counts.most_common(1)[0][0] if counts else next(iter(gathered.faults))
+    name = counts.most_common(1)[0][0] if counts else next(iter(reader.faults))
     loss = _loss(bad, rows, values, reading)
     if reading.skip_bad_rows and not loss.is_ruinous:
         if not loss.is_small:
@@ -85,19 +91,19 @@ def to_skip(
             )
         return bad
 
-    role = next(role for role, names in gathered.groups.items() if name in names)
-    empty = _empty(values[role], gathered, role, name) & (~finals | (role == "observation"))
+    role = next(role for role, names in reader.groups.items() if name in names)
+    empty = _empty(values[role], reader, role, name) & (~finals | (role == "observation"))
     blank = (
         "is empty, NaN or a value that means no reading" if reading.missing else "is empty or NaN"
     )
-    problem = gathered.faults.get(name) or (
-        f"{gathered.place(int(empty.argmax()))}, column {name!r} {blank}"
+    problem = reader.faults.get(name) or (
+        f"{reader.place(int(empty.argmax()))}, column {name!r} {blank}"
     )
     if (count := np.count_nonzero(empty)) > 1:
         problem += f", one of {count:,} unusable cells there"
-    remedy = _remedy(role, name, empty[rows.order], values, rows, gathered, reading)
+    remedy = _remedy(role, name, empty[rows.order], values, rows, reader, reading)
     # An action that cannot be read may be a rare choice, and skipping would remove all of it.
-    if loss.is_small and not (role == "action" and name in gathered.faults):
+    if loss.is_small and not (role == "action" and name in reader.faults):
         remedy += f" Or cut episodes at such rows with --skip-bad-rows, which loses {loss}."
     elif not loss.is_small:
         remedy += f" Skipping such rows would lose {loss}."
@@ -106,27 +112,32 @@ def to_skip(
 
 
 def _unusable(
-    values: dict[str, np.ndarray], finals: np.ndarray, gathered: Gathered
+    values: dict[str, np.ndarray], finals: np.ndarray, reader: ColumnReader
 ) -> tuple[np.ndarray, Counter[str]]:
     """The rows that have an unusable cell, in the file's order, and a count for each column."""
     bad, counts = np.zeros(len(finals), bool), Counter[str]()
     for role, array in values.items():
-        for piece in () if "probability" in role else storage.pieces(array.shape):
-            if not (empty := np.isnan(array[piece])).any():
+        if "probability" in role:
+            continue
+        for chunk in storage.row_chunks(array.shape):
+            if not (empty := np.isnan(array[chunk])).any():
                 continue
-            empty &= ~finals[piece, None] | (role == "observation")
-            bad[piece] |= empty.any(1)
-            for name, count in zip(gathered.columns_of(role), empty.sum(0), strict=True):
+            empty &= ~finals[chunk, None] | (role == "observation")
+            bad[chunk] |= empty.any(1)
+            for name, count in zip(reader.columns_of(role), empty.sum(0), strict=True):
                 counts[name] += int(count)
-    return bad, +counts
+    return bad, Counter({name: count for name, count in counts.items() if count})
 
 
-def _empty(array: np.ndarray, gathered: Gathered, role: str, name: str) -> np.ndarray:
-    first = gathered.columns_of(role).index(name)
-    return np.isnan(array[:, first : first + gathered.widths.get(name, 1)]).any(1)
+def _empty(array: np.ndarray, reader: ColumnReader, role: str, name: str) -> np.ndarray:
+    """The mask of the rows in which this column has an unusable cell."""
+    first = reader.columns_of(role).index(name)
+    return np.isnan(array[:, first : first + reader.widths.get(name, 1)]).any(1)
 
 
-def _loss(bad: np.ndarray, rows: Rows, values: dict[str, np.ndarray], reading: Reading) -> Loss:
+def _loss(
+    bad: np.ndarray, rows: OrderedRows, values: dict[str, np.ndarray], reading: Reading
+) -> SkipLoss:
     lost = bad.copy()
     if "next_observation" not in values:
         # The step before a skipped row no longer has a known result.
@@ -141,7 +152,11 @@ def _loss(bad: np.ndarray, rows: Rows, values: dict[str, np.ndarray], reading: R
         outcomes |= rows.ends
     if np.mean(rewards != 0) < 0.1:
         outcomes |= rewards != 0
-    return Loss(Share.of(lost, ~rows.finals), Share.of(emptied, sizes > 1), Share.of(bad, outcomes))
+    return SkipLoss(
+        LostCount.of(lost, ~rows.finals),
+        LostCount.of(emptied, sizes > 1),
+        LostCount.of(bad, outcomes),
+    )
 
 
 def _remedy(
@@ -149,23 +164,23 @@ def _remedy(
     name: str,
     empty: np.ndarray,
     values: dict[str, np.ndarray],
-    rows: Rows,
-    gathered: Gathered,
+    rows: OrderedRows,
+    reader: ColumnReader,
     reading: Reading,
 ) -> str:
     """What to do about a column, other than skipping rows."""
-    is_blank, starts = name not in gathered.faults, np.roll(rows.ends, 1)
+    is_blank, starts = name not in reader.faults, np.roll(rows.ends, 1)
     only_last = not (empty & ~rows.ends).any()
     shift = "If each row holds the reward of the action before, use --reward-shift."
-    if "probability" in role or (role == "observation" and len(gathered.groups[role]) > 1):
-        following = gathered.groups.get("next_observation", []) if role == "observation" else []
+    if "probability" in role or (role == "observation" and len(reader.groups[role]) > 1):
+        following = reader.groups.get("next_observation", []) if role == "observation" else []
         # An observed column and its next value are left out together.
-        pair = [x for x, y in zip(following, gathered.groups[role], strict=False) if y == name]
+        pair = [x for x, y in zip(following, reader.groups[role], strict=False) if y == name]
         return f"Correct it, or leave the column out with {reading.ignoring(name, *pair)}."
     if role == "next_observation" and is_blank and only_last and np.count_nonzero(rows.ends) > 1:
         return (
             "Correct it, or take each next observation from the following row with "
-            f"{reading.ignoring(*gathered.groups[role])}."
+            f"{reading.ignoring(*reader.groups[role])}."
         )
     if role == "reward" and is_blank:
         is_closed = np.isnan(values["action"][rows.order[rows.ends]]).all()

@@ -1,4 +1,4 @@
-"""From cells, as text or as Arrow stores them, to numbers. An empty cell becomes NaN."""
+"""Parses cells, as text or as Arrow stores them, into numbers. An empty cell becomes NaN."""
 
 import re
 from collections import Counter
@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulltilt.core.errors import InputError
+from fulltilt.data.column_mapping import Content
+from fulltilt.data.io.tables import rllib
 from fulltilt.data.reading import Reading
-from fulltilt.data.roles import Content
-from fulltilt.data.tables import rllib
 
-NOTHING = ("", "nan", "na", "n/a", "#n/a", "null", "<na>")
+MISSING_TEXTS = ("", "nan", "na", "n/a", "#n/a", "null", "<na>")
 _TRUE = "true|yes|y|t|on|wahr|vrai|verdadero"
 _FALSE = "false|no|n|f|off|falsch|faux|falso"
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
@@ -29,7 +29,10 @@ def is_text(column: pa.Array) -> bool:
 
 
 def content(sample: pa.Array, truths: str = f"{_TRUE}|{_FALSE}") -> Content:
-    """What most cells hold. It is lenient, so that a bad cell is refused and not passed over."""
+    """The kind of value that most cells hold. A few bad cells do not change the answer.
+
+    `truths` is the pattern of the words that count as numbers, being true or false.
+    """
     kind = sample.type
     if sample.null_count == len(sample):
         return "empty"
@@ -44,7 +47,7 @@ def content(sample: pa.Array, truths: str = f"{_TRUE}|{_FALSE}") -> Content:
         )
         return "number" if any(test(kind) for test in numeric) else "text"
     trimmed = pc.utf8_trim_whitespace(sample.cast(pa.string()).drop_null())
-    texts = trimmed.filter(pc.invert(pc.is_in(pc.utf8_lower(trimmed), pa.array(NOTHING))))
+    texts = trimmed.filter(pc.invert(pc.is_in(pc.utf8_lower(trimmed), pa.array(MISSING_TEXTS))))
     texts = texts[:200].to_pylist()
     number = rf"(?!{_DATE_OR_TIME})({_MEANT_AS_NUMBER}|{truths})$"
     if not texts:
@@ -56,6 +59,7 @@ def content(sample: pa.Array, truths: str = f"{_TRUE}|{_FALSE}") -> Content:
 
 
 def holds_times(sample: pa.Array) -> bool:
+    """Whether most cells are dates or times of day."""
     if not is_text(sample):
         return bool(pa.types.is_temporal(sample.type))
     texts = [text.strip() for text in sample[:200].to_pylist() if text and text.strip()]
@@ -75,7 +79,7 @@ def category(counts: Counter[str], missing: Iterable[str]) -> str | None:
 
     F is false among T and F, but not among F and M.
     """
-    nothing = {*NOTHING, "none", *(text.lower() for text in missing)}
+    nothing = {*MISSING_TEXTS, "none", *(text.lower() for text in missing)}
     kinds = {"true": _TRUE, "false": _FALSE, "number": _MEANT_AS_NUMBER}
     totals, others = Counter[str](), Counter[str]()
     for text, count in counts.items():
@@ -88,14 +92,17 @@ def category(counts: Counter[str], missing: Iterable[str]) -> str | None:
     return others.most_common(1)[0][0]
 
 
-def is_plain(sample: pa.Array, decimal: str | None) -> bool:
-    """Whether Arrow's own parser reads these cells."""
+def is_plain_number(sample: pa.Array, decimal: str | None) -> bool:
+    """Whether every cell is a number that Arrow's own CSV parser reads."""
     pattern = r"^\s*([+-]?\d*M?\d*([eE][+-]?\d+)?)\s*$".replace("M", re.escape(decimal or "."))
     return is_text(sample) and pc.all(pc.match_substring_regex(sample, pattern)).as_py() is True
 
 
 def decimal_mark(samples: Iterable[pa.Array], reading: Reading, separator: str) -> str | None:
-    """None if no number shows it. 1,234 alone does not: it may be a thousand or just over one."""
+    """A CSV's decimal mark, or None if no number shows it.
+
+    1,234 alone raises a question, since it may be a thousand or just over one.
+    """
     if reading.decimal != "auto":
         return "." if reading.decimal == "point" else ","
     texts = pc.utf8_trim_whitespace(pa.concat_arrays(list(samples)))
@@ -118,8 +125,8 @@ def decimal_mark(samples: Iterable[pa.Array], reading: Reading, separator: str) 
     return None
 
 
-class Cells:
-    """Reads the columns of one batch. A bad cell becomes NaN.
+class CellParser:
+    """Parses the columns of one batch. A bad cell becomes NaN.
 
     The first bad cell of each column is described in `faults`. What to do about it depends on the
     rest of the table, so it is not refused here.
@@ -135,6 +142,7 @@ class Cells:
         self._place, self._decimal, self._reading, self._faults = place, decimal, reading, faults
 
     def numbers(self, name: str, column: pa.Array) -> np.ndarray:
+        """A column with one number in each cell."""
         if column.type == pa.float64() and not column.null_count and not self._reading.missing:
             values = column.to_numpy()
             # The quickest proof that every value is finite in float32.
@@ -148,6 +156,7 @@ class Cells:
         return self._checked(name, column, values, bad)
 
     def lists(self, name: str, column: pa.Array, width: int) -> np.ndarray:
+        """A column with a list of `width` numbers in each cell, with axes (row, value)."""
         flat, lengths = self._items(name, column)
         values, bad = self._parse(name, flat, None)
         fits = lengths == width
@@ -158,7 +167,7 @@ class Cells:
             )
             kept = np.repeat(fits, lengths)
             values, bad = (
-                _spread(x[kept], fits, width, fill) for x, fill in ((values, np.nan), (bad, 0))
+                _scattered(x[kept], fits, width, fill) for x, fill in ((values, np.nan), (bad, 0))
             )
         return self._checked(name, column, values.reshape(-1, width), bad.reshape(-1, width))
 
@@ -179,6 +188,7 @@ class Cells:
         return column, lengths + np.bincount(owners, minlength=len(lengths))
 
     def _split(self, name: str, column: pa.Array) -> pa.Array:
+        """Text such as `[1, 2]` or `array([1. 2.])` as lists of texts."""
         if pc.any(pc.starts_with(column, rllib.PACKED)).as_py():
             rows = [
                 rllib.unpacked(text, f"{self._place(i)}, column {name!r}").ravel() if text else None
@@ -207,7 +217,7 @@ class Cells:
             pc.utf8_lower(pc.utf8_trim_whitespace(encoded.dictionary)), _MINUS, "-"
         )
         missing = (x.lower() for x in self._reading.missing_in(name))
-        empty = pc.is_in(text, pa.array([*NOTHING, "none", *missing]))
+        empty = pc.is_in(text, pa.array([*MISSING_TEXTS, "none", *missing]))
         for truth, digit in ((_TRUE, "1"), (_FALSE, "0")):
             text = pc.replace_substring_regex(text, f"^({truth})$", digit)
         group = {".": ",", ",": ".", None: ""}[decimal] + "' \xa0\u202f"
@@ -225,9 +235,10 @@ class Cells:
     def _checked(
         self, name: str, column: pa.Array, values: np.ndarray, bad: np.ndarray
     ) -> np.ndarray:
+        """The values with NaN for any that is too large or means no reading. Records faults."""
         huge = np.abs(values) > _LARGEST
         if bad.any() or huge.any():
-            mark = f" with the decimal mark {self._decimal or '.'!r}" * is_text(column)
+            mark = f" with the decimal mark {self._decimal or '.'!r}" if is_text(column) else ""
             for cells, why in ((bad, f"not a number{mark}"), (huge, "not finite in float32")):
                 self._record(
                     name, column, np.any(cells.reshape(len(cells), -1), axis=1), f"which is {why}"
@@ -243,7 +254,8 @@ class Cells:
             self._faults[name] = f"{self._place(row)}, column {name!r} holds {held!r}, {reason}"
 
 
-def _spread(values: np.ndarray, rows: np.ndarray, width: int, fill: float) -> np.ndarray:
+def _scattered(values: np.ndarray, rows: np.ndarray, width: int, fill: float) -> np.ndarray:
+    """Lists of `width` values placed in the masked `rows`, with `fill` in the others."""
     whole = np.full((len(rows), width), fill, values.dtype)
     whole[rows] = values.reshape(-1, width)
     return whole

@@ -1,4 +1,4 @@
-"""Reading HDF5 files that may be damaged, or from anyone."""
+"""Safe reading of HDF5 files, which may be damaged or untrusted."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ import h5py
 import numpy as np
 
 from fulltilt.core.errors import MALFORMED, InputError
-from fulltilt.data import limits, storage
+from fulltilt.data import storage
+from fulltilt.data.io import limits
 from fulltilt.system import memory
 
 # What reading a damaged or unsuitable array can raise.
@@ -28,6 +29,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
 
 
 def has(group: h5py.Group, path: str) -> bool:
+    """Whether a path exists, without following a link at its end."""
     name, _, rest = path.partition("/")
     if not isinstance(group, h5py.Group) or group.get(name, getlink=True) is None:
         return False
@@ -47,6 +49,7 @@ def item(group: h5py.Group, path: str) -> Any:
 
 
 def numbers(found: Any) -> h5py.Dataset:
+    """The same item, once it is known to be an array of numbers that the file really stores."""
     if not isinstance(found, h5py.Dataset) or found.shape is None or found.dtype.kind not in "biuf":
         held = getattr(found, "dtype", "a group")
         raise InputError(f"{found.name.lstrip('/')!r} holds {held}. Store plain numbers.")
@@ -61,6 +64,7 @@ def numbers(found: Any) -> h5py.Dataset:
 
 
 def array(group: h5py.Group, path: str) -> np.ndarray:
+    """Reads the array of numbers at this path."""
     found = numbers(item(group, path))
     return storage.joined([found]) if found.shape else np.asarray(found[()])
 

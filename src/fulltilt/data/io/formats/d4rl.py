@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 
 from fulltilt.data import arrays, continuity, infos, storage
-from fulltilt.data.formats import hdf5
+from fulltilt.data.io.formats import hdf5
 from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 from fulltilt.data.reading import Reading
 
@@ -24,11 +24,11 @@ def read(file: h5py.File, reading: Reading) -> Log:
         truncations=optional("timeouts"),
         next_observations=optional("next_observations"),
     )
-    chances = optional("infos/action_log_probs")
-    fits = isinstance(chances, np.ndarray) and chances.size == len(log.rewards)
-    if chances is not None and fits and np.isfinite(chances).all():
-        log.log_probabilities = chances
-    elif chances is not None:
+    log_probabilities = optional("infos/action_log_probs")
+    fits = isinstance(log_probabilities, np.ndarray) and log_probabilities.size == len(log.rewards)
+    if log_probabilities is not None and fits and np.isfinite(log_probabilities).all():
+        log.log_probabilities = log_probabilities
+    elif log_probabilities is not None:
         log.notes.append(UNUSABLE_PROBABILITIES)
     if log.truncations is None and log.next_observations is None and not reading.time_limit:
         log.notes.append(

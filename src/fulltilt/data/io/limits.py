@@ -15,6 +15,7 @@ ARRAY_EXPANSION = 2_000
 
 
 def require(amount: int, limit: int, what: str, remedy: str) -> None:
+    """Raises an InputError if there are more than `limit` of `what`."""
     if amount > limit:
         raise InputError(f"it has more than {limit:,} {what}, which is the limit. {remedy}")
 

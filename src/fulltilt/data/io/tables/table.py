@@ -1,4 +1,4 @@
-"""What the reader of a kind of table offers."""
+"""The interface of a table's file format."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -9,7 +9,7 @@ import pyarrow as pa
 SAMPLE_ROWS = 2000
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     """Consecutive rows. A column holds numbers, text, or lists of either."""
 
     columns: Mapping[str, pa.Array]
@@ -18,6 +18,8 @@ class Batch(NamedTuple):
 
 
 class Table(Protocol):
+    """An open table. `sample` has the first rows of each column, from which roles are guessed."""
+
     format: str
     names: list[str]
     sample: dict[str, pa.Array]
@@ -25,9 +27,10 @@ class Table(Protocol):
     decimal: str | None
     notes: list[str]
 
-    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[RowBatch]:
         """These columns. The `numeric` ones may be parsed as numbers, where that is quicker."""
 
 
 def counted_from(first: int, unit: str = "row") -> Callable[[int], str]:
+    """A `RowBatch.place` for a batch whose first row has this number."""
     return lambda index: f"{unit} {first + index}"

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import limits, roles
-from fulltilt.data.tables import records
-from fulltilt.data.tables.table import Batch, counted_from
+from fulltilt.data.column_mapping import listed
+from fulltilt.data.io import limits
+from fulltilt.data.io.tables import records
+from fulltilt.data.io.tables.table import RowBatch, counted_from
 
 # The first bytes of an LZ4 frame, in base64.
 PACKED = "BCJNG"
@@ -23,6 +24,7 @@ _ARRAY_WORDS = (
 
 
 def is_batch(record: dict[str, Any]) -> bool:
+    """Whether a record holds many steps, with a list for each column."""
     rewards = record.get("rewards", record.get("reward"))
     kinds = ("SampleBatch", "MultiAgentBatch")
     return record.get("type") in kinds or (isinstance(rewards, list) and len(rewards) > 1)
@@ -33,7 +35,8 @@ def holds_batches(columns: Mapping[str, pa.Array]) -> bool:
     return kinds == ["SampleBatch"]
 
 
-def batch(record: dict[str, Any], place: str, names: Sequence[str] = ()) -> Batch:
+def batch(record: dict[str, Any], place: str, names: Sequence[str] = ()) -> RowBatch:
+    """The steps of one record: these columns, or every column if none is named."""
     if record.get("type") == "MultiAgentBatch":
         policies = record.get("policy_batches")
         if not isinstance(policies, dict) or [type(x) for x in policies.values()] != [dict]:
@@ -62,7 +65,7 @@ def batch(record: dict[str, Any], place: str, names: Sequence[str] = ()) -> Batc
                 f"{place}, column {name!r} has {len(columns.get(name, ())):,} steps, but others "
                 f"have {steps:,}. Correct or remove that row."
             )
-    return Batch(columns, counted_from(1, f"{place}, step"))
+    return RowBatch(columns, counted_from(1, f"{place}, step"))
 
 
 def unpacked(text: str, place: str) -> np.ndarray:
@@ -84,7 +87,7 @@ def _array(opcodes: list[tuple[str, Any]]) -> np.ndarray:
     words = [word for _, value in opcodes if isinstance(value, str) for word in value.split()]
     codes = [word for word in words if not re.fullmatch(_ARRAY_WORDS, word)]
     if len(codes) != 1 or not re.fullmatch(r"b1|[iuf][1248]", codes[0]):
-        raise ValueError(f"it names {roles.listed(codes)}")
+        raise ValueError(f"it names {listed(codes)}")
     names = [name for name, _ in opcodes]
     data = [value for _, value in opcodes if isinstance(value, bytes | bytearray)][-1]
     # The shape follows the dtype's state in protocol 5, and the state's version in older ones.

@@ -15,11 +15,12 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import limits, roles
+from fulltilt.data import column_mapping
+from fulltilt.data.io import limits
+from fulltilt.data.io.tables import cells
+from fulltilt.data.io.tables.table import SAMPLE_ROWS, RowBatch, counted_from
+from fulltilt.data.io.tables.text import Text
 from fulltilt.data.reading import Reading
-from fulltilt.data.tables import cells
-from fulltilt.data.tables.table import SAMPLE_ROWS, Batch, counted_from
-from fulltilt.data.tables.text import Text
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
@@ -58,7 +59,7 @@ class CsvTable:
         self.sample = self._text_columns(complete, self.names)
         self.decimal = cells.decimal_mark(self.sample.values(), reading, self._separator)
 
-    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[RowBatch]:
         # Names may repeat or be empty, so Arrow knows the columns by their positions.
         keys = {name: str(self.names.index(name)) for name in names}
         types = {keys[name]: pa.float64() if name in numeric else pa.string() for name in names}
@@ -80,7 +81,7 @@ class CsvTable:
                 columns = {name: table[key].combine_chunks() for name, key in keys.items()}
             except pa.ArrowInvalid:
                 columns = self._text_columns(list(self._checked_rows(chunk, first)), names)
-            yield Batch(columns, counted_from(first))
+            yield RowBatch(columns, counted_from(first))
             first += len(columns[names[0]])
 
     def _checked_rows(self, chunk: str, first: int) -> Iterator[Row]:
@@ -131,7 +132,11 @@ def _find_header(head: str, reading: Reading) -> tuple[str, int]:
             names = [cell.strip() for cell in row[: limits.COLUMNS] if cell.strip()]
             words = [name for name in names if not _has_number([name])]
             if len(names) > 1:
-                known = roles.familiarity(words, reading) if 2 * len(words) >= len(names) else 0
+                known = (
+                    column_mapping.count_known_names(words, reading)
+                    if 2 * len(words) >= len(names)
+                    else 0
+                )
                 best = max(best, (known + len(words), len(names), -index, separator))
     if not best[3]:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Reading the columns that have a role, batch by batch, into compact arrays."""
+"""Reads the mapped columns of a table, batch by batch, into compact arrays."""
 
 import bisect
 import contextlib
@@ -12,83 +12,87 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import limits, storage
+from fulltilt.data import storage
+from fulltilt.data.column_mapping import ColumnMapping
+from fulltilt.data.io import limits
+from fulltilt.data.io.tables import cells
+from fulltilt.data.io.tables.cells import CellParser
+from fulltilt.data.io.tables.table import RowBatch, Table
 from fulltilt.data.reading import Reading
-from fulltilt.data.roles import Roles
-from fulltilt.data.tables import cells
-from fulltilt.data.tables.cells import Cells
-from fulltilt.data.tables.table import Batch, Table
 
 _SINGLE = ("reward", "terminated", "truncated", "done", "log_probability", "probability")
 # A column with this many different texts has shown what it holds.
-_MOST_WORDS = 10_000
+_MAX_WORDS = 10_000
 
 
-class Gathered:
-    """Rows as the files hold them, less the blank ones. NaN stands for an empty cell."""
+class ColumnReader:
+    """Collects rows in the files' order, without blank ones. NaN stands for an empty cell."""
 
-    def __init__(self, roles: Roles, first: Table, reading: Reading, spare: Sequence[str]) -> None:
-        """The `spare` columns have no role. They are kept as they are, if every file has them."""
+    def __init__(
+        self, mapping: ColumnMapping, first: Table, reading: Reading, unused: Sequence[str]
+    ) -> None:
+        """The `unused` columns have no role. They are kept unparsed, if every file has them."""
         self._reading = reading
         # For each column that has a bad cell, where the first is and what it holds.
         self.faults: dict[str, str] = {}
-        self._spare = {name: list[pa.Array]() for name in spare}
+        self._unused = {name: list[pa.Array]() for name in unused}
         # Observed columns that begin with words, which may be truth values or categories.
         self._words = {
             name: Counter[str]()
-            for name in roles.observation
+            for name in mapping.observation
             if cells.content(first.sample[name], "$^") in ("text", "empty")
         }
         groups = {
-            role: getattr(roles, role) for role in ("observation", "next_observation", "action")
+            role: getattr(mapping, role) for role in ("observation", "next_observation", "action")
         }
-        groups |= {role: [getattr(roles, role)] for role in _SINGLE if getattr(roles, role)}
+        groups |= {role: [getattr(mapping, role)] for role in _SINGLE if getattr(mapping, role)}
         self.groups = {role: names for role, names in groups.items() if names}
         # For each column of text actions, a number for each label in the order met.
         self.labels: dict[str, dict[str, int]] = {
-            name: {} for name in roles.action if _holds_labels(first.sample[name], reading)
+            name: {} for name in mapping.action if _holds_labels(first.sample[name], reading)
         }
-        self._ids = {name: dict[str, int]() for name in (*roles.episode, roles.agent) if name}
-        self._clocks = {name: list[pa.Array]() for name in (roles.order, roles.time) if name}
+        self._ids = {name: dict[str, int]() for name in (*mapping.episode, mapping.agent) if name}
+        self._times = {name: list[pa.Array]() for name in (mapping.order, mapping.time) if name}
         self._numeric = [n for names in self.groups.values() for n in names if n not in self.labels]
-        reader = Cells(lambda row: "an early row", first.decimal, reading, {})
+        parser = CellParser(lambda row: "an early row", first.decimal, reading, {})
         self.widths = {
-            name: reader.width(name, first.sample[name])
+            name: parser.width(name, first.sample[name])
             for name in self._numeric
             if cells.content(first.sample[name]) == "list"
         }
-        self._piles: dict[str, storage.Pile] = defaultdict(storage.Pile)
+        self._buffers: dict[str, storage.SpillBuffer] = defaultdict(storage.SpillBuffer)
         self._places: list[tuple[str, Callable[[int], str]]] = []
         self._starts, self.rows = list[int](), 0
 
     def add(self, table: Table, file: str, number: int) -> None:
-        names = list(dict.fromkeys([*self._numeric, *self.labels, *self._ids, *self._clocks]))
+        """Reads one shard, given its file's name and its number among the shards."""
+        names = list(dict.fromkeys([*self._numeric, *self.labels, *self._ids, *self._times]))
         for name in names:
             if name not in table.names:
                 raise InputError(
                     f"it has no column {name!r}, which the first file has. Give every file the "
                     "same columns."
                 )
-        self._spare = {name: x for name, x in self._spare.items() if name in table.names}
-        plain = [
+        self._unused = {name: x for name, x in self._unused.items() if name in table.names}
+        plain_numbers = [
             name
-            for name in (*self._numeric, *self._clocks)
-            if cells.is_plain(table.sample[name], table.decimal)
+            for name in (*self._numeric, *self._times)
+            if cells.is_plain_number(table.sample[name], table.decimal)
         ]
-        for batch in _read_ahead(table.batches([*names, *self._spare], plain)):
+        for batch in _read_ahead(table.batches([*names, *self._unused], plain_numbers)):
             batch = _without_blank_rows(batch, names)
             if count := len(batch.columns[names[0]]):
-                self._add(batch, Cells(batch.place, table.decimal, self._reading, self.faults))
-                self._piles["file"].add(np.full(count, number, np.int32))
+                self._add(batch, CellParser(batch.place, table.decimal, self._reading, self.faults))
+                self._buffers["file"].add(np.full(count, number, np.int32))
                 self._places.append((file, batch.place))
                 self._starts.append(self.rows)
                 self.rows += count
                 limits.require(self.rows, limits.ROWS, "rows", "Use fewer episodes.")
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """By role, with axes (row, value)."""
+        """The values of each role, with axes (row, value)."""
         pa.default_memory_pool().release_unused()
-        return {role: self._piles[role].whole() for role in self.groups}
+        return {role: self._buffers[role].joined() for role in self.groups}
 
     def ids(self) -> dict[str, np.ndarray]:
         """For each column that identifies episodes, a number for each value in the order met."""
@@ -96,19 +100,20 @@ class Gathered:
             for text in known:
                 if text.casefold() in ("total", "totals", "grand total", "sum"):
                     raise InputError(f"column {name!r} has a row of {text!r}. Remove that row.")
-        return {name: self._piles[f"id {name}"].whole() for name in self._ids}
+        return {name: self._buffers[f"id {name}"].joined() for name in self._ids}
 
     def files(self) -> np.ndarray:
-        return self._piles["file"].whole()
+        """The number of the shard that each row came from."""
+        return self._buffers["file"].joined()
 
-    def clock(self, name: str) -> pa.Array:
+    def time_column(self, name: str) -> pa.Array:
         if name in self.faults:
             raise InputError(f"{self.faults[name]}. Correct it.")
-        return _joined(self._clocks.pop(name))
+        return _joined(self._times.pop(name))
 
-    def spare(self) -> dict[str, pa.Array]:
+    def unused(self) -> dict[str, pa.Array]:
         found = {}
-        for name, chunks in self._spare.items():
+        for name, chunks in self._unused.items():
             # Nothing depends on these columns, so one whose types cannot be joined is passed over.
             with contextlib.suppress(pa.ArrowException):
                 found[name] = _joined(chunks)
@@ -127,11 +132,13 @@ class Gathered:
         return self.columns_of(role)[value]
 
     def place(self, row: int) -> str:
+        """Where a row is in the files, in words, such as "part-2.csv: row 7"."""
         index = bisect.bisect_right(self._starts, row) - 1
         file, place = self._places[index]
-        return f"{file}: " * bool(file) + place(row - self._starts[index])
+        within = place(row - self._starts[index])
+        return f"{file}: {within}" if file else within
 
-    def _add(self, batch: Batch, reader: Cells) -> None:
+    def _add(self, batch: RowBatch, parser: CellParser) -> None:
         for role, names in self.groups.items():
             columns = []
             for name in names:
@@ -139,23 +146,23 @@ class Gathered:
                 if name in self.labels:
                     columns.append(_numbered(column, self.labels[name])[None])
                 elif name in self.widths:
-                    columns.append(reader.lists(name, column, self.widths[name]).T)
+                    columns.append(parser.lists(name, column, self.widths[name]).T)
                 else:
-                    columns.append(reader.numbers(name, column)[None])
+                    columns.append(parser.numbers(name, column)[None])
             # An action may be a label such as an item's number, which float32 would round.
             exact = role in ("action", "probability")
-            self._piles[role].add(np.concatenate(columns, dtype="f8" if exact else "f4").T.copy())
+            self._buffers[role].add(np.concatenate(columns, dtype="f8" if exact else "f4").T.copy())
         for name, known in self._ids.items():
-            self._piles[f"id {name}"].add(_numbered(batch.columns[name], known))
-        for name, chunks in self._clocks.items():
+            self._buffers[f"id {name}"].add(_numbered(batch.columns[name], known))
+        for name, chunks in self._times.items():
             column = batch.columns[name]
             if cells.is_text(column) and cells.content(column[:200], "$^") == "number":
-                column = pa.array(reader.numbers(name, column))
+                column = pa.array(parser.numbers(name, column))
             chunks.append(column)
-        for name, chunks in self._spare.items():
+        for name, chunks in self._unused.items():
             chunks.append(batch.columns[name])
         for name, counts in self._words.items():
-            if cells.is_text(batch.columns[name]) and len(counts) < _MOST_WORDS:
+            if cells.is_text(batch.columns[name]) and len(counts) < _MAX_WORDS:
                 counts += cells.words(batch.columns[name])
 
 
@@ -165,8 +172,8 @@ def _joined(chunks: list[pa.Array]) -> pa.Array:
     return pa.concat_arrays(chunks)
 
 
-def _read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
-    """Arrow parses the next batch while this one is checked."""
+def _read_ahead(batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
+    """The same batches, with a thread parsing the next while this one is checked."""
     with ThreadPoolExecutor(1) as thread:
         coming = thread.submit(next, batches, None)
         while batch := coming.result():
@@ -181,6 +188,7 @@ def _holds_labels(sample: pa.Array, reading: Reading) -> bool:
 
 
 def _numbered(column: pa.Array, known: dict[str, int]) -> np.ndarray:
+    """Each cell's number in `known`, which new texts are added to. An empty cell is NaN."""
     if hasattr(column.type, "value_type"):
         column = pa.array(map(str, column.to_pylist()))
     encoded = column.dictionary_encode(null_encoding="encode")
@@ -189,12 +197,13 @@ def _numbered(column: pa.Array, known: dict[str, int]) -> np.ndarray:
     )
     texts = (unicodedata.normalize("NFC", " ".join(text.split())) for text in spaced)
     numbers = [
-        np.nan if x.casefold() in cells.NOTHING else known.setdefault(x, len(known)) for x in texts
+        np.nan if x.casefold() in cells.MISSING_TEXTS else known.setdefault(x, len(known))
+        for x in texts
     ]
     return np.array(numbers, np.float64)[encoded.indices.to_numpy()]
 
 
-def _without_blank_rows(batch: Batch, names: list[str]) -> Batch:
+def _without_blank_rows(batch: RowBatch, names: list[str]) -> RowBatch:
     blank = None
     for name in names:
         column = batch.columns[name]
@@ -208,4 +217,4 @@ def _without_blank_rows(batch: Batch, names: list[str]) -> Batch:
             return batch
     kept, place = np.flatnonzero(~np.asarray(blank)), batch.place
     columns = {name: column.take(kept) for name, column in batch.columns.items()}
-    return Batch(columns, lambda row: place(int(kept[row])))
+    return RowBatch(columns, lambda row: place(int(kept[row])))

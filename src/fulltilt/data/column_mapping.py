@@ -1,4 +1,7 @@
-"""Which column is what. A name that the user gives wins, and the rest is matched to usual names."""
+"""Maps a table's columns to roles, such as action and reward.
+
+A name that the user gives wins, and the other columns are matched against commonly used names.
+"""
 
 import fnmatch
 import re
@@ -19,7 +22,7 @@ _OBSERVATION = r"(obs|observations?|states?|features?)(_.+|\d+)?|[so]_?\d+"
 # What turns the name of a column into that of its value after the step.
 NEXT = r"^(next_?|new_)|_next(?=_|$)"
 # Each role's patterns, the surest first. The first that matches anything is the only one used.
-_USUAL = {
+_KNOWN_NAMES = {
     "log_probability": [r"(action_?|behaviou?r_?)?log_?(p|probs?|probability|probabilities)"],
     "probability": [
         r"(action|behaviou?r)_?prob(s|ability|abilities)?|propensity(_?score)?|pscore",
@@ -43,7 +46,7 @@ _SEVERAL = ("observation", "next_observation", "action", "episode")
 _ROW_NUMBER = (
     r"|unnamed.*|index|idx|level_0|index_level_\d+|row(_?(id|idx|index|n[or]|num|number|names?))?"
 )
-# What would tell a policy which row it is on, or how things turned out.
+# Names of columns that would leak a row's position or an episode's outcome to the policy.
 _LEAKS = (
     rf"{_ROW_NUMBER}|(.*_)?(id|uuid|name|date|timestamp)|(prev|next|episode)_.*"
     r"|(.*_)?(returns?|outcomes?|rewards?|probs?|advantages?|rtg)(_.*)?|value_targets|vf_preds"
@@ -64,7 +67,9 @@ _TIME = (
 
 
 @dataclass
-class Roles:
+class ColumnMapping:
+    """The names of the columns in each role."""
+
     observation: list[str] = field(default_factory=list)
     next_observation: list[str] = field(default_factory=list)
     action: list[str] = field(default_factory=list)
@@ -83,54 +88,68 @@ class Roles:
     notes: list[str] = field(default_factory=list)
 
 
-def plain(name: str) -> str:
-    """`Next Obs[0] (m)`, `nextObs.0` and `next_obs_0` are all the same name."""
+def canonical(name: str) -> str:
+    """A name's normal form, which `Next Obs[0] (m)`, `nextObs.0` and `next_obs_0` all share."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", unicodedata.normalize("NFKC", name))
     name = re.sub(r"(?<=.)\s*(\([^\d)][^)]*\)|\s\[[^\d\]][^\]]*\])\s*$", "", name)
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def is_counter(name: str) -> bool:
-    return bool(re.fullmatch(_USUAL["order"][0], plain(name)))
+    """Whether this is a known name for a count of steps."""
+    return bool(re.fullmatch(_KNOWN_NAMES["order"][0], canonical(name)))
 
 
 def names_rows(name: str) -> bool:
-    return bool(re.fullmatch(_ROW_NUMBER, plain(name)))
+    """Whether this is a known name for a row number."""
+    return bool(re.fullmatch(_ROW_NUMBER, canonical(name)))
 
 
 def suggests_time(name: str) -> bool:
-    return bool(re.fullmatch(f"(?!{_COUNTDOWN}$)({_TIME}|{_ELAPSED})", plain(name)))
+    return bool(re.fullmatch(f"(?!{_COUNTDOWN}$)({_TIME}|{_ELAPSED})", canonical(name)))
 
 
 def suggests_elapsed_time(name: str) -> bool:
-    return bool(re.fullmatch(_ELAPSED, plain(name)))
+    return bool(re.fullmatch(_ELAPSED, canonical(name)))
 
 
-def familiarity(names: Sequence[str], reading: Reading) -> int:
-    """How many of these cells could be names in a header."""
-    usual = "|".join([_OBSERVATION, *(pattern for role in _USUAL.values() for pattern in role)])
-    known = {name for name in names if re.fullmatch(usual, plain(name))}
-    for role in Roles.__annotations__:
+def count_known_names(names: Sequence[str], reading: Reading) -> int:
+    """How many of these cells are known column names, or ones that the user gave."""
+    usual = "|".join(
+        [_OBSERVATION, *(pattern for role in _KNOWN_NAMES.values() for pattern in role)]
+    )
+    known = {name for name in names if re.fullmatch(usual, canonical(name))}
+    for role in ColumnMapping.__annotations__:
         known.update(name for given in _given(reading, role) for name in _matches(given, names))
     return len(known)
 
 
 def assign(
     names: Sequence[str], reading: Reading, content: Callable[[str], Content], noun: str = "column"
-) -> Roles:
+) -> ColumnMapping:
+    """Gives each column its role, or raises an InputError that asks where that is ambiguous.
+
+    Args:
+        names: The columns, in the file's order.
+        reading: The user's options, which may name columns.
+        content: What a column holds. It is asked only of candidates for the observation.
+        noun: What messages call a column.
+    """
     ignored = _named(reading.ignore_columns, names, noun)
-    named = {role: _named(_given(reading, role), names, noun) for role in Roles.__annotations__}
+    named = {
+        role: _named(_given(reading, role), names, noun) for role in ColumnMapping.__annotations__
+    }
     # A column that is left out by its own name is not observed, even if a pattern takes it in.
-    left_out = {plain(name) for name in reading.ignore_columns if not re.search(r"[*?]", name)}
+    left_out = {canonical(name) for name in reading.ignore_columns if not re.search(r"[*?]", name)}
     for role in ("observation", "next_observation"):
-        named[role] = [name for name in named[role] if plain(name) not in left_out]
+        named[role] = [name for name in named[role] if canonical(name) not in left_out]
     for name, count in Counter(name for group in named.values() for name in group).items():
         if count > 1 and name not in set(named["observation"]) & set(named["order"]):
             raise InputError(f"{name!r} is given for two roles. Give it for one.")
     taken = {*ignored, *(name for group in named.values() for name in group)}
-    free = {name: plain(name) for name in names if name not in taken}
+    free = {name: canonical(name) for name in names if name not in taken}
     guessed = {}
-    for role, patterns in _USUAL.items():
+    for role, patterns in _KNOWN_NAMES.items():
         matches = ([n for n, p in free.items() if re.fullmatch(x, p)] for x in patterns)
         if not named[role] and (found := next(filter(None, matches), [])):
             guessed[role] = _unambiguous(role, found)
@@ -161,30 +180,44 @@ def assign(
     for name, count in Counter(names).items():
         if count > 1 and name in used:
             raise InputError(f"{count} {noun}s are called {name!r}. Rename all but one.")
-    said = [
+    guesses = [
         f"{role.replace('_', ' ')}: {listed(found)}" for role, found in guessed.items() if found
     ]
-    notes = [f"Guessed from the names: {'; '.join(reversed(said))}."] * bool(said)
+    notes = []
+    if guesses:
+        notes.append(f"Guessed from the names: {'; '.join(reversed(guesses))}.")
     if unused := [name for name in names if name and name not in used and name not in ignored]:
         notes.append(f"Left out: {listed(unused)}.")
     values: dict[str, Any] = {r: g if r in _SEVERAL else g[0] for r, g in chosen.items() if g}
-    return Roles(**values, unused=[name for name in names if name not in used], notes=notes)
+    return ColumnMapping(**values, unused=[name for name in names if name not in used], notes=notes)
 
 
-def endings(
-    terminated: Any, truncated: Any, done: Any, cuts: np.ndarray, notes: list[str]
+def combine_flags(
+    terminated: np.ndarray | None,
+    truncated: np.ndarray | None,
+    done: np.ndarray | None,
+    cuts: np.ndarray,
+    notes: list[str],
 ) -> tuple[np.ndarray, np.ndarray, bool]:
-    """From the flags that a log has: terminations, all endings, and whether the two are mixed."""
+    """Joins a log's done flags, any of which may be None, with the `cuts` between episodes.
+
+    Returns the terminations, all episode ends, and whether the terminations may hide time limits.
+    """
     present = [flags for flags in (terminated, truncated, done) if flags is not None]
     ended = np.logical_or.reduce([cuts, *present])
     if not present:
         notes.append("Nothing marks terminations, so episodes count as cut short (see --endings).")
-    if terminated is not None or done is None:
-        return np.zeros_like(cuts) if terminated is None else terminated, ended, False
-    return (done, ended, True) if truncated is None else (done & ~truncated, ended, False)
+    if terminated is not None:
+        return terminated, ended, False
+    if done is None:
+        return np.zeros_like(cuts), ended, False
+    if truncated is None:
+        return done, ended, True
+    return done & ~truncated, ended, False
 
 
 def listed(names: Sequence[str]) -> str:
+    """Names joined for a message, shortened if they are long or many."""
     shown = [name if len(name) <= 40 else name[:37] + "..." for name in names]
     if len(shown) > 12:
         return f"{', '.join(shown[:8])} and {len(shown) - 8:,} more, up to {shown[-1]}"
@@ -193,7 +226,7 @@ def listed(names: Sequence[str]) -> str:
 
 def _flag(role: str) -> str:
     role = {"time": "order", "agent": "episode"}.get(role, role)
-    return flag(f"{role}_column{'s' * (role in _SEVERAL)}")
+    return flag(f"{role}_columns" if role in _SEVERAL else f"{role}_column")
 
 
 def _given(reading: Reading, role: str) -> Sequence[str]:
@@ -204,7 +237,7 @@ def _given(reading: Reading, role: str) -> Sequence[str]:
 def _matches(given: str, names: Sequence[str]) -> list[str]:
     if given in names:
         return [given]
-    same = [name for name in names if name and plain(name) == plain(given)]
+    same = [name for name in names if name and canonical(name) == canonical(given)]
     if same and not re.search(r"[*?]", given):
         return same
     return _in_order(
@@ -222,14 +255,16 @@ def _named(patterns: Sequence[str], names: Sequence[str], noun: str) -> list[str
 
 def _in_order(names: list[str]) -> list[str]:
     """Columns that differ only in a number go by that number. Any others keep the file's order."""
-    if len({re.sub(r"\d+", "0", plain(name)) for name in names}) > 1:
+    if len({re.sub(r"\d+", "0", canonical(name)) for name in names}) > 1:
         return names
-    return sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d{1,18}", plain(name))])
+    return sorted(
+        names, key=lambda name: [int(n) for n in re.findall(r"\d{1,18}", canonical(name))]
+    )
 
 
 def _unambiguous(role: str, found: list[str]) -> list[str]:
-    families = {re.sub(r"(_.+|\d+)$", "_", plain(name)) for name in found}
-    distinct = len({plain(name) for name in found}) == len(found)
+    families = {re.sub(r"(_.+|\d+)$", "_", canonical(name)) for name in found}
+    distinct = len({canonical(name) for name in found}) == len(found)
     if len(found) > 1 and (role != "action" or len(families) > 1 or not distinct):
         raise InputError(
             f"which holds the {role.replace('_', ' ')}: {' or '.join(map(repr, found[:6]))}? Name "
@@ -247,8 +282,9 @@ def _before_next(text: str) -> str | None:
 def _observation(
     free: dict[str, str], content: Callable[[str], Content], ignored: list[str]
 ) -> list[str]:
+    """Guesses the observation among the `free` columns, which map to their canonical names."""
     # The next value of a column that was left out is not known before acting either.
-    texts = {*free.values(), *map(plain, ignored)}
+    texts = {*free.values(), *map(canonical, ignored)}
     current = {n: text for n, text in free.items() if _before_next(text) not in texts}
     usual = [name for name, text in current.items() if re.fullmatch(_OBSERVATION, text)]
     others = [n for n, text in current.items() if n not in usual and not re.fullmatch(_LEAKS, text)]
@@ -264,8 +300,9 @@ def _observation(
 
 
 def _next(observation: list[str], free: dict[str, str]) -> list[str]:
+    """Guesses the next observation's columns, in the observation's order."""
     after = {_before_next(text): name for name, text in free.items() if name not in observation}
-    found = [after[plain(name)] for name in observation if plain(name) in after]
+    found = [after[canonical(name)] for name in observation if canonical(name) in after]
     found = found or _in_order([n for t, n in after.items() if t and re.fullmatch(_OBSERVATION, t)])
     if found and len(found) != len(observation):
         raise InputError(

@@ -10,52 +10,52 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import arrays, continuity, roles, storage
+from fulltilt.data import arrays, column_mapping, continuity, storage
 from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
 from fulltilt.data.reading import Reading, flag
 
 
 def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
     names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    extras = {roles.plain(name): name for name in names}
-    found = roles.assign(names, reading, lambda name: "list", noun="array")
+    extras = {column_mapping.canonical(name): name for name in names}
+    mapping = column_mapping.assign(names, reading, lambda name: "list", noun="array")
 
     def get(*chosen: str | None) -> Any:
         values = {name: _array(archive, name) for name in chosen if name}
         return values if len(values) > 1 else next(iter(values.values()), None)
 
-    if len(found.action) > 1:
+    if len(mapping.action) > 1:
         raise InputError("the action is in several arrays. Stack them into one.")
-    seen, following = get(*found.observation), get(*found.next_observation)
-    if isinstance(following, dict):
-        following = dict(zip(found.observation, following.values(), strict=True))
+    observations, next_observations = get(*mapping.observation), get(*mapping.next_observation)
+    if isinstance(next_observations, dict):
+        next_observations = dict(zip(mapping.observation, next_observations.values(), strict=True))
     columns = {
-        "observations": seen,
-        "next_observations": following,
-        "actions": get(*found.action),
-        "rewards": get(found.reward),
-        "log_probabilities": get(found.log_probability),
+        "observations": observations,
+        "next_observations": next_observations,
+        "actions": get(*mapping.action),
+        "rewards": get(mapping.reward),
+        "log_probabilities": get(mapping.log_probability),
         "starts": get(extras.get("episode_starts")),
-        "episode": get(*found.episode[:1]),
-        **{name: get(getattr(found, name)) for name in ("terminated", "truncated", "done")},
+        "episode": get(*mapping.episode[:1]),
+        **{name: get(getattr(mapping, name)) for name in ("terminated", "truncated", "done")},
     }
-    if found.probability and (chances := get(found.probability)).size == columns["rewards"].size:
+    if mapping.probability and (logged := get(mapping.probability)).size == columns["rewards"].size:
         with np.errstate(divide="ignore", invalid="ignore"):
-            columns["log_probabilities"] = np.log(chances)
-    elif found.probability and not found.log_probability:
-        found.notes.append(UNUSABLE_PROBABILITIES)
+            columns["log_probabilities"] = np.log(logged)
+    elif mapping.probability and not mapping.log_probability:
+        mapping.notes.append(UNUSABLE_PROBABILITIES)
     cuts = None
     if sum(n > 1 for n in columns["rewards"].shape) > 1:
         padding = get(extras.get("mask") or extras.get("lengths") or extras.get("episode_lengths"))
         columns, cuts = _flattened(columns, padding, reading)
-    log = _log(columns, cuts, found.notes)
-    if (clock := found.order or found.time) and log.finals is None and cuts is None:
+    log = _log(columns, cuts, mapping.notes)
+    if (time := mapping.order or mapping.time) and log.finals is None and cuts is None:
         # Times may be stored as dates or text, which are passed over like any unused array.
         with contextlib.suppress(InputError):
-            times = arrays.column(clock, get(clock), len(log.rewards))
+            times = arrays.column(time, get(time), len(log.rewards))
             if falls := np.count_nonzero((times[1:] < times[:-1]) & ~log.truncations[:-1]):
                 log.warnings.append(
-                    f"{clock} goes back at {falls:,} places within episodes, and arrays are read "
+                    f"{time} goes back at {falls:,} places within episodes, and arrays are read "
                     "in their own order. Save them as a table, whose rows are sorted and split."
                 )
     for name in sorted(reading.given().keys() & {"missing", "skip_bad_rows"}):
@@ -64,6 +64,7 @@ def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
 
 
 def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> Log:
+    """A log from flat arrays. `cuts` marks the ends of sequences, if there were two axes."""
     rewards = arrays.column("rewards", columns["rewards"])
     rows = len(rewards)
     terminated, truncated, done, starts = (
@@ -78,21 +79,22 @@ def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> 
         cuts = cuts | (ids != np.roll(ids, -1))
         if np.count_nonzero(np.diff(ids)) >= len(np.unique(ids)):
             raise InputError("its episodes are interleaved. Sort them, or save it as a table.")
-    terminations, ended, mixed = roles.endings(terminated, truncated, done, cuts, notes)
+    terminations, ended, ambiguous = column_mapping.combine_flags(
+        terminated, truncated, done, cuts, notes
+    )
     ended[-1] = True
     log = Log(
         format="npz",
         rewards=rewards,
         terminations=terminations,
         truncations=ended,
-        mixed_endings=mixed,
-        unmarked_endings=terminated is None and truncated is None and done is None,
+        ambiguous_done=ambiguous,
+        no_done_flags=terminated is None and truncated is None and done is None,
         notes=notes,
         **{k: columns[k] for k in ("observations", "next_observations", "actions")},
         log_probabilities=columns["log_probabilities"],
     )
-    seen = log.observations
-    extra = len(next(iter(seen.values())) if isinstance(seen, dict) else seen) - rows
+    extra = len(_first_array(log.observations)) - rows
     if log.next_observations is None and extra in (ended.sum(), 1):
         closed = ended if extra > 1 else np.arange(rows) == rows - 1
         source = np.repeat(np.arange(rows), 1 + closed)
@@ -107,7 +109,7 @@ def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> 
 def _flattened(
     columns: dict[str, Any], padding: np.ndarray | None, reading: Reading
 ) -> tuple[dict[str, Any], np.ndarray]:
-    """From two leading axes to rows, and the rows that end a sequence."""
+    """Flattens two leading axes into rows. Also returns the mask of each sequence's last row."""
     shape = columns["rewards"].shape[:2]
     if reading.layout == "auto" and padding is None:
         raise InputError(
@@ -116,42 +118,45 @@ def _flattened(
         )
     swap = reading.layout == "environments"
     count, steps = shape[::-1] if swap else shape
-    real = np.ones((count, steps), bool)
+    valid = np.ones((count, steps), bool)
     if padding is not None:
         if padding.shape not in (shape, (count,)):
             raise InputError(f"the mask or lengths has shape {padding.shape}. Give {shape}.")
-        real = np.arange(steps) < padding[:, None] if padding.ndim == 1 else padding != 0
-        real = real.T if swap and padding.ndim > 1 else real
+        valid = np.arange(steps) < padding[:, None] if padding.ndim == 1 else padding != 0
+        valid = valid.T if swap and padding.ndim > 1 else valid
     elif not swap:
-        # Without lengths, whatever follows an end flag is padding.
+        # Without lengths, whatever follows a done flag is padding.
         for name in ("terminated", "truncated", "done"):
-            if columns[name] is not None and columns[name].size == real.size:
+            if columns[name] is not None and columns[name].size == valid.size:
                 flags = columns[name].reshape(shape) != 0
-                real &= np.cumsum(flags, axis=1) - flags == 0
+                valid &= np.cumsum(flags, axis=1) - flags == 0
 
     def rows(name: str, values: Any, first: int = 0) -> Any:
-        if values is None or isinstance(values, dict):
-            return values and {key: rows(name, item, first) for key, item in values.items()}
+        if values is None:
+            return None
+        if isinstance(values, dict):
+            return {key: rows(name, item, first) for key, item in values.items()}
         values = values.swapaxes(0, 1) if swap and values.ndim > 1 else values
-        longer = name == "observations"
-        if values.shape[:2] not in ((count, steps), (count, steps + longer)):
+        longest = steps + 1 if name == "observations" else steps
+        if values.shape[:2] not in ((count, steps), (count, longest)):
             raise InputError(
                 f"{name} has shape {values.shape}, but rewards has {shape}. Align them."
             )
-        return values[:, first : first + steps][real]
+        return values[:, first : first + steps][valid]
 
-    flat, seen = (
-        {name: rows(name, values) for name, values in columns.items()},
-        columns["observations"],
-    )
-    part = next(iter(seen.values())) if isinstance(seen, dict) else seen
-    if part.shape[not swap] > steps:
-        flat["next_observations"] = rows("observations", seen, first=1)
-    return flat, (real & ~np.pad(real[:, 1:], ((0, 0), (0, 1))))[real]
+    flat = {name: rows(name, values) for name, values in columns.items()}
+    time_axis = 0 if swap else 1
+    if _first_array(columns["observations"]).shape[time_axis] > steps:
+        flat["next_observations"] = rows("observations", columns["observations"], first=1)
+    return flat, (valid & ~np.pad(valid[:, 1:], ((0, 0), (0, 1))))[valid]
+
+
+def _first_array(observations: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
+    return next(iter(observations.values())) if isinstance(observations, dict) else observations
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    """Read piece by piece, after its header has shown that it is plain and fits."""
+    """Reads one array in chunks, once its header shows that it holds numbers and is complete."""
     with archive.open(f"{name}.npy") as file:
         try:
             old = npy.read_magic(file) == (1, 0)
@@ -169,8 +174,8 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         if min(shape) < 0 or math.prod(max(n, 1) for n in shape) * dtype.itemsize > stored + 2**20:
             raise cut_short
         array = storage.allocate(shape[::-1] if fortran else shape, dtype.newbyteorder("="))
-        for piece in storage.pieces(array.shape):
-            target = array[piece]
+        for chunk in storage.row_chunks(array.shape):
+            target = array[chunk]
             if len(data := file.read(target.nbytes)) < target.nbytes:
                 raise cut_short
             target[...] = np.frombuffer(data, dtype).reshape(target.shape)

@@ -11,23 +11,27 @@ from gymnasium import spaces
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import MALFORMED, InputError
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.data import limits
+from fulltilt.data.io import limits
 
 
 def declared(
     folder: Path, attributes: Mapping[str, Any]
 ) -> tuple[ObservationSpec | None, ActionSpec | None]:
-    """Releases before 0.5 keep the metadata in attributes of the HDF5 file."""
+    """The spaces in `metadata.json` or, before Minari 0.5, in the HDF5 file's attributes."""
     path = folder / "metadata.json"
     try:
         metadata = attributes
         if path.is_file():
             limits.require(path.stat().st_size, limits.JSON_LINE_BYTES, "bytes of metadata", "")
             metadata = json.loads(path.read_bytes())
-        seen, taken = (metadata.get(f"{name}_space") for name in ("observation", "action"))
+        observation_json, action_json = (
+            metadata.get(f"{name}_space") for name in ("observation", "action")
+        )
         return (
-            ObservationSpec.of(_space(json.loads(seen), 0)) if seen else None,
-            ActionSpec.of(_space(json.loads(taken), 0)) if taken else None,
+            ObservationSpec.of(_space(json.loads(observation_json), 0))
+            if observation_json
+            else None,
+            ActionSpec.of(_space(json.loads(action_json), 0)) if action_json else None,
         )
     except InputError:
         raise
@@ -59,6 +63,7 @@ def _space(data: dict[str, Any], depth: int) -> spaces.Space:
 
 
 def described(space: spaces.Space) -> dict[str, Any]:
+    """A space as the JSON object that Minari stores."""
     data: dict[str, Any]
     match space:
         case spaces.Box():

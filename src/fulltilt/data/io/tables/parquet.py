@@ -7,26 +7,31 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fulltilt.core.errors import InputError
-from fulltilt.data import limits
-from fulltilt.data.tables import rllib
-from fulltilt.data.tables.table import SAMPLE_ROWS, Batch, counted_from
+from fulltilt.data.io import limits
+from fulltilt.data.io.tables import rllib
+from fulltilt.data.io.tables.table import SAMPLE_ROWS, RowBatch, counted_from
 from fulltilt.system import memory
 
 _BATCH_BYTES = 16_000_000
 
 
 def require_within_limits(file: pq.ParquetFile) -> None:
-    facts = file.metadata
-    limits.require(facts.num_rows, limits.ROWS, "rows", "Use fewer episodes.")
-    limits.require(facts.num_columns, limits.COLUMNS, "columns", "Put vectors in cells, as lists.")
+    """Refuses a file whose metadata shows it to be too large or too deeply nested."""
+    metadata = file.metadata
+    limits.require(metadata.num_rows, limits.ROWS, "rows", "Use fewer episodes.")
+    limits.require(
+        metadata.num_columns, limits.COLUMNS, "columns", "Put vectors in cells, as lists."
+    )
     for field in file.schema_arrow:
         _require_shallow(field.type, 1)
-    groups = (facts.row_group(i) for i in range(facts.num_row_groups))
+    groups = (metadata.row_group(i) for i in range(metadata.num_row_groups))
     largest = max((group.total_byte_size for group in groups), default=0)
     memory.require(largest, memory.available_bytes(), "a row group", "Write smaller groups.")
 
 
 class ArrowTable:
+    """The `Table` of a Parquet or Arrow file."""
+
     decimal: str | None = None
 
     def __init__(self, path: Path, *, is_parquet: bool) -> None:
@@ -41,11 +46,11 @@ class ArrowTable:
                 "with output_write_episodes=False."
             )
 
-    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[Batch]:
+    def batches(self, names: Sequence[str], numeric: Sequence[str]) -> Iterator[RowBatch]:
         size = sum(column.nbytes / max(len(column), 1) for column in self.sample.values())
         return self._read(max(1, int(_BATCH_BYTES / max(size, 64))))
 
-    def _read(self, rows: int) -> Iterator[Batch]:
+    def _read(self, rows: int) -> Iterator[RowBatch]:
         if self._is_parquet:
             file = pq.ParquetFile(self._path)
             require_within_limits(file)
@@ -64,11 +69,12 @@ class ArrowTable:
                 for index, record in enumerate(pa.table(columns).to_pylist()):
                     yield rllib.batch(record, f"row {first + index}")
             elif batch.num_rows:
-                yield Batch(columns, counted_from(first))
+                yield RowBatch(columns, counted_from(first))
             first += batch.num_rows
 
 
 def _leaves(names: Sequence[str], columns: Sequence[pa.Array]) -> Iterator[tuple[str, pa.Array]]:
+    """The columns, with each field of a struct as a column named like `parent.field`."""
     for name, column in zip(names, columns, strict=True):
         if names.count(name) > 1:
             raise InputError(f"several columns are called {name!r}. Rename all but one.")
