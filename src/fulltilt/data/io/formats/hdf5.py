@@ -31,7 +31,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
 def has(group: h5py.Group, path: str) -> bool:
     """Whether a path exists, without following a link at its end."""
     name, _, rest = path.partition("/")
-    if not isinstance(group, h5py.Group) or group.get(name, getlink=True) is None:
+    if not isinstance(group, h5py.Group) or not name or not group.id.links.exists(name.encode()):
         return False
     return not rest or has(item(group, name), rest)
 
@@ -39,13 +39,36 @@ def has(group: h5py.Group, path: str) -> bool:
 def item(group: h5py.Group, path: str) -> Any:
     """A group or an array that is stored in the file itself."""
     name, _, rest = path.partition("/")
-    full = f"{group.name}/{name}".lstrip("/")
     if not has(group, name):
-        raise InputError(f"it has no {full!r}. Save it again with every array.")
-    found = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-    if found is None or (isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)):
-        raise InputError(f"{full!r} is a link. Store the array in the file itself.")
+        raise InputError(f"it has no {_full_name(group, name)!r}. Save it again with every array.")
+    found = _open_stored(group, name.encode())
+    if found is None:
+        raise InputError(
+            f"{_full_name(group, name)!r} is a link. Store the array in the file itself."
+        )
     return item(found, rest) if rest else found
+
+
+def _open_stored(group: h5py.Group, name: bytes) -> Any:
+    """Like `group[name]`, but None for a link or for an array whose data is in another file.
+
+    Minari has several arrays for each episode, and h5py's low-level calls open them much sooner.
+    """
+    if group.id.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+        return None
+    identifier = h5py.h5o.open(group.id, name)
+    if isinstance(identifier, h5py.h5g.GroupID):
+        return h5py.Group(identifier)
+    if not isinstance(identifier, h5py.h5d.DatasetID):
+        return h5py.Datatype(identifier)
+    creation = identifier.get_create_plist()
+    if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
+        return None
+    return h5py.Dataset(identifier, readonly=True)
+
+
+def _full_name(group: h5py.Group, name: str) -> str:
+    return f"{group.name}/{name}".lstrip("/")
 
 
 def numbers(found: Any) -> h5py.Dataset:
