@@ -74,8 +74,7 @@ def build(
         else:
             _initialise(context, loop, run)
 
-    schedule = loop.program.schedule
-    if not schedule.updates_after(schedule.iterations_for(config.steps)):
+    if not _has_updates(loop, config):
         context.display.note(
             "The run ends before its first update. Raise steps or lower learning_starts."
         )
@@ -172,6 +171,14 @@ def _restore(context: RunContext, loop: Loop, config: Config) -> Summary:
     if loop.iteration == last:
         note("The run is already complete. To extend it, give a larger total of steps.")
     return summary
+
+
+def _has_updates(loop: Loop, config: Config) -> bool:
+    """Whether the run is long enough to learn anything."""
+    schedule = loop.program.schedule
+    # Counting may visit every iteration, and a trial's total is the most that a run can have.
+    lengths = (min(config.task.steps, config.steps), config.steps)
+    return any(schedule.updates_after(schedule.iterations_for(steps)) for steps in lengths)
 
 
 def _metric_names(
