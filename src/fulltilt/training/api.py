@@ -43,8 +43,8 @@ def train(
 
     Args:
         algo: The algorithm with its settings, such as `ft.SAC(batch_size=64)`.
-        source: An environment id, a Gymnasium environment or vector environment, a `JaxEnv`, a
-            function that makes one of those, the path of a dataset, or a `Dataset`.
+        source: An environment id, a Gymnasium environment or vector environment, a `JaxEnv`, an
+            `EnvAdapter`, a function that makes one of those, the path of a dataset, or a `Dataset`.
         steps: Environment steps, rounded up to a whole rollout, or updates on a dataset. The
             default is the algorithm's own length, which for most is 100,000.
         seed: The seed of every random number in the run.

@@ -14,14 +14,24 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
 from fulltilt.core.settings import checked, from_keywords, spellings
 from fulltilt.data.dataset import Dataset
-from fulltilt.envs.jax_env import JaxEnv
+from fulltilt.envs.adapters.custom import BatchedEnvAdapter, EnvAdapter
+from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
 from fulltilt.runs.run import Run
 
 PathLike = str | os.PathLike[str]
 # An id, an environment, or a function that makes one.
-EnvLike = str | gym.Env | VectorEnv | JaxEnv | Callable[[], Any]
+EnvLike = (
+    str
+    | gym.Env
+    | VectorEnv
+    | JaxEnv
+    | BatchedJaxEnv
+    | EnvAdapter
+    | BatchedEnvAdapter
+    | Callable[[], Any]
+)
 DataLike = PathLike | Dataset
 
 # The keywords of `train` that decide a run and are not among its options.
