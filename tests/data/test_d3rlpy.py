@@ -99,3 +99,17 @@ def test_the_real_pendulum_file(real_data):
     assert (len(data), data.truncations.sum(), data.terminations.sum()) == (99_000, 500, 0)
     assert data.episode_returns.mean() == pytest.approx(-180.48, abs=0.005)
     assert np.ravel(data.action_spec.bounds) == pytest.approx([-2, 2], abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["external", "virtual"])
+def test_an_array_whose_data_is_in_another_file_is_refused(kind):
+    write("other.h5")
+    with h5py.File(write(rewards=None), "a") as file:
+        if kind == "external":
+            file.create_dataset("rewards", (8,), "f4", external=[("other.h5", 0, 32)])
+        else:
+            layout = h5py.VirtualLayout((8,), "f4")
+            layout[:] = h5py.VirtualSource("other.h5", "rewards", (8,))
+            file.create_virtual_dataset("rewards", layout)
+    with pytest.raises(ft.InputError, match="'rewards' is a link"):
+        ft.Dataset.load("log.h5")

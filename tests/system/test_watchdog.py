@@ -8,7 +8,7 @@ import pytest
 # Like compiled code, the hash lets other threads run and does not return to Python for hours.
 BUSY = """
 import hashlib, signal, sys
-from fulltilt.core import watchdog
+from fulltilt.system import watchdog
 watchdog._GRACE_SECONDS = 0.1
 signal.signal(signal.SIGINT, signal.default_int_handler)
 {}
