@@ -74,8 +74,8 @@ def paper_parts() -> list[list[str]]:
     action, plain_action = map(statistics.median, zip(*turns, strict=True))
     rows = ALGO.search_iterations * ALGO.candidates * ALGO.members * ALGO.particles * ALGO.horizon
     flops = passes(4, *ALGO.hidden, 6, rows=rows, forward=1, inputs=0, weights=0) / action
-    update = seconds(ALGO.descend, state, batch, None, turns=21)
-    plain = seconds(Unfactorised(**dataclasses.asdict(ALGO)).descend, state, batch, None, turns=3)
+    update = seconds(ALGO.gradient_step, state, batch, turns=21)
+    plain = seconds(Unfactorised(**dataclasses.asdict(ALGO)).gradient_step, state, batch, turns=3)
 
     schedule = Schedule(ALGO.plan(), False)
     updates = schedule.updates_after(ALGO.iterations)

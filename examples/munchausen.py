@@ -12,20 +12,23 @@ from jax import Array
 
 from fulltilt.extend import (
     MLP,
+    Adam,
     Algorithm,
     FromReplay,
     Plan,
     Setting,
     Task,
     TimeStep,
-    Trained,
+    TrainState,
     Transitions,
-    track,
+    epsilon_greedy,
+    pick,
+    polyak_update,
 )
 
 
 class State(NamedTuple):
-    q: Trained[MLP]
+    q: TrainState[MLP]
     target: MLP
 
 
@@ -41,9 +44,9 @@ class MunchausenDQN(Algorithm):
     learning_starts: Annotated[int, Setting("Random steps before the first update.")] = 1_000
     buffer_size: Annotated[int, Setting("Transitions that replay holds.", low=1)] = 100_000
     gamma: Annotated[float, Setting("Discount of future rewards.", high=1)] = 0.99
-    temperature: Annotated[float, Setting("Of the softmax policy.", low=1e-6)] = 0.03
+    temperature: Annotated[float, Setting("Temperature of the softmax policy.", low=1e-6)] = 0.03
     alpha: Annotated[float, Setting("Weight of the log of the policy.", high=1)] = 0.9
-    epsilon: Annotated[float, Setting("Chance of a random action.", high=1)] = 0.1
+    epsilon: Annotated[float, Setting("Probability of a random action.", high=1)] = 0.1
 
     def plan(self) -> Plan:
         return Plan(
@@ -55,7 +58,7 @@ class MunchausenDQN(Algorithm):
 
     def init(self, key: Array, task: Task) -> State:
         q = MLP(task.observations.size, self.hidden, task.actions.choices, key=key)
-        return State(Trained.of(q), q)
+        return State(TrainState.of(q), q)
 
     def policy(self, state: State) -> MLP:
         return state.q.net
@@ -64,27 +67,21 @@ class MunchausenDQN(Algorithm):
         self, policy: MLP, memory: Any, step: TimeStep, key: Array, explore: bool
     ) -> tuple[Array, Any, Any]:
         q = policy(step.observation)
-        action = q.argmax(-1)
-        if explore:
-            whether, which = jax.random.uniform(key, (2, len(q)))
-            action = jnp.where(whether < self.epsilon, (which * q.shape[-1]).astype(int), action)
+        action = epsilon_greedy(q, self.epsilon, key) if explore else q.argmax(-1)
         return action, memory, ()
 
     def update(self, state: State, batch: Transitions, key: Array) -> tuple[State, dict]:
         def soft_value(q: Array) -> Array:
             return self.temperature * jax.nn.logsumexp(q / self.temperature, axis=-1)
 
-        def taken(q: Array) -> Array:
-            return jnp.take_along_axis(q, batch.action[:, None], axis=-1)[:, 0]
-
-        now, after = state.target(batch.observation), state.target(batch.next_observation)
-        scaled_log_policy = jnp.clip(taken(now) - soft_value(now), -1, 0)
-        target = batch.reward + self.alpha * scaled_log_policy + batch.discount * soft_value(after)
+        target_q, next_q = state.target(batch.observation), state.target(batch.next_observation)
+        scaled_log_policy = jnp.clip(pick(target_q, batch.action) - soft_value(target_q), -1, 0)
+        target = batch.reward + self.alpha * scaled_log_policy + batch.discount * soft_value(next_q)
 
         def loss(net: MLP) -> tuple[Array, dict]:
-            q = taken(net(batch.observation))
+            q = pick(net(batch.observation), batch.action)
             error = jnp.mean((q - target) ** 2)
             return error, {"critic_loss": error, "q": q.mean()}
 
-        q, metrics = state.q.descend(loss, self.learning_rate)
-        return State(q, track(state.target, q.net, 0.01)), metrics
+        q, metrics = state.q.minimise(loss, Adam(self.learning_rate))
+        return State(q, polyak_update(state.target, q.net, 0.01)), metrics

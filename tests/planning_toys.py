@@ -1,5 +1,6 @@
 """Plain forms of what the model-based algorithms do, to hold them to."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -7,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import fulltilt as ft
-from fulltilt.algos.model_based.model import Units
-from fulltilt.algos.model_based.windows import Steps, locate
+from fulltilt.algos.model_based import cem, relations
+from fulltilt.algos.model_based.fitting import draw_examples, make_batch
+from fulltilt.algos.model_based.history import Trajectories, locate
+from fulltilt.algos.model_based.normaliser import Normaliser
 from fulltilt.core.algorithm import Task
 from fulltilt.core.experience import BufferContents
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.envs.varied import pendulum, rewards
-from fulltilt.maths import cem, relations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +46,12 @@ def random_steps(task, length, envs, seed=0):
 
 def state_and_batch(algo, task, stored):
     """As they are at the first update."""
-    key, steps = jax.random.key(0), Steps.of(stored)
-    units = Units.of(task.planning, task.actions, steps, algo.context_steps)
-    ends = steps.row_ends(algo.future)
-    anchor, slot = jax.vmap(locate, (None, 0))(ends, algo.draw(ends[-1], key, key))
-    batch = jax.vmap(algo.batch, (None, None, 0, 0, 0))(
-        units, steps, anchor, slot, steps.first[anchor]
+    key, steps = jax.random.key(0), Trajectories.of(stored)
+    units = Normaliser.of(task.planning, task.actions, steps, algo.context_steps)
+    ends = steps.example_counts(algo.future)
+    anchor, slot = jax.vmap(locate, (None, 0))(ends, draw_examples(algo, ends[-1], key, key))
+    batch = jax.vmap(functools.partial(make_batch, algo, units, steps))(
+        anchor, slot, steps.first[anchor]
     )
     return algo.init(key, task)._replace(units=units, fits=jnp.int32(1)), batch
 

@@ -1,22 +1,43 @@
-"""What algorithms are made of: your own, and the built-in ones.
+"""What algorithms are made of. The built-in ones use nothing else of fulltilt.
 
-These names are as stable as those of `fulltilt`.
+These names are as stable as those of `fulltilt`. `docs/extending.md` says what each is for.
 """
 
+from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.errors import InputError
 from fulltilt.core.experience import (
     BufferContents,
     EpisodeWindows,
+    Predictions,
     Rollout,
     Sequences,
     TimeStep,
     Transitions,
 )
-from fulltilt.core.plan import BELLMAN_SCALE, PRIORITY, Metrics, Plan, Stage
-from fulltilt.core.settings import Setting
+from fulltilt.core.plan import PRIORITY, Metrics, Plan, Stage
+from fulltilt.core.planning import Planning
+from fulltilt.core.settings import Count, Setting
 from fulltilt.core.step_spec import Steps, StepSpec
-from fulltilt.nets.mlp import MLP
-from fulltilt.optim.train_state import Trained, track
+from fulltilt.maths.distributions import Categorical, Distribution, Gaussian, epsilon_greedy, pick
+from fulltilt.maths.losses import critic_metrics
+from fulltilt.maths.returns import discounted_sums, gae
+from fulltilt.maths.schedules import linear_schedule
+from fulltilt.maths.shuffling import minibatch_indices
+from fulltilt.nets.activations import relu
+from fulltilt.nets.dynamics import DynamicsModel
+from fulltilt.nets.encoders.builder import NetworkBuilder
+from fulltilt.nets.encoders.custom import CustomEncoder
+from fulltilt.nets.heads import Critics, StochasticPolicy
+from fulltilt.nets.matmul import matmul_precision
+from fulltilt.nets.mlp import MLP, Layer, layer_normalise
+from fulltilt.nets.noisy import NoisyLayer
+from fulltilt.nets.normalisers import RunningMoments, Scaler
+from fulltilt.nets.recurrent import LSTMState, RecurrentEncoder
+from fulltilt.optim.adam import Adam
+from fulltilt.optim.frozen import Frozen, trainable_part
+from fulltilt.optim.targets import periodic_update, polyak_update, track
+from fulltilt.optim.train_state import Trained, TrainState
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
 from fulltilt.samplers.episodes import EpisodeSampler
@@ -24,34 +45,71 @@ from fulltilt.samplers.rollouts import FromRollout, RolloutSampler
 from fulltilt.samplers.sequences import SequenceSampler
 from fulltilt.samplers.transitions import FromReplay, TransitionSampler
 from fulltilt.samplers.whole_buffer import WholeBufferSampler
+from fulltilt.system.sharding import device_count, shard
 
 __all__ = [
-    "BELLMAN_SCALE",
     "MLP",
     "PRIORITY",
+    "ActionSpec",
+    "Adam",
     "Algorithm",
     "BufferContents",
+    "Categorical",
+    "Count",
+    "Critics",
+    "CustomEncoder",
+    "Distribution",
+    "DynamicsModel",
     "EpisodeSampler",
     "EpisodeWindows",
     "FromReplay",
     "FromRollout",
+    "Frozen",
+    "Gaussian",
+    "InputError",
+    "LSTMState",
+    "Layer",
     "Metrics",
+    "NetworkBuilder",
+    "NoisyLayer",
     "Plan",
+    "Planning",
+    "Predictions",
+    "RecurrentEncoder",
     "ReplayBuffer",
     "Rollout",
     "RolloutSampler",
+    "RunningMoments",
     "Sampler",
+    "Scaler",
     "SequenceSampler",
     "Sequences",
     "Setting",
     "Stage",
     "StepSpec",
     "Steps",
+    "StochasticPolicy",
     "Task",
     "TimeStep",
+    "TrainState",
     "Trained",
     "TransitionSampler",
     "Transitions",
     "WholeBufferSampler",
+    "critic_metrics",
+    "device_count",
+    "discounted_sums",
+    "epsilon_greedy",
+    "gae",
+    "layer_normalise",
+    "linear_schedule",
+    "matmul_precision",
+    "minibatch_indices",
+    "periodic_update",
+    "pick",
+    "polyak_update",
+    "relu",
+    "shard",
     "track",
+    "trainable_part",
 ]

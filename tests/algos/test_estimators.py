@@ -14,29 +14,28 @@ from single_updates import KEY, start
 from toys import box
 
 import fulltilt as ft
-from fulltilt.algos.common import policy_gradient
-from fulltilt.algos.common.policy_gradient import Samples
-from fulltilt.algos.on_policy import stein
+from fulltilt.algos.on_policy import policy_gradient, policy_steps, qprop, stein
+from fulltilt.algos.on_policy.control_variates import gradient_variance
+from fulltilt.algos.on_policy.policy_gradient import Samples
+from fulltilt.algos.on_policy.stein import stein_gradients
 from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.maths.control_variates import gradient_variance, stein_gradients
 from fulltilt.maths.distributions import Categorical, Gaussian
-from fulltilt.optim.train_state import Trained
+from fulltilt.optim.train_state import TrainState
 
 LINEAR = {"hidden": (), "critic_hidden": ()}
 CURVED = {"hidden": (), "critic_hidden": (8, 8)}
 
 
-@functools.cache
-def showing_its_gradient(kind):
-    def ascend(self, actor, objective, seen):
+def improved(algo, state, samples):
+    """The metrics of a step, with its gradient in the policy's (weight, bias, log std)."""
+
+    def show_gradient(_, actor, objective, observation):
         return actor, {"gradient": ravel_pytree(jax.grad(objective)(actor.net))[0]}
 
-    return type(kind.__name__, (kind,), {"ascend": ascend})
-
-
-def improved(algo, state, samples):
-    """The metrics of a step, with its gradient in the policy's (weight, bias, log spread)."""
-    return showing_its_gradient(type(algo))(**vars(algo)).improve(state, samples, KEY)[1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy_steps, "trust_region_step", show_gradient)
+        patch.setattr(policy_steps, "gradient_step", show_gradient)
+        return algo.update_policy(state, samples, KEY)[1]
 
 
 def gradient(algo, state, samples):
@@ -60,7 +59,7 @@ def state_of(algo, weight=0.0, spread=1.0, slope=None, space=None):
 
 
 def with_critic(state, net):
-    return state._replace(critic=state.critic._replace(trained=Trained.of(net), earlier=net))
+    return state._replace(critic=state.critic._replace(trained=TrainState.of(net), earlier=net))
 
 
 def one_step(noise, rows=1000, seed=0):
@@ -108,12 +107,14 @@ def test_the_linear_quadratic_gradient_whatever_the_critic(name):
 
     def estimate(rollout):
         # Any baseline will do. This one is near the truth, which keeps the error small.
-        samples = policy_gradient.samples_of(
+        samples = policy_gradient.estimate_advantages(
             rollout, jnp.zeros(1000), lambda s, t: -2 * s[:, 0] ** 2 - 0.2 * (9 - t), 1, 1
         )[1]
         if name == "stein":
             actor = stein.Actor(guided.actor.net.mlp, jnp.full(1, (2 * np.log(0.5) + 1) / 2), 2)
-            found = ravel_pytree(jax.grad(stein.surrogate)(actor, stein.corrected(phi, samples)))[0]
+            found = ravel_pytree(
+                jax.grad(stein.stein_surrogate)(actor, stein.with_control_variate(phi, samples))
+            )[0]
         elif name == "vpg":
             algo = ft.VPG(hidden=())
             found = improved(algo, guided, samples)["gradient"] * samples.advantage.std()
@@ -129,7 +130,7 @@ def test_the_linear_quadratic_gradient_whatever_the_critic(name):
 @pytest.mark.every(4)
 def test_a_zero_critic_or_a_zero_eta_gives_the_plain_step(plain, step):
     def stepped(algo, slope):
-        state, _ = jax.jit(algo.improve)(state_of(algo, slope=slope), one_step(1), KEY)
+        state, _ = jax.jit(algo.update_policy)(state_of(algo, slope=slope), one_step(1), KEY)
         return ravel_pytree(state.actor.net)[0]
 
     expected = stepped(plain(hidden=()), None)
@@ -167,7 +168,9 @@ def test_a_weight_that_looks_at_the_action_is_biased(eta, expected, monkeypatch)
     if eta is None:
         # The one-sample ratio, which is why the adaptive weight comes from the last rollout. With
         # the exact variance below it, it is Â·Ā / 1.
-        monkeypatch.setattr(ft.QProp, "eta_of", lambda self, a, variate, _: a * variate)
+        monkeypatch.setattr(
+            qprop, "control_variate_weight", lambda kind, a, variate, _: a * variate
+        )
 
     def estimate(samples):
         metrics = improved(algo, state, samples)
@@ -178,7 +181,7 @@ def test_a_weight_that_looks_at_the_action_is_biased(eta, expected, monkeypatch)
 
 def test_the_adaptive_weight_is_the_last_rollouts_best():
     algo = ft.QProp(**LINEAR, eta="adaptive", policy_step="vpg")
-    state, first = jax.jit(algo.improve)(state_of(algo, slope=4.0), one_step(0), KEY)
+    state, first = jax.jit(algo.update_policy)(state_of(algo, slope=4.0), one_step(0), KEY)
     assert (first["eta"], improved(algo, state, one_step(9))["eta"]) == (0, pytest.approx(0.25))
 
 
@@ -196,7 +199,7 @@ def test_only_the_unbiased_order_has_one_critic_in_both_terms(first, slope_taken
 @pytest.mark.every(4)
 def test_only_the_released_step_depends_on_the_rewards_units(preset):
     algo, steps = ft.QProp.preset(preset, **LINEAR), []
-    improve = jax.jit(algo.improve)
+    improve = jax.jit(algo.update_policy)
     for units in (1.0, 64.0):
         state, samples = state_of(algo, slope=-units), one_step(1)
         state = state._replace(critic=state.critic._replace(best_eta=0.5))
@@ -222,11 +225,11 @@ def test_ipg_runs_from_trpo_or_q_prop_to_ddpg_in_a_straight_line():
         return ravel_pytree(jax.grad(value)(state.actor.net))[0]
 
     close, ddpg = functools.partial(np.testing.assert_allclose, atol=1e-6), followed(0)
-    trpo, qprop = (
+    trpo, q_prop = (
         gradient(x, state, samples) for x in (ft.TRPO(), ft.QProp(**CURVED, eta="standard"))
     )
     assert ddpg[1] != 0 == ddpg[2]
-    for control_variate, plain in [(False, trpo), (True, qprop)]:
+    for control_variate, plain in [(False, trpo), (True, q_prop)]:
         for nu in (0, 0.3, 1):
             close(ipg(nu, control_variate=control_variate), (1 - nu) * plain + nu * ddpg)
     svg = followed(jax.random.normal(jax.random.split(KEY)[1], samples.action.shape))
@@ -295,12 +298,12 @@ def test_stein_contains_q_prop_and_the_plain_gradient():
     plain = stein_gradients(policy, action, advantage, 0 * action)
     np.testing.assert_allclose(plain, by_autodiff(advantage), atol=1e-4)
     residual = advantage - slope * action[:, 0]
-    found, qprop = (
+    found, q_prop = (
         stein_gradients(policy, action, residual, slope + 0 * action),
         by_autodiff(residual),
     )
-    np.testing.assert_allclose(found[0], qprop[0] + slope, atol=1e-4)
-    gap = found[1] - qprop[1]
+    np.testing.assert_allclose(found[0], q_prop[0] + slope, atol=1e-4)
+    gap = found[1] - q_prop[1]
     assert gap.std() > 0.5
     assert abs(gap.mean()) < 4 * gap.std() / len(gap) ** 0.5
 
@@ -311,7 +314,7 @@ STEIN = ft.Stein(hidden=(), phi_hidden=(16, 16), phi_steps=100, phi_learning_rat
 def stein_state():
     state = start(STEIN, box(1))
     actor = stein.Actor(jax.tree.map(jnp.zeros_like, state.actor.net.mlp), jnp.ones(1), 1)
-    return state._replace(actor=Trained.of(actor))
+    return state._replace(actor=TrainState.of(actor))
 
 
 @pytest.mark.every(4)
@@ -320,7 +323,7 @@ def test_stein_with_a_zero_phi_is_its_own_ppo_and_only_the_released_order_sees_t
     state = state._replace(phi=jax.tree.map(jnp.zeros_like, state.phi))
 
     def stepped(**changes):
-        improve = jax.jit(dataclasses.replace(STEIN, **changes).improve)
+        improve = jax.jit(dataclasses.replace(STEIN, **changes).update_policy)
         return ravel_pytree(improve(state, one_step(1, 50))[0].actor)[0]
 
     ppo = stepped(fit="none")
@@ -340,7 +343,7 @@ def test_a_phi_that_was_fitted_to_other_samples_adds_no_bias(fit):
     assert after < 0.3 * before
 
     def estimate(samples):
-        rows = stein.corrected(overfitted.net, samples)
-        return jax.grad(stein.surrogate)(state.actor.net, rows).mlp.head.bias
+        rows = stein.with_control_variate(overfitted.net, samples)
+        return jax.grad(stein.stein_surrogate)(state.actor.net, rows).mlp.head.bias
 
     assert_means(estimate, [one_step(2, 3000, seed) for seed in range(20)], 1)

@@ -19,14 +19,16 @@ from planning_toys import (
 from toys import small
 
 import fulltilt as ft
-from fulltilt.algos.model_based.base import gaussian_loss
-from fulltilt.algos.model_based.model import Scale, Units
+from fulltilt.algos.common import chunking
+from fulltilt.algos.model_based import relations
+from fulltilt.algos.model_based.ensemble import VarianceBounds, truncated_normal
+from fulltilt.algos.model_based.fitting import draw_examples, gaussian_loss
+from fulltilt.algos.model_based.history import Trajectories, Window, locate
+from fulltilt.algos.model_based.normaliser import Moments, Normaliser
 from fulltilt.algos.model_based.planner import expected_returns
-from fulltilt.algos.model_based.windows import Steps, Window, locate
 from fulltilt.core.experience import BufferContents, TimeStep
 from fulltilt.envs.classic_control.varied_pendulum import VariedPendulum
-from fulltilt.maths import chunking, relations
-from fulltilt.nets.dynamics import Bounds, Dynamics
+from fulltilt.nets.dynamics import DynamicsModel
 from fulltilt.nets.mlp import MLP
 
 KEY = jax.random.key(0)
@@ -51,7 +53,7 @@ def test_a_history_is_the_same_when_acting_and_when_stored():
     """Two episodes of 4 and 2 steps, and a row of padding. A state is a square."""
     states, ended = np.float32([0, 1, 4, 9, 100, 121, 7]), np.arange(7)[:, None] == 3
     states, actions = states[:, None, None], np.arange(1.0, 8)[:, None, None]
-    steps = Steps.of(BufferContents(states, actions, states, ended, 6))
+    steps = Trajectories.of(BufferContents(states, actions, states, ended, 6))
     changes = [[0, 0], [1, 0], [1, 3], [3, 5], [0, 0], [21, 0]]
     taken = [[0, 0], [1, 0], [1, 2], [2, 3], [0, 0], [5, 0]]
     assert [x.tolist() for x in steps.window(jnp.arange(6), 2).history()] == [changes, taken]
@@ -64,7 +66,7 @@ def test_a_history_is_the_same_when_acting_and_when_stored():
 def test_rows_are_every_anchor_with_each_later_step_of_its_episode():
     stored = random_steps(TASK, 210, 2)
     stored.ended[[199, 2], [0, 1]] = True
-    ends = jax.jit(lambda x: Steps.of(x).row_ends(5))(stored._replace(rows=200))
+    ends = jax.jit(lambda x: Trajectories.of(x).example_counts(5))(stored._replace(rows=200))
     episodes = [range(200), range(210, 213), range(213, 410)]
     plain = [(a, a + f) for slots in episodes for a in slots for f in range(5) if a + f in slots]
     assert np.transpose(jax.jit(locate)(ends, np.arange(ends[-1]))).tolist() == [*map(list, plain)]
@@ -73,7 +75,7 @@ def test_rows_are_every_anchor_with_each_later_step_of_its_episode():
 
 
 def test_a_member_draws_from_a_bootstrap_sample_of_its_own():
-    draw = jax.jit(ft.RIA(members=2, batch_size=20_000).draw)
+    draw = jax.jit(functools.partial(draw_examples, ft.RIA(members=2, batch_size=20_000)))
     one, other = (set(x.tolist()) for x in draw(1000, KEY, KEY))
     assert len(one) == pytest.approx(632, abs=40)
     assert len(one & other) == pytest.approx(400, abs=50)
@@ -85,8 +87,8 @@ def test_a_perfect_prediction_gives_the_next_state(env):
     task = task_of(env)
 
     def gap(stored):
-        steps = Steps.of(stored)
-        units = Units.of(task.planning, task.actions, steps, 2)
+        steps = Trajectories.of(stored)
+        units = Normaliser.of(task.planning, task.actions, steps, 2)
         return units.next_state(steps.state, units.example(0, *steps[:3])[1]) - steps.next_state
 
     np.testing.assert_allclose(jax.jit(gap)(random_steps(task, 9, 1)), 0, atol=1e-5)
@@ -94,14 +96,14 @@ def test_a_perfect_prediction_gives_the_next_state(env):
 
 def test_a_constant_value_scales_to_zero_and_padding_is_not_counted():
     rows = jnp.array([[0.1, 1.0], [0.1, 3.0], [9.0, 9.0]])
-    scaled = Scale.of(rows, jnp.array([True, True, False]))(rows)
+    scaled = Moments.of(rows, jnp.array([True, True, False]))(rows)
     np.testing.assert_allclose(scaled, [[0, -1], [0, 1], [8.9, 7]], atol=1e-6)
 
 
 def test_the_log_variance_is_bounded():
-    bounds, raw = Bounds.of(1, 1), jnp.array([-1e30, -200, -3, 200, 1e30])[:, None, None]
+    bounds, raw = VarianceBounds.of(1, 1), jnp.array([-1e30, -200, -3, 200, 1e30])[:, None, None]
     np.testing.assert_allclose(bounds(raw).ravel(), [-10, -10, -3.028812, 0.5, 0.5], atol=3e-5)
-    np.testing.assert_allclose(bounds.spread(raw), jnp.exp(bounds(raw) / 2), rtol=1e-5)
+    np.testing.assert_allclose(bounds.std(raw), jnp.exp(bounds(raw) / 2), rtol=1e-5)
     assert gaussian_loss(jnp.ones((1, 1, 1)), jnp.log(4), jnp.full((1, 1), 3)) == 1 + jnp.log(4)
 
 
@@ -123,7 +125,7 @@ def test_factorised_losses_and_gradients_are_those_of_the_whole_model(monkeypatc
 def test_distances_are_zero_if_the_context_is_unused_and_need_no_mediator_at_the_output():
     distances = jax.jit(ft.RIA().distances)
     inputs, context = np.float32(np.random.default_rng(0).normal(size=(2, 6, 4)))
-    model = Dynamics.of(KEY, (4, 8, 3), 4, -1, 1)
+    model = DynamicsModel.of(KEY, (4, 8, 3), truncated_normal, context_size=4, context_layer=-1)
     shifts = np.asarray(context @ model.context[:, :3])
     plain = abs(shifts[:, None] - shifts[None]).mean(-1)
     np.testing.assert_allclose(distances(model, inputs, context), plain, atol=1e-6)
@@ -136,8 +138,8 @@ def test_the_order_of_rows_and_the_names_of_episodes_change_no_loss():
     algo = small("ria", mediators=8)
     state, batch = start(algo)
     renamed = jax.tree.map(lambda x: x[:, ::-1], batch._replace(label=7 - batch.label))
-    descend = jax.jit(algo.descend)
-    losses = (flat(descend(state, rows, None)[1]) for rows in (batch, renamed))
+    descend = jax.jit(algo.gradient_step)
+    losses = (flat(descend(state, rows)[1]) for rows in (batch, renamed))
     np.testing.assert_allclose(*losses, rtol=1e-5)
 
 
@@ -146,7 +148,7 @@ def test_only_the_mlp_head_can_tell_that_two_contexts_are_alike(relation):
     algo, same, adam = ft.RIA(relation=relation), np.eye(2, dtype=np.float32), optax.adam(0.05)
 
     def loss(head):
-        return relations.relational_loss(algo.logits_of(head, same), same, 0)
+        return relations.relational_loss(algo.relation_logits(head, same), same, 0)
 
     def step(_, carried):
         moves, moments = adam.update(jax.grad(loss)(carried[0]), carried[1])
@@ -161,9 +163,9 @@ def test_only_the_mlp_head_can_tell_that_two_contexts_are_alike(relation):
 def test_two_optimisers_share_only_the_encoder_and_members_share_only_the_bounds():
     algo = small("ria")
     state, batch = start(algo)
-    descend = jax.jit(algo.descend)
-    both = descend(state, batch, None)[0]
-    alone = jax.jit(small("ria", relation="none").descend)(state, batch, None)[0]
+    descend = jax.jit(algo.gradient_step)
+    both = descend(state, batch)[0]
+    alone = jax.jit(small("ria", relation="none").gradient_step)(state, batch)[0]
     before, ours, theirs = (x.nets.net.members for x in (state, both, alone))
     np.testing.assert_allclose(flat(ours.dynamics), flat(theirs.dynamics), atol=1e-7)
     assert (flat(alone.more) == flat(state.more)).all()
@@ -172,7 +174,7 @@ def test_two_optimisers_share_only_the_encoder_and_members_share_only_the_bounds
     assert {0, 2} <= set(np.round(moves, 1))
     assert (flat(both.more.net.encoder) == flat(ours.encoder)).all()
 
-    changed = descend(state, batch._replace(history=batch.history.at[1].add(1)), None)[0]
+    changed = descend(state, batch._replace(history=batch.history.at[1].add(1)))[0]
     for member in range(2):
         gradients = [(x.nets.mean.members, x.more.mean) for x in (both, changed)]
         one, other = jax.tree.map(lambda x, member=member: x[member], gradients)
@@ -192,7 +194,7 @@ def test_true_labels_relate_episodes_and_reach_no_network():
 def test_tmcl_with_one_head_has_the_plain_loss():
     algo = small("tmcl", heads=1, shared_iterations=0)
     state, batch = start(algo)
-    metrics = jax.jit(algo.descend)(state, batch, jnp.zeros((2, 24, 2), int))[1]
+    metrics = jax.jit(algo.gradient_step)(state, batch, jnp.zeros((2, 24, 2), int))[1]
     plain = small("ria", intervention=False).model_loss
     losses = jax.jit(jax.vmap(plain, (0, None, 0)))(*state.nets.net, batch)[1][0]
     for name, value in metrics.items():
@@ -210,10 +212,10 @@ def test_in_tmcl_the_best_head_alone_learns_and_plans():
     )
 
     def outcome(state):
-        steps = Steps.of(STORED)
-        shares = algo.share_out(state, steps)
-        beliefs = algo.policy(state).beliefs(steps.window(jnp.arange(2, 12), 2), KEY)
-        return shares, beliefs.head, algo.descend(state, batch, shares)[0].nets.mean.members
+        steps = Trajectories.of(STORED)
+        shares = algo.assign_heads(state, steps)
+        beliefs = algo.policy(state).condition(steps.window(jnp.arange(2, 12), 2), KEY)
+        return shares, beliefs.head, algo.gradient_step(state, batch, shares)[0].nets.mean.members
 
     shares, heads, gradients = jax.jit(outcome)(state)
     assert (shares == 1).all()
@@ -224,9 +226,9 @@ def test_in_tmcl_the_best_head_alone_learns_and_plans():
 
 
 def test_returns_are_those_of_a_plain_rollout_however_they_are_cut(monkeypatch):
-    algo, steps = small("ria"), Steps.of(STORED)
+    algo, steps = small("ria"), Trajectories.of(STORED)
     model, slots = algo.policy(start(algo)[0]), jnp.array([3, 15])
-    beliefs = jax.jit(model.beliefs.__func__)(model, steps.window(slots, 2), KEY)
+    beliefs = jax.jit(model.condition.__func__)(model, steps.window(slots, 2), KEY)
     tried = np.float32(np.random.default_rng(0).uniform(-1, 1, (2, 4, 3, 1)))
     noise, states = jax.random.normal(KEY, (2, 4, 3, 1, 3)), steps.state[slots]
 

@@ -10,8 +10,9 @@ from single_updates import KEY, batch_of, giving, start, with_critics
 from toys import box
 
 import fulltilt as ft
+from fulltilt.algos.offline.advantage_weighting import advantage_weighted_loss
+from fulltilt.algos.offline.iql import expectile_loss
 from fulltilt.core.experience import EpisodeWindows
-from fulltilt.maths import losses
 
 
 def metrics_of(algo, state, batch):
@@ -37,12 +38,14 @@ def test_iql():
 
 
 def test_the_expectile_of_zero_and_one_is_itself():
-    slope = jax.grad(lambda v: losses.expectile_loss(jnp.array([0.0, 1]) - v, 0.7).sum())
+    slope = jax.grad(lambda v: expectile_loss(jnp.array([0.0, 1]) - v, 0.7).sum())
     assert slope(0.7) == pytest.approx(0, abs=1e-6)
 
 
 def test_a_huge_advantage_gets_the_largest_weight():
-    assert losses.advantage_weights(jnp.float32(1e30), 100) == pytest.approx(100)
+    assert advantage_weighted_loss(jnp.ones(1), jnp.full(1, 1e30), 1, 100)[1][
+        "weight"
+    ] == pytest.approx(100)
 
 
 def test_awac_has_no_entropy_in_its_target():

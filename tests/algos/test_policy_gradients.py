@@ -11,11 +11,12 @@ from single_updates import KEY, start
 from toys import Bandit, Constant, box, small, train
 
 import fulltilt as ft
-from fulltilt.algos.common import policy_gradient
+from fulltilt.algos.on_policy import policy_gradient
+from fulltilt.algos.on_policy.off_policy_critic import fit_critic
 from fulltilt.core.experience import Rollout, TimeStep, Transitions
 from fulltilt.engine.schedule import Schedule
 from fulltilt.maths.distributions import Gaussian
-from fulltilt.optim.train_state import track
+from fulltilt.optim.targets import polyak_update
 
 QUICK = {"hidden": (), "num_envs": 1, "rollout_length": 100}
 GUIDED = {**QUICK, "critic_hidden": (32,), "learning_rate": 0.01, "learning_starts": 0}
@@ -32,7 +33,7 @@ def rollout_of(reward, first, ended):
 
 def test_a_time_limit_ends_a_return_and_the_end_of_a_rollout_does_not():
     rollout = rollout_of([1.0, 2, 4], first=[0, 0, 1], ended=[0, 1, 0])
-    times, samples = policy_gradient.samples_of(
+    times, samples = policy_gradient.estimate_advantages(
         rollout, jnp.array([7.0]), lambda _, t: t + 10, 0.5, 0
     )
     assert (times.tolist(), samples.time.tolist()) == ([1], [7, 8, 0])
@@ -73,12 +74,12 @@ def test_the_critics_scan_is_a_plain_loop_and_each_stage_leaves_the_other_alone(
         trained, _ = trained.descend(
             lambda net: (jnp.mean((net(x.observation, x.action) - value) ** 2), None), 1e-3
         )
-        return trained, track(target, trained.net, 0.5)
+        return trained, polyak_update(target, trained.net, 0.5)
 
     expected = state.critic[:2]
     for rows in np.arange(24).reshape(3, 8):
         expected = one_update(*expected, jax.tree.map(lambda x, rows=rows: x[rows], batches))
-    fitted, _ = jax.jit(algo.fit_critic)(state, batches, KEY)
+    fitted, _ = jax.jit(fit_critic, static_argnums=0)(algo, state, batches, KEY)
     np.testing.assert_allclose(
         *(ravel_pytree(x)[0] for x in (fitted.critic[:2], expected)), atol=1e-6
     )

@@ -10,11 +10,11 @@ from single_updates import KEY, batch_of, start
 from toys import Bandit, Constant, train
 
 import fulltilt as ft
+from fulltilt.algos.value.rainbow import categorical_projection
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Task
 from fulltilt.core.plan import PRIORITY
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.maths.categorical import project
 from fulltilt.nets import noisy
 from fulltilt.nets.encoders.convolution import Convolutions
 from fulltilt.nets.mlp import Layer
@@ -58,9 +58,11 @@ def test_the_data_efficient_network_sees_only_75_rows_and_columns():
 
 
 def test_the_projection_keeps_the_mass_and_the_mean():
-    chances = np.zeros((4, 51), np.float32)
-    chances[:, [20, 35]] = 0.25, 0.75
-    moved = project(chances, jnp.array([0, 1, 0.3, 50]), jnp.array([0, 0, 0.9, 1]), -10, 10)
+    probabilities = np.zeros((4, 51), np.float32)
+    probabilities[:, [20, 35]] = 0.25, 0.75
+    moved = categorical_projection(
+        probabilities, jnp.array([0, 1, 0.3, 50]), jnp.array([0, 0, 0.9, 1]), -10, 10
+    )
     assert moved.sum(1) == pytest.approx([1] * 4)
     assert [moved[0, 25], moved[1, 27], moved[1, 28], moved[3, 50]] == pytest.approx(
         [1, 0.5, 0.5, 1], abs=1e-5
@@ -69,19 +71,19 @@ def test_the_projection_keeps_the_mass_and_the_mean():
 
 
 def test_the_two_forms_of_a_noisy_layer_by_hand():
-    layer = noisy.Noisy(
+    layer = noisy.NoisyLayer(
         Layer(jnp.array([[1.0, 2]]), jnp.ones(1)), Layer(jnp.array([[3.0, 4]]), jnp.full(1, 5.0))
     )
     x, noise = jnp.array([[1.0, 10]]), (jnp.array([[1, -0.5]]), jnp.array([[2.0]]))
     assert layer(x) == 22
-    assert layer(x, noise) == layer.fixed(noise)(x) == 22 + 2 * (3 - 20 + 5)
-    slopes = jax.grad(lambda layer: layer.fixed(noise)(x).sum())(layer)
+    assert layer(x, noise) == layer.with_noise(noise)(x) == 22 + 2 * (3 - 20 + 5)
+    slopes = jax.grad(lambda layer: layer.with_noise(noise)(x).sum())(layer)
     assert slopes.spread.weight.tolist() == [[2, -10]]
 
 
 def test_noise_is_the_signed_root_of_a_normal_and_only_for_exploring():
     net = start(ft.Rainbow(**TINY), spaces.Discrete(2)).target
-    _, after = noisy.draw(KEY, 5000, net.streams[0])[0]
+    _, after = noisy.NoisyLayer.draw_noise(net.streams[0], 5000, KEY)[0]
     assert (after.mean(), jnp.mean(after**4)) == pytest.approx((0, 1), abs=0.04)
     seen = jnp.ones((3, 1))
     assert [len(np.unique(net(seen, key).round(4), axis=0)) for key in (None, KEY)] == [1, 3]
@@ -123,7 +125,7 @@ def test_the_weights_exponent_reaches_one_at_the_last_update(steps, weight):
     algo = ft.Rainbow(**QUICK, weight_exponent=0.5)
     state = eqx.tree_at(lambda s: s.online.steps, start(algo, spaces.Discrete(2)), steps)
     batch = batch_of(0)._replace(priority=jnp.array([2.0, 32, 2, 2]))
-    assert algo.weights(state, batch) == pytest.approx([1, weight, 1, 1])
+    assert algo.importance_weights(state, batch) == pytest.approx([1, weight, 1, 1])
 
 
 @pytest.mark.parametrize(

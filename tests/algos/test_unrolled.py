@@ -10,14 +10,14 @@ from scipy import optimize, stats
 from single_updates import KEY, giving, start
 
 import fulltilt as ft
-from fulltilt.algos.on_policy.vmpo import better_half, constrained
-from fulltilt.algos.value.r2d2 import burnt_in
+from fulltilt.algos.on_policy.actor_learner import PopArt
+from fulltilt.algos.on_policy.vmpo import e_step, kl_constraint_loss
+from fulltilt.algos.value.r2d2 import burn_in
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
 from fulltilt.engine.schedule import Schedule
-from fulltilt.maths.distributions import Categorical, Gaussian, Independent
+from fulltilt.maths.distributions import Categorical, Gaussian, MultiCategorical
 from fulltilt.nets.mlp import MLP, Layer
-from fulltilt.nets.normalisers import PopArt
-from fulltilt.nets.recurrent import LSTM, Cells
+from fulltilt.nets.recurrent import LSTM, LSTMState
 
 TWO = spaces.Discrete(2)
 
@@ -32,7 +32,7 @@ def steps_of(observation, first):
 def test_an_lstm_step_by_hand():
     core = LSTM(Layer(jnp.array([[0.0, 1, 2, 3]]), jnp.zeros(4)), jnp.array([[2.0, 0, 0, 0]]))
     output, memory = core(
-        Cells(jnp.full((1, 1), 0.5), jnp.full((1, 1), 2)), core.drive(jnp.ones((1, 1)))
+        LSTMState(jnp.full((1, 1), 0.5), jnp.full((1, 1), 2)), core.project(jnp.ones((1, 1)))
     )
     # sigmoid(1) * (2 + tanh(2)), and sigmoid(3) times the tanh of that.
     assert (memory.cell.item(), output.item()) == pytest.approx((2.166878, 0.927910), abs=1e-5)
@@ -58,16 +58,16 @@ def test_an_unroll_from_its_stored_memory_gives_what_acting_did_across_episodes(
 
         features, memories = trunk.unroll(memory, steps)
         acted = jax.lax.scan(act, memory, (steps, rollout.next_step()))[1]
-        return (features, trunk.following(rollout, features, memories)), acted
+        return (features, trunk.next_features(rollout, features, memories)), acted
 
-    replayed, acted = both(Cells(jnp.ones((2, 3)), jnp.ones((2, 3))))
+    replayed, acted = both(LSTMState(jnp.ones((2, 3)), jnp.ones((2, 3))))
     np.testing.assert_allclose(replayed, acted, atol=1e-6)
-    forgetful = both(Cells.empty(2, 3))[0][0]
+    forgetful = both(LSTMState.empty(2, 3))[0][0]
     assert np.isclose(forgetful, replayed[0]).all(-1).T.tolist() == [[0, 0, 1, 1], [1, 1, 1, 1]]
 
 
 class Leaky(eqx.Module):
-    def drive(self, x):
+    def project(self, x):
         return x[:, :1]
 
     def __call__(self, memory, drive):
@@ -84,7 +84,7 @@ def test_burn_in_shrinks_the_error_of_a_stored_memory_and_takes_no_gradient():
 
     def after(error, seen):
         steps = steps_of(seen, jnp.zeros((3, 1), bool))
-        return burnt_in(trunk, Sequences(jnp.full((1, 1), 2.0 + error), steps, None, None))[0, 0]
+        return burn_in(trunk, Sequences(jnp.full((1, 1), 2.0 + error), steps, None, None))[0, 0]
 
     assert (after(0, jnp.ones((3, 1))), after(8, jnp.ones((3, 1)))) == (2, 3)
     assert not jax.grad(after, 1)(0.0, jnp.ones((3, 1))).any()
@@ -114,7 +114,7 @@ def test_vtrace_finds_the_value_of_a_policy_between_the_two(limit, corrected, va
 
 def test_vmpo_weighs_the_better_half_as_far_from_uniform_as_its_bound():
     advantage = np.random.default_rng(0).normal(size=(5, 4)).astype("float32")
-    weigh = jax.jit(lambda shift, temperature: better_half(advantage + shift, temperature, 0.1))
+    weigh = jax.jit(lambda shift, temperature: e_step(advantage + shift, temperature, 0.1))
     best = optimize.brentq(jax.jit(jax.grad(lambda x: weigh(0.0, x)[1])), 0.1, 10)
     weights = np.asarray(weigh(0.0, best)[0])
     assert weights.sum() == pytest.approx(1)
@@ -125,7 +125,7 @@ def test_vmpo_weighs_the_better_half_as_far_from_uniform_as_its_bound():
 
 @pytest.mark.parametrize(("kl", "slope"), [(0.3, -0.2), (0.05, 0.05)])
 def test_the_price_of_kl_rises_exactly_when_it_is_over_the_bound(kl, slope):
-    assert jax.grad(constrained, (0, 1))(kl, 2.0, 0.1) == pytest.approx((2, slope))
+    assert jax.grad(kl_constraint_loss, (0, 1))(kl, 2.0, 0.1) == pytest.approx((2, slope))
 
 
 def test_kl_by_hand():
@@ -135,16 +135,16 @@ def test_kl_by_hand():
     )
     assert narrow.kl(wide) == pytest.approx(np.log(2) + 2 / 8 - 0.5)
     even, uneven = Categorical(jnp.zeros(2)), Categorical(jnp.log(jnp.array([1.0, 3])))
-    assert Independent((even, even)).kl(Independent((uneven, uneven))) == pytest.approx(
+    assert MultiCategorical((even, even)).kl(MultiCategorical((uneven, uneven))) == pytest.approx(
         np.log(4 / 3)
     )
 
 
 def test_a_new_scale_leaves_the_values_as_they_were():
     critic, x, scale = MLP(2, (), 1, key=KEY), jnp.eye(2), PopArt(jnp.float32(1), jnp.float32(2))
-    new, changed = scale.follow(jnp.array([1.0, 9]), 0.5, critic)
+    new, changed = scale.update(jnp.array([1.0, 9]), 0.5, critic)
     assert (new.mean, new.spread**2) == pytest.approx((3, 14))
-    np.testing.assert_allclose(new.restore(changed(x)), scale.restore(critic(x)), atol=1e-6)
+    np.testing.assert_allclose(new.unnormalise(changed(x)), scale.unnormalise(critic(x)), atol=1e-6)
 
 
 def test_r2d2s_exploration_priority_and_replay_ratio():

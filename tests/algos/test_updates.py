@@ -1,7 +1,5 @@
 """Single updates, against values worked by hand."""
 
-from types import SimpleNamespace
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ from single_updates import KEY, batch_of, giving, start, with_critics
 from toys import box
 
 import fulltilt as ft
+from fulltilt.algos.common.deterministic import normalised_mean
 from fulltilt.algos.on_policy.ppo import Samples
 from fulltilt.core.experience import TimeStep
 
@@ -89,15 +88,16 @@ def test_exploration_noise_is_drawn_and_clipped_for_each_dimension():
 
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_td3bc_weighs_q_by_its_own_size(scale):
-    q, action = scale * jnp.array([1.0, 1, -3, 3]), jnp.full((4, 2), 0.5)
+    value, gradient = jax.value_and_grad(normalised_mean)(scale * jnp.array([1.0, 1, -3, 3]))
+    assert value == pytest.approx(0.5 / 2)
+    assert gradient * scale == pytest.approx([1 / 2 / 4] * 4)
 
-    def actor_loss(q):
-        critics = SimpleNamespace(first=lambda observation, action: q)
-        return ft.TD3BC().actor_loss(critics, action, batch_of([0.0, 1.5]))
-
-    loss, gradient = jax.value_and_grad(actor_loss)(q)
-    assert loss == pytest.approx(-2.5 / 2 * 0.5 + (0.25 + 1) / 2)
-    assert gradient * scale == pytest.approx([-2.5 / 2 / 4] * 4)
+    algo = ft.TD3BC(hidden=(4,), policy_delay=1)
+    state = with_critics(start(algo, box(2, -1, 1)), (-scale, 7), (0, 0))
+    actor = giving(state.actor.net, *np.arctanh([0.5, 0.5]))
+    state = state._replace(actor=state.actor.replace(net=actor))
+    metrics = jax.jit(algo.update)(state, batch_of([0.0, 1.5]), KEY)[1]
+    assert metrics["actor_loss"] == pytest.approx(2.5 + (0.25 + 1) / 2)
 
 
 def test_ppo_clips_only_where_that_lowers_the_objective():

@@ -1,7 +1,7 @@
 import pytest
 
 from fulltilt.kernels import instructions, library
-from fulltilt.nets import chain, products
+from fulltilt.nets import matmul
 from fulltilt.system import processor
 
 RUNNABLE = instructions.runnable()
@@ -23,8 +23,8 @@ def path(request):
             (library, "_WORK_OF_A_THREAD"),
             (library, "_FEWEST_WEIGHTS"),
             (chain, "_FEWEST_ROWS"),
-            (products, "_SMALLEST_REDUCED"),
-            (products, "_SLIM"),
+            (matmul, "_SMALLEST_BFLOAT16"),
+            (matmul, "_SLIM"),
         ):
             patch.setattr(module, name, 1)
         yield request.param

@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
-from fulltilt.nets import chain, products
-from fulltilt.nets.chain import Link
-from fulltilt.nets.encoders.planes import channels_last
+from fulltilt.nets import fused, matmul
+from fulltilt.nets.encoders.channels import channels_last
+from fulltilt.nets.fused import LayerSpec
 from fulltilt.nets.mlp import Layer
-from fulltilt.nets.noisy import Noisy
-from fulltilt.optim.train_state import Trained, track
+from fulltilt.nets.noisy import NoisyLayer
+from fulltilt.optim.adam import Adam
+from fulltilt.optim.targets import polyak_update
+from fulltilt.optim.train_state import TrainState
 
 SIZES, THREADS = st.integers(1, 70), st.integers(1, 4)
 MOVING = st.sampled_from([(0,), (1,), (0, 1)])
@@ -34,23 +36,23 @@ def layers_of(*shapes, outputs_first):
 
 
 def natively(function, arguments, kernels, precision="float32"):
-    with library.using(kernels), products.precision(precision):
+    with library.using(kernels), matmul.matmul_precision(precision):
         lowered = jax.jit(lambda *x: function(*x)).lower(*arguments)
     assert f"fulltilt-{kernels.instructions}" in lowered.as_text()
     return lowered.compile()(*arguments)
 
 
-def agree(function, arguments, kernels, *, reduced=False):
-    found = natively(function, arguments, kernels, "bfloat16" if reduced else "float32")
+def agree(function, arguments, kernels, *, bfloat16=False):
+    found = natively(function, arguments, kernels, "bfloat16" if bfloat16 else "float32")
     wanted = jax.jit(function)(*arguments)
     for ours, theirs in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
         size = np.abs(np.nan_to_num(theirs)).max() + 0.1
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=(4e-2 if reduced else 2e-5) * size)
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=(4e-2 if bfloat16 else 2e-5) * size)
 
 
-def with_gradients(function, moving=(0, 1)):
+def with_gradients(function, has_tangent=(0, 1)):
     def both(*arguments):
-        return function(*arguments), jax.grad(lambda *x: jnp.sin(function(*x)).sum(), moving)(
+        return function(*arguments), jax.grad(lambda *x: jnp.sin(function(*x)).sum(), has_tangent)(
             *arguments
         )
 
@@ -65,16 +67,16 @@ def with_gradients(function, moving=(0, 1)):
 @example(37, [32, 64, 48, 3], 2, (0, 1), False, True)
 @example(531, [33, 65, 17, 3], 2, (0, 1), False, False)
 @example(267, [35, 67, 49, 1], 3, (0, 1), True, True)
-def test_dense_layers(path, rows, widths, threads, moving, reduced, turned):
+def test_dense_layers(path, rows, widths, threads, has_tangent, bfloat16, turned):
     # Rounding may move a value across a relu's kink, and so change a gradient by far more.
-    names = ["tanh" if reduced else "relu", "tanh", "none"][: len(widths) - 1]
-    links = [Link(name, bool(i % 2) != turned) for i, name in enumerate(names)]
+    names = ["tanh" if bfloat16 else "relu", "tanh", "none"][: len(widths) - 1]
+    specs = [LayerSpec(name, bool(i % 2) != turned) for i, name in enumerate(names)]
     shapes = [
-        tuple(widths[i : i + 2])[:: -1 if x.outputs_first else 1] for i, x in enumerate(links)
+        tuple(widths[i : i + 2])[:: -1 if x.outputs_first else 1] for i, x in enumerate(specs)
     ]
-    layers = layers_of(*shapes, outputs_first=[x.outputs_first for x in links])
-    function = with_gradients(lambda x, layers: chain.run(x, layers, links), moving)
-    agree(function, (*drawn((rows, widths[0])), layers), Native(path, threads), reduced=reduced)
+    layers = layers_of(*shapes, outputs_first=[x.outputs_first for x in specs])
+    function = with_gradients(lambda x, layers: fused.run(x, layers, specs), has_tangent)
+    agree(function, (*drawn((rows, widths[0])), layers), Native(path, threads), bfloat16=bfloat16)
 
 
 @FEW
@@ -89,35 +91,35 @@ def test_dense_layers(path, rows, widths, threads, moving, reduced, turned):
 )
 @example(7, 4, 32, 5, 1, 2, False)
 @example(3, 5, 33, 4, 2, 2, True)
-def test_convolutions(path, images, channels, filters, stride, tiles, threads, reduced):
+def test_convolutions(path, images, channels, filters, stride, tiles, threads, bfloat16):
     kernel = stride * tiles
-    first = Link(
-        "tanh" if reduced else "relu",
+    first = LayerSpec(
+        "tanh" if bfloat16 else "relu",
         True,
         kernel + 11 * stride + 1,
         kernel + 12 * stride,
         kernel,
         stride,
     )
-    links = [first, Link("tanh", True, *first.result, 3, 1)]
+    specs = [first, LayerSpec("tanh", True, *first.result, 3, 1)]
     shapes = [(filters, kernel**2 * channels), (5, 9 * filters)]
     arguments = (
         *drawn((images, first.height * first.width * channels)),
         layers_of(*shapes, outputs_first=[True] * 2),
     )
-    function = with_gradients(lambda x, layers: chain.run(x, layers, links))
-    agree(function, arguments, Native(path, threads), reduced=reduced)
+    function = with_gradients(lambda x, layers: fused.run(x, layers, specs))
+    agree(function, arguments, Native(path, threads), bfloat16=bfloat16)
 
 
 @FEW
 @given(SIZES, SIZES, SIZES, THREADS, MOVING, st.booleans())
 @example(1, 1, 1, 2, (0, 1), False)
 @example(33, 1101, 67, 2, (0, 1), True)
-def test_noisy_layers(path, rows, inputs, outputs, threads, moving, reduced):
+def test_noisy_layers(path, rows, inputs, outputs, threads, has_tangent, bfloat16):
     x, *noise = drawn((rows, inputs), (1, inputs), (1, outputs))
-    layer = Noisy(*layers_of(*[(outputs, inputs)] * 2, outputs_first=[True] * 2))
-    function = with_gradients(lambda x, layer: layer.fixed(noise)(x), moving)
-    agree(function, (x, layer), Native(path, threads), reduced=reduced)
+    layer = NoisyLayer(*layers_of(*[(outputs, inputs)] * 2, outputs_first=[True] * 2))
+    function = with_gradients(lambda x, layer: layer.with_noise(noise)(x), has_tangent)
+    agree(function, (x, layer), Native(path, threads), bfloat16=bfloat16)
 
 
 @FEW
@@ -128,12 +130,13 @@ def test_adam_and_targets(path, shape, threads, max_norm, decay):
         def loss(net):
             return sum(jnp.sin(x).sum() for x in net), None
 
-        trained, _ = trained.descend(loss, 0.1, max_norm=max_norm, epsilon=1e-3, decay=decay)
-        return trained, track(target, trained.net, 0.25)
+        adam = Adam(0.1, betas=(0.5, 0.99), max_norm=max_norm, epsilon=1e-3, weight_decay=decay)
+        trained, _ = trained.minimise(loss, adam)
+        return trained, polyak_update(target, trained.net, 0.25)
 
     arrays = drawn(*[shape, shape[:1], ()] * 4)
     net, mean, square, target = (arrays[i : i + 3] for i in range(0, 12, 3))
-    trained = Trained(net, mean, [abs(x) for x in square], np.int32(shape[0] - 1))
+    trained = TrainState(net, mean, [abs(x) for x in square], np.int32(shape[0] - 1))
     agree(step, (trained, target), Native(path, threads))
 
 
@@ -154,27 +157,29 @@ def test_a_reduced_product_rounds_its_operands_to_the_nearest(path):
         [Layer(weight, np.zeros(35, np.float32))],
         lambda x: x.astype(jnp.bfloat16).astype(float),
     )
-    found = natively(lambda x: chain.run(x, layers, [Link()]), [x], Native(path, 1), "bfloat16")
+    found = natively(
+        lambda x: fused.run(x, layers, [LayerSpec()]), [x], Native(path, 1), "bfloat16"
+    )
     np.testing.assert_allclose(found, rounded(x) @ rounded(weight), atol=1e-5)
 
 
 @pytest.mark.parametrize("reduced", [False, True])
-def test_what_is_not_finite_stays_in_its_row(path, reduced):
+def test_what_is_not_finite_stays_in_its_row(path, bfloat16):
     (x,), layers = drawn((9, 5)), layers_of((5, 19), (19, 3), (3, 4), outputs_first=[False] * 3)
     x[1, 4], x[4, 0] = np.nan, np.inf
     x[7, 2] = np.uint32(0x7FFFFFFF).view(np.float32)
-    links = [Link("relu"), Link("tanh"), Link("swish")]
-    agree(lambda x: chain.run(x, layers, links), [x], Native(path, 2), reduced=reduced)
+    specs = [LayerSpec("relu"), LayerSpec("tanh"), LayerSpec("swish")]
+    agree(lambda x: fused.run(x, layers, specs), [x], Native(path, 2), bfloat16=bfloat16)
 
 
 def test_a_gradient_that_is_not_finite_reaches_the_weights(path):
     def step(trained, x):
         def loss(layers):
-            return chain.run(x, layers, [Link("tanh")]).sum(), None
+            return fused.run(x, layers, [LayerSpec("tanh")]).sum(), None
 
         return trained.descend(loss, 0.1, max_norm=1.0)[0].net
 
-    trained = Trained.of(layers_of((3, 5), outputs_first=[False]))
+    trained = TrainState.of(layers_of((3, 5), outputs_first=[False]))
     net = natively(step, (trained, np.float32([[0, np.nan, 1]])), Native(path, 1))
     assert all(np.isnan(x).all() for x in jax.tree.leaves(net))
 
@@ -185,13 +190,13 @@ def test_activations_over_their_whole_range(path, name):
         np.float32(np.sinh(np.linspace(-6, 6, 4001)))[:, None],
         [Layer(jnp.ones((1, 1)), jnp.zeros(1))],
     )
-    found = natively(lambda x: chain.run(x, identity, [Link(name)]), [x], Native(path, 1))
+    found = natively(lambda x: fused.run(x, identity, [LayerSpec(name)]), [x], Native(path, 1))
     exact = np.tanh(x.astype(float)) if name == "tanh" else x / (1 + np.exp(-x.astype(float)))
     np.testing.assert_allclose(found, exact, rtol=5e-7, atol=0 if name == "tanh" else 2e-5)
 
 
 def _value(x, layers):
-    return jnp.sin(chain.run(x, layers, [Link("tanh"), Link("none", True)])).sum()
+    return jnp.sin(fused.run(x, layers, [LayerSpec("tanh"), LayerSpec("none", True)])).sum()
 
 
 def _fisher(x, layers):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fulltilt.maths.distributions import Categorical, Gaussian, Independent, squashed_sample
+from fulltilt.maths.distributions import Categorical, Gaussian, MultiCategorical
 from fulltilt.maths.shuffling import minibatch_indices
 
 HALF_LOG_TWO_PI = 0.9189385
@@ -21,16 +21,16 @@ def test_a_gaussian_sums_over_its_dimensions():
 @pytest.mark.parametrize(("u", "log_slope"), [(0, 0), (1, math.log(0.4199743)), (30, -58.613706)])
 def test_the_squashed_density_is_exact_even_where_tanh_saturates(u, log_slope):
     zero = jnp.zeros((1, 1))
-    action, log_prob = squashed_sample(Gaussian(zero + u, zero), zero)
+    action, log_prob = Gaussian(zero + u, zero).squashed_sample(zero)
     assert action[0, 0] == pytest.approx(math.tanh(u))
     assert log_prob[0] == pytest.approx(-HALF_LOG_TWO_PI - log_slope, abs=1e-5)
 
 
 def test_independent_choices_multiply():
-    def choice(*chances):
-        return Categorical(jnp.log(jnp.tile(jnp.array(chances), (4000, 1))))
+    def choice(*probabilities):
+        return Categorical(jnp.log(jnp.tile(jnp.array(probabilities), (4000, 1))))
 
-    both = Independent((choice(0.25, 0.75), choice(0.5, 0.25, 0.25)))
+    both = MultiCategorical((choice(0.25, 0.75), choice(0.5, 0.25, 0.25)))
     action = jnp.tile(jnp.array([1, 2]), (4000, 1))
     assert both.log_prob(action)[0] == pytest.approx(math.log(0.75 * 0.25))
     assert both.entropy()[0] == pytest.approx(0.5623351 + 1.5 * math.log(2))

@@ -2,9 +2,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fulltilt.maths.returns import gae, n_step_return, n_step_targets, returns_so_far, vtrace
-from fulltilt.maths.schedules import linear
-from fulltilt.maths.value_transform import squash, unsquash
+from fulltilt.algos.on_policy.ppo import running_returns
+from fulltilt.algos.on_policy.vtrace import vtrace
+from fulltilt.algos.value.r2d2 import inverse_rescale, n_step_targets, rescale
+from fulltilt.maths.returns import gae, n_step_return
+from fulltilt.maths.schedules import linear_schedule
 
 
 def flags(*values):
@@ -47,15 +49,15 @@ def test_an_n_step_sum_stops_at_the_first_ending(terminated, cut, expected):
 
 
 def test_the_running_return_starts_again_after_an_ending():
-    carried, rows = returns_so_far(jnp.float32(4), jnp.ones(3), flags(0, 1, 0), gamma=0.5)
+    carried, rows = running_returns(jnp.float32(4), jnp.ones(3), flags(0, 1, 0), gamma=0.5)
     assert (rows.tolist(), carried) == ([3, 2.5, 1], 1)
 
 
 def test_a_schedule_holds_its_end_value():
-    assert linear(1.0, 0.2, jnp.array([0, 5, 10, 99]), 10).tolist() == pytest.approx(
+    assert linear_schedule(1.0, 0.2, jnp.array([0, 5, 10, 99]), 10).tolist() == pytest.approx(
         [1, 0.6, 0.2, 0.2]
     )
-    assert linear(1.0, 0.25, 0, 0) == 0.25
+    assert linear_schedule(1.0, 0.25, 0, 0) == 0.25
 
 
 def test_vtrace_by_hand():
@@ -87,7 +89,7 @@ def test_n_step_targets_by_hand(terminated, truncated, expected):
 
 def test_squashing_by_hand_and_back():
     np.testing.assert_allclose(
-        squash(jnp.array([1, 10, -100.0])), [0.415214, 2.326625, -9.149876], 2e-6
+        rescale(jnp.array([1, 10, -100.0])), [0.415214, 2.326625, -9.149876], 2e-6
     )
     values = jnp.array([-1e4, -3, 0, 0.01, 0.5, 1, 777])
-    np.testing.assert_allclose(unsquash(squash(values)), values, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(inverse_rescale(rescale(values)), values, rtol=1e-5, atol=1e-6)

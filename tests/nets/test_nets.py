@@ -7,10 +7,11 @@ from toys import box
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Statistics, Task
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.nets import products
+from fulltilt.nets import matmul
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import RunningMoments, Scaler
-from fulltilt.optim.train_state import Trained, track
+from fulltilt.optim.targets import polyak_update
+from fulltilt.optim.train_state import TrainState
 
 KEY = jax.random.key(0)
 
@@ -42,21 +43,21 @@ def test_first_and_second_derivatives_are_those_of_plain_products(rows, outputs)
 @pytest.mark.parametrize(
     ("multiply", "rows", "outputs", "rounded"),
     [
-        (products.product, 131, 130, True),
-        (products.product, 64, 130, False),
-        (products.slim_product, 500, 33, True),
-        (products.slim_product, 33, 500, True),
-        (products.slim_product, 64, 130, False),
+        (matmul.matmul, 131, 130, True),
+        (matmul.matmul, 64, 130, False),
+        (matmul.slim_matmul, 500, 33, True),
+        (matmul.slim_matmul, 33, 500, True),
+        (matmul.slim_matmul, 64, 130, False),
     ],
 )
 def test_bfloat16_rounds_large_products_only(multiply, rows, outputs, rounded):
     def gradient(multiply):
         return flat(jax.jit(jax.grad(lambda p: jnp.sum(multiply(*p) ** 2)))(operands))
 
-    rng, slim = np.random.default_rng(0), multiply is products.slim_product
+    rng, slim = np.random.default_rng(0), multiply is matmul.slim_matmul
     weight = rng.normal(size=(outputs, 160))
     operands = rng.normal(size=(rows, 160)), weight if slim else weight.T
-    with products.precision("bfloat16"):
+    with matmul.matmul_precision("bfloat16"):
         got, exact = gradient(multiply), gradient(jnp.inner if slim else jnp.matmul)
     error = np.linalg.norm(got - exact) / np.linalg.norm(exact)
     assert 1e-4 < error < 1e-2 if rounded else error < 1e-6
@@ -73,7 +74,7 @@ def test_first_weights():
 
 
 def test_two_adam_steps_by_hand():
-    trained, _ = Trained.of(jnp.float32(1)).descend(lambda w: (2 * w, None), 0.1)
+    trained, _ = TrainState.of(jnp.float32(1)).descend(lambda w: (2 * w, None), 0.1)
     assert trained.net == pytest.approx(0.9, abs=1e-5)
     trained, _ = trained.descend(lambda w: (-w, None), 0.1)
     mean, square = (0.9 * 0.2 - 0.1) / 0.19, (0.999 * 0.004 + 0.001) / 0.001999
@@ -81,13 +82,13 @@ def test_two_adam_steps_by_hand():
 
 
 def test_one_norm_is_taken_over_the_whole_gradient():
-    trained = Trained.of((jnp.float32(0), jnp.float32(0)))
+    trained = TrainState.of((jnp.float32(0), jnp.float32(0)))
     trained, _ = trained.descend(lambda w: (3 * w[0] + 4 * w[1], None), 0.1, max_norm=1.0)
     assert trained.mean == pytest.approx((0.06, 0.08))
 
 
 def test_a_target_moves_by_its_share():
-    assert track(jnp.float32(1), jnp.float32(5), 0.25) == 2
+    assert polyak_update(jnp.float32(1), jnp.float32(5), 0.25) == 2
 
 
 def test_running_moments_equal_those_of_all_rows():

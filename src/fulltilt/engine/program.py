@@ -25,7 +25,7 @@ from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
-from fulltilt.nets import products
+from fulltilt.nets import matmul
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
 from fulltilt.system import sharding, trees
@@ -279,7 +279,7 @@ class Program:
     def _as_learning(self) -> Iterator[None]:
         with (
             sharding.over(self.mesh),
-            products.precision(self.precision),
+            matmul.matmul_precision(self.precision),
             library.using(self.kernels),
         ):
             yield

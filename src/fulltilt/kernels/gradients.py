@@ -18,45 +18,52 @@ Tangents = Sequence[Array | None]
 
 
 class Differentiable(Operation):
-    """It has one output. `known` is its inputs, and then whatever `keeping` returns."""
+    """An operation with one output and a native gradient.
+
+    Its residuals are its inputs, and then the outputs of `saving_residuals`.
+    """
 
     @abstractmethod
-    def keeping(self, moving: Sequence[bool]) -> Operation | None:
-        """The same, with what its gradient needs before its output. None if that is not native."""
+    def saving_residuals(self, has_tangent: Sequence[bool]) -> Operation | None:
+        """The operation that also returns what its gradient needs, or None if none is native."""
 
     @abstractmethod
-    def tangent(self, known: Sequence[Array], tangents: Tangents) -> Array:
-        """In plain JAX."""
+    def tangent(self, residuals: Sequence[Array], tangents: Tangents) -> Array:
+        """The output's tangent, in plain JAX."""
 
     @abstractmethod
     def gradients(
-        self, known: Sequence[Array], moving: Sequence[bool], of_output: Array
+        self, residuals: Sequence[Array], has_tangent: Sequence[bool], cotangent: Array
     ) -> Tangents:
-        """For each input. Those that are not `moving` may be None."""
+        """The gradient in each input. Where an input has no tangent, it may be None."""
 
     def jvp(self, primals: Sequence[Array], tangents: Tangents) -> tuple[Any, Any]:
-        moving = tuple(x is not None for x in tangents)
-        if (keeping := self.keeping(moving)) is None:
+        has_tangent = tuple(x is not None for x in tangents)
+        if (saving_residuals := self.saving_residuals(has_tangent)) is None:
             return super().jvp(primals, tangents)
-        kept = keeping(*primals)
+        kept = saving_residuals(*primals)
         given = (x for x in tangents if x is not None)
-        return kept[-1:], _Tangent(self, moving)(*primals, *kept, *given)
+        return kept[-1:], _Tangent(self, has_tangent)(*primals, *kept, *given)
 
 
 @dataclass(frozen=True)
 class _Tangent(Operation):
-    of: Differentiable
-    moving: tuple[bool, ...]
+    operation: Differentiable
+    has_tangent: tuple[bool, ...]
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return [inputs[-sum(self.moving) - 1]]
+        return [inputs[-sum(self.has_tangent) - 1]]
 
     def plain(self, *arrays: Array) -> list[Array]:
-        known, given = arrays[: -sum(self.moving)], iter(arrays[-sum(self.moving) :])
-        return [self.of.tangent(known, [next(given) if x else None for x in self.moving])]
+        residuals, given = arrays[: -sum(self.has_tangent)], iter(arrays[-sum(self.has_tangent) :])
+        return [
+            self.operation.tangent(
+                residuals, [next(given) if x else None for x in self.has_tangent]
+            )
+        ]
 
     def transpose(self, cotangents: list[Array], *inputs: Any) -> Sequence[Array]:
-        count = sum(self.moving)
+        count = sum(self.has_tangent)
         if sum(isinstance(x, jax.ShapeDtypeStruct) for x in inputs[-count:]) < count:
             return super().transpose(cotangents, *inputs)
         return _Gradient(self)(*inputs[:-count], *cotangents)
@@ -64,18 +71,22 @@ class _Tangent(Operation):
 
 @dataclass(frozen=True)
 class _Gradient(Operation):
-    of: _Tangent
+    tangent: _Tangent
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return self._moving(inputs)
+        return self._with_tangents(inputs)
 
     def plain(self, *arrays: Array) -> list[Array]:
-        *known, of_output = arrays
-        like = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._moving(known))
-        return list(Operation.transpose(self.of, [of_output], *known, *like))
+        *residuals, cotangent = arrays
+        like = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._with_tangents(residuals))
+        return list(Operation.transpose(self.tangent, [cotangent], *residuals, *like))
 
     def native(self, *arrays: Array) -> list[Array]:
-        return self._moving(self.of.of.gradients(arrays[:-1], self.of.moving, arrays[-1]))
+        return self._with_tangents(
+            self.tangent.operation.gradients(arrays[:-1], self.tangent.has_tangent, arrays[-1])
+        )
 
-    def _moving(self, each_input: Sequence[Any]) -> list[Any]:
-        return [x for x, moves in zip(each_input, self.of.moving, strict=False) if moves]
+    def _with_tangents(self, each_input: Sequence[Any]) -> list[Any]:
+        return [
+            x for x, varies in zip(each_input, self.tangent.has_tangent, strict=False) if varies
+        ]

@@ -26,11 +26,11 @@ _loading = threading.Lock()
 
 
 class Kernel(enum.IntEnum):
-    CHAIN, CHAIN_GRADIENT, NOISY, NOISY_GRADIENT, ADAM, TRACK, INTERLEAVE = range(7)
+    CHAIN, CHAIN_GRADIENT, NOISY, NOISY_GRADIENT, ADAM, POLYAK, INTERLEAVE = range(7)
 
 
 def load(instructions: str, announce: Callable[[], None] = lambda: None) -> str:
-    """Returns the name that XLA knows them by, or raises `BuildError`."""
+    """Loads the kernels. Returns the name that XLA knows them by, or raises `BuildError`."""
     target = f"fulltilt-{instructions}"
     with _loading:
         if instructions not in _loaded:
@@ -80,7 +80,7 @@ _native = contextvars.ContextVar[Native | None]("native", default=None)
 
 
 def using(native: Native | None) -> Scope:
-    """For what is traced inside."""
+    """A context in which networks are traced to call these kernels, or none."""
     return holding(_native, native)
 
 

@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 
 
 class Operation(ABC):
-    """It is hashable, and all its arrays are float32."""
+    """A kernel, as JAX sees it. It is hashable, and all its arrays are float32."""
 
     def __call__(self, *arrays: Array) -> list[Array]:
         return primitive()(*arrays, operation=self)
@@ -39,19 +39,19 @@ class Operation(ABC):
         return type(self).native is not Operation.native
 
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
-        """A tangent that is None is zero."""
-        moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
-        given = ([primals[i] for i in moving], [tangents[i] for i in moving])
-        return jax.jvp(self._of_some(primals, moving), *given)
+        """The outputs and their tangents. A tangent that is None is zero."""
+        varying = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        given = ([primals[i] for i in varying], [tangents[i] for i in varying])
+        return jax.jvp(self._of_some(primals, varying), *given)
 
     def transpose(self, cotangents: list[Array], *inputs: Any) -> Sequence[Array]:
-        """It is linear in the inputs that are only shapes. Returns their cotangents."""
+        """The cotangents of the inputs that are given as shapes, in which it must be linear."""
         linear = [i for i, x in enumerate(inputs) if isinstance(x, jax.ShapeDtypeStruct)]
         pull = jax.linear_transpose(self._of_some(inputs, linear), *(inputs[i] for i in linear))
         return pull(cotangents)
 
     def batched(self, arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
-        """The outputs have the batch as their first axis."""
+        """The operation under `vmap`. The outputs have the batch as their first axis."""
         return jax.vmap(self.plain, tuple(axes))(*arrays)
 
     def _of_some(self, inputs: Sequence[Any], places: list[int]) -> Callable[..., list[Array]]:

@@ -11,6 +11,8 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Gaussian(NamedTuple):
+    """A normal distribution with a diagonal covariance."""
+
     mean: Float[Array, "batch action"]
     log_std: Float[Array, "batch action"]
 
@@ -22,6 +24,13 @@ class Gaussian(NamedTuple):
 
     def log_prob(self, action: Array) -> Array:
         return _normal_log_prob((action - self.mean) * jnp.exp(-self.log_std), self.log_std)
+
+    def squashed_sample(self, noise: Array) -> tuple[Array, Array]:
+        """tanh of the sample that standard normal `noise` gives, and its log probability."""
+        unsquashed = self.mean + jnp.exp(self.log_std) * noise
+        # This form of log(1 - tanh(u) ** 2) stays exact where tanh saturates.
+        log_jacobian = 2 * (math.log(2) - unsquashed - jax.nn.softplus(-2 * unsquashed))
+        return jnp.tanh(unsquashed), _normal_log_prob(noise, self.log_std) - log_jacobian.sum(-1)
 
     def entropy(self) -> Array:
         return jnp.sum(self.log_std + 0.5 + _LOG_ROOT_TWO_PI, axis=-1)
@@ -35,6 +44,8 @@ class Gaussian(NamedTuple):
 
 
 class Categorical(NamedTuple):
+    """A distribution over one discrete choice."""
+
     logits: Float[Array, "batch choice"]
 
     def mode(self) -> Array:
@@ -55,7 +66,7 @@ class Categorical(NamedTuple):
         return jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
 
 
-class Independent(NamedTuple):
+class MultiCategorical(NamedTuple):
     """One categorical choice for each value of an action."""
 
     choices: tuple[Categorical, ...]
@@ -73,33 +84,47 @@ class Independent(NamedTuple):
     def entropy(self) -> Array:
         return jnp.stack([choice.entropy() for choice in self.choices]).sum(0)
 
-    def kl(self, other: "Independent") -> Array:
+    def kl(self, other: "MultiCategorical") -> Array:
         return jnp.stack([p.kl(q) for p, q in zip(self.choices, other.choices, strict=True)]).sum(0)
 
     @property
     def logits(self) -> Array:
-        """Of every combination, with the last choice varying fastest."""
+        """The logits of every combination, with the last choice varying fastest."""
         joint = self.choices[0].logits
         for choice in self.choices[1:]:
             joint = (joint[:, :, None] + choice.logits[:, None]).reshape(len(joint), -1)
         return joint
 
 
-def squashed_sample(gaussian: Gaussian, noise: Array) -> tuple[Array, Array]:
-    """tanh of the sample that standard normal `noise` gives, and its log density."""
-    unsquashed = gaussian.mean + jnp.exp(gaussian.log_std) * noise
-    # This form of log(1 - tanh(u) ** 2) stays exact where tanh saturates.
-    log_slope = 2 * (math.log(2) - unsquashed - jax.nn.softplus(-2 * unsquashed))
-    return jnp.tanh(unsquashed), _normal_log_prob(noise, gaussian.log_std) - log_slope.sum(-1)
+Distribution = Gaussian | Categorical | MultiCategorical
 
 
 def epsilon_greedy(q: Float[Array, "batch choice"], epsilon: ArrayLike, key: PRNGKeyArray) -> Array:
-    chance, choice = jax.random.uniform(key, (2, len(q)))
-    return jnp.where(chance < epsilon, (choice * q.shape[-1]).astype(int), jnp.argmax(q, axis=-1))
+    """The best choice in each row or, with probability `epsilon`, a uniformly random one.
+
+    Args:
+        q: The value of each choice.
+        epsilon: One probability, or one for each row.
+        key: For the draws.
+
+    Example:
+        >>> action = epsilon_greedy(q(step.observation), 0.1, key)
+    """
+    coin, choice = jax.random.uniform(key, (2, len(q)))
+    return jnp.where(coin < epsilon, (choice * q.shape[-1]).astype(int), jnp.argmax(q, axis=-1))
 
 
 def pick(values: Float[Array, "*batch choice"], index: Array) -> Float[Array, "*batch"]:
-    """One value of each row. A mask has a cheaper gradient than a gather, whose is a scatter."""
+    """`values[..., index]` for each row, like PyTorch's `gather` on the last axis.
+
+    Args:
+        values: Such as the Q-value of each action.
+        index: The choice in each row.
+
+    Example:
+        >>> q_taken = pick(q(batch.observation), batch.action)
+    """
+    # A mask has a cheaper gradient than a gather, whose gradient is a scatter.
     return jnp.sum(jnp.where(jax.nn.one_hot(index, values.shape[-1], dtype=bool), values, 0), -1)
 
 

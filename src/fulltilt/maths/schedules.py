@@ -4,12 +4,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 
-def linear(start: ArrayLike, end: ArrayLike, elapsed: ArrayLike, length: ArrayLike) -> Array:
-    """From `start` to `end` as `elapsed` goes from 0 to `length`, and `end` from then on."""
-    share = jnp.where(jnp.less(elapsed, length), elapsed / jnp.maximum(length, 1e-9), 1.0)
-    return (1 - share) * start + share * end
+def linear_schedule(
+    start: ArrayLike, end: ArrayLike, elapsed: ArrayLike, length: ArrayLike
+) -> Array:
+    """A value that moves in a straight line, and then stays at its end.
 
+    Args:
+        start: The value when `elapsed` is 0.
+        end: The value from `length` on.
+        elapsed: Such as `step.elapsed`, or a count of updates.
+        length: In the same units.
 
-def annealed(wanted: bool, elapsed: ArrayLike, length: ArrayLike) -> Array:
-    """The share of a learning rate. It stops short of zero, so an extended run still learns."""
-    return linear(1.0, 0.02 if wanted else 1.0, elapsed, length)
+    Example:
+        >>> epsilon = linear_schedule(1.0, 0.05, step.elapsed, 10_000)
+    """
+    fraction = jnp.where(jnp.less(elapsed, length), elapsed / jnp.maximum(length, 1e-9), 1.0)
+    return (1 - fraction) * start + fraction * end

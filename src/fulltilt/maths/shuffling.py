@@ -10,7 +10,17 @@ _INDEX_BITS = 14
 def minibatch_indices(
     key: PRNGKeyArray, rows: int, size: int, epochs: int
 ) -> Int[Array, "minibatch size"]:
-    """A fresh shuffle for each epoch, cut into minibatches. A remainder sits that epoch out."""
+    """A fresh shuffle for each epoch, cut into minibatches. A remainder sits that epoch out.
+
+    Args:
+        key: For the shuffles.
+        rows: The number of samples.
+        size: Samples in a minibatch.
+        epochs: Passes over the samples.
+
+    Example:
+        >>> jax.lax.scan(gradient_step, nets, minibatch_indices(key, 2048, 64, epochs=10))
+    """
     if (bits := (rows - 1).bit_length()) > _INDEX_BITS:
         orders = jax.vmap(lambda k: jax.random.permutation(k, rows))(jax.random.split(key, epochs))
     else:

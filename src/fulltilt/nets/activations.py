@@ -1,4 +1,4 @@
-"""Activations, as the plain path computes them."""
+"""Activations, as XLA computes them."""
 
 from collections.abc import Callable
 
@@ -14,9 +14,9 @@ def relu(x: Array) -> Array:
 
 @relu.defjvp
 def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The slope is read from the output, which the next layer keeps anyway, not from the input.
+    # The derivative is read from the output, which the next layer keeps anyway, not from the input.
     y = relu(primals[0])
-    return y, through("relu", y, tangents[0])
+    return y, output_tangent("relu", y, tangents[0])
 
 
 def swish(x: Array) -> Array:
@@ -33,7 +33,7 @@ BY_NAME: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def through(name: str, output: Array, tangent: Array) -> Array:
+def output_tangent(name: str, output: Array, tangent: Array) -> Array:
     """The tangent of an activation's output. That of swish cannot be had this way."""
     if name == "none":
         return tangent

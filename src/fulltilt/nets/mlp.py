@@ -3,54 +3,79 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.nets import chain
-from fulltilt.nets.chain import Link
-from fulltilt.nets.products import product
+from fulltilt.nets import fused
+from fulltilt.nets.fused import LayerSpec
+from fulltilt.nets.matmul import matmul
 
 Activation = Literal["relu", "tanh"]
-# From a key and the shape (in, out) to weights.
-Draw = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
+# From a key and the shape (inputs, outputs) to weights, as in `jax.nn.initializers`.
+Initialiser = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
 
 
 class Layer(eqx.Module):
+    """One dense layer, `x @ weight + bias`, over any leading axes.
+
+    Example:
+        >>> Layer.of(key, inputs=4, outputs=64)(observation)
+    """
+
     weight: Array
     bias: Array
 
+    @classmethod
+    def of(cls, key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None = None) -> Self:
+        """Uniform within 1/sqrt(inputs), as in PyTorch, or orthogonal with a `gain`."""
+        if gain is not None:
+            weight = jax.nn.initializers.orthogonal(gain)(key, (inputs, outputs))
+            return cls(weight, jnp.zeros(outputs))
+        limit = 1 / math.sqrt(inputs)
+        drawn = jax.random.uniform(key, (inputs + 1, outputs), minval=-limit, maxval=limit)
+        return cls(drawn[:-1], drawn[-1])
+
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        """In plain JAX, for a weight that is (in, out)."""
-        rows = product(x.reshape(-1, x.shape[-1]), self.weight) + self.bias[None]
+        rows = matmul(x.reshape(-1, x.shape[-1]), self.weight) + self.bias[None]
         return rows.reshape(*x.shape[:-1], rows.shape[-1])
 
-    def redrawn(self, draw: Draw, key: PRNGKeyArray) -> "Layer":
-        return Layer(draw(key, self.weight.shape), jnp.zeros_like(self.bias))
+    def reinitialised(self, initialiser: Initialiser, key: PRNGKeyArray) -> "Layer":
+        """The layer with new weights and zero biases."""
+        return Layer(initialiser(key, self.weight.shape), jnp.zeros_like(self.bias))
 
 
-def dense(key: PRNGKeyArray, inputs: int, outputs: int, gain: float | None = None) -> Layer:
-    if gain is not None:
-        weight = jax.nn.initializers.orthogonal(gain)(key, (inputs, outputs))
-        return Layer(weight, jnp.zeros(outputs))
-    limit = 1 / math.sqrt(inputs)
-    drawn = jax.random.uniform(key, (inputs + 1, outputs), minval=-limit, maxval=limit)
-    return Layer(drawn[:-1], drawn[-1])
+def layer_normalise(x: Array) -> Array:
+    """Layer normalisation over the last axis. The next dense layer supplies the gain and bias.
 
-
-def normalised(x: Array) -> Array:
-    """Layer normalisation. The dense layer that follows supplies the gain and the bias."""
+    Example:
+        >>> layer(layer_normalise(features))
+    """
     centred = x - x.mean(-1, keepdims=True)
     return centred * jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
 
 
 class MLP(eqx.Module):
-    """Weights start uniform in 1/sqrt(fan-in) or, given the head's gain, orthogonal."""
+    """A multilayer perceptron over a whole batch. On a CPU it runs on the native kernels.
 
-    # Turns observations into the features that the first layer takes, if they are not that already.
+    Args:
+        inputs: The number of input features, after any `torso`.
+        hidden: Widths of the hidden layers.
+        outputs: The number of outputs.
+        key: For the first weights, which are uniform within 1/sqrt(fan-in).
+        activation: Of the hidden layers.
+        head_gain: Makes all weights orthogonal instead, with this gain in the output layer.
+        layer_norm: Whether to normalise after each hidden layer.
+        torso: An encoder that the input goes through first.
+
+    Example:
+        >>> q = MLP(task.observations.size, (64, 64), task.actions.choices, key=key)
+        >>> q(step.observation).argmax(-1)
+    """
+
     torso: Callable[[Array], Array] | None
     # Hidden weights are (in, out) and the head's is (out, in). With the narrow side first, the
     # gradient of a narrow layer transposes a narrow array.
@@ -75,16 +100,19 @@ class MLP(eqx.Module):
         keys = jax.random.split(key, len(widths))
         gain = None if head_gain is None else math.sqrt(2)
         self.hidden = tuple(
-            dense(keys[i], *shape, gain) for i, shape in enumerate(itertools.pairwise(widths))
+            Layer.of(keys[i], *shape, gain) for i, shape in enumerate(itertools.pairwise(widths))
         )
-        head = dense(keys[-1], widths[-1], outputs, head_gain)
+        head = Layer.of(keys[-1], widths[-1], outputs, head_gain)
         self.head = Layer(head.weight.T, head.bias)
         self.activation, self.layer_norm, self.torso = activation, layer_norm, torso
 
     def __call__(
         self, x: Float[Array, "*batch in"], action: Float[Array, "... action"] | None = None
     ) -> Float[Array, "... out"]:
-        """Actions may have more leading axes. The torso still sees each observation only once."""
+        """An `action` joins the input after the torso.
+
+        It may have more leading axes. The torso still sees each observation only once.
+        """
         if self.torso is not None:
             x = self.torso(x)
         if action is not None:
@@ -93,16 +121,17 @@ class MLP(eqx.Module):
         batch_shape = x.shape[:-1]
         x = x.reshape(-1, x.shape[-1])
         layers = [*self.hidden, self.head]
-        links = [Link(self.activation)] * len(self.hidden) + [Link(outputs_first=True)]
+        specs = [LayerSpec(self.activation)] * len(self.hidden) + [LayerSpec(outputs_first=True)]
         while self.layer_norm and len(layers) > 1:
-            x = normalised(chain.run(x, [layers.pop(0)], [links.pop(0)]))
-        x = chain.run(x, layers, links)
+            x = layer_normalise(fused.run(x, [layers.pop(0)], [specs.pop(0)]))
+        x = fused.run(x, layers, specs)
         return x.reshape(*batch_shape, x.shape[-1])
 
-
-def redrawn(mlp: MLP, draw: Draw, key: PRNGKeyArray) -> MLP:
-    """With zero biases, and weights that are drawn anew."""
-    *keys, head_key = jax.random.split(key, len(mlp.hidden) + 1)
-    hidden = tuple(x.redrawn(draw, k) for x, k in zip(mlp.hidden, keys, strict=True))
-    head = Layer(mlp.head.weight.T, mlp.head.bias).redrawn(draw, head_key)
-    return eqx.tree_at(lambda x: (x.hidden, x.head), mlp, (hidden, Layer(head.weight.T, head.bias)))
+    def reinitialised(self, initialiser: Initialiser, key: PRNGKeyArray) -> "MLP":
+        """The network with new weights and zero biases in its dense layers."""
+        *keys, head_key = jax.random.split(key, len(self.hidden) + 1)
+        pairs = zip(self.hidden, keys, strict=True)
+        hidden = tuple(layer.reinitialised(initialiser, key) for layer, key in pairs)
+        head = Layer(self.head.weight.T, self.head.bias).reinitialised(initialiser, head_key)
+        head = Layer(head.weight.T, head.bias)
+        return eqx.tree_at(lambda mlp: (mlp.hidden, mlp.head), self, (hidden, head))

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -15,108 +15,131 @@ from fulltilt.kernels import library
 from fulltilt.kernels.gradients import Differentiable, Tangents
 from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
-from fulltilt.nets import chain
-from fulltilt.nets.chain import Link
-from fulltilt.nets.mlp import Layer, dense
-from fulltilt.nets.products import head_product, slim_product, suits_reducing
+from fulltilt.nets import fused
+from fulltilt.nets.fused import LayerSpec
+from fulltilt.nets.matmul import head_matmul, slim_matmul, suits_bfloat16
+from fulltilt.nets.mlp import Layer
 
 # A value for each of a layer's inputs, and one for each of its outputs.
 Noise = tuple[Float[Array, "rows in"], Float[Array, "rows out"]]
 
 
-class Noisy(eqx.Module):
+class NoisyLayer(eqx.Module):
+    """A dense layer whose weights are `mean + spread * noise`.
+
+    Example:
+        >>> layer = NoisyLayer.of(key, inputs=64, outputs=4, sigma=0.5)
+        >>> (noise,) = NoisyLayer.draw_noise([layer], len(x), noise_key)
+        >>> exploring, greedy = layer(x, noise), layer(x)
+    """
+
     # Weights are (out, in). With few rows, XLA multiplies twice as fast that way.
     mean: Layer
-    # None for a plain layer.
+    # The paper's sigma. None for a layer without noise.
     spread: Layer | None
 
     @classmethod
-    def of(cls, key: PRNGKeyArray, inputs: int, outputs: int, size: float) -> Self:
-        mean, weight, bias = dense(key, inputs, outputs), size / inputs**0.5, size / outputs**0.5
+    def of(cls, key: PRNGKeyArray, inputs: int, outputs: int, sigma: float) -> Self:
+        """`sigma` is the paper's sigma_0. With 0, the layer has no noise."""
+        mean = Layer.of(key, inputs, outputs)
+        weight, bias = sigma / inputs**0.5, sigma / outputs**0.5
         spread = Layer(jnp.full((outputs, inputs), weight), jnp.full(outputs, bias))
-        return cls(Layer(mean.weight.T, mean.bias), spread if size else None)
+        return cls(Layer(mean.weight.T, mean.bias), spread if sigma else None)
+
+    @staticmethod
+    def draw_noise(layers: Sequence["NoisyLayer"], rows: int, key: PRNGKeyArray) -> list[Noise]:
+        """Factorised noise for each of several layers, from one draw."""
+        sizes = [size for layer in layers for size in layer.mean.weight.shape[::-1]]
+        ends = list(itertools.accumulate(sizes))
+        normal = jax.random.normal(key, (rows, ends[-1]))
+        # This is sign(x) * sqrt(|x|). XLA keeps the result of a division, but would work a product
+        # out again, and the normal draw with it, for each value that the noise multiplies.
+        noise = normal / jnp.maximum(jnp.sqrt(jnp.abs(normal)), 1e-9)
+        parts = jnp.split(noise, ends[:-1], axis=1)
+        return list(zip(parts[::2], parts[1::2], strict=True))
 
     def __call__(self, x: Float[Array, "rows in"], noise: Noise | None = None) -> Array:
-        """Each row has noise of its own, which is applied to the activations."""
-        if noise is None and chain.is_native([self.mean]):
-            return chain.run(x, [self.mean], [Link(outputs_first=True)])
-        y = slim_product(x, self.mean.weight) + self.mean.bias[None]
+        """With `noise`, each row has its own, which is applied to the activations."""
+        if noise is None and fused.is_native([self.mean]):
+            return fused.run(x, [self.mean], [LayerSpec(outputs_first=True)])
+        y = slim_matmul(x, self.mean.weight) + self.mean.bias[None]
         if noise is None or self.spread is None:
             return y
         return (
-            y + (head_product(x * noise[0], self.spread.weight) + self.spread.bias[None]) * noise[1]
+            y + (head_matmul(x * noise[0], self.spread.weight) + self.spread.bias[None]) * noise[1]
         )
 
-    def fixed(self, noise: Noise) -> Any:
-        """The plain layer that one row of noise makes. It halves every later product."""
+    def with_noise(self, noise: Noise) -> "NoisyLayer | _NativeNoisyLayer":
+        """The ordinary layer that one row of noise makes. It halves every later product."""
         if self.spread is None:
             return self
         arrays = (self.mean.weight, self.spread.weight, *noise)
         bias = self.mean.bias + self.spread.bias * noise[1][0]
         if native := library.for_arrays(arrays):
-            return Drawn(arrays, bias, native)
-        return Noisy(Layer(_drawn(*arrays), bias), None)
+            return _NativeNoisyLayer(arrays, bias, native)
+        return NoisyLayer(Layer(_noisy_weights(*arrays), bias), None)
 
 
-class Drawn(eqx.Module):
-    """For the native kernels, which add the noise to the weights as they read them."""
+class _NativeNoisyLayer(eqx.Module):
+    """A layer with one draw of noise. The kernels add that to the weights as they read them."""
 
     arrays: tuple[Array, ...]
     bias: Array
     kernels: Native = eqx.field(static=True)
 
     def __call__(self, x: Float[Array, "rows in"], noise: None = None) -> Array:
-        product = _Product(self.kernels, suits_reducing(self.arrays[0], slim=True))
+        product = _Product(self.kernels, suits_bfloat16(self.arrays[0], slim=True))
         return product(x, *self.arrays)[0] + self.bias[None]
 
 
-def draw(key: PRNGKeyArray, rows: int, layers: Sequence[Noisy]) -> list[Noise]:
-    ends = list(itertools.accumulate(n for layer in layers for n in layer.mean.weight.shape[::-1]))
-    normal = jax.random.normal(key, (rows, ends[-1]))
-    # The signed root. XLA keeps the result of a division, but would work a product out again, and
-    # the normal draw with it, for each value that the noise multiplies.
-    parts = jnp.split(normal / jnp.maximum(jnp.sqrt(jnp.abs(normal)), 1e-9), ends[:-1], axis=1)
-    return list(zip(parts[::2], parts[1::2], strict=True))
-
-
-def _drawn(mean: Array, spread: Array, before: Array, after: Array) -> Array:
-    return mean + spread * (after.T * before)
+def _noisy_weights(mean: Array, spread: Array, input_noise: Array, output_noise: Array) -> Array:
+    return mean + spread * (output_noise.T * input_noise)
 
 
 @dataclass(frozen=True)
 class _Product(Differentiable):
-    """Of rows, with the weights that `_drawn` makes."""
+    """The product of a batch with the weights that `_noisy_weights` makes."""
 
     kernels: Native
-    reduced: bool
+    bfloat16: bool
 
     def shapes(self, *inputs: Shape) -> Sequence[Shape]:
         return [(inputs[0][0], inputs[1][0])]
 
     def plain(self, *arrays: Array) -> list[Array]:
-        return [head_product(arrays[0], _drawn(*arrays[1:]))]
+        return [head_matmul(arrays[0], _noisy_weights(*arrays[1:]))]
 
     def native(self, *arrays: Array) -> list[Array]:
         return [self._call(Kernel.NOISY, arrays, [(len(arrays[1]), len(arrays[0]))])[0].T]
 
-    def keeping(self, moving: Sequence[bool]) -> Operation | None:
-        return None if any(moving[3:]) else self
+    def saving_residuals(self, has_tangent: Sequence[bool]) -> Operation | None:
+        return None if any(has_tangent[3:]) else self
 
-    def tangent(self, known: Sequence[Array], tangents: Tangents) -> Array:
-        x, mean, spread, before, after, _ = known
-        of_x, of_mean, of_spread = tangents[:3]
-        terms = [] if of_x is None else [head_product(of_x, _drawn(mean, spread, before, after))]
-        terms += [] if of_mean is None else [head_product(x, of_mean)]
-        terms += [] if of_spread is None else [head_product(x * before, of_spread) * after]
+    def tangent(self, residuals: Sequence[Array], tangents: Tangents) -> Array:
+        x, mean, spread, input_noise, output_noise, _ = residuals
+        x_tangent, mean_tangent, spread_tangent = tangents[:3]
+        terms = (
+            []
+            if x_tangent is None
+            else [head_matmul(x_tangent, _noisy_weights(mean, spread, input_noise, output_noise))]
+        )
+        terms += [] if mean_tangent is None else [head_matmul(x, mean_tangent)]
+        terms += (
+            []
+            if spread_tangent is None
+            else [head_matmul(x * input_noise, spread_tangent) * output_noise]
+        )
         return functools.reduce(jnp.add, terms)
 
     def gradients(
-        self, known: Sequence[Array], moving: Sequence[bool], of_output: Array
+        self, residuals: Sequence[Array], has_tangent: Sequence[bool], cotangent: Array
     ) -> Tangents:
-        shapes = [known[0].shape] * moving[0] + [known[1].shape] * 2 * any(moving[1:])
-        found = self._call(Kernel.NOISY_GRADIENT, [*known[:-1], of_output], shapes)
-        return found if moving[0] else [None, *found]
+        shapes = [residuals[0].shape] * has_tangent[0] + [residuals[1].shape] * 2 * any(
+            has_tangent[1:]
+        )
+        found = self._call(Kernel.NOISY_GRADIENT, [*residuals[:-1], cotangent], shapes)
+        return found if has_tangent[0] else [None, *found]
 
     def _call(self, kernel: Kernel, arrays: Sequence[Array], shapes: list[Shape]) -> list[Array]:
         work = 2 * len(arrays[0]) * arrays[1].size
-        return self.kernels.call(kernel, work, [self.reduced], arrays, shapes)
+        return self.kernels.call(kernel, work, [self.bfloat16], arrays, shapes)

@@ -1,4 +1,4 @@
-"""Features of a step, with or without a memory of the steps before it."""
+"""The features of a step, with or without a recurrent state of the steps before it."""
 
 import itertools
 from typing import Any, NamedTuple, Self
@@ -11,129 +11,155 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.nets.activations import relu
-from fulltilt.nets.encoders.builder import Builder
-from fulltilt.nets.mlp import Layer, dense
-from fulltilt.nets.products import product
+from fulltilt.nets.encoders.builder import EncoderModule, NetworkBuilder
+from fulltilt.nets.matmul import matmul
+from fulltilt.nets.mlp import Layer
 
 
-class Cells(NamedTuple):
+class LSTMState(NamedTuple):
+    """An LSTM's hidden state and cell state."""
+
     output: Float[Array, "batch width"]
     cell: Float[Array, "batch width"]
 
     @classmethod
     def empty(cls, count: int, width: int) -> Self:
+        """Zeros for `count` environments, as `init_memory` returns them."""
         return cls(jnp.zeros((count, width)), jnp.zeros((count, width)))
 
 
 class LSTM(eqx.Module):
-    """Hochreiter and Schmidhuber (1997). The forget gate starts open."""
+    """Long short-term memory (Hochreiter and Schmidhuber, 1997). The forget gate starts open."""
 
     inputs: Layer
     recurrent: Array
 
     @classmethod
     def of(cls, key: PRNGKeyArray, inputs: int, width: int) -> Self:
-        first, second = jax.random.split(key)
-        weight = jax.nn.initializers.glorot_uniform()(first, (inputs, 4 * width))
+        input_key, recurrent_key = jax.random.split(key)
+        weight = jax.nn.initializers.glorot_uniform()(input_key, (inputs, 4 * width))
         bias = jnp.zeros((4, width)).at[1].set(1).ravel()
-        return cls(Layer(weight, bias), dense(second, width, 4 * width, 1.0).weight)
+        return cls(Layer(weight, bias), Layer.of(recurrent_key, width, 4 * width, 1.0).weight)
 
-    def drive(self, x: Array) -> Array:
-        """The input's part of the gates. A whole unroll's is one product."""
+    def project(self, x: Array) -> Array:
+        """The input's part of the gates. That of a whole unroll is one matrix product."""
         return self.inputs(x)
 
-    def __call__(self, memory: Cells, drive: Array) -> tuple[Array, Cells]:
-        gates = drive + product(memory.output, self.recurrent)
-        write, keep, new, read = jnp.split(gates, 4, axis=-1)
-        cell = jax.nn.sigmoid(keep) * memory.cell + jax.nn.sigmoid(write) * jnp.tanh(new)
-        output = jax.nn.sigmoid(read) * jnp.tanh(cell)
-        return output, Cells(output, cell)
+    def __call__(self, state: LSTMState, projected: Array) -> tuple[Array, LSTMState]:
+        gates = projected + matmul(state.output, self.recurrent)
+        input_gate, forget_gate, candidate, output_gate = jnp.split(gates, 4, axis=-1)
+        cell = jax.nn.sigmoid(forget_gate) * state.cell
+        cell += jax.nn.sigmoid(input_gate) * jnp.tanh(candidate)
+        output = jax.nn.sigmoid(output_gate) * jnp.tanh(cell)
+        return output, LSTMState(output, cell)
 
 
-class Trunk(eqx.Module):
-    """A torso, dense layers and a recurrent core, each of which may be absent."""
+class RecurrentEncoder(eqx.Module):
+    """An encoder, dense layers and an LSTM core, each of which may be absent.
 
-    torso: Any
+    As in IMPALA and R2D2, the core is also given the last action and the clipped last reward.
+
+    Args:
+        networks: Gives the encoder and the widths of the dense layers.
+        memory_size: The LSTM's width (0: no core).
+        key: For the first weights.
+        bypass: Whether the core's input is passed on beside its output.
+
+    Example:
+        >>> trunk = RecurrentEncoder(NetworkBuilder(task, (64,)), 64, key)
+        >>> features, memory = trunk(memory, step)
+    """
+
+    torso: EncoderModule | None
     layers: tuple[Layer, ...]
-    core: Any
+    core: LSTM | None
     actions: ActionSpec = eqx.field(static=True)
-    # Whether the core's input is passed on beside its output.
     bypass: bool = eqx.field(static=True)
+    # The number of features that it gives.
     size: int = eqx.field(static=True)
 
     def __init__(
-        self, build: Builder, memory_size: int, key: PRNGKeyArray, *, bypass: bool = False
+        self, networks: NetworkBuilder, memory_size: int, key: PRNGKeyArray, *, bypass: bool = False
     ) -> None:
-        self.torso, size = build.features(key)
-        self.actions, self.bypass = build.task.actions, bypass
-        widths = (size, *build.hidden)
+        self.torso, size = networks.features(key)
+        self.actions, self.bypass = networks.task.actions, bypass
+        widths = (size, *networks.hidden)
         keys, shapes = jax.random.split(key, len(widths)), itertools.pairwise(widths)
-        self.layers = tuple(dense(keys[i], *shape, 2**0.5) for i, shape in enumerate(shapes))
+        self.layers = tuple(Layer.of(keys[i], *shape, 2**0.5) for i, shape in enumerate(shapes))
         inputs = widths[-1] + 1 + self.actions.width
         self.core = LSTM.of(keys[-1], inputs, memory_size) if memory_size else None
         self.size = memory_size + (widths[-1] if bypass or not memory_size else 0)
 
     def __call__(self, memory: Any, step: TimeStep) -> tuple[Float[Array, "batch size"], Any]:
-        features = self.perceive(step.observation)
+        """The features of one step, and the next recurrent state."""
+        features = self.encode(step.observation)
         if self.core is None:
             return features, memory
-        output, memory = self._remember(memory, self._drive(features, step), step.first)
+        output, memory = self._core_step(memory, self._core_input(features, step), step.first)
         return self._joined(features, output), memory
 
-    def perceive(self, observation: Array) -> Array:
+    def encode(self, observation: Array) -> Array:
+        """The features before the core."""
         x = observation if self.torso is None else self.torso(observation)
         for layer in self.layers:
             x = relu(layer(x))
         return x
 
     def unroll(self, memory: Any, steps: TimeStep) -> tuple[Float[Array, "time batch size"], Any]:
-        """The features of each step, and the memory after it."""
+        """The features of each step of a sequence, and the recurrent state after each."""
         length, count = steps.first.shape
 
-        def in_time(rows: Array) -> Array:
+        def time_first(rows: Array) -> Array:
             return rows.reshape(count, length, *rows.shape[1:]).swapaxes(0, 1)
 
         # With the batch outermost, each device's rows stay together.
         rows = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), steps)
-        features = self.perceive(rows.observation)
+        features = self.encode(rows.observation)
         if self.core is None:
-            return in_time(features), ()
+            return time_first(features), ()
 
-        def later(memory: Any, row: tuple[Array, Array]) -> Any:
-            output, memory = self._remember(memory, *row)
+        def core_step(memory: Any, row: tuple[Array, Array]) -> tuple[Any, Any]:
+            output, memory = self._core_step(memory, *row)
             return memory, (output, memory)
 
-        drives = in_time(self._drive(features, rows))
-        outputs, memories = jax.lax.scan(later, memory, (drives, steps.first))[1]
-        return self._joined(in_time(features), outputs), memories
+        inputs = time_first(self._core_input(features, rows))
+        _, (outputs, memories) = jax.lax.scan(core_step, memory, (inputs, steps.first))
+        return self._joined(time_first(features), outputs), memories
 
-    def following(self, rollout: Rollout, features: Array, memories: Any) -> Array:
-        """The features of what each step led to, from what `unroll` gave. They have no gradient.
+    def next_features(self, rollout: Rollout, features: Array, memories: Any) -> Array:
+        """The features of each step's next observation, from what `unroll` gave, with no gradient.
 
-        Most are the next row's. Only the last row, and one that a time limit cut, need a pass.
+        Most are the next row's. Only the last row, and one that was truncated, need another pass.
         """
-        trunk, features, memories = jax.lax.stop_gradient((self, features, memories))
-        steps, cut = rollout.next_step(), rollout.truncated.at[-1].set(True)
+        encoder, features, memories = jax.lax.stop_gradient((self, features, memories))
+        needs_pass = rollout.truncated.at[-1].set(True)
 
-        def of(row: Any) -> Array:
-            step, memory, cut, known = row
-            passed = lambda: jnp.where(cut[:, None], trunk(memory, step)[0], known)  # noqa: E731
-            return jax.lax.cond(cut.any(), passed, lambda: known)
+        def of_row(row: tuple[TimeStep, Any, Array, Array]) -> Array:
+            step, memory, needed, known = row
 
-        return jax.lax.map(of, (steps, memories, cut, jnp.roll(features, -1, 0)))
+            def with_pass() -> Array:
+                return jnp.where(needed[:, None], encoder(memory, step)[0], known)
 
-    def _drive(self, features: Array, step: TimeStep) -> Array:
+            return jax.lax.cond(needed.any(), with_pass, lambda: known)
+
+        rows = (rollout.next_step(), memories, needs_pass, jnp.roll(features, -1, 0))
+        return jax.lax.map(of_row, rows)
+
+    def _core_input(self, features: Array, step: TimeStep) -> Array:
+        assert self.core is not None
         action, reward = step.last_action, jnp.clip(step.last_reward, -1, 1)[:, None]
         if self.actions.kind == "continuous":
-            taken = [jnp.clip(action, -1, 1)]
+            encoded = [jnp.clip(action, -1, 1)]
         else:
             columns = jnp.split(action.reshape(len(action), -1), self.actions.size, axis=1)
             pairs = zip(columns, self.actions.counts, strict=True)
-            taken = [(x == jnp.arange(n)[None]).astype(float) for x, n in pairs]
-        return self.core.drive(jnp.concatenate([features, reward, *taken], axis=-1))
+            encoded = [(x == jnp.arange(count)[None]).astype(float) for x, count in pairs]
+        return self.core.project(jnp.concatenate([features, reward, *encoded], axis=-1))
 
-    def _remember(self, memory: Any, drive: Array, first: Array) -> tuple[Array, Any]:
-        return self.core(jax.tree.map(lambda x: jnp.where(first[:, None], 0, x), memory), drive)
+    def _core_step(self, memory: Any, projected: Array, first: Array) -> tuple[Array, Any]:
+        assert self.core is not None
+        cleared = jax.tree.map(lambda x: jnp.where(first[:, None], 0, x), memory)
+        return self.core(cleared, projected)
 
     def _joined(self, features: Array, output: Array) -> Array:
         return jnp.concatenate([features, output], axis=-1) if self.bypass else output

@@ -1,8 +1,8 @@
-"""Every gradient step and every move of a target network goes through this file."""
+"""A network together with its optimiser's state. Every gradient step goes through this file."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,127 +10,103 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
-from fulltilt.kernels import library
-from fulltilt.kernels.library import Kernel, Native
-from fulltilt.kernels.operation import Operation, Shape
+from fulltilt.core.errors import InputError
+from fulltilt.optim.adam import Adam, adam_step
+from fulltilt.optim.frozen import trainable_part
+from fulltilt.optim.targets import track as track
 
 Net = TypeVar("Net")
-# The time that a weight's step takes, in operations of a matrix product.
-_ADAM_WORK, _TRACK_WORK = 64, 16
+Aux = TypeVar("Aux")
+Optimiser: TypeAlias = Adam | optax.GradientTransformation
 
 
-class Trained(eqx.Module, Generic[Net]):
-    """A network with its Adam state. The field names are part of the checkpoint format."""
+class TrainState(eqx.Module, Generic[Net]):
+    """A network, the state of its optimiser, and any statistics that are not trained.
+
+    As in Optax, the optimiser itself is no part of the state: give the same kind to `of` and to
+    each step. The field names are part of the checkpoint format.
+
+    Example:
+        >>> optimiser = optax.radam(3e-4)
+        >>> critic = TrainState.of(MLP(4, (64, 64), 1, key=key), optimiser)
+        >>> critic, metrics = critic.minimise(loss, optimiser)
+    """
 
     net: Net
-    mean: Net
-    square: Net
+    # The first and second moments (mu and nu) of the built-in `Adam`. None with any other.
+    mean: Net | None
+    square: Net | None
+    # The gradient steps taken so far.
     steps: Array
+    # The state of an Optax optimiser.
+    optimiser_state: optax.OptState = None
+    # Any pytree that a loss may read and no optimiser changes, such as batch normalisation's.
+    statistics: Any = None
 
     @classmethod
-    def of(cls, net: Net) -> Self:
-        zeros = jax.tree.map(jnp.zeros_like, net)
-        return cls(net, zeros, zeros, jnp.zeros((), jnp.int32))
+    def of(cls, net: Net, optimiser: Optimiser | None = None, *, statistics: Any = None) -> Self:
+        """The state before the first step.
 
-    def holding(self, net: Net) -> Self:
-        return type(self)(net, self.mean, self.square, self.steps)
+        Args:
+            net: Any pytree of arrays. Those inside a `Frozen` are not trained.
+            optimiser: `Adam`, which is the default, or any Optax transformation.
+            statistics: Their first value. Store new ones with `replace(statistics=...)`.
+        """
+        weights, steps = trainable_part(net)[0], jnp.zeros((), jnp.int32)
+        if optimiser is None or isinstance(optimiser, Adam):
+            zeros = jax.tree.map(jnp.zeros_like, weights)
+            return cls(net, zeros, zeros, steps, statistics=statistics)
+        return cls(net, None, None, steps, optimiser.init(weights), statistics)
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with other values of these fields, such as `net` or `statistics`."""
+        return dataclasses.replace(self, **fields)
+
+    def minimise(
+        self, loss: Callable[[Net], tuple[Array, Aux]], optimiser: Optimiser
+    ) -> tuple[Self, Aux]:
+        """Takes one gradient step on a loss.
+
+        Args:
+            loss: From the network to a scalar, and to anything else, such as metrics.
+            optimiser: `Adam`, or an Optax transformation.
+
+        Returns:
+            The next state, and the second result of `loss`.
+        """
+        weights, whole = trainable_part(self.net)
+        gradients, aux = jax.grad(lambda weights: loss(whole(weights)), has_aux=True)(weights)
+        return self.apply_gradients(gradients, optimiser), aux
+
+    def apply_gradients(self, gradients: Net, optimiser: Optimiser) -> Self:
+        """Takes one step with gradients that you have worked out. They have the network's shape."""
+        if isinstance(optimiser, Adam) != (self.optimiser_state is None):
+            raise InputError(
+                "A TrainState was made for one kind of optimiser, and is stepped with another. "
+                "Give TrainState.of the optimiser that its steps use."
+            )
+        (weights, whole), gradients = trainable_part(self.net), trainable_part(gradients)[0]
+        steps = optax.safe_increment(self.steps)
+        if isinstance(optimiser, Adam):
+            moments: Any = (self.mean, self.square)
+            weights, mean, square = adam_step(optimiser, weights, moments, gradients, self.steps)
+            return self.replace(net=whole(weights), mean=mean, square=square, steps=steps)
+        updates, optimiser_state = optimiser.update(gradients, self.optimiser_state, weights)
+        net = whole(optax.apply_updates(weights, updates))
+        return self.replace(net=net, optimiser_state=optimiser_state, steps=steps)
 
     def descend(
         self,
-        loss: Callable[[Net], tuple[Array, Any]],
+        loss: Callable[[Net], tuple[Array, Aux]],
         learning_rate: ArrayLike,
         *,
         max_norm: float = 0.0,
         epsilon: float = 1e-8,
         decay: float = 0.0,
-    ) -> tuple[Self, Any]:
-        """One Adam step on `loss`, which returns a scalar and anything else to hand back."""
-        gradient, aux = jax.grad(loss, has_aux=True)(self.net)
-        arrays, structure = jax.tree.flatten((self.net, self.mean, self.square))
-        gradients, steps = jax.tree.leaves(gradient), optax.safe_increment(self.steps)
-        if native := library.for_arrays(gradients):
-            numbers = jnp.array([steps, learning_rate, epsilon, decay, max_norm], jnp.float32)
-            arrays = _Adam(native, bool(max_norm), bool(decay))(*arrays, *gradients, numbers)
-        else:
-            rest = (learning_rate, epsilon, decay or None, max_norm or None)
-            arrays = _adam([*arrays, *gradients], self.steps, *rest)
-        net, mean, square = jax.tree.unflatten(structure, arrays)
-        return type(self)(net, mean, square, steps), aux
+    ) -> tuple[Self, Aux]:
+        """Short for `minimise` with an `Adam` of these arguments. `decay` is its weight decay."""
+        adam = Adam(learning_rate, epsilon=epsilon, weight_decay=decay, max_norm=max_norm)
+        return self.minimise(loss, adam)
 
 
-def track(target: Net, online: Net, share: ArrayLike) -> Net:
-    """Move a target network by `share` of the way to the online one."""
-    arrays, structure = jax.tree.flatten(target)
-    native = library.for_arrays(arrays)
-    move = _Track(native) if native else _tracked
-    moved = move(*arrays, *jax.tree.leaves(online), jnp.asarray(share, jnp.float32))
-    return jax.tree.unflatten(structure, moved)
-
-
-def copy_if(due: Array, target: Net, online: Net) -> Net:
-    return jax.lax.cond(due, lambda: online, lambda: target)
-
-
-def if_finite(new: Net, old: Net) -> tuple[Net, Array]:
-    """`new` if every value of it is finite, and else `old`. Second comes which."""
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
-    return copy_if(finite, old, new), finite
-
-
-def _adam(
-    arrays: Sequence[Array], done: Array, rate: Any, epsilon: Any, decay: Any, max_norm: Any
-) -> list[Array]:
-    """From the weights, their two moments and their gradients, to the first three of those."""
-    count = len(arrays) // 4
-    net, mean, square, gradient = (list(arrays[i * count : (i + 1) * count]) for i in range(4))
-    if max_norm is not None:
-        shrink = max_norm / jnp.maximum(optax.tree.norm(gradient), max_norm)
-        gradient = optax.tree.scale(shrink, gradient)
-    direction, adam = optax.scale_by_adam(eps=epsilon).update(
-        gradient, optax.ScaleByAdamState(done, mean, square)
-    )
-    if decay is not None:
-        direction = optax.tree.add_scale(direction, decay, net)
-    net = jax.tree.map(lambda weight, step: weight - rate * step, net, direction)
-    return [*net, *adam.mu, *adam.nu]
-
-
-def _tracked(*arrays: Array) -> list[Array]:
-    pairs = zip(arrays, arrays[len(arrays) // 2 : -1], strict=False)
-    return [old + arrays[-1] * (new - old) for old, new in pairs]
-
-
-@dataclass(frozen=True)
-class _Adam(Operation):
-    kernels: Native
-    clips: bool
-    decays: bool
-
-    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return inputs[: len(inputs) // 4 * 3]
-
-    def plain(self, *arrays: Array) -> list[Array]:
-        steps, rate, epsilon, decay, max_norm = jnp.unstack(arrays[-1])
-        limits = (decay if self.decays else None, max_norm if self.clips else None)
-        return _adam(arrays[:-1], steps.astype(jnp.int32) - 1, rate, epsilon, *limits)
-
-    def native(self, *arrays: Array) -> list[Array]:
-        shapes = self.shapes(*(x.shape for x in arrays))
-        work = _ADAM_WORK * sum(x.size for x in arrays) / 4
-        return self.kernels.call(Kernel.ADAM, work, [], arrays, shapes, in_place=True)
-
-
-@dataclass(frozen=True)
-class _Track(Operation):
-    kernels: Native
-
-    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
-        return inputs[: len(inputs) // 2]
-
-    def plain(self, *arrays: Array) -> list[Array]:
-        return _tracked(*arrays)
-
-    def native(self, *arrays: Array) -> list[Array]:
-        shapes = self.shapes(*(x.shape for x in arrays))
-        work = _TRACK_WORK * sum(x.size for x in arrays) / 2
-        return self.kernels.call(Kernel.TRACK, work, [], arrays, shapes, in_place=True)
+Trained = TrainState

@@ -1,15 +1,81 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016, arXiv:1509.02971)."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from fulltilt.algos.actor_critic.td3 import TD3, PolicyDelay, TargetNoise
-from fulltilt.algos.common.bellman import NumCritics
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from fulltilt.algos.common.critics import NumCritics, mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.deterministic import (
+    DeterministicSettings,
+    PolicyDelay,
+    State,
+    TargetNoise,
+    delayed_actor_update,
+    first_state,
+    noisy_action,
+    smoothed_action,
+)
+from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
+from fulltilt.extend import MLP, Critics, Metrics, Plan, Task, TimeStep, Transitions
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPG(TD3):
-    """Deep deterministic policy gradient: TD3 with one critic, no delay and no target noise."""
+class DDPG(DeterministicSettings):
+    """Deep deterministic policy gradient: off-policy, for bounded continuous actions.
+
+    TD3's three additions are settings here too, and are off by default.
+
+    Example:
+        >>> run = ft.train(ft.DDPG(), "Pendulum-v1", steps=20_000)
+    """
+
+    state_family = "td3"
 
     num_critics: NumCritics = 1
     policy_delay: PolicyDelay = 1
     target_noise: TargetNoise = 0.0
+
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
+        actor = networks.mlp(task.actions.size, actor_key)
+        critics = Critics.of(networks, self.num_critics, critic_key)
+        return first_state(self, task, actor, critics)
+
+    def policy(self, state: State) -> Scaled[MLP]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        action = jnp.tanh(policy(step.observation))
+        return noisy_action(action, self.exploration_noise, key, explore), memory, ()
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
+
+        # The critic regresses on r + gamma * Q'(s', mu'(s')).
+        next_action = jnp.tanh(state.target_actor(batch.next_observation))
+        next_action = smoothed_action(self, next_action, key)
+        next_q = state.target_critics(batch.next_observation, next_action)
+        target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        critics, metrics = regress_critics(self, state.critics, batch, target)
+
+        # The actor maximises Q(s, mu(s)).
+        def actor_loss(actor: MLP) -> Array:
+            action = jnp.tanh(actor(batch.observation))
+            return -critics.net.first(batch.observation, action).mean()
+
+        state = delayed_actor_update(self, state, critics, actor_loss)
+        return state, metrics | {"actor_loss": state.actor_loss}
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

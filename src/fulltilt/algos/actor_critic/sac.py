@@ -1,83 +1,107 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.common.bellman import WithCritics
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import TimeStep, Transitions
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Setting
-from fulltilt.maths.distributions import squashed_sample
-from fulltilt.nets.heads import Critics, wide_gaussian
-from fulltilt.nets.mlp import MLP
-from fulltilt.nets.normalisers import Scaler
-from fulltilt.optim.train_state import Trained, track
-
-InitialTemperature = Annotated[
-    float, Setting("Weight of the entropy at the start; it is then learned.", low=1e-12)
-]
+from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.gaussian_actors import squashed_action, state_dependent_gaussian
+from fulltilt.algos.common.max_entropy import (
+    MaxEntropySettings,
+    first_log_temperature,
+    tune_temperature,
+)
+from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.extend import (
+    MLP,
+    Critics,
+    Metrics,
+    Plan,
+    Scaler,
+    Task,
+    TimeStep,
+    TrainState,
+    Transitions,
+    polyak_update,
+)
 
 
 class State(NamedTuple):
-    actor: Trained[MLP]
-    critics: Trained[Critics]
+    actor: TrainState[MLP]
+    critics: TrainState[Critics]
     target_critics: Critics
-    log_temperature: Trained[Array]
+    log_temperature: TrainState[Array]
     scaler: Scaler
 
 
 @dataclass(frozen=True, kw_only=True)
-class SAC(WithCritics):
-    """Soft actor-critic: off-policy, for bounded continuous actions."""
+class SAC(MaxEntropySettings):
+    """Soft actor-critic: off-policy, for bounded continuous actions.
 
-    initial_temperature: InitialTemperature = 1.0
-    target_entropy: Annotated[
-        float,
-        Setting("Entropy that the temperature aims for, for each action dimension.", low=-1000),
-    ] = -1.0
+    Example:
+        >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000)
+    """
+
+    state_family = "sac"
+
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        (actor_key, critic_key), build = jax.random.split(key), self.builder(task)
-        actor = Trained.of(build.mlp(2 * task.actions.size, actor_key))
-        critics = Critics.of(build, self.num_critics, critic_key)
-        log_temperature = Trained.of(jnp.log(jnp.float32(self.initial_temperature)))
-        return State(actor, Trained.of(critics), critics, log_temperature, self.scaler(task))
+        actor_key, critic_key = jax.random.split(key)
+        networks, optimiser = make_networks(self, task), make_optimiser(self)
+        critics = Critics.of(networks, self.num_critics, critic_key)
+        return State(
+            actor=TrainState.of(networks.mlp(2 * task.actions.size, actor_key), optimiser),
+            critics=TrainState.of(critics, optimiser),
+            target_critics=critics,
+            log_temperature=first_log_temperature(self),
+            scaler=make_scaler(self, task),
+        )
 
-    def choose(self, net: MLP, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
-        unsquashed = wide_gaussian(net, step.observation)
-        return jnp.tanh(unsquashed.sample(key) if explore else unsquashed.mode())
+    def policy(self, state: State) -> Scaled[MLP]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
         noise, next_noise = jax.random.normal(key, (2, *batch.action.shape))
-        next_action, next_log_prob = squashed_sample(
-            wide_gaussian(state.actor.net, batch.next_observation), next_noise
-        )
-        next_q = self.reduce(state.target_critics(batch.next_observation, next_action))
-        next_value = next_q - jnp.exp(state.log_temperature.net) * next_log_prob
-        critics, metrics = self.fit_critics(state.critics, batch, next_value)
-        state, actor_metrics = self.improve(state._replace(critics=critics), batch, noise)
-        return state, metrics | actor_metrics
+        temperature = jnp.exp(state.log_temperature.net)
 
-    def improve(self, state: State, batch: Transitions, noise: Array) -> tuple[State, Metrics]:
-        """All that follows the critics' step: the actor, the temperature and the targets."""
-        critics, temperature = state.critics.net, jnp.exp(state.log_temperature.net)
+        # The critics regress on r + gamma * (min Q'(s', a') - alpha * log pi(a' | s')), a' ~ pi.
+        next_policy = state_dependent_gaussian(state.actor.net(batch.next_observation))
+        next_action, next_log_prob = next_policy.squashed_sample(next_noise)
+        next_q = state.target_critics(batch.next_observation, next_action)
+        next_value = reduce_critics(next_q, self.critic_reduction) - temperature * next_log_prob
+        target = batch.reward + batch.discount * next_value
+        critics, metrics = regress_critics(self, state.critics, batch, target)
 
-        def loss(actor: MLP) -> tuple[Array, Metrics]:
-            action, log_prob = squashed_sample(wide_gaussian(actor, batch.observation), noise)
-            q = self.reduce(critics(batch.observation, action))
+        # The actor minimises alpha * log pi(a | s) - min Q(s, a), with a reparameterised.
+        def actor_loss(actor: MLP) -> tuple[Array, Metrics]:
+            policy = state_dependent_gaussian(actor(batch.observation))
+            action, log_prob = policy.squashed_sample(noise)
+            q = reduce_critics(critics.net(batch.observation, action), self.critic_reduction)
             loss = jnp.mean(temperature * log_prob - q)
             return loss, {"actor_loss": loss, "entropy": -log_prob.mean()}
 
-        actor, metrics = state.actor.descend(loss, self.learning_rate)
-        excess_entropy = metrics["entropy"] - self.target_entropy * batch.action.shape[-1]
-        log_temperature, _ = state.log_temperature.descend(
-            lambda log_temperature: (log_temperature * excess_entropy, None), self.learning_rate
+        actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
+        log_temperature = tune_temperature(
+            self, state.log_temperature, actor_metrics["entropy"], batch.action.shape[-1]
         )
-        targets = track(state.target_critics, critics, self.tau)
-        state = state._replace(actor=actor, target_critics=targets, log_temperature=log_temperature)
-        return state, metrics | {"temperature": temperature}
+        target_critics = polyak_update(state.target_critics, critics.net, self.tau)
+        state = State(actor, critics, target_critics, log_temperature, state.scaler)
+        return state, metrics | actor_metrics | {"temperature": temperature}
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

@@ -1,1 +1,1 @@
-"""Settings and functions that several algorithms share."""
+"""Settings and free functions that algorithms of several families share."""

@@ -1,1 +1,1 @@
-"""The parts that RIA, CaDM and TMCL share."""
+"""Algorithms that fit an ensemble of dynamics models, and act by planning with it."""

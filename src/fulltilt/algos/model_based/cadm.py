@@ -6,63 +6,122 @@ from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.model_based.base import (
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.model_based.ensemble import Ensemble, Member, VarianceBounds
+from fulltilt.algos.model_based.fitting import (
     BACKWARD_WEIGHT,
-    PAPER,
     Batch,
-    Future,
-    ModelBased,
-    Nets,
+    Networks,
     State,
-    encoder_decay,
+    bounds_penalty,
+    encoder_weight_decay,
+    first_state,
+    fit,
     gaussian_loss,
+    model_weight_decay,
 )
-from fulltilt.algos.model_based.model import Member
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Setting
-from fulltilt.nets.dynamics import Bounds
+from fulltilt.algos.model_based.history import Trajectories
+from fulltilt.algos.model_based.normaliser import BACKWARD, FORWARD
+from fulltilt.algos.model_based.planner import Memory, first_memory, plan_action
+from fulltilt.algos.model_based.shared_settings import (
+    PAPER,
+    Future,
+    ModelBasedSettings,
+    model_based_plan,
+)
+from fulltilt.extend import (
+    BufferContents,
+    InputError,
+    Metrics,
+    Plan,
+    Predictions,
+    Setting,
+    Task,
+    TimeStep,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CaDM(ModelBased):
+class CaDM(ModelBasedSettings):
     """Plans with a model that is given a context of the last few steps. With none, it is PETS.
 
     It needs continuous actions, and an environment with a reward function for the planner.
+
+    Example:
+        >>> run = ft.train(ft.CaDM(), "VariedPendulum-v0")
     """
 
-    context_layer = 0
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "small": {},
         "paper": PAPER | {"iterations": 20, "batch_size": 256, "epochs": 5},
     }
 
     future: Future = 10
-    context: Annotated[bool, Setting("Have an encoder and a backward model.")] = True
+    context: Annotated[bool, Setting("Have a context encoder and a backward model.")] = True
 
-    @property
-    def has_context(self) -> bool:
-        return self.context
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.encoder is not None and not self.context:
+            raise InputError(
+                "encoder makes the context, and context is off. Leave one of them out."
+            )
 
-    def descend(self, state: State, batch: Batch, shares: Any) -> tuple[State, Metrics]:
-        def loss(nets: Nets) -> tuple[Array, Metrics]:
-            losses, metrics = jax.vmap(self.loss, (0, None, 0))(nets.members, nets.bounds[0], batch)
-            return losses.sum() + self.penalty(nets.bounds[:1]), metrics
+    def plan(self) -> Plan:
+        return model_based_plan(self, self.update)
 
-        nets, metrics = state.nets.descend(loss, self.learning_rate)
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        # The context is an input of the first layer.
+        return first_state(self, key, task, context_layer=0 if self.context else None)
+
+    def policy(self, state: State) -> Ensemble:
+        return Ensemble.of(state)
+
+    def init_memory(self, task: Task, count: int) -> Memory:
+        return first_memory(self, task, count, task.observations.size)
+
+    def act(
+        self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Memory, Any]:
+        action, memory = plan_action(self, policy, memory, step, key, explore)
+        return action, memory, ()
+
+    def update(
+        self, state: State, buffer: BufferContents, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        return fit(self, state, Trajectories.of(buffer), key, self.gradient_step)
+
+    def gradient_step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+        """One update, with a batch for each member."""
+
+        def ensemble_loss(nets: Networks) -> tuple[Array, Metrics]:
+            each_member = jax.vmap(self.loss, (0, None, 0))
+            losses, metrics = each_member(nets.members, nets.bounds[FORWARD], batch)
+            return losses.sum() + bounds_penalty(nets.bounds[:1]), metrics
+
+        nets, metrics = state.nets.minimise(ensemble_loss, make_optimiser(self, self.learning_rate))
         return state._replace(nets=nets), jax.tree.map(jnp.mean, metrics)
 
-    def loss(self, member: Member, bounds: Bounds, batch: Batch) -> tuple[Array, Metrics]:
+    def loss(self, member: Member, bounds: VarianceBounds, batch: Batch) -> tuple[Array, Metrics]:
+        """The forward model's likelihood, plus beta times the backward model's squared error.
+
+        One context must explain several future steps in both directions.
+        """
         context = member.context(batch.history)
-        forward, (inputs, target) = member.dynamics[0], batch.examples[0]
+        forward, (inputs, target) = member.dynamics[FORWARD], batch.examples[FORWARD]
         mean, raw = forward(inputs, forward.shift(context))
         metrics = {"forward_loss": gaussian_loss(mean, bounds(raw), target).mean()}
-        loss = metrics["forward_loss"] + sum(model.decay() for model in member.dynamics)
-        if member.encoder is None:
+        loss = metrics["forward_loss"] + sum(map(model_weight_decay, member.dynamics))
+        if not self.context:
             return loss, metrics
-        backward, (inputs, target) = member.dynamics[1], batch.examples[1]
+        backward, (inputs, target) = member.dynamics[BACKWARD], batch.examples[BACKWARD]
         mean = backward(inputs, backward.shift(context))[0][:, 0]
         metrics["backward_loss"] = jnp.mean((mean - target) ** 2)
-        loss += BACKWARD_WEIGHT * metrics["backward_loss"] + encoder_decay(member.encoder)
+        loss += BACKWARD_WEIGHT * metrics["backward_loss"] + encoder_weight_decay(member.encoder)
         return loss, metrics
+
+    def predictions(self, policy: Ensemble, stored: BufferContents) -> Predictions:
+        return policy.predictions(
+            Trajectories.of(stored), self.context_steps, stored.ended.shape[1]
+        )

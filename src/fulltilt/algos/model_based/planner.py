@@ -1,76 +1,123 @@
-"""The return that an ensemble expects of each sequence of actions."""
+"""Model-predictive control: CEM over the returns that the ensemble expects."""
 
-from typing import Any
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.algos.model_based.model import Belief, Model
-from fulltilt.core.errors import InputError
-from fulltilt.maths import chunking
-from fulltilt.maths.cem import Candidates
-from fulltilt.nets.dynamics import Dynamics
-from fulltilt.system import sharding
+from fulltilt.algos.common import chunking
+from fulltilt.algos.model_based import cem
+from fulltilt.algos.model_based.ensemble import Conditioning, Ensemble
+from fulltilt.algos.model_based.history import Window
+from fulltilt.algos.model_based.normaliser import FORWARD
+from fulltilt.algos.model_based.shared_settings import ModelBasedSettings
+from fulltilt.extend import DynamicsModel, InputError, Task, TimeStep, device_count, shard
+
+
+class Memory(NamedTuple):
+    window: Window
+    # The rest of the last plan, from which the next search starts.
+    plans: cem.Plans
+
+
+def first_memory(algo: ModelBasedSettings, task: Task, count: int, state_size: int) -> Memory:
+    window = Window.empty(count, algo.context_steps, state_size, task.actions.size)
+    return Memory(window, jnp.zeros((count, algo.horizon, task.actions.size)))
+
+
+def plan_action(
+    algo: ModelBasedSettings,
+    ensemble: Ensemble,
+    memory: Memory,
+    step: TimeStep,
+    key: PRNGKeyArray,
+    explore: bool,
+) -> tuple[Array, Memory]:
+    """The first action of the best sequence that is found. Before the first fit, a random one."""
+    state = step.observation[:, : memory.window.states.shape[2]]
+    window = memory.window.after(step.last_action, state, step.first)
+    key, head_key = jax.random.split(key)
+
+    def planned() -> cem.Plans:
+        conditioning = ensemble.condition(window, head_key)
+
+        def score(candidates: cem.Candidates, key: PRNGKeyArray) -> Array:
+            return expected_returns(ensemble, conditioning, state, candidates, algo.particles, key)
+
+        start = jnp.where(step.first[:, None, None], 0, memory.plans)
+        search = cem.Search(algo.candidates, algo.elites, algo.search_iterations)
+        return cem.improve(score, start, search, key, same_draws=not explore)
+
+    def random() -> cem.Plans:
+        action = jax.random.uniform(key, step.last_action.shape, minval=-1)
+        return jnp.zeros_like(memory.plans).at[:, 0].set(action)
+
+    plans = jax.lax.cond(ensemble.fits > 0, planned, random)
+    return plans[:, 0], Memory(window, jnp.pad(plans[:, 1:], ((0, 0), (0, 1), (0, 0))))
 
 
 def expected_returns(
-    model: Model,
-    beliefs: Belief,
+    ensemble: Ensemble,
+    conditioning: Conditioning,
     states: Float[Array, "env value"],
-    tried: Candidates,
+    candidates: cem.Candidates,
     particles: int,
     key: PRNGKeyArray,
 ) -> Float[Array, "env candidate"]:
-    """Each member follows so many `particles`. All environments get the same noise.
+    """Each candidate's mean return over members and particles. Environments share the noise.
 
     Members, environments and candidates are each taken as many at a time as there is room for.
     """
-    forwards, (envs, candidates, horizon, _) = model.members.dynamics[0], tried.shape
+    forwards, (envs, count, horizon, _) = ensemble.members.dynamics[FORWARD], candidates.shape
     members, values = len(forwards.output.bias), states.shape[1]
-    noise = jax.random.normal(key, (members, candidates, horizon, particles, values))
-    tried, noise = sharding.shard((tried, noise), axis=1)
+    noise = jax.random.normal(key, (members, count, horizon, particles, values))
+    candidates, noise = shard((candidates, noise), axis=1)
     widest = max(layer.bias.shape[1] for layer in (*forwards.hidden, forwards.output))
-    room = chunking.values_at_once() * sharding.device_count() // (widest * particles)
+    room = chunking.values_at_once() * device_count() // (widest * particles)
 
-    def of_member(member: tuple[Dynamics, Belief, Array]) -> Array:
-        forward, beliefs, noise = member
+    def of_member(member: tuple[DynamicsModel, Conditioning, Array]) -> Array:
+        forward, conditioning, noise = member
 
-        def of_env(env: tuple[Belief, Array, Array]) -> Array:
-            belief, state, tried = env
-            return chunking.mapped(
-                lambda x: _mean_return(model, forward, belief, state, *x), (tried, noise), room
-            )
+        def of_env(env: tuple[Conditioning, Array, Array]) -> Array:
+            conditioning, state, candidates = env
+            rollout = functools.partial(_mean_return, ensemble, forward, conditioning, state)
+            return chunking.chunked_vmap(lambda x: rollout(*x), (candidates, noise), room)
 
-        return chunking.mapped(of_env, (beliefs, states, tried), room // candidates)
+        return chunking.chunked_vmap(of_env, (conditioning, states, candidates), room // count)
 
-    return chunking.mapped(of_member, (forwards, beliefs, noise), room // (candidates * envs)).mean(
-        0
-    )
+    rows = (forwards, conditioning, noise)
+    return chunking.chunked_vmap(of_member, rows, room // (count * envs)).mean(0)
 
 
 def _mean_return(
-    model: Model,
-    forward: Dynamics,
-    belief: Belief,
+    ensemble: Ensemble,
+    forward: DynamicsModel,
+    conditioning: Conditioning,
     state: Float[Array, " value"],
     actions: Float[Array, "horizon action"],
     noise: Float[Array, "horizon particle value"],
 ) -> Array:
-    reward, particles = model.units.planning.reward, noise.shape[1]
+    """Rolls one sequence of actions out through one member."""
+    normaliser, particles = ensemble.units, noise.shape[1]
+    reward = normaliser.planning.reward
     if reward is None:
         raise InputError(
             "The planner's reward is the environment's own code, which a run folder does not hold. "
             "Name the environment: ft.load(path, env=...)."
         )
-    belief = jax.tree.map(lambda x: x[None], belief)
+    conditioning = jax.tree.map(lambda x: x[None], conditioning)
 
-    def step(carried: tuple[Array, Array], row: tuple[Array, Array]) -> Any:
-        (state, total), action = carried, jnp.tile(row[0], (particles, 1))
-        mean, raw = forward(model.units.inputs(state, action), belief.shift)
-        predicted = belief.of_head(mean) + belief.of_head(model.bounds.spread(raw)) * row[1]
-        after = model.units.next_state(state, predicted)
-        return (after, total + reward(state, model.units.actions.to_env(action), after)), None
+    def step(carried: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple, None]:
+        (state, total), (action, noise) = carried, row
+        action = jnp.tile(action, (particles, 1))
+        mean, raw = forward(normaliser.inputs(state, action), conditioning.shift)
+        std = conditioning.of_head(ensemble.bounds.std(raw))
+        next_state = normaliser.next_state(state, conditioning.of_head(mean) + std * noise)
+        total += reward(state, normaliser.actions.to_env(action), next_state)
+        return (next_state, total), None
 
     start = (jnp.tile(state, (particles, 1)), jnp.zeros(particles))
-    return jax.lax.scan(step, start, (actions, noise))[0][1].mean()
+    (_, returns), _ = jax.lax.scan(step, start, (actions, noise))
+    return returns.mean()

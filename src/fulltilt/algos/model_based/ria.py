@@ -6,46 +6,66 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.algos.model_based.base import (
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.model_based import relations
+from fulltilt.algos.model_based.ensemble import Ensemble, Member, VarianceBounds, truncated_normal
+from fulltilt.algos.model_based.fitting import (
     BACKWARD_WEIGHT,
-    PAPER,
     Batch,
-    ModelBased,
-    Nets,
-    State,
-    encoder_decay,
-    losses_each_way,
+    Networks,
+    bounds_penalty,
+    encoder_weight_decay,
+    first_state,
+    fit,
+    model_weight_decay,
+    prediction_losses,
 )
-from fulltilt.algos.model_based.model import Member
-from fulltilt.algos.model_based.windows import Steps
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import BufferContents
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Count, Setting
-from fulltilt.maths import relations
-from fulltilt.nets import dynamics
-from fulltilt.nets.dynamics import Bounds, Dynamics
-from fulltilt.nets.mlp import MLP, redrawn
-from fulltilt.optim.train_state import Trained
+from fulltilt.algos.model_based.history import Trajectories
+from fulltilt.algos.model_based.normaliser import Normaliser
+from fulltilt.algos.model_based.planner import Memory, first_memory, plan_action
+from fulltilt.algos.model_based.shared_settings import PAPER, ModelBasedSettings, model_based_plan
+from fulltilt.extend import (
+    MLP,
+    BufferContents,
+    Count,
+    DynamicsModel,
+    Metrics,
+    Plan,
+    Predictions,
+    Setting,
+    Task,
+    TimeStep,
+    TrainState,
+)
 
 
-class Relating(NamedTuple):
-    """What the second optimiser trains. The encoder is the first one's too."""
+class Relational(NamedTuple):
+    """What the second optimiser trains. The context encoder is the first one's too."""
 
     encoder: MLP
     head: MLP
 
 
+class State(NamedTuple):
+    nets: TrainState[Networks]
+    units: Normaliser
+    fits: Array
+    # The relational head and its optimiser, unless `relation` is "none".
+    more: TrainState[Relational] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
-class RIA(ModelBased):
-    """Plans with a model whose context is shared by episodes of like dynamics.
+class RIA(ModelBasedSettings):
+    """Plans with a model whose context is shared by episodes of similar dynamics.
 
     It needs continuous actions, and an environment with a reward function for the planner.
+
+    Example:
+        >>> run = ft.train(ft.RIA(), "VariedPendulum-v0")
     """
 
-    context_layer = -2
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "small": {},
         "paper": PAPER
@@ -55,10 +75,12 @@ class RIA(ModelBased):
     relation: Annotated[
         Literal["mlp", "linear", "none"], Setting("The head that says if two contexts are related.")
     ] = "mlp"
-    intervention: Annotated[bool, Setting("Compare contexts by what they do to predictions.")] = (
-        True
-    )
-    mediators: Annotated[int, Count("Rows of a batch that they are compared on.", low=1)] = 16
+    intervention: Annotated[
+        bool, Setting("Compare contexts by their direct effect on predictions.")
+    ] = True
+    mediators: Annotated[
+        int, Count("The (state, action) pairs of a batch that they are compared on.", low=1)
+    ] = 16
     temperature: Annotated[
         float, Setting("How far apart contexts can be and still count as similar.", low=1e-6)
     ] = 0.6
@@ -66,83 +88,138 @@ class RIA(ModelBased):
         bool, Setting("An observation's last value names its dynamics. No network sees it.")
     ] = False
 
+    def plan(self) -> Plan:
+        return model_based_plan(self, self.update)
+
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         key, head_key = jax.random.split(key)
-        state = super().init(key, task)
+        # The context joins the last hidden layer, so that few layers run for each pair.
+        state = first_state(self, key, task, context_layer=-2, state_size=self._state_size(task))
         if self.relation == "none":
-            return state
+            return State(*state)
 
         def head(key: PRNGKeyArray) -> MLP:
-            mlp = MLP(2 * self.context_size, (32,) * (self.relation == "mlp"), 1, key=key)
-            return redrawn(mlp, dynamics.truncated, key)
+            hidden = (32,) if self.relation == "mlp" else ()
+            return MLP(2 * self.context_size, hidden, 1, key=key).reinitialised(
+                truncated_normal, key
+            )
 
         heads = jax.vmap(head)(jax.random.split(head_key, self.members))
-        return state._replace(more=Trained.of(Relating(state.nets.net.members.encoder, heads)))
+        relational = Relational(state.nets.net.members.encoder, heads)
+        return State(*state, TrainState.of(relational, make_optimiser(self)))
 
-    def descend(self, state: State, batch: Batch, shares: Any) -> tuple[State, Metrics]:
-        def model_loss(nets: Nets) -> tuple[Array, Any]:
+    def policy(self, state: State) -> Ensemble:
+        return Ensemble.of(state)
+
+    def init_memory(self, task: Task, count: int) -> Memory:
+        return first_memory(self, task, count, self._state_size(task))
+
+    def act(
+        self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Memory, Any]:
+        action, memory = plan_action(self, policy, memory, step, key, explore)
+        return action, memory, ()
+
+    def update(
+        self, state: State, buffer: BufferContents, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        steps, labels = self.labelled(buffer)
+        return fit(self, state, steps, key, self.gradient_step, labels=labels)
+
+    def gradient_step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+        """A step on the prediction and distance losses, and then one on the relational loss."""
+        optimiser = make_optimiser(self, self.learning_rate)
+
+        def ensemble_loss(nets: Networks) -> tuple[Array, tuple[Metrics, Array]]:
             losses, aux = jax.vmap(self.model_loss, (0, None, 0))(nets.members, nets.bounds, batch)
-            return losses.sum() + self.penalty(nets.bounds), aux
+            return losses.sum() + bounds_penalty(nets.bounds), aux
 
-        nets, (metrics, similarity) = state.nets.descend(model_loss, self.learning_rate)
+        nets, (metrics, similarity) = state.nets.minimise(ensemble_loss, optimiser)
         metrics = jax.tree.map(jnp.mean, metrics)
-        if self.relation == "none":
+        if self.relation == "none" or state.more is None:
             return state._replace(nets=nets), metrics
 
-        def relating_loss(relating: Relating) -> tuple[Array, Array]:
-            losses, plain = jax.vmap(self.relating_loss)(relating, batch, similarity)
-            return losses.sum(), plain.mean()
+        def relational_loss(net: Relational) -> tuple[Array, Array]:
+            with_decay, losses = jax.vmap(self.relational_loss)(net, batch, similarity)
+            return with_decay.sum(), losses.mean()
 
         # Adam ignores the size of a loss, so one optimiser on the sum would be another algorithm.
-        more, metrics["relational_loss"] = state.more.descend(relating_loss, self.learning_rate)
-        moved = (nets.net.members.encoder, more.net.encoder, state.more.net.encoder)
-        encoder = jax.tree.map(lambda first, second, old: first + (second - old), *moved)
-        nets = nets.holding(nets.net._replace(members=nets.net.members._replace(encoder=encoder)))
-        more = more.holding(more.net._replace(encoder=encoder))
-        return state._replace(nets=nets, more=more), metrics
+        # The encoder takes the steps of both.
+        more, metrics["relational_loss"] = state.more.minimise(relational_loss, optimiser)
+        encoders = (nets.net.members.encoder, more.net.encoder, state.more.net.encoder)
+        encoder = jax.tree.map(_both_steps, *encoders)
+        members = nets.net.members._replace(encoder=encoder)
+        return state._replace(
+            nets=nets.replace(net=nets.net._replace(members=members)),
+            more=more.replace(net=more.net._replace(encoder=encoder)),
+        ), metrics
 
     def model_loss(
-        self, member: Member, bounds: tuple[Bounds, ...], batch: Batch
+        self, member: Member, bounds: tuple[VarianceBounds, ...], batch: Batch
     ) -> tuple[Array, tuple[Metrics, Array]]:
-        context, same = member.context(batch.history), _same(batch)
-        errors = [x.mean() for x in losses_each_way(member, bounds, batch, context)]
-        loss = errors[0] + BACKWARD_WEIGHT * errors[1] + sum(x.decay() for x in member.dynamics)
-        metrics = {"forward_loss": errors[0], "backward_loss": errors[1]}
+        """The prediction loss, plus the distances between contexts of one episode.
+
+        It also returns the similarity of each pair of contexts.
+        """
+        context, same = member.context(batch.history), _same_label(batch)
+        forward, backward = (x.mean() for x in prediction_losses(member, bounds, batch, context))
+        loss = forward + BACKWARD_WEIGHT * backward + sum(map(model_weight_decay, member.dynamics))
+        metrics = {"forward_loss": forward, "backward_loss": backward}
         if not self.intervention:
             return loss, (metrics, jnp.zeros_like(same))
-        ways = zip(member.dynamics, batch.examples, strict=True)
-        distances = [self.distances(model, inputs, context) for model, (inputs, _) in ways]
-        metrics["distance_loss"] = jnp.mean(same * (distances[0] + BACKWARD_WEIGHT * distances[1]))
-        similarity = relations.similarities((distances[0] + distances[1]) / 2, self.temperature)
+        forward_distance, backward_distance = (
+            self.distances(model, inputs, context)
+            for model, (inputs, _) in zip(member.dynamics, batch.examples, strict=True)
+        )
+        distance = forward_distance + BACKWARD_WEIGHT * backward_distance
+        metrics["distance_loss"] = jnp.mean(same * distance)
+        mean_distance = (forward_distance + backward_distance) / 2
+        similarity = relations.similarities(mean_distance, self.temperature)
         return loss + metrics["distance_loss"], (metrics, similarity)
 
-    def distances(self, model: Dynamics, inputs: Array, context: Any) -> Array:
-        """Only the last hidden layer's activation and the output are worked out for each pair."""
-        shift: Any = model.shift(context)
-        mediators = model.mediator(inputs)[: self.mediators]
+    def distances(self, model: DynamicsModel, inputs: Array, context: Array | None) -> Array:
+        """The average controlled direct effect of swapping each context for each other one.
+
+        That is the mean absolute change of the prediction, with the state and action held fixed.
+        """
+        shift, mediators = model.shift(context), model.mediator(inputs)[: self.mediators]
+        assert shift is not None
         return relations.mean_gaps(relations.pair_predictions(model.means, mediators, shift))
 
-    def relating_loss(self, net: Relating, batch: Batch, similarity: Array) -> tuple[Array, Array]:
-        logits = self.logits_of(net.head, net.encoder(batch.history))
-        loss = relations.relational_loss(logits, _same(batch), similarity)
-        head = sum(jnp.sum(layer.weight**2) for layer in (*net.head.hidden, net.head.head))
-        return loss + 0.25 * encoder_decay(net.encoder) + 7.5e-5 * head / 2, loss
+    def relational_loss(
+        self, net: Relational, batch: Batch, similarity: Array
+    ) -> tuple[Array, Array]:
+        """The head's cross-entropy on all pairs of contexts, with weight decay and without."""
+        logits = self.relation_logits(net.head, net.encoder(batch.history))
+        loss = relations.relational_loss(logits, _same_label(batch), similarity)
+        squares = sum(jnp.sum(layer.weight**2) for layer in (*net.head.hidden, net.head.head))
+        return loss + 0.25 * encoder_weight_decay(net.encoder) + 7.5e-5 * squares / 2, loss
 
-    def logits_of(self, head: MLP, context: Array) -> Array:
+    def relation_logits(self, head: MLP, context: Array) -> Float[Array, "row row"]:
         one, other = jnp.broadcast_arrays(context[:, None], context[None])
         pair = [one, other] if self.relation == "linear" else [abs(one - other), one * other]
         return head(jnp.concatenate(pair, axis=-1))[..., 0]
 
-    def labelled(self, stored: BufferContents) -> tuple[Steps, Array]:
-        steps, episodes = super().labelled(stored)
+    def labelled(self, buffer: BufferContents) -> tuple[Trajectories, Array]:
+        """The steps, and for each a number that steps with the same dynamics share."""
+        steps = Trajectories.of(buffer)
         if not self.true_labels:
-            return steps, episodes
-        state, after = steps.state[:, :-1], steps.next_state[:, :-1]
-        return steps._replace(state=state, next_state=after), steps.state[:, -1]
+            return steps, steps.first
+        state, next_state = steps.state[:, :-1], steps.next_state[:, :-1]
+        return steps._replace(state=state, next_state=next_state), steps.state[:, -1]
 
-    def state_size(self, task: Task) -> int:
-        return task.observations.size - self.true_labels
+    def predictions(self, policy: Ensemble, stored: BufferContents) -> Predictions:
+        return policy.predictions(
+            self.labelled(stored)[0], self.context_steps, stored.ended.shape[1]
+        )
+
+    def _state_size(self, task: Task) -> int:
+        return task.observations.size - 1 if self.true_labels else task.observations.size
 
 
-def _same(batch: Batch) -> Array:
+def _same_label(batch: Batch) -> Float[Array, "row row"]:
     return jnp.float32(batch.label[:, None] == batch.label[None])
+
+
+def _both_steps(first: Array, second: Array, old: Array) -> Array:
+    return first + (second - old) if jnp.issubdtype(old.dtype, jnp.inexact) else old

@@ -6,85 +6,142 @@ from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from fulltilt.algos.model_based.base import (
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.model_based.ensemble import Ensemble, Member, VarianceBounds
+from fulltilt.algos.model_based.fitting import (
     BACKWARD_WEIGHT,
-    PAPER,
     Batch,
-    ModelBased,
-    Nets,
+    Networks,
     State,
-    losses_each_way,
+    bounds_penalty,
+    first_state,
+    fit,
+    make_batch,
+    model_weight_decay,
+    prediction_losses,
 )
-from fulltilt.algos.model_based.model import Member
-from fulltilt.algos.model_based.windows import Steps
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Count, Setting
-from fulltilt.nets.dynamics import Bounds
+from fulltilt.algos.model_based.history import Trajectories
+from fulltilt.algos.model_based.normaliser import BACKWARD, FORWARD
+from fulltilt.algos.model_based.planner import Memory, first_memory, plan_action
+from fulltilt.algos.model_based.shared_settings import PAPER, ModelBasedSettings, model_based_plan
+from fulltilt.extend import (
+    BufferContents,
+    Count,
+    Metrics,
+    Plan,
+    Predictions,
+    Setting,
+    Task,
+    TimeStep,
+)
 
-_SEGMENT, _SLOTS_AT_ONCE = 10, 512
+# The steps of a segment, which is what a head wins as a whole.
+_SEGMENT = 10
+_SLOTS_AT_ONCE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class TMCL(ModelBased):
+class TMCL(ModelBasedSettings):
     """Plans with a model whose heads each specialise in some of the dynamics.
 
     It needs continuous actions, and an environment with a reward function for the planner.
+
+    Example:
+        >>> run = ft.train(ft.TMCL(), "VariedPendulum-v0")
     """
 
-    context_layer = -1
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "small": {},
         "paper": PAPER | {"iterations": 10, "batch_size": 256},
     }
 
-    heads: Annotated[int, Setting("Output layers of each model.", 1, 100)] = 3
-    shared_iterations: Annotated[int, Count("Fits in which every head learns from every row.")] = 3
+    heads: Annotated[int, Setting("Prediction heads of each model.", 1, 100)] = 3
+    shared_iterations: Annotated[
+        int, Count("The first fits, in which every head learns from every example.")
+    ] = 3
 
-    @property
-    def head_count(self) -> int:
-        return self.heads
+    def plan(self) -> Plan:
+        return model_based_plan(self, self.update)
 
-    def share_out(self, state: State, steps: Steps) -> Int[Array, "member slot direction"]:
-        """The head that does best on each slot's segment of its episode."""
-        nets, slots = state.nets.net, jnp.arange(len(steps.real))
-        real_first, count = jnp.argsort(~steps.real, stable=True), steps.real.sum()
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        # The context is an input of the heads.
+        return first_state(self, key, task, context_layer=-1, heads=self.heads)
+
+    def policy(self, state: State) -> Ensemble:
+        return Ensemble.of(state)
+
+    def init_memory(self, task: Task, count: int) -> Memory:
+        return first_memory(self, task, count, task.observations.size)
+
+    def act(
+        self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Memory, Any]:
+        action, memory = plan_action(self, policy, memory, step, key, explore)
+        return action, memory, ()
+
+    def update(
+        self, state: State, buffer: BufferContents, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        steps = Trajectories.of(buffer)
+        return fit(self, state, steps, key, self.gradient_step, before_epoch=self.assign_heads)
+
+    def assign_heads(
+        self, state: State, steps: Trajectories
+    ) -> Int[Array, "member slot direction"]:
+        """For each slot, the head with the least loss on its whole segment."""
+        nets, slots = state.nets.net, jnp.arange(len(steps.valid))
+        valid_first, count = jnp.argsort(~steps.valid, stable=True), steps.valid.sum()
         segments = slots - (slots - steps.first) % _SEGMENT
 
-        def add(piece: Array, totals: Array) -> Array:
-            places = piece * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE)
-            at = real_first[jnp.minimum(places, count - 1)]
-            batch = self.batch(state.units, steps, at, at, at)
-            errors = jax.vmap(lambda member: self.errors(member, nets.bounds, batch))(nets.members)
-            return totals.at[:, segments[at]].add(errors * (places < count)[None, :, None, None])
+        def add_losses(chunk: Array, totals: Array) -> Array:
+            positions = chunk * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE)
+            slot = valid_first[jnp.minimum(positions, count - 1)]
+            batch = make_batch(self, state.units, steps, anchor=slot, slot=slot, label=slot)
+            losses = jax.vmap(lambda member: head_losses(member, nets.bounds, batch))(nets.members)
+            return totals.at[:, segments[slot]].add(
+                losses * (positions < count)[None, :, None, None]
+            )
 
-        pieces = -(-count // _SLOTS_AT_ONCE) * (state.fits >= self.shared_iterations)
+        # While all heads learn from everything, nothing is assigned.
+        specialising = state.fits >= self.shared_iterations
+        chunks = jnp.where(specialising, (count + _SLOTS_AT_ONCE - 1) // _SLOTS_AT_ONCE, 0)
         totals = jnp.zeros((self.members, len(slots), 2, self.heads))
-        return jax.lax.fori_loop(0, pieces, add, totals).argmin(-1)[:, segments]
+        return jax.lax.fori_loop(0, chunks, add_losses, totals).argmin(-1)[:, segments]
 
-    def descend(self, state: State, batch: Batch, shares: Array) -> tuple[State, Metrics]:
-        winners = jax.vmap(lambda heads, anchor: heads[anchor])(shares, batch.anchor)
+    def gradient_step(self, state: State, batch: Batch, assigned: Array) -> tuple[State, Metrics]:
+        """The trajectory-wise oracle loss: each head learns only from the segments that it won."""
+        winners = jax.vmap(lambda heads, anchor: heads[anchor])(assigned, batch.anchor)
         won = jax.nn.one_hot(winners, self.heads)
-        # A head's loss is the mean over the rows that it won.
         weights = won / jnp.maximum(won.sum(1, keepdims=True), 1)
-        alike = 1 / (self.heads * batch.anchor.shape[1])
-        weights = jnp.where(state.fits < self.shared_iterations, alike, weights)
+        uniform = 1 / (self.heads * batch.anchor.shape[1])
+        weights = jnp.where(state.fits < self.shared_iterations, uniform, weights)
 
-        def loss(nets: Nets) -> tuple[Array, Metrics]:
-            def of(member: Member, rows: Batch, weights: Array) -> tuple[Array, Array]:
-                errors = jnp.sum(weights * self.errors(member, nets.bounds, rows), axis=(0, 2))
-                return sum((model.decay() for model in member.dynamics), jnp.zeros(())), errors
+        def ensemble_loss(nets: Networks) -> tuple[Array, Metrics]:
+            def of_member(member: Member, batch: Batch, weights: Array) -> tuple[Array, Array]:
+                losses = jnp.sum(weights * head_losses(member, nets.bounds, batch), axis=(0, 2))
+                return sum(map(model_weight_decay, member.dynamics), jnp.zeros(())), losses
 
-            decay, errors = jax.vmap(of)(nets.members, batch, weights)
-            total = errors[:, 0].sum() + BACKWARD_WEIGHT * errors[:, 1].sum() + decay.sum()
-            metrics = {"forward_loss": errors[:, 0].mean(), "backward_loss": errors[:, 1].mean()}
-            return total + self.penalty(nets.bounds), metrics
+            decay, losses = jax.vmap(of_member)(nets.members, batch, weights)
+            total = losses[:, FORWARD].sum() + BACKWARD_WEIGHT * losses[:, BACKWARD].sum()
+            total += decay.sum()
+            metrics = {
+                "forward_loss": losses[:, FORWARD].mean(),
+                "backward_loss": losses[:, BACKWARD].mean(),
+            }
+            return total + bounds_penalty(nets.bounds), metrics
 
-        nets, metrics = state.nets.descend(loss, self.learning_rate)
+        nets, metrics = state.nets.minimise(ensemble_loss, make_optimiser(self, self.learning_rate))
         return state._replace(nets=nets), metrics
 
-    def errors(
-        self, member: Member, bounds: tuple[Bounds, ...], batch: Batch
-    ) -> Float[Array, "row direction head"]:
-        return jnp.stack(losses_each_way(member, bounds, batch, member.context(batch.history)), 1)
+    def predictions(self, policy: Ensemble, stored: BufferContents) -> Predictions:
+        return policy.predictions(
+            Trajectories.of(stored), self.context_steps, stored.ended.shape[1]
+        )
+
+
+def head_losses(
+    member: Member, bounds: tuple[VarianceBounds, ...], batch: Batch
+) -> Float[Array, "row direction head"]:
+    return jnp.stack(prediction_losses(member, bounds, batch, member.context(batch.history)), 1)

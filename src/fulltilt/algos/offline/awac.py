@@ -1,51 +1,97 @@
 """Advantage-weighted actor-critic (Nair et al., 2020, arXiv:2006.09359)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.common.advantage_weighted import AdvantageWeighted
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import Transitions
-from fulltilt.core.plan import Metrics
-from fulltilt.nets.heads import BoundedGaussian, Critics
-from fulltilt.nets.normalisers import Scaler
-from fulltilt.optim.train_state import Trained, track
+from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.gaussian_actors import BoundedGaussian, clipped_action
+from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.offline.advantage_weighting import (
+    AdvantageWeightingSettings,
+    advantage_weighted_loss,
+)
+from fulltilt.extend import (
+    Critics,
+    Metrics,
+    Plan,
+    Scaler,
+    Task,
+    TimeStep,
+    TrainState,
+    Transitions,
+    polyak_update,
+)
 
 
 class State(NamedTuple):
-    actor: Trained[BoundedGaussian]
-    critics: Trained[Critics]
+    actor: TrainState[BoundedGaussian]
+    critics: TrainState[Critics]
     target_critics: Critics
     scaler: Scaler
 
 
 @dataclass(frozen=True, kw_only=True)
-class AWAC(AdvantageWeighted):
-    """Advantage-weighted actor-critic: offline and then online, for continuous actions."""
+class AWAC(AdvantageWeightingSettings):
+    """Advantage-weighted actor-critic: offline and then online, for continuous actions.
+
+    Example:
+        >>> offline = ft.train(ft.AWAC(), "log.csv", steps=50_000)
+        >>> run = ft.train(ft.AWAC(), "Pendulum-v1", start_from=offline)
+    """
+
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        (actor_key, critic_key), build = jax.random.split(key), self.builder(task)
-        actor = Trained.of(BoundedGaussian.of(build, actor_key))
-        critics = Critics.of(build, self.num_critics, critic_key)
-        return State(actor, Trained.of(critics), critics, self.scaler(task))
+        actor_key, critic_key = jax.random.split(key)
+        networks, optimiser = make_networks(self, task), make_optimiser(self)
+        critics = Critics.of(networks, self.num_critics, critic_key)
+        return State(
+            actor=TrainState.of(BoundedGaussian.of(networks, actor_key), optimiser),
+            critics=TrainState.of(critics, optimiser),
+            target_critics=critics,
+            scaler=make_scaler(self, task),
+        )
+
+    def policy(self, state: State) -> Scaled[BoundedGaussian]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        return clipped_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        own_key, next_key = jax.random.split(key)
-        next_action = state.actor.net.act(batch.next_observation, next_key, True)
-        next_value = self.reduce(state.target_critics(batch.next_observation, next_action))
-        critics, metrics = self.fit_critics(state.critics, batch, next_value)
+        batch = state.scaler.batch(batch)
+        action_key, next_key = jax.random.split(key)
 
-        def loss(actor: BoundedGaussian) -> tuple[Array, Metrics]:
-            gaussian = actor(batch.observation)
-            own = jax.lax.stop_gradient(gaussian.sample(own_key).clip(-1, 1))
-            logged_q, own_q = (
-                self.reduce(critics.net(batch.observation, a)) for a in (batch.action, own)
+        # The critics regress on r + gamma * min Q'(s', a'), with a' sampled from the policy.
+        next_action = state.actor.net(batch.next_observation).sample(next_key).clip(-1, 1)
+        next_q = state.target_critics(batch.next_observation, next_action)
+        target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        critics, metrics = regress_critics(self, state.critics, batch, target)
+
+        # The actor clones the dataset's actions, weighted by A = Q(s, a) - Q(s, a ~ pi).
+        def actor_loss(actor: BoundedGaussian) -> tuple[Array, Metrics]:
+            policy = actor(batch.observation)
+            sampled = jax.lax.stop_gradient(policy.sample(action_key).clip(-1, 1))
+            q, value = (
+                reduce_critics(critics.net(batch.observation, action), self.critic_reduction)
+                for action in (batch.action, sampled)
             )
-            return self.cloning_loss(gaussian.log_prob(batch.action), logged_q - own_q)
+            log_prob = policy.log_prob(batch.action)
+            return advantage_weighted_loss(log_prob, q - value, self.beta, self.max_weight)
 
-        actor, actor_metrics = state.actor.descend(loss, self.learning_rate)
-        targets = track(state.target_critics, critics.net, self.tau)
-        return State(actor, critics, targets, state.scaler), metrics | actor_metrics
+        actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
+        target_critics = polyak_update(state.target_critics, critics.net, self.tau)
+        return State(actor, critics, target_critics, state.scaler), metrics | actor_metrics
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

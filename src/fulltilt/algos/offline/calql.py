@@ -1,20 +1,83 @@
 """Calibrated Q-learning (Nakamoto et al., 2023, arXiv:2303.05479)."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.offline.cql import CQL
-from fulltilt.core.experience import Transitions
+from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
+from fulltilt.algos.common.gaussian_actors import squashed_action
+from fulltilt.algos.common.off_policy import Scaled, replay_plan
+from fulltilt.algos.offline.conservative import (
+    ConservativeSettings,
+    State,
+    first_state,
+    penalty_weight,
+    propose_actions,
+    score_proposals,
+    soft_policy_step,
+    tune_multiplier,
+)
+from fulltilt.extend import MLP, Critics, Metrics, Plan, Task, TimeStep, Transitions
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalQL(CQL):
-    """CQL that pushes no value below the log's own return: to fine-tune, for continuous actions."""
+class CalQL(ConservativeSettings):
+    """CQL that lowers no value below the dataset's own return: to fine-tune continuous actions.
 
-    action_kinds = ("continuous",)
-    reads = ("return_to_go",)
+    Example:
+        >>> offline = ft.train(ft.CalQL(), "log.csv", steps=50_000)
+        >>> run = ft.train(ft.CalQL(), "Pendulum-v1", start_from=offline)
+    """
 
-    def calibrate(self, q: Array, batch: Transitions) -> Array:
-        return jnp.maximum(q, batch.return_to_go[None, None])
+    state_family = "sac"
+
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update, return_to_go=True)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        return first_state(self, key, task)
+
+    def policy(self, state: State) -> Scaled[MLP]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        return squashed_action(policy(step.observation), key, explore), memory, ()
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
+        proposals = propose_actions(self, state.actor.net, batch, key)
+        weight = penalty_weight(self, state.log_multiplier)
+
+        # The backup has no entropy term: it is r + gamma * min Q'(s', a').
+        next_q = state.target_critics(batch.next_observation, proposals.next_actions)
+        next_value = reduce_critics(next_q, self.critic_reduction).max(0)
+        target = batch.reward + batch.discount * next_value
+
+        # CQL's penalty, with max(Q, V^mu) for the policy's actions. The return-to-go stands for
+        # V^mu, the behaviour policy's value. It is -inf in rows from online replay.
+        def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
+            data_q, uniform_q, policy_q = score_proposals(critics, batch, proposals)
+            policy_q = jnp.maximum(policy_q, batch.return_to_go[None, None])
+            uniform_log_prob = -batch.action.shape[-1] * math.log(2)
+            weighted = [uniform_q - uniform_log_prob, policy_q - proposals.log_prob[None]]
+            gaps = (jax.nn.logsumexp(jnp.concatenate(weighted, axis=1), axis=1) - data_q).mean(1)
+            loss, metrics = bellman_loss(data_q, target)
+            return loss + weight * gaps.sum(), metrics | {"gap": gaps.mean(), "gap_weight": weight}
+
+        critics, metrics = state.critics.minimise(critic_loss, critic_optimiser(self))
+        log_multiplier = tune_multiplier(self, state.log_multiplier, metrics["gap"])
+        state = state._replace(critics=critics, log_multiplier=log_multiplier)
+        state, actor_metrics = soft_policy_step(self, state, batch, proposals.actor_noise)
+        return state, metrics | actor_metrics
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

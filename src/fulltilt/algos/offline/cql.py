@@ -1,155 +1,164 @@
-"""Conservative Q-learning (Kumar et al., 2020, arXiv:2006.04779)."""
+"""Conservative Q-learning (Kumar et al., 2020, arXiv:2006.04779).
+
+As in the paper, it is built on SAC for continuous actions and on double DQN for discrete ones.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.actor_critic import sac
-from fulltilt.algos.common.bellman import bellman_loss
-from fulltilt.algos.common.discrete import Chooser, Epsilon, double_q_loss
-from fulltilt.algos.common.off_policy import Scaled
-from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import TimeStep, Transitions
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Setting
-from fulltilt.maths.distributions import Gaussian, pick, squashed_sample
-from fulltilt.nets.heads import Critics, wide_gaussian
-from fulltilt.nets.mlp import MLP
-from fulltilt.nets.normalisers import Scaler
-from fulltilt.optim.train_state import Trained, track
-
-
-class State(NamedTuple):
-    """SAC's state, and the Lagrange multiplier."""
-
-    actor: Trained[MLP]
-    critics: Trained[Critics]
-    target_critics: Critics
-    log_temperature: Trained[Array]
-    scaler: Scaler
-    log_multiplier: Trained[Array]
+from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
+from fulltilt.algos.common.gaussian_actors import squashed_action
+from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.offline.conservative import (
+    ConservativeSettings,
+    State,
+    first_state,
+    penalty_weight,
+    propose_actions,
+    score_proposals,
+    soft_policy_step,
+    tune_multiplier,
+)
+from fulltilt.algos.offline.discrete_q import (
+    GreedyPolicy,
+    discrete_action,
+    double_q_target,
+    huber_bellman_loss,
+)
+from fulltilt.extend import (
+    ActionSpec,
+    Critics,
+    Metrics,
+    Plan,
+    Scaler,
+    Task,
+    TimeStep,
+    TrainState,
+    Transitions,
+    pick,
+    polyak_update,
+)
 
 
 class DiscreteState(eqx.Module):
-    critics: Trained[Critics]
+    critics: TrainState[Critics]
     target_critics: Critics
     scaler: Scaler
-    log_multiplier: Trained[Array]
+    log_multiplier: TrainState[Array]
     actions: ActionSpec = eqx.field(static=True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQL(sac.SAC):
-    """Conservative Q-learning, which pushes unlogged actions down: offline, for any actions."""
+class CQL(ConservativeSettings):
+    """Conservative Q-learning, which lowers Q outside the dataset: offline, for any actions.
 
-    action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "multi-discrete")
+    Example:
+        >>> run = ft.train(ft.CQL(), "log.csv", steps=50_000)
+    """
 
-    initial_temperature: sac.InitialTemperature = 0.1
-    conservative_weight: Annotated[
-        float, Setting("Weight of the gap between all actions' values and the logged one's.")
-    ] = 1.0
-    target_gap: Annotated[
-        float | None,
-        Setting("Learn a factor on that weight that holds the gap here.", low=-math.inf),
-    ] = None
-    action_samples: Annotated[
-        int, Setting("Continuous actions drawn from each of three proposals.", low=1, high=1000)
-    ] = 4
-    max_backup: Annotated[
-        bool, Setting("Back up the best of the sampled continuous actions, not the mean action.")
-    ] = False
-    epsilon: Epsilon = 0.05
+    action_kinds = ("continuous", "discrete", "multi-discrete")
+    state_family = "sac"
 
-    def init(self, key: PRNGKeyArray, task: Task) -> Any:
-        log_multiplier = Trained.of(jnp.zeros(()))
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State | DiscreteState:
         if task.actions.kind == "continuous":
-            return State(*super().init(key, task), log_multiplier)
-        critics, scaler = Critics.of(self.builder(task), self.num_critics, key), self.scaler(task)
-        return DiscreteState(Trained.of(critics), critics, scaler, log_multiplier, task.actions)
-
-    def acting_net(self, state: Any) -> Any:
-        if isinstance(state, DiscreteState):
-            return Chooser(state.critics.net, state.actions)
-        return state.actor.net
-
-    def choose(self, net: Any, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
-        if isinstance(net, Chooser):
-            return net.act(step.observation, key, self.epsilon * explore)
-        return super().choose(net, step, key, explore)
-
-    def logits(self, policy: Scaled, observation: Array) -> Array:
-        return policy.net(policy.scaler(observation))
-
-    def update(self, state: Any, batch: Transitions, key: PRNGKeyArray) -> tuple[Any, Metrics]:
-        if isinstance(state, DiscreteState):
-            return self._update_discrete(state, batch)
-        uniform_key, normal_key = jax.random.split(key)
-        count, shape = self.action_samples, batch.action.shape
-        noise = jax.random.normal(normal_key, (2 * count + 1, *shape))
-        here, next_ = (
-            wide_gaussian(state.actor.net, x) for x in (batch.observation, batch.next_observation)
+            return first_state(self, key, task)
+        critics = Critics.of(make_networks(self, task), self.num_critics, key)
+        return DiscreteState(
+            critics=TrainState.of(critics, make_optimiser(self)),
+            target_critics=critics,
+            scaler=make_scaler(self, task),
+            log_multiplier=TrainState.of(jnp.zeros(()), make_optimiser(self)),
+            actions=task.actions,
         )
-        both = Gaussian(
-            *(jnp.stack(pair).repeat(count, 0) for pair in zip(here, next_, strict=True))
-        )
-        proposed, log_prob = squashed_sample(both, noise[1:])
-        uniform = jax.random.uniform(uniform_key, (count, *shape), minval=-1, maxval=1)
 
-        next_actions = proposed[count:] if self.max_backup else jnp.tanh(next_.mean)[None]
-        next_value = self.reduce(state.target_critics(batch.next_observation, next_actions)).max(0)
+    def policy(self, state: State | DiscreteState) -> Scaled:
+        if isinstance(state, DiscreteState):
+            return Scaled(GreedyPolicy(state.critics.net, state.actions), state.scaler)
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        if isinstance(policy.net, GreedyPolicy):
+            epsilon = self.epsilon if explore else 0
+            return discrete_action(policy, step.observation, epsilon, key), memory, ()
+        return squashed_action(policy(step.observation), key, explore), memory, ()
+
+    def update(
+        self, state: State | DiscreteState, batch: Transitions, key: PRNGKeyArray
+    ) -> tuple[State | DiscreteState, Metrics]:
+        batch = state.scaler.batch(batch)
+        if isinstance(state, DiscreteState):
+            return self.update_discrete(state, batch)
+        return self.update_continuous(state, batch, key)
+
+    def update_continuous(
+        self, state: State, batch: Transitions, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        proposals = propose_actions(self, state.actor.net, batch, key)
+        weight = penalty_weight(self, state.log_multiplier)
+
+        # The backup has no entropy term: it is r + gamma * min Q'(s', a').
+        next_q = state.target_critics(batch.next_observation, proposals.next_actions)
+        next_value = reduce_critics(next_q, self.critic_reduction).max(0)
         target = batch.reward + batch.discount * next_value
 
-        def loss(net: Critics) -> tuple[Array, Metrics]:
-            # Every action is scored at this observation, also those drawn for the next one.
-            q = net(batch.observation, jnp.concatenate([batch.action[None], uniform, proposed]))
-            logged, from_uniform, from_policy = jnp.split(q, [1, 1 + count], axis=1)
-            weighted = [
-                from_uniform + shape[-1] * math.log(2),
-                self.calibrate(from_policy, batch) - log_prob[None],
-            ]
-            gaps = jax.nn.logsumexp(jnp.concatenate(weighted, axis=1), axis=1) - logged[:, 0]
-            return self._penalised(bellman_loss(logged[:, 0], target), gaps.mean(1), state)
+        # CQL(H) adds weight * (log sum_a exp Q(s, a) - Q(s, dataset's a)) to the Bellman error.
+        # The sum is estimated by importance sampling: exp Q over each proposal's density.
+        def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
+            data_q, uniform_q, policy_q = score_proposals(critics, batch, proposals)
+            uniform_log_prob = -batch.action.shape[-1] * math.log(2)
+            weighted = [uniform_q - uniform_log_prob, policy_q - proposals.log_prob[None]]
+            gaps = (jax.nn.logsumexp(jnp.concatenate(weighted, axis=1), axis=1) - data_q).mean(1)
+            loss, metrics = bellman_loss(data_q, target)
+            return loss + weight * gaps.sum(), metrics | {"gap": gaps.mean(), "gap_weight": weight}
 
-        critics, metrics = state.critics.descend(loss, self.learning_rate)
-        state = state._replace(critics=critics, log_multiplier=self._multiplier(state, metrics))
-        state, actor_metrics = self.improve(state, batch, noise[0])
+        critics, metrics = state.critics.minimise(critic_loss, critic_optimiser(self))
+        log_multiplier = tune_multiplier(self, state.log_multiplier, metrics["gap"])
+        state = state._replace(critics=critics, log_multiplier=log_multiplier)
+        state, actor_metrics = soft_policy_step(self, state, batch, proposals.actor_noise)
         return state, metrics | actor_metrics
 
-    def calibrate(self, q: Float[Array, "member sample batch"], batch: Transitions) -> Array:
-        """The values of the policy's proposals, as the penalty is to see them."""
-        return q
-
-    def _update_discrete(
+    def update_discrete(
         self, state: DiscreteState, batch: Transitions
     ) -> tuple[DiscreteState, Metrics]:
-        q_loss = double_q_loss(self, self.acting_net(state), state.target_critics, batch)
+        choice = state.actions.to_choice(batch.action)
+        weight = penalty_weight(self, state.log_multiplier)
+        policy = GreedyPolicy(state.critics.net, state.actions)
+        target = double_q_target(policy, state.target_critics, batch, self.critic_reduction)
 
-        def loss(net: Critics) -> tuple[Array, Metrics]:
-            table = net.table(batch.observation)
+        # The same penalty, where the sum over actions is exact.
+        def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
+            table = critics.table(batch.observation)
             q = table.mean(0)
-            gap = jax.nn.logsumexp(q, axis=-1) - pick(q, state.actions.to_choice(batch.action))
-            return self._penalised(q_loss(table), gap.mean(keepdims=True), state)
+            gap = (jax.nn.logsumexp(q, axis=-1) - pick(q, choice)).mean()
+            loss, metrics = huber_bellman_loss(table, choice, target)
+            return loss + weight * gap, metrics | {"gap": gap, "gap_weight": weight}
 
-        critics, metrics = state.critics.descend(loss, self.learning_rate)
-        targets = track(state.target_critics, critics.net, self.tau)
-        multiplier = self._multiplier(state, metrics)
-        return DiscreteState(critics, targets, state.scaler, multiplier, state.actions), metrics
+        critics, metrics = state.critics.minimise(critic_loss, critic_optimiser(self))
+        return DiscreteState(
+            critics=critics,
+            target_critics=polyak_update(state.target_critics, critics.net, self.tau),
+            scaler=state.scaler,
+            log_multiplier=tune_multiplier(self, state.log_multiplier, metrics["gap"]),
+            actions=state.actions,
+        ), metrics
 
-    def _penalised(
-        self, bellman: tuple[Array, Metrics], gaps: Array, state: Any
-    ) -> tuple[Array, Metrics]:
-        weight = self.conservative_weight * jnp.minimum(jnp.exp(state.log_multiplier.net), 1e6)
-        metrics = bellman[1] | {"gap": gaps.mean(), "gap_weight": weight}
-        return bellman[0] + weight * gaps.sum(), metrics
+    def logits(self, policy: Scaled[GreedyPolicy], observation: Array) -> Array:
+        return policy(observation)
 
-    def _multiplier(self, state: Any, metrics: Metrics) -> Trained[Array]:
-        if self.target_gap is None:
-            return state.log_multiplier
-        excess = metrics["gap"] - self.target_gap
-        return state.log_multiplier.descend(lambda x: (-x * excess, None), self.learning_rate)[0]
+    def critic(self, state: State | DiscreteState) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

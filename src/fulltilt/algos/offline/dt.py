@@ -10,26 +10,36 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.algos.common import settings
-from fulltilt.core.actions import ActionSpec
-from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.core.errors import InputError
-from fulltilt.core.experience import EpisodeWindows, TimeStep
-from fulltilt.core.plan import Metrics, Plan, Stage
-from fulltilt.core.settings import Count, Setting
-from fulltilt.maths.distributions import Categorical
-from fulltilt.maths.schedules import linear
-from fulltilt.nets.encoders.builder import Builder, Encoder
-from fulltilt.nets.mlp import MLP, Layer
-from fulltilt.nets.normalisers import Scaler
-from fulltilt.nets.transformer import Transformer, small_layer
-from fulltilt.optim.train_state import Trained
-from fulltilt.samplers.episodes import EpisodeSampler
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.offline.transformer import Transformer, small_layer
+from fulltilt.extend import (
+    MLP,
+    ActionSpec,
+    Categorical,
+    Count,
+    EpisodeSampler,
+    EpisodeWindows,
+    InputError,
+    Layer,
+    Metrics,
+    NetworkBuilder,
+    Plan,
+    Scaler,
+    Setting,
+    Stage,
+    Task,
+    TimeStep,
+    TrainState,
+    linear_schedule,
+)
 
 # Later steps share the last embedding.
-_TIMES = 1000
+_TIME_EMBEDDINGS = 1000
 
 
 class Model(eqx.Module):
+    """Embeds (return-to-go, observation, action) as three tokens a step, and predicts actions."""
+
     observation: MLP
     action: Layer
     return_to_go: Layer
@@ -46,19 +56,21 @@ class Model(eqx.Module):
         action = steps.action
         if not continuous:
             action = jax.nn.one_hot(self.actions.to_choice(action), self.actions.choices)
-        seen = self.observation(steps.observation.reshape(batch * length, -1))
+        observation = self.observation(steps.observation.reshape(batch * length, -1))
         tokens = [
             self.return_to_go(steps.return_to_go[..., None]),
-            seen.reshape(batch, length, -1),
+            observation.reshape(batch, length, -1),
             self.action(action),
         ]
-        time = self.times[jnp.minimum(steps.time, _TIMES - 1)]
+        time = self.times[jnp.minimum(steps.time, _TIME_EMBEDDINGS - 1)]
         sequence = (jnp.stack(tokens, axis=2) + time[:, :, None]).reshape(batch, 3 * length, -1)
         output = self.head(self.transformer(sequence, slice(1, None, 3), dropout, key))
         return jnp.tanh(output) if continuous else output
 
 
 class Scales(NamedTuple):
+    """The dataset's statistics, which scale observations and returns."""
+
     observation: Scaler
     return_size: Array
     highest_return: Array
@@ -71,7 +83,7 @@ class Scales(NamedTuple):
 
 
 class State(NamedTuple):
-    model: Trained[Model]
+    model: TrainState[Model]
     scales: Scales
 
 
@@ -81,28 +93,37 @@ class Policy(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DT(Algorithm):
-    """Decision Transformer, which imitates given the return to come: offline, for any actions."""
+class DT(settings.CommonSettings):
+    """Decision Transformer, which imitates given the return-to-go: offline, for any actions.
+
+    Example:
+        >>> run = ft.train(ft.DT(), "log.csv", steps=20_000)
+    """
 
     needs_bounded_actions = True
     needs_dataset = True
     validation_metric = "cloning_loss"
 
-    context: Annotated[int, Setting("Steps that the model reads.", low=1, high=1000)] = 20
-    width: Annotated[int, Count("Size of each token.", low=1)] = 128
-    layers: Annotated[int, Setting("Blocks of attention.", low=1, high=100)] = 3
-    heads: Annotated[int, Count("Heads of attention in each block.", low=1)] = 1
-    dropout: Annotated[float, Setting("Share of activations dropped.", high=0.99)] = 0.1
+    context: Annotated[
+        int, Setting("Steps in the context that the model reads (K).", low=1, high=1000)
+    ] = 20
+    width: Annotated[
+        int, Count("Size of each token's embedding.", low=1, aliases=("embedding_size",))
+    ] = 128
+    layers: Annotated[int, Setting("Transformer blocks.", low=1, high=100)] = 3
+    heads: Annotated[int, Count("Attention heads in each block.", low=1)] = 1
+    dropout: Annotated[float, Setting("Dropout probability.", high=0.99)] = 0.1
     batch_size: settings.BatchSize = 64
     learning_rate: settings.LearningRate = 8e-4
-    warm_up: Annotated[int, Count("Updates over which the learning rate rises from 0.")] = 200
-    weight_decay: Annotated[float, Setting("Decay of the weights, apart from Adam.")] = 1e-4
+    warm_up: Annotated[
+        int, Count("Updates over which the learning rate rises from 0.", aliases=("warmup_steps",))
+    ] = 200
+    weight_decay: Annotated[float, Setting("Decoupled weight decay, as in AdamW.")] = 1e-4
     max_grad_norm: settings.MaxGradNorm = 0.25
     target_return: Annotated[
-        float | None, Setting("Return to ask for (default: the log's highest).", low=-math.inf)
+        float | None, Setting("Return to ask for (default: the dataset's highest).", low=-math.inf)
     ] = None
     scale_observations: settings.ScaleObservations = True
-    encoder: Encoder | None = None
 
     def plan(self) -> Plan:
         if self.width % self.heads:
@@ -111,30 +132,37 @@ class DT(Algorithm):
         return Plan((stage,))
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        keys, actions, known = jax.random.split(key, 6), task.actions, task.statistics
+        keys, actions, statistics = jax.random.split(key, 6), task.actions, task.statistics
         size = actions.size if actions.kind == "continuous" else actions.choices
         model = Model(
-            Builder(task, (), encoder=self.encoder).mlp(self.width, keys[0]),
+            NetworkBuilder(task, (), encoder=self.encoder).mlp(self.width, keys[0]),
             small_layer(keys[1], size, self.width),
             Layer(jax.random.normal(keys[2], (1, self.width)), jnp.zeros(self.width)),
-            0.02 * jax.random.normal(keys[3], (_TIMES, self.width)),
+            0.02 * jax.random.normal(keys[3], (_TIME_EMBEDDINGS, self.width)),
             Transformer(self.width, self.layers, self.heads, keys[4]),
             small_layer(keys[5], self.width, size),
             actions,
         )
-        lowest, highest = (known.lowest_return, known.highest_return) if known else (0, 0)
+        lowest, highest = (
+            (statistics.lowest_return, statistics.highest_return) if statistics else (0, 0)
+        )
         scaler = Scaler.of(task, observations=self.scale_observations)
         scales = Scales(scaler, jnp.float32(max(-lowest, highest) or 1), jnp.float32(highest))
-        return State(Trained.of(model), scales)
+        return State(TrainState.of(model, make_optimiser(self)), scales)
 
     def policy(self, state: State) -> Policy:
         return Policy(state.model.net, state.scales)
 
     def init_memory(self, task: Task, count: int) -> EpisodeWindows:
         shape = (count, self.context)
-        seen, action = jnp.zeros((*shape, task.observations.size)), task.actions.empty(*shape)
+        observation, action = (
+            jnp.zeros((*shape, task.observations.size)),
+            task.actions.empty(*shape),
+        )
         flags = jnp.zeros(shape, bool)
-        return EpisodeWindows(seen, jnp.asarray(action), jnp.zeros(shape), flags.astype(int), flags)
+        return EpisodeWindows(
+            observation, jnp.asarray(action), jnp.zeros(shape), flags.astype(int), flags
+        )
 
     def act(
         self,
@@ -146,16 +174,16 @@ class DT(Algorithm):
     ) -> tuple[Array, Any, Any]:
         """The memory holds the newest step last. The model reads an episode's oldest first."""
         target = policy.scales.highest_return if self.target_return is None else self.target_return
-        wanted = jnp.where(step.first, target, memory.return_to_go[:, -1] - step.last_reward)
+        return_to_go = jnp.where(step.first, target, memory.return_to_go[:, -1] - step.last_reward)
         time = jnp.where(step.first, 0, memory.time[:, -1] + 1)
         memory = memory._replace(action=memory.action.at[:, -1].set(step.last_action))
-        latest = EpisodeWindows(step.observation, step.last_action, wanted, time, step.first)
+        latest = EpisodeWindows(step.observation, step.last_action, return_to_go, time, step.first)
         memory = jax.tree.map(
             lambda old, new: jnp.concatenate([old[:, 1:], new[:, None]], axis=1), memory, latest
         )
-        place = jnp.minimum(time, self.context - 1)
-        steps = jax.tree.map(lambda x: jax.vmap(jnp.roll, (0, 0, None))(x, place + 1, 0), memory)
-        output = policy.model(policy.scales(steps), 0, key)[jnp.arange(len(place)), place]
+        position = jnp.minimum(time, self.context - 1)
+        steps = jax.tree.map(lambda x: jax.vmap(jnp.roll, (0, 0, None))(x, position + 1, 0), memory)
+        output = policy.model(policy.scales(steps), 0, key)[jnp.arange(len(position)), position]
         if policy.model.actions.kind != "continuous":
             choice = Categorical(output).sample(key) if explore else Categorical(output).mode()
             output = policy.model.actions.from_choice(choice)
@@ -173,8 +201,9 @@ class DT(Algorithm):
             error = errors.mean(where=batch.valid)
             return error, {"cloning_loss": error}
 
-        rate = linear(0.0, self.learning_rate, state.model.steps + 1, self.warm_up)
-        model, metrics = state.model.descend(
-            loss, rate, max_norm=self.max_grad_norm, decay=self.weight_decay
+        rate = linear_schedule(0.0, self.learning_rate, state.model.steps + 1, self.warm_up)
+        optimiser = make_optimiser(
+            self, rate, max_norm=self.max_grad_norm, weight_decay=self.weight_decay
         )
+        model, metrics = state.model.minimise(loss, optimiser)
         return state._replace(model=model), metrics

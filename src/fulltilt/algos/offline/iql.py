@@ -1,62 +1,120 @@
 """Implicit Q-learning (Kostrikov et al., 2022, arXiv:2110.06169)."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from fulltilt.algos.common.advantage_weighted import AdvantageWeighted
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import Transitions
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Setting
-from fulltilt.maths.losses import expectile_loss
-from fulltilt.nets.heads import BoundedGaussian, Critics
-from fulltilt.nets.mlp import MLP
-from fulltilt.nets.normalisers import Scaler
-from fulltilt.optim.train_state import Trained, track
+from fulltilt.algos.common.critics import (
+    actor_optimiser,
+    critic_optimiser,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+)
+from fulltilt.algos.common.gaussian_actors import BoundedGaussian, clipped_action
+from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.offline.advantage_weighting import (
+    AdvantageWeightingSettings,
+    advantage_weighted_loss,
+)
+from fulltilt.extend import (
+    MLP,
+    Critics,
+    Metrics,
+    Plan,
+    Scaler,
+    Setting,
+    Task,
+    TimeStep,
+    TrainState,
+    Transitions,
+    polyak_update,
+)
 
 
 class State(NamedTuple):
-    actor: Trained[BoundedGaussian]
-    critics: Trained[Critics]
+    actor: TrainState[BoundedGaussian]
+    critics: TrainState[Critics]
     target_critics: Critics
-    value: Trained[MLP]
+    value: TrainState[MLP]
     scaler: Scaler
 
 
+def expectile_loss(error: Array, expectile: ArrayLike) -> Array:
+    """The squared error, with weight `expectile` where the target lies above the estimate."""
+    return jnp.where(error > 0, expectile, 1 - jnp.asarray(expectile)) * error**2
+
+
 @dataclass(frozen=True, kw_only=True)
-class IQL(AdvantageWeighted):
-    """Implicit Q-learning, which values only logged actions: offline, for continuous actions."""
+class IQL(AdvantageWeightingSettings):
+    """Implicit Q-learning, which values only the dataset's actions: offline, for continuous ones.
+
+    Example:
+        >>> run = ft.train(ft.IQL(), "log.csv", steps=50_000)
+    """
 
     expectile: Annotated[
-        float, Setting("Of the logged actions' values that V aims for (0.5: their mean).", high=1)
+        float, Setting("The expectile (tau) of Q that V regresses on (0.5: the mean).", high=1)
     ] = 0.7
 
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update)
+
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        (actor_key, critic_key, value_key), build = jax.random.split(key, 3), self.builder(task)
-        actor = Trained.of(BoundedGaussian.of(build, actor_key))
-        critics = Critics.of(build, self.num_critics, critic_key)
-        value = Trained.of(build.mlp(1, value_key))
-        return State(actor, Trained.of(critics), critics, value, self.scaler(task))
+        actor_key, critic_key, value_key = jax.random.split(key, 3)
+        networks, optimiser = make_networks(self, task), make_optimiser(self)
+        critics = Critics.of(networks, self.num_critics, critic_key)
+        return State(
+            actor=TrainState.of(BoundedGaussian.of(networks, actor_key), optimiser),
+            critics=TrainState.of(critics, optimiser),
+            target_critics=critics,
+            value=TrainState.of(networks.mlp(1, value_key), optimiser),
+            scaler=make_scaler(self, task),
+        )
+
+    def policy(self, state: State) -> Scaled[BoundedGaussian]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        return clipped_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
         # All three losses read the networks as they stood before this update.
-        q = self.reduce(state.target_critics(batch.observation, batch.action))
+        target_q = state.target_critics(batch.observation, batch.action)
+        q = reduce_critics(target_q, self.critic_reduction)
         next_value = state.value.net(batch.next_observation)[:, 0]
 
-        def value_loss(value: MLP) -> tuple[Array, tuple[Array, Array]]:
+        # V regresses on an upper expectile of Q'(s, a).
+        def value_loss(value: MLP) -> tuple[Array, tuple[Metrics, Array]]:
             advantage = q - value(batch.observation)[:, 0]
             loss = expectile_loss(advantage, self.expectile).mean()
-            return loss, (loss, advantage)
+            return loss, ({"value_loss": loss}, advantage)
 
-        value, (loss, advantage) = state.value.descend(value_loss, self.learning_rate)
-        actor, actor_metrics = state.actor.descend(
-            lambda net: self.cloning_loss(net(batch.observation).log_prob(batch.action), advantage),
-            self.learning_rate,
-        )
-        critics, metrics = self.fit_critics(state.critics, batch, next_value)
-        targets = track(state.target_critics, critics.net, self.tau)
-        metrics |= {**actor_metrics, "value_loss": loss}
-        return State(actor, critics, targets, value, state.scaler), metrics
+        value, (value_metrics, advantage) = state.value.minimise(value_loss, critic_optimiser(self))
+
+        # The actor clones the dataset's actions, weighted by exp(beta * (Q' - V)).
+        def actor_loss(actor: BoundedGaussian) -> tuple[Array, Metrics]:
+            log_prob = actor(batch.observation).log_prob(batch.action)
+            return advantage_weighted_loss(log_prob, advantage, self.beta, self.max_weight)
+
+        actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
+
+        # The critics regress on r + gamma * V(s'), so no action outside the dataset is valued.
+        target = batch.reward + batch.discount * next_value
+        critics, metrics = regress_critics(self, state.critics, batch, target)
+        target_critics = polyak_update(state.target_critics, critics.net, self.tau)
+        state = State(actor, critics, target_critics, value, state.scaler)
+        return state, metrics | actor_metrics | value_metrics
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

@@ -1,25 +1,37 @@
 """Revisited behaviour-regularised actor-critic (Tarasov et al., 2023, arXiv:2305.09836)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.actor_critic.td3 import TD3
-from fulltilt.core.experience import Transitions
-from fulltilt.core.settings import Setting
-from fulltilt.maths.losses import unitless_mean
-from fulltilt.nets.heads import Critics
+from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.deterministic import (
+    DeterministicSettings,
+    State,
+    delayed_actor_update,
+    first_state,
+    noisy_action,
+    normalised_mean,
+    smoothed_action,
+)
+from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
+from fulltilt.extend import MLP, Critics, Metrics, Plan, Setting, Task, TimeStep, Transitions
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReBRAC(TD3):
-    """TD3 with both actor and critics held near the log: offline, for continuous actions."""
+class ReBRAC(DeterministicSettings):
+    """TD3 with actor and critics both held near the dataset: offline, for continuous actions.
 
-    critic_layer_norm = True
-    reads = ("next_action",)
-    presets: ClassVar[dict[str, dict[str, Any]]] = {
+    Example:
+        >>> run = ft.train(ft.ReBRAC(), "log.csv", steps=50_000)
+    """
+
+    state_family = "td3"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "paper": {
             "hidden": (256, 256, 256),
             "batch_size": 1024,
@@ -29,18 +41,55 @@ class ReBRAC(TD3):
     }
 
     actor_penalty: Annotated[
-        float, Setting("Weight of the actor's squared distance to the logged action.")
+        float, Setting("Weight (beta_1) of the actor's squared distance to the dataset's action.")
     ] = 0.02
     critic_penalty: Annotated[
-        float, Setting("Weight of the target action's squared distance to the next logged one.")
+        float, Setting("Weight (beta_2) of that distance at the next step, in the critics' target.")
     ] = 0.01
 
-    def next_value(self, targets: Critics, next_action: Array, batch: Transitions) -> Array:
-        distance = jnp.sum((next_action - batch.next_action) ** 2, axis=-1)
-        penalty = self.critic_penalty * jnp.where(batch.has_next_action, distance, 0)
-        return super().next_value(targets, next_action, batch) - penalty
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update, next_action=True)
 
-    def actor_loss(self, critics: Critics, action: Array, batch: Transitions) -> Array:
-        distance = jnp.sum((action - batch.action) ** 2, axis=-1).mean()
-        q = self.reduce(critics(batch.observation, action))
-        return self.actor_penalty * distance - unitless_mean(q)
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
+        actor = networks.mlp(task.actions.size, actor_key)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=True)
+        return first_state(self, task, actor, critics)
+
+    def policy(self, state: State) -> Scaled[MLP]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        action = jnp.tanh(policy(step.observation))
+        return noisy_action(action, self.exploration_noise, key, explore), memory, ()
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
+
+        # The target is r + gamma * (min Q'(s', a') - beta_2 * |a' - dataset's next action| ** 2).
+        next_action = jnp.tanh(state.target_actor(batch.next_observation))
+        next_action = smoothed_action(self, next_action, key)
+        next_q = state.target_critics(batch.next_observation, next_action)
+        next_distance = jnp.sum((next_action - batch.next_action) ** 2, axis=-1)
+        penalty = self.critic_penalty * jnp.where(batch.has_next_action, next_distance, 0)
+        next_value = reduce_critics(next_q, self.critic_reduction) - penalty
+        target = batch.reward + batch.discount * next_value
+        critics, metrics = regress_critics(self, state.critics, batch, target)
+
+        # The actor minimises beta_1 * |pi(s) - a| ** 2 - min Q(s, pi(s)) / mean |Q|.
+        def actor_loss(actor: MLP) -> Array:
+            action = jnp.tanh(actor(batch.observation))
+            distance = jnp.sum((action - batch.action) ** 2, axis=-1).mean()
+            q = reduce_critics(critics.net(batch.observation, action), self.critic_reduction)
+            return self.actor_penalty * distance - normalised_mean(q)
+
+        state = delayed_actor_update(self, state, critics, actor_loss)
+        return state, metrics | {"actor_loss": state.actor_loss}
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

@@ -1,26 +1,79 @@
 """TD3 with behaviour cloning (Fujimoto and Gu, 2021, arXiv:2106.06860)."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.actor_critic.td3 import TD3
-from fulltilt.algos.common.settings import LearningRate
-from fulltilt.core.experience import Transitions
-from fulltilt.core.settings import Setting
-from fulltilt.maths.losses import unitless_mean
-from fulltilt.nets.heads import Critics
+from fulltilt.algos.common import settings
+from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.deterministic import (
+    DeterministicSettings,
+    State,
+    delayed_actor_update,
+    first_state,
+    noisy_action,
+    normalised_mean,
+    smoothed_action,
+)
+from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
+from fulltilt.extend import MLP, Critics, Metrics, Plan, Setting, Task, TimeStep, Transitions
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3BC(TD3):
-    """TD3 held near the logged actions: offline, for bounded continuous actions."""
+class TD3BC(DeterministicSettings):
+    """TD3 held near the dataset's actions: offline, for bounded continuous actions.
 
-    learning_rate: LearningRate = 3e-4
+    Example:
+        >>> run = ft.train(ft.TD3BC(), "log.csv", steps=50_000)
+    """
+
+    state_family = "td3"
+
+    learning_rate: settings.LearningRate = 3e-4
     alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5
 
-    def actor_loss(self, critics: Critics, action: Array, batch: Transitions) -> Array:
-        q = critics.first(batch.observation, action)
-        return jnp.mean((action - batch.action) ** 2) - self.alpha * unitless_mean(q)
+    def plan(self) -> Plan:
+        return replay_plan(self, self.update)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
+        actor = networks.mlp(task.actions.size, actor_key)
+        critics = Critics.of(networks, self.num_critics, critic_key)
+        return first_state(self, task, actor, critics)
+
+    def policy(self, state: State) -> Scaled[MLP]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        action = jnp.tanh(policy(step.observation))
+        return noisy_action(action, self.exploration_noise, key, explore), memory, ()
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
+
+        # As in TD3, the target is r + gamma * min Q'(s', pi'(s') + noise).
+        next_action = jnp.tanh(state.target_actor(batch.next_observation))
+        next_action = smoothed_action(self, next_action, key)
+        next_q = state.target_critics(batch.next_observation, next_action)
+        target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        critics, metrics = regress_critics(self, state.critics, batch, target)
+
+        # The actor minimises (pi(s) - a) ** 2 - lambda * Q(s, pi(s)), lambda = alpha / mean |Q|.
+        def actor_loss(actor: MLP) -> Array:
+            action = jnp.tanh(actor(batch.observation))
+            q = critics.net.first(batch.observation, action)
+            return jnp.mean((action - batch.action) ** 2) - self.alpha * normalised_mean(q)
+
+        state = delayed_actor_update(self, state, critics, actor_loss)
+        return state, metrics | {"actor_loss": state.actor_loss}
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)

@@ -1,33 +1,82 @@
-"""The interpolated policy gradient (Gu et al., 2017, arXiv:1706.00387)."""
+"""The interpolated policy gradient (Gu et al., 2017, arXiv:1706.00387).
 
-import dataclasses
+It mixes the likelihood-ratio gradient with that of an off-policy critic Q:
+
+    gradient = (1 - nu) * E[grad log pi(a | s) * A] + nu * E[grad Q(s, pi(s))]
+
+With the critic's advantage B as a control variate, A becomes A - eta * B, and the second term's
+weight becomes eta: `1 - nu` of it puts the control variate back, and `nu` is the critic's own part.
+"""
+
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.common.critic_guided import Critic, CriticGuided, Terms
-from fulltilt.algos.common.policy_gradient import Samples, State, standardised
-from fulltilt.core.algorithm import Task
-from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Transitions
-from fulltilt.core.plan import Metrics, Plan
-from fulltilt.core.settings import Setting
-from fulltilt.nets.late_critic import LateCritic
-from fulltilt.samplers.transitions import FromReplay
+from fulltilt.algos.on_policy.control_variates import value_and_action_gradient
+from fulltilt.algos.on_policy.ddpg_critic import DDPGCritic
+from fulltilt.algos.on_policy.off_policy_critic import (
+    OffPolicyCriticSettings,
+    State,
+    after_policy_step,
+    control_variate_weight,
+    critic_stage,
+    first_state_with_critic,
+    plan_with_critic,
+    step_policy,
+    variance_metrics,
+)
+from fulltilt.algos.on_policy.policy_gradient import (
+    Samples,
+    advantage_std,
+    estimate_advantages,
+    finish_iteration,
+    sample_or_mode,
+    standardised,
+    surrogate,
+)
+from fulltilt.extend import (
+    FromReplay,
+    FromRollout,
+    InputError,
+    Metrics,
+    Plan,
+    Rollout,
+    Setting,
+    StochasticPolicy,
+    Task,
+    TimeStep,
+    Transitions,
+)
+
+
+class Terms(NamedTuple):
+    """The constants of the objective, with a row for each sample."""
+
+    signal: Samples
+    # The weight of the critic's term, and the states at which that is taken.
+    weight: Array
+    states: Array
+    # If the critic is asked about a sampled action, its standard normal noise.
+    noise: Array | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class IPG(CriticGuided):
+class IPG(OffPolicyCriticSettings):
     """A mix of TRPO's sampled gradient and an off-policy critic's, for any kind of action.
 
-    As in the released code, only the sampled term is standardised, so the critic's real share is
+    As in the released code, only the sampled term is standardised, so the critic's real weight is
     usually far above nu. With --rescale it is nu.
+
+    Example:
+        >>> run = ft.train(ft.IPG(nu=0.2), "HalfCheetah-v5", steps=1_000_000)
     """
 
-    nu: Annotated[float, Setting("Share of the critic's gradient in the mix.", high=1)] = 0.2
+    state_family = "trpo"
+
+    nu: Annotated[float, Setting("Weight of the critic's gradient in the mix.", high=1)] = 0.2
     control_variate: Annotated[
         bool, Setting("Also use the critic as Q-Prop does, with the weight eta.")
     ] = False
@@ -39,14 +88,13 @@ class IPG(CriticGuided):
     ] = False
 
     def plan(self) -> Plan:
-        plan, steps = super().plan(), self.num_envs * self.rollout_length
-        fitting, stepping = plan.stages
+        policy_stage, steps = FromRollout(self.update), self.num_envs * self.rollout_length
         if not (self.nu or self.control_variate):
-            return dataclasses.replace(plan, stages=(stepping,))
+            return plan_with_critic(self, policy_stage)
         if self.states == "on-policy":
-            return plan
-        drawing = FromReplay(self.keep_states, steps, self.gamma, 1 / steps)
-        return dataclasses.replace(plan, stages=(fitting, drawing, stepping))
+            return plan_with_critic(self, critic_stage(self), policy_stage)
+        states_stage = FromReplay(self.keep_states, steps, self.gamma, updates_per_step=1 / steps)
+        return plan_with_critic(self, critic_stage(self), states_stage, policy_stage)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         if self.reparameterised and task.actions.kind != "continuous":
@@ -54,36 +102,99 @@ class IPG(CriticGuided):
                 f"IPG's reparameterised critic takes continuous actions, not {task.actions}. "
                 "Leave reparameterised out: the sum over discrete actions is exact."
             )
-        state = super().init(key, task)
+        state = first_state_with_critic(self, key, task)
         if self.states == "on-policy":
             return state
-        room = jnp.zeros((self.num_envs * self.rollout_length, task.observations.size))
-        return state._replace(critic=state.critic._replace(replayed_states=room))
+        states = jnp.zeros((self.num_envs * self.rollout_length, task.observations.size))
+        return state._replace(critic=state.critic._replace(replayed_states=states))
+
+    def policy(self, state: State) -> StochasticPolicy:
+        return state.actor.net
+
+    def act(
+        self,
+        policy: StochasticPolicy,
+        memory: Any,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
+    ) -> tuple[Array, Any, Any]:
+        distribution = policy(step.observation)
+        return sample_or_mode(distribution, key, explore), memory, distribution
+
+    def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        times, samples = estimate_advantages(
+            rollout, state.times, state.baseline, self.gamma, self.gae_lambda
+        )
+        state, metrics = self.update_policy(state, samples, key)
+        state, baseline_metrics = finish_iteration(state, samples, times)
+        return state, metrics | baseline_metrics
+
+    def update_policy(
+        self, state: State, samples: Samples, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        critic, (variate_key, noise_key) = state.critic.trained.net, jax.random.split(key)
+        variate_critic = critic if self.critic_first else state.critic.earlier
+        variate = self.critic_advantage(variate_critic, samples, variate_key)
+        eta = control_variate_weight(self.eta, samples.advantage, variate, state.critic.best_eta)
+        residual = samples._replace(advantage=samples.advantage - eta * variate)
+        residual_std, signal = advantage_std(residual), standardised(residual)
+
+        weight, states = eta, samples.observation
+        if state.critic.replayed_states is not None:
+            # A weight that belongs to a sample means nothing at another state.
+            weight = jnp.ones_like(eta)
+            states = jnp.where(state.critic.trained.steps > 0, state.critic.replayed_states, states)
+        terms = Terms(
+            signal=signal._replace(advantage=(1 - self.nu) * signal.advantage),
+            weight=weight if self.control_variate else jnp.full_like(eta, self.nu),
+            states=states,
+            noise=self._noise(samples, noise_key),
+        )
+
+        def objective(actor: StochasticPolicy, terms: Terms) -> Array:
+            q = critic.expected_q(terms.states, actor(terms.states), terms.noise)
+            return surrogate(actor, terms.signal) + jnp.mean(terms.weight * q)
+
+        rescaled = terms._replace(weight=terms.weight / residual_std)
+        rows = rescaled if self.rescale else terms
+        actor, metrics = step_policy(self, state, lambda actor: objective(actor, rows), samples)
+
+        metrics |= {"eta": eta.mean(), "advantage_spread": residual_std}
+        if self.gradient_variance:
+            metrics |= variance_metrics(objective, state.actor.net, rescaled, samples, residual_std)
+        critic_state = after_policy_step(state.critic, samples.advantage, variate)
+        return state._replace(actor=actor, critic=critic_state), jax.tree.map(
+            jnp.nan_to_num, metrics
+        )
+
+    def critic_advantage(self, critic: DDPGCritic, samples: Samples, key: PRNGKeyArray) -> Array:
+        """The control variate B: `Q(s, a) - E Q(s, pi)`, or Q-Prop's first-order form of it."""
+        if not self.control_variate:
+            return jnp.zeros_like(samples.advantage)
+        observation, policy = samples.observation, samples.behaviour
+        if critic.actions.kind == "continuous" and not self.reparameterised:
+            _, q_gradient = value_and_action_gradient(lambda a: critic(observation, a), policy.mean)
+            return jnp.sum(q_gradient * (samples.action - policy.mean), axis=-1)
+        expected = critic.expected_q(observation, policy, self._noise(samples, key))
+        return critic(observation, samples.action) - expected
 
     def keep_states(
         self, state: State, batch: Transitions, key: PRNGKeyArray
     ) -> tuple[State, Metrics]:
+        """A stage that only stores its batch's states, for the policy's step that follows."""
         return state._replace(critic=state.critic._replace(replayed_states=batch.observation)), {}
 
-    def variate(self, critic: LateCritic, samples: Samples, key: PRNGKeyArray) -> Array:
-        if not self.control_variate:
-            return jnp.zeros_like(samples.advantage)
-        if critic.actions.kind == "continuous" and not self.reparameterised:
-            return super().variate(critic, samples, key)
-        expected = critic.under(samples.observation, samples.behaviour, self._noise(samples, key))
-        return critic(samples.observation, samples.action) - expected
+    def critic(self, state: State) -> DDPGCritic:
+        return state.critic.trained.net
 
-    def terms(self, critic: Critic, residual: Samples, eta: Array, key: PRNGKeyArray) -> Terms:
-        samples, states = standardised(residual), critic.replayed_states
-        if states is not None:
-            # A weight that belongs to a sample means nothing at another state.
-            eta = jnp.ones_like(eta)
-            states = jnp.where(critic.trained.steps > 0, states, samples.observation)
-        # With a control variate, 1 - nu puts that back and nu is the critic's own share.
-        weight = eta if self.control_variate else jnp.full_like(eta, self.nu)
-        samples = samples._replace(advantage=(1 - self.nu) * samples.advantage)
-        return Terms(samples, weight, states, self._noise(samples, key))
+    def q_values(self, critic: DDPGCritic, observation: Array, action: Array) -> Array:
+        continuous = critic.actions.kind == "continuous"
+        return critic(observation, action) if continuous else critic.table(observation)
+
+    def logits(self, policy: Any, observation: Array) -> Array:
+        return policy(observation).logits
 
     def _noise(self, samples: Samples, key: PRNGKeyArray) -> Array | None:
-        """Drawn once, so that the line search compares like with like."""
+        """It is drawn once, so that the line search compares like with like."""
         return jax.random.normal(key, samples.action.shape) if self.reparameterised else None

@@ -1,45 +1,53 @@
 """Proximal policy optimisation with a clipped ratio (Schulman et al., 2017, arXiv:1707.06347)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from fulltilt.algos.common import settings
-from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.core.errors import InputError
-from fulltilt.core.experience import Rollout, TimeStep
-from fulltilt.core.plan import Metrics, Plan
-from fulltilt.core.settings import Count, Setting
-from fulltilt.maths.distributions import Gaussian
-from fulltilt.maths.returns import gae, returns_so_far
-from fulltilt.maths.schedules import annealed
-from fulltilt.maths.shuffling import minibatch_indices
-from fulltilt.nets.encoders.builder import Builder
-from fulltilt.nets.heads import StochasticPolicy
-from fulltilt.nets.mlp import MLP, Activation
-from fulltilt.nets.normalisers import RunningMoments
-from fulltilt.nets.recurrent import Cells, Trunk
-from fulltilt.optim.train_state import Trained
-from fulltilt.samplers.rollouts import FromRollout
-from fulltilt.system import sharding
+from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
+from fulltilt.extend import (
+    MLP,
+    Count,
+    FromRollout,
+    Gaussian,
+    InputError,
+    LSTMState,
+    Metrics,
+    NetworkBuilder,
+    Plan,
+    RecurrentEncoder,
+    Rollout,
+    RunningMoments,
+    Setting,
+    StochasticPolicy,
+    Task,
+    TimeStep,
+    TrainState,
+    gae,
+    minibatch_indices,
+    polyak_update,
+    shard,
+)
 
 
-class Nets(NamedTuple):
+class Networks(NamedTuple):
     actor: StochasticPolicy
     critic: MLP
-    # What both share: convolutions if there are images, or with memory a whole `Trunk`.
+    # What both share, if anything: an encoder or, with an LSTM, a `RecurrentEncoder`.
     torso: Any = None
 
 
 class State(NamedTuple):
-    nets: Trained[Nets]
+    nets: TrainState[Networks]
     observation_moments: RunningMoments
     return_moments: RunningMoments
+    # The discounted return so far of each episode in progress, for scaling rewards.
     open_returns: Array
     planned_steps: Array
 
@@ -51,20 +59,25 @@ class Policy(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Rows or, with memory, sequences with leading axes (sequence, time)."""
+    """Rows or, with an LSTM, sequences with leading axes (sequence, time)."""
 
-    # With memory, the whole `TimeStep`.
+    # With an LSTM, the whole `TimeStep`.
     observation: Any
     action: Array
     log_prob: Array
     advantage: Array
     value_target: Array
+    # The recurrent state that enters each sequence.
     memory: Any = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(Algorithm):
-    """Proximal policy optimisation: on-policy, for any kind of action."""
+class PPO(settings.CommonSettings):
+    """Proximal policy optimisation: on-policy, for any kind of action.
+
+    Example:
+        >>> run = ft.train(ft.PPO(), "CartPole-v1", steps=100_000)
+    """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         # RL Baselines3 Zoo's tuned settings for HalfCheetah.
@@ -101,46 +114,52 @@ class PPO(Algorithm):
     }
 
     hidden: settings.Hidden = (64, 64)
-    activation: Annotated[Activation, Setting("Activation of the hidden layers.")] = "tanh"
+    activation: Annotated[Literal["relu", "tanh"], Setting("Activation of the hidden layers.")] = (
+        "tanh"
+    )
     orthogonal_init: Annotated[bool, Setting("Start from orthogonal weights.")] = True
     initial_log_std: Annotated[
-        float, Setting("Log spread of continuous actions at the start.", low=-20, high=2)
+        float, Setting("Initial log standard deviation of continuous actions.", low=-20, high=2)
     ] = 0.0
     memory: settings.Memory = "none"
     memory_size: settings.MemorySize = 64
     sequence_length: Annotated[
-        int, Count("With memory, the consecutive steps that a gradient goes back through.", low=1)
+        int, Count("With an LSTM, the steps that gradients are propagated back through.", low=1)
     ] = 16
     learning_rate: settings.LearningRate = 3e-4
+    actor_learning_rate: settings.ActorLearningRate = None
+    critic_learning_rate: settings.CriticLearningRate = None
     anneal_learning_rate: settings.AnnealLearningRate = False
     gamma: settings.Gamma = 0.99
     gae_lambda: settings.GaeLambda = 0.95
     num_envs: settings.NumEnvs = 1
     rollout_length: settings.RolloutLength = 2048
-    minibatch_size: Annotated[int, Count("Steps in each update.", low=2)] = 64
-    epochs: Annotated[int, Count("Passes over each rollout.", low=1)] = 10
-    clip: Annotated[float, Setting("How far the probability ratio may move from 1.")] = 0.2
-    entropy_weight: Annotated[float, Setting("Weight of the entropy bonus.")] = 0.0
-    value_weight: Annotated[float, Setting("Weight of the value loss.")] = 0.5
+    minibatch_size: Annotated[int, Count("Steps in each gradient step.", low=2)] = 64
+    epochs: Annotated[int, Count("Passes over each rollout.", low=1, cost="updates")] = 10
+    clip: Annotated[
+        float, Setting("How far the probability ratio may move from 1.", aliases=("clip_range",))
+    ] = 0.2
+    entropy_weight: settings.EntropyWeight = 0.0
+    value_weight: settings.ValueWeight = 0.5
     max_grad_norm: settings.MaxGradNorm = 0.5
     normalise_observations: Annotated[
         bool, Setting("Standardise observations by running statistics.")
     ] = False
     normalise_rewards: Annotated[
-        bool, Setting("Divide rewards by the running spread of the discounted return.")
+        bool, Setting("Divide rewards by the running standard deviation of the discounted return.")
     ] = False
 
     def plan(self) -> Plan:
-        steps = self.num_envs * self.rollout_length
+        steps, length = self.num_envs * self.rollout_length, self._steps_per_sample
         if steps < self.minibatch_size:
             raise InputError(
                 f"minibatch_size is {self.minibatch_size}, but a rollout has only {steps} steps "
                 "(num_envs x rollout_length). Lower minibatch_size or raise rollout_length."
             )
-        if self.rollout_length % self._span or self.minibatch_size % self._span:
+        if self.rollout_length % length or self.minibatch_size % length:
             fitting = math.gcd(self.rollout_length, self.minibatch_size)
             raise InputError(
-                f"sequence_length is {self._span}, which does not divide both rollout_length and "
+                f"sequence_length is {length}, which does not divide both rollout_length and "
                 f"minibatch_size. Use {fitting}, or make those multiples of it."
             )
         gradient_steps = self.epochs * (steps // self.minibatch_size)
@@ -148,13 +167,14 @@ class PPO(Algorithm):
         return Plan((stage,), num_envs=self.num_envs, rollout_length=self.rollout_length)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
+        networks = NetworkBuilder(task, hidden=(), encoder=self.encoder)
+        torso: Any
         if self.memory == "lstm":
-            torso = Trunk(
-                Builder(task, ()), self.memory_size, jax.random.fold_in(key, 2), bypass=True
-            )
+            torso_key = jax.random.fold_in(key, 2)
+            torso = RecurrentEncoder(networks, self.memory_size, torso_key, bypass=True)
             size = torso.size
         else:
-            torso, size = Builder(task, self.hidden).features(key)
+            torso, size = networks.features(key)
 
         def mlp(key: PRNGKeyArray, outputs: int, gain: float) -> MLP:
             return MLP(
@@ -169,62 +189,52 @@ class PPO(Algorithm):
         actor_key, critic_key = jax.random.split(key)
         actor_mlp = mlp(actor_key, task.actions.width, 0.01)
         actor = StochasticPolicy(actor_mlp, task.actions, self.initial_log_std)
+        nets = Networks(actor, mlp(critic_key, 1, 1.0), torso)
         return State(
-            Trained.of(Nets(actor, mlp(critic_key, 1, 1.0), torso)),
-            RunningMoments.of(task.observations.size),
-            RunningMoments.of(1),
-            jnp.zeros(self.num_envs),
-            jnp.float32(task.steps),
+            nets=TrainState.of(nets, make_optimiser(self)),
+            observation_moments=RunningMoments.of(task.observations.size),
+            return_moments=RunningMoments.of(1),
+            open_returns=jnp.zeros(self.num_envs),
+            planned_steps=jnp.float32(task.steps),
         )
 
     def policy(self, state: State) -> Policy:
         return Policy(state.nets.net.actor, state.observation_moments, state.nets.net.torso)
 
     def init_memory(self, task: Task, count: int) -> Any:
-        return Cells.empty(count, self.memory_size) if self.memory == "lstm" else ()
+        return LSTMState.empty(count, self.memory_size) if self.memory == "lstm" else ()
 
     def act(
         self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, Any, Any]:
+        observation = self._normalised(policy.observation_moments, step.observation)
         if self.memory == "lstm":
-            features, memory = policy.torso(memory, self._scaled(policy.observation_moments, step))
-            distribution = policy.actor(features)
+            features, memory = policy.torso(memory, step._replace(observation=observation))
         else:
-            distribution = self._distribution(policy, step.observation)
+            features = _encoded(policy.torso, observation)
+        distribution = policy.actor(features)
         # The sample is stored and scored unclipped; only the environment's copy is clipped.
         action = distribution.sample(key) if explore else distribution.mode()
         return action, memory, distribution
 
-    def logits(self, policy: Policy, observation: Array) -> Array:
-        distribution = self._distribution(policy, observation)
-        assert not isinstance(distribution, Gaussian)
-        return distribution.logits
-
-    def carry_over(self, earlier: State, fresh: State) -> State:
-        return earlier._replace(planned_steps=fresh.planned_steps)
-
     def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        reward = rollout.reward
         if self.normalise_rewards:
-            state, reward = self._scale_rewards(state, rollout)
-        samples = self._samples(state, rollout, reward)
+            state, rollout = self._with_scaled_rewards(state, rollout)
+        samples = self.samples_with_advantages(state, rollout)
         elapsed = rollout.step.elapsed[0, 0]
-        rate = self.learning_rate * annealed(
-            self.anneal_learning_rate, elapsed, state.planned_steps
+        factor = annealing_factor(self.anneal_learning_rate, elapsed, state.planned_steps)
+        optimiser = make_optimiser(
+            self, self.learning_rate * factor, max_norm=self.max_grad_norm, epsilon=1e-5
         )
 
-        def descend(nets: Trained[Nets], index: Array) -> tuple[Trained[Nets], Metrics]:
-            minibatch = sharding.shard(jax.tree.map(lambda column: column[index], samples))
-            return nets.descend(
-                lambda net: self.loss(net, minibatch),
-                rate,
-                max_norm=self.max_grad_norm,
-                epsilon=1e-5,
-            )
+        def gradient_step(nets: TrainState, index: Array) -> tuple[TrainState, Metrics]:
+            minibatch = shard(jax.tree.map(lambda column: column[index], samples))
+            stepped, metrics = nets.minimise(lambda net: self.loss(net, minibatch), optimiser)
+            return stepped.replace(net=self._at_own_rates(nets.net, stepped.net)), metrics
 
-        size = self.minibatch_size // self._span
+        size = self.minibatch_size // self._steps_per_sample
         indices = minibatch_indices(key, len(samples.action), size, self.epochs)
-        nets, metrics = jax.lax.scan(descend, state.nets, indices)
+        nets, metrics = jax.lax.scan(gradient_step, state.nets, indices)
         state = state._replace(nets=nets)
         if self.normalise_observations:
             # Only now, so that the epochs saw the inputs that the actions were drawn from.
@@ -232,12 +242,13 @@ class PPO(Algorithm):
             state = state._replace(observation_moments=moments)
         return state, jax.tree.map(jnp.mean, metrics)
 
-    def loss(self, nets: Nets, samples: Samples) -> tuple[Array, Metrics]:
+    def loss(self, nets: Networks, samples: Samples) -> tuple[Array, Metrics]:
+        """Equation 9: the clipped surrogate, the value's squared error and the entropy bonus."""
         if self.memory == "lstm":
             steps = jax.tree.map(lambda x: x.swapaxes(0, 1), samples.observation)
             features = nets.torso.unroll(samples.memory, steps)[0].swapaxes(0, 1)
         else:
-            features = _through(nets.torso, samples.observation)
+            features = _encoded(nets.torso, samples.observation)
         distribution = nets.actor(features)
         log_ratio = distribution.log_prob(samples.action) - samples.log_prob
         ratio = jnp.exp(log_ratio)
@@ -257,40 +268,20 @@ class PPO(Algorithm):
             "kl": jnp.mean(ratio - 1 - log_ratio),
         }
 
-    @property
-    def _span(self) -> int:
-        return self.sequence_length if self.memory == "lstm" else 1
+    def samples_with_advantages(self, state: State, rollout: Rollout) -> Samples:
+        """The rollout as rows or sequences, with generalised advantage estimates."""
 
-    def _distribution(self, policy: Policy, observation: Array) -> Any:
-        scaled = self._features(policy.observation_moments, observation)
-        return policy.actor(_through(policy.torso, scaled))
+        def as_rows(steps: TimeStep) -> TimeStep:
+            steps = jax.tree.map(_rows, steps)
+            observation = self._normalised(state.observation_moments, steps.observation)
+            return steps._replace(observation=observation)
 
-    def _features(self, moments: RunningMoments, observation: Array) -> Array:
-        return moments.standardise(observation) if self.normalise_observations else observation
-
-    def _scaled(self, moments: RunningMoments, step: TimeStep) -> TimeStep:
-        return step._replace(observation=self._features(moments, step.observation))
-
-    def _scale_rewards(self, state: State, rollout: Rollout) -> tuple[State, Array]:
-        ended = rollout.terminated | rollout.truncated
-        open_returns, returns = returns_so_far(
-            state.open_returns, rollout.reward, ended, gamma=self.gamma
-        )
-        moments = state.return_moments.add(returns.reshape(-1, 1))
-        reward = moments.scale(rollout.reward.reshape(-1, 1)).reshape(ended.shape)
-        return state._replace(return_moments=moments, open_returns=open_returns), reward
-
-    def _samples(self, state: State, rollout: Rollout, reward: Array) -> Samples:
-        step, next_step = (
-            self._scaled(state.observation_moments, jax.tree.map(_rows, raw))
-            for raw in (rollout.step, rollout.next_step())
-        )
+        step, next_step = as_rows(rollout.step), as_rows(rollout.next_step())
         memory = jax.tree.map(_rows, rollout.memory)
-        value, next_value = (
-            x.reshape(reward.shape) for x in _values(state.nets.net, memory, step, next_step)
-        )
+        values = _values(state.nets.net, memory, step, next_step)
+        value, next_value = (x.reshape(rollout.reward.shape) for x in values)
         advantage = gae(
-            reward,
+            rollout.reward,
             value,
             next_value,
             rollout.terminated,
@@ -298,40 +289,104 @@ class PPO(Algorithm):
             gamma=self.gamma,
             lam=self.gae_lambda,
         )
-        log_prob = rollout.extras.log_prob(rollout.action)
-        columns = (rollout.action, log_prob, advantage, advantage + value)
+        samples = Samples(
+            observation=step.observation,
+            action=_rows(rollout.action),
+            log_prob=_rows(rollout.extras.log_prob(rollout.action)),
+            advantage=_rows(advantage),
+            value_target=_rows(advantage + value),
+        )
         if self.memory == "none":
-            return Samples(step.observation, *map(_rows, columns))
+            return samples
 
-        def sequences(rows: Array) -> Array:
-            pieces = rows.reshape(-1, self._span, reward.shape[1], *rows.shape[1:])
+        def as_sequences(rows: Array) -> Array:
+            pieces = rows.reshape(-1, self.sequence_length, value.shape[1], *rows.shape[1:])
             return _rows(pieces.swapaxes(1, 2))
 
-        samples = jax.tree.map(sequences, Samples(step, *map(_rows, columns), memory))  # type: ignore[call-arg]
+        samples = jax.tree.map(as_sequences, samples._replace(observation=step, memory=memory))
         return samples._replace(memory=jax.tree.map(lambda x: x[:, 0], samples.memory))
 
+    def carry_over(self, earlier: State, fresh: State) -> State:
+        return earlier._replace(planned_steps=fresh.planned_steps)
 
-def _through(torso: Any, observation: Array) -> Array:
-    return observation if torso is None else torso(observation)
+    def logits(self, policy: Policy, observation: Array) -> Array:
+        observation = self._normalised(policy.observation_moments, observation)
+        distribution = policy.actor(_encoded(policy.torso, observation))
+        assert not isinstance(distribution, Gaussian)
+        return distribution.logits
+
+    @property
+    def _steps_per_sample(self) -> int:
+        return self.sequence_length if self.memory == "lstm" else 1
+
+    def _normalised(self, moments: RunningMoments, observation: Array) -> Array:
+        return moments.standardise(observation) if self.normalise_observations else observation
+
+    def _with_scaled_rewards(self, state: State, rollout: Rollout) -> tuple[State, Rollout]:
+        ended = rollout.terminated | rollout.truncated
+        open_returns, returns = running_returns(
+            state.open_returns, rollout.reward, ended, gamma=self.gamma
+        )
+        moments = state.return_moments.add(returns.reshape(-1, 1))
+        reward = moments.scale(rollout.reward.reshape(-1, 1)).reshape(ended.shape)
+        state = state._replace(return_moments=moments, open_returns=open_returns)
+        return state, rollout._replace(reward=reward)
+
+    def _at_own_rates(self, old: Networks, new: Networks) -> Networks:
+        """Stretches the actor's and the critic's parts of a step to their own learning rates.
+
+        One optimiser serves both, so that their gradient is clipped as one.
+        """
+        if self.actor_learning_rate is not None:
+            stretch = self.actor_learning_rate / self.learning_rate
+            new = new._replace(actor=polyak_update(old.actor, new.actor, stretch))
+        if self.critic_learning_rate is not None:
+            stretch = self.critic_learning_rate / self.learning_rate
+            new = new._replace(critic=polyak_update(old.critic, new.critic, stretch))
+        return new
 
 
-def _values(nets: Nets, memory: Any, step: TimeStep, next_step: TimeStep) -> tuple[Array, Array]:
-    """Of each row's step, and of what that led to."""
+def running_returns(
+    before: Float[Array, " env"],
+    reward: Float[Array, "time env"],
+    ended: Bool[Array, "time env"],
+    *,
+    gamma: ArrayLike,
+) -> tuple[Array, Array]:
+    """`gamma * sum + reward` within each episode: its value after the rollout, and at each step."""
 
-    def of(rows: Any) -> tuple[Array, Array]:
+    def step(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+        reward, ended = row
+        total = gamma * total + reward
+        return jnp.where(ended, 0.0, total), total
+
+    return jax.lax.scan(step, before, (reward, ended))
+
+
+def _values(
+    nets: Networks, memory: Any, step: TimeStep, next_step: TimeStep
+) -> tuple[Array, Array]:
+    """The value of each row's observation, and of its next observation."""
+
+    def of_rows(rows: tuple[Any, TimeStep, TimeStep]) -> tuple[Array, Array]:
         memory, step, next_step = rows
-        if isinstance(nets.torso, Trunk):
+        if isinstance(nets.torso, RecurrentEncoder):
             features, memory = nets.torso(memory, step)
             return nets.critic(features), nets.critic(nets.torso(memory, next_step)[0])
-        before, after = (_through(nets.torso, x.observation) for x in (step, next_step))
-        return nets.critic(before), nets.critic(after)
+        features, next_features = (_encoded(nets.torso, x.observation) for x in (step, next_step))
+        return nets.critic(features), nets.critic(next_features)
 
     rows, size = (memory, step, next_step), math.gcd(len(step.first), 64)
     if nets.torso is None:
-        return of(rows)
-    # The patches of a whole rollout's images would take gigabytes.
-    return jax.lax.map(of, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows))
+        return of_rows(rows)
+    # Convolving a whole rollout's images at once would take gigabytes.
+    return jax.lax.map(of_rows, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), rows))
+
+
+def _encoded(encoder: Callable[[Array], Array] | None, observation: Array) -> Array:
+    return observation if encoder is None else encoder(observation)
 
 
 def _rows(array: Array) -> Array:
+    """Joins the first two axes."""
     return array.reshape(-1, *array.shape[2:])

@@ -1,26 +1,61 @@
-"""Q-Prop (Gu et al., 2017, arXiv:1611.02247), and its bias (Tucker et al., arXiv:1802.10031)."""
+"""Q-Prop (Gu et al., 2017, arXiv:1611.02247), and its bias (Tucker et al., arXiv:1802.10031).
+
+An off-policy critic Q is expanded to first order about the policy's mean action mu(s). That is
+the control variate B, and its expectation's gradient is added back:
+
+    B(s, a)  = grad_a Q(s, mu(s)) . (a - mu(s))
+    gradient = E[grad log pi(a | s) * (A - eta * B)] + E[eta * grad_a Q(s, mu(s)) * grad mu(s)]
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.common.critic_guided import Critic, CriticGuided, Eta, Terms
-from fulltilt.algos.common.policy_gradient import Samples, standardised
+from fulltilt.algos.on_policy.control_variates import value_and_action_gradient
+from fulltilt.algos.on_policy.ddpg_critic import DDPGCritic
+from fulltilt.algos.on_policy.off_policy_critic import (
+    Eta,
+    OffPolicyCriticSettings,
+    State,
+    after_policy_step,
+    control_variate_weight,
+    critic_stage,
+    first_state_with_critic,
+    plan_with_critic,
+    step_policy,
+    variance_metrics,
+)
+from fulltilt.algos.on_policy.policy_gradient import (
+    Samples,
+    advantage_std,
+    estimate_advantages,
+    finish_iteration,
+    sample_or_mode,
+    standardised,
+    surrogate,
+)
+from fulltilt.extend import FromRollout, Metrics, Plan, Rollout, StochasticPolicy, Task, TimeStep
 
 
 @dataclass(frozen=True, kw_only=True)
-class QProp(CriticGuided):
+class QProp(OffPolicyCriticSettings):
     """TRPO with an off-policy critic as its control variate, for continuous actions.
 
     Q-Prop's published gain comes from a bias in its released code, which standardises the sampled
     term and not the critic's, and so mostly follows the critic. The default is that preset,
     `released`, because it is the one that learns faster than TRPO. `rescaled` puts both terms on
     one scale, and `unbiased` also removes two smaller biases.
+
+    Example:
+        >>> run = ft.train(ft.QProp.preset("unbiased"), "HalfCheetah-v5", steps=1_000_000)
     """
 
-    action_kinds: ClassVar[tuple[str, ...]] = ("continuous",)
+    action_kinds = ("continuous",)
+    state_family = "trpo"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "released": {},
         "rescaled": {"rescale": True},
@@ -29,5 +64,75 @@ class QProp(CriticGuided):
 
     eta: Eta = "conservative"
 
-    def terms(self, critic: Critic, residual: Samples, eta: Array, key: PRNGKeyArray) -> Terms:
-        return Terms(standardised(residual), eta)
+    def plan(self) -> Plan:
+        """After each rollout, the critic learns from replay, and then the policy takes a step."""
+        return plan_with_critic(self, critic_stage(self), FromRollout(self.update))
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        return first_state_with_critic(self, key, task)
+
+    def policy(self, state: State) -> StochasticPolicy:
+        return state.actor.net
+
+    def act(
+        self,
+        policy: StochasticPolicy,
+        memory: Any,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
+    ) -> tuple[Array, Any, Any]:
+        distribution = policy(step.observation)
+        return sample_or_mode(distribution, key, explore), memory, distribution
+
+    def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        times, samples = estimate_advantages(
+            rollout, state.times, state.baseline, self.gamma, self.gae_lambda
+        )
+        state, metrics = self.update_policy(state, samples, key)
+        state, baseline_metrics = finish_iteration(state, samples, times)
+        return state, metrics | baseline_metrics
+
+    def update_policy(
+        self, state: State, samples: Samples, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        critic = state.critic.trained.net
+
+        # The control variate B. The released code takes it from the critic as it was before this
+        # rollout, and the second term from the critic as it is now.
+        variate_critic = critic if self.critic_first else state.critic.earlier
+        mean = samples.behaviour.mean
+        _, q_gradient = value_and_action_gradient(
+            lambda action: variate_critic(samples.observation, action), mean
+        )
+        variate = jnp.sum(q_gradient * (samples.action - mean), axis=-1)
+
+        # The learning signal is A - eta * B, standardised.
+        eta = control_variate_weight(self.eta, samples.advantage, variate, state.critic.best_eta)
+        residual = samples._replace(advantage=samples.advantage - eta * variate)
+        residual_std, signal = advantage_std(residual), standardised(residual)
+
+        # The gradient of this is the one above. It is unbiased only if the critic's term is
+        # divided by the same standard deviation as the signal.
+        def objective(actor: StochasticPolicy, rows: tuple[Samples, Array]) -> Array:
+            signal, weight = rows
+            q = critic(signal.observation, actor(signal.observation).mode())
+            return surrogate(actor, signal) + jnp.mean(weight * q)
+
+        rescaled = (signal, eta / residual_std)
+        rows = rescaled if self.rescale else (signal, eta)
+        actor, metrics = step_policy(self, state, lambda actor: objective(actor, rows), samples)
+
+        metrics |= {"eta": eta.mean(), "advantage_spread": residual_std}
+        if self.gradient_variance:
+            metrics |= variance_metrics(objective, state.actor.net, rescaled, samples, residual_std)
+        critic_state = after_policy_step(state.critic, samples.advantage, variate)
+        return state._replace(actor=actor, critic=critic_state), jax.tree.map(
+            jnp.nan_to_num, metrics
+        )
+
+    def critic(self, state: State) -> DDPGCritic:
+        return state.critic.trained.net
+
+    def q_values(self, critic: DDPGCritic, observation: Array, action: Array) -> Array:
+        return critic(observation, action)

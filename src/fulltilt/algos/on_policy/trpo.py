@@ -1,40 +1,91 @@
 """Trust region policy optimisation (Schulman et al., 2015, arXiv:1502.05477)."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Any
 
-import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from fulltilt.algos.common.policy_gradient import Actor, Objective, PolicyGradient
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Count, Setting
-from fulltilt.maths import trust_region
-from fulltilt.nets import products
+from fulltilt.algos.on_policy import policy_steps
+from fulltilt.algos.on_policy.control_variates import gradient_variance
+from fulltilt.algos.on_policy.policy_gradient import (
+    Samples,
+    State,
+    estimate_advantages,
+    finish_iteration,
+    first_state,
+    sample_or_mode,
+    standardised,
+    surrogate,
+)
+from fulltilt.extend import (
+    FromRollout,
+    InputError,
+    Metrics,
+    Plan,
+    Rollout,
+    StochasticPolicy,
+    Task,
+    TimeStep,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(PolicyGradient):
-    """Trust region policy optimisation: on-policy, for any kind of action."""
+class TRPO(policy_steps.TrustRegionSettings):
+    """Trust region policy optimisation: on-policy, for any kind of action.
 
-    max_kl: Annotated[float, Setting("Limit on the mean divergence of a step.", low=1e-12)] = 0.01
-    cg_iterations: Annotated[int, Count("Iterations of conjugate gradient.", low=1)] = 10
-    cg_damping: Annotated[float, Setting("Added to the diagonal of the Fisher matrix.")] = 1e-5
-    line_search_tries: Annotated[
-        int, Count("Lengths of a step that are tried, each 0.8 of the last.", low=1)
-    ] = 15
+    Example:
+        >>> run = ft.train(ft.TRPO(), "CartPole-v1", steps=200_000)
+    """
 
-    def ascend(self, actor: Actor, objective: Objective, seen: Array) -> tuple[Actor, Metrics]:
-        region = trust_region.Region(
-            self.max_kl, self.cg_iterations, self.cg_damping, self.line_search_tries
+    state_family = "trpo"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optimiser is not None or self.adam_betas != type(self).adam_betas:
+            raise InputError(
+                "TRPO steps by conjugate gradient, and has no optimiser. Leave optimiser and "
+                "adam_betas out, or use vpg."
+            )
+
+    def plan(self) -> Plan:
+        return Plan((FromRollout(self.update),), self.num_envs, self.rollout_length)
+
+    def init(self, key: PRNGKeyArray, task: Task) -> State:
+        return first_state(self, key, task)
+
+    def policy(self, state: State) -> StochasticPolicy:
+        return state.actor.net
+
+    def act(
+        self,
+        policy: StochasticPolicy,
+        memory: Any,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
+    ) -> tuple[Array, Any, Any]:
+        distribution = policy(step.observation)
+        return sample_or_mode(distribution, key, explore), memory, distribution
+
+    def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        times, samples = estimate_advantages(
+            rollout, state.times, state.baseline, self.gamma, self.gae_lambda
         )
-        # Conjugate gradient needs products that are linear, and rounded ones are not.
-        with products.precision("float32"):
-            net, outcome = trust_region.ascend(actor.net, objective, lambda net: net(seen), region)
-        return actor.holding(net), {
-            "kl": outcome.kl,
-            "objective_gain": outcome.gain,
-            "line_search_tries": outcome.tries,
-            "rejected_count": jnp.float32(outcome.finite & ~outcome.accepted),
-            "nan_count": jnp.float32(~outcome.finite),
-        }
+        state, metrics = self.update_policy(state, samples, key)
+        state, baseline_metrics = finish_iteration(state, samples, times)
+        return state, metrics | baseline_metrics
+
+    def update_policy(
+        self, state: State, samples: Samples, key: PRNGKeyArray
+    ) -> tuple[State, Metrics]:
+        """Maximises `mean(pi / pi_old * A)`, subject to `mean KL(pi_old, pi) <= max_kl`."""
+        samples = standardised(samples)
+        actor, metrics = policy_steps.trust_region_step(
+            self, state.actor, lambda actor: surrogate(actor, samples), samples.observation
+        )
+        if self.gradient_variance:
+            metrics["gradient_variance"] = gradient_variance(surrogate, state.actor.net, samples)
+        return state._replace(actor=actor), metrics
+
+    def logits(self, policy: Any, observation: Array) -> Array:
+        return policy(observation).logits

@@ -11,53 +11,78 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common import settings
-from fulltilt.algos.common.actor_critic import ActorCritic, Nets, Policy
-from fulltilt.algos.common.unrolled import Unrolls
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import Rollout
-from fulltilt.core.plan import Metrics
-from fulltilt.core.settings import Count, Setting
-from fulltilt.maths.distributions import Gaussian
-from fulltilt.maths.returns import gae
-from fulltilt.nets.normalisers import PopArt
-from fulltilt.optim.train_state import Trained, copy_if
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.common.unrolls import first_memory
+from fulltilt.algos.on_policy.actor_learner import (
+    ActorLearnerSettings,
+    Networks,
+    Policy,
+    PopArt,
+    annealed_optimiser,
+    evaluate_unrolls,
+    make_actor_critic,
+    policy_logits,
+    unroll_plan,
+)
+from fulltilt.extend import (
+    Gaussian,
+    Metrics,
+    Plan,
+    Rollout,
+    Setting,
+    Task,
+    TimeStep,
+    TrainState,
+    gae,
+    periodic_update,
+)
 
-# A multiplier is exp(_PACE * u), so that at the networks' learning rate it moves quickly enough.
-_PACE, _WIDEST = 10, math.log(1e6)
+# A Lagrange multiplier is exp(_SPEED * u), so that it moves quickly enough at the networks'
+# learning rate. It stays between 1e-6 and 1e6.
+_SPEED = 10
+_LARGEST_U = math.log(1e6) / _SPEED
 
 
-class Learned(NamedTuple):
-    nets: Nets
-    # The u of the temperature, of the KL's multiplier, and of that for a Gaussian's spread.
+class Parameters(NamedTuple):
+    nets: Networks
+    # The u of the temperature eta, of alpha for the KL, and of alpha for a Gaussian's covariance.
     multipliers: Array
 
 
 class State(NamedTuple):
-    learned: Trained[Learned]
+    learned: TrainState[Parameters]
     # The old policy, which acts.
     target: Policy
     scale: PopArt
     planned_steps: Array
 
 
-def better_half(advantage: Array, temperature: Array, bound: float) -> tuple[Array, Array]:
-    """A weight for each sample, and the loss that sets their KL from uniform to `bound`."""
-    kept = -(-advantage.size // 2)
-    places = jnp.argsort(-advantage.ravel())[:kept]
-    scaled = advantage.ravel()[places] / temperature
-    weights = jnp.zeros(advantage.size).at[places].set(jax.nn.softmax(stop_gradient(scaled)))
-    loss = temperature * (bound + jax.nn.logsumexp(scaled) - math.log(kept))
+def e_step(advantage: Array, temperature: Array, epsilon_eta: float) -> tuple[Array, Array]:
+    """The weights psi over the top half of the advantages, and the temperature's loss.
+
+    psi is proportional to `exp(A / eta)`, and the loss is
+    `eta * (epsilon + log mean exp(A / eta))`.
+    """
+    kept = math.ceil(advantage.size / 2)
+    top_half = jnp.argsort(-advantage.ravel())[:kept]
+    scaled = advantage.ravel()[top_half] / temperature
+    weights = jnp.zeros(advantage.size).at[top_half].set(jax.nn.softmax(stop_gradient(scaled)))
+    loss = temperature * (epsilon_eta + jax.nn.logsumexp(scaled) - math.log(kept))
     return weights.reshape(advantage.shape), loss
 
 
-def constrained(kl: Array, multiplier: Array, bound: float) -> Array:
-    """The policy pays for its KL, at a price that rises while that is over the bound."""
-    return multiplier * (bound - stop_gradient(kl)) + stop_gradient(multiplier) * kl
+def kl_constraint_loss(kl: Array, alpha: Array, epsilon: float) -> Array:
+    """The policy pays `alpha * KL`, and alpha rises while the KL is above epsilon."""
+    return alpha * (epsilon - stop_gradient(kl)) + stop_gradient(alpha) * kl
 
 
 @dataclass(frozen=True, kw_only=True)
-class VMPO(ActorCritic):
-    """Fits the policy to its better actions within a trust region: for any kind of action."""
+class VMPO(ActorLearnerSettings):
+    """V-MPO fits the policy to its better actions within a trust region: for any kind of action.
+
+    Example:
+        >>> run = ft.train(ft.VMPO(), "CartPole-v1", steps=200_000)
+    """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "atari": {
@@ -76,38 +101,68 @@ class VMPO(ActorCritic):
     }
 
     num_envs: settings.NumEnvs = 32
-    batch_size: Unrolls = 8
+    batch_size: settings.UnrollBatchSize = 8
     learning_rate: settings.LearningRate = 2e-3
-    target_period: Annotated[
-        int, Count("Updates between copies to the policy that acts.", low=1)
-    ] = 10
-    weight_bound: Annotated[float, Setting("KL of the samples' weights from uniform.")] = 0.1
-    kl_bound: Annotated[float, Setting("KL from the old policy (of a Gaussian's mean).")] = 0.01
-    spread_bound: Annotated[float, Setting("KL of a Gaussian's spread from the old one.")] = 5e-5
+    target_period: settings.TargetPeriod = 10
+    weight_bound: Annotated[
+        float,
+        Setting("Bound on the KL of the samples' weights from uniform.", aliases=("epsilon_eta",)),
+    ] = 0.1
+    kl_bound: Annotated[
+        float,
+        Setting(
+            "Bound on the KL from the old policy or, for a Gaussian, on its mean's part.",
+            aliases=("epsilon_mean",),
+        ),
+    ] = 0.01
+    spread_bound: Annotated[
+        float,
+        Setting("Bound on the covariance's part of a Gaussian's KL.", aliases=("epsilon_std",)),
+    ] = 5e-5
+
+    def plan(self) -> Plan:
+        return unroll_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        nets = self.nets(task, key)
-        learned = Trained.of(Learned(nets, jnp.zeros(3)))
+        nets = make_actor_critic(self, task, key)
+        learned = TrainState.of(Parameters(nets, jnp.zeros(3)), make_optimiser(self))
         return State(learned, nets.policy, PopArt.of(), jnp.float32(task.steps))
 
     def policy(self, state: State) -> Policy:
         return state.target
 
-    def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        trained, (metrics, targets) = state.learned.descend(
-            lambda learned: self.loss(learned, state.scale, rollout),
-            self.rate(state, rollout),
-            max_norm=self.max_grad_norm,
-        )
-        nets, scale = self.rescaled(trained.net.nets, state.scale, targets)
-        multipliers = jnp.clip(trained.net.multipliers, -_WIDEST / _PACE, _WIDEST / _PACE)
-        target = copy_if(trained.steps % self.target_period == 0, state.target, nets.policy)
-        learned = trained.holding(Learned(nets, multipliers))
-        return state._replace(learned=learned, target=target, scale=scale), metrics
+    def init_memory(self, task: Task, count: int) -> Any:
+        return first_memory(self, count)
 
-    def loss(self, learned: Learned, scale: PopArt, rollout: Rollout) -> tuple[Array, Any]:
-        new, value, next_value = self.outputs(learned.nets, scale, rollout)
-        temperature, price, spread_price = jnp.exp(_PACE * learned.multipliers)
+    def act(
+        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
+        features, memory = policy.trunk(memory, step)
+        distribution = policy.actor(features)
+        # The distribution is the extras, so that the learner knows the behaviour policy.
+        return distribution.sample(key) if explore else distribution.mode(), memory, distribution
+
+    def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        learned, (metrics, targets) = state.learned.minimise(
+            lambda parameters: self.loss(parameters, state.scale, rollout),
+            annealed_optimiser(self, rollout, state.planned_steps),
+        )
+        nets, multipliers = learned.net
+        popart, critic = state.scale.update(targets, self.value_scale_rate, nets.critic)
+        multipliers = jnp.clip(multipliers, -_LARGEST_U, _LARGEST_U)
+        learned = learned.replace(net=Parameters(nets._replace(critic=critic), multipliers))
+        target = periodic_update(state.target, nets.policy, learned.steps, self.target_period)
+        return state._replace(learned=learned, target=target, scale=popart), metrics
+
+    def loss(
+        self, parameters: Parameters, popart: PopArt, rollout: Rollout
+    ) -> tuple[Array, tuple[Metrics, Array]]:
+        """`L_pi + L_eta + L_alpha + L_V`. It also returns the value targets."""
+        new, value, next_value = evaluate_unrolls(parameters.nets, popart, rollout)
+        old = rollout.extras
+        temperature, alpha, alpha_std = jnp.exp(_SPEED * parameters.multipliers)
+
+        # With lambda at 1, these are the paper's n-step returns less the value.
         advantage = gae(
             rollout.reward,
             stop_gradient(value),
@@ -117,22 +172,31 @@ class VMPO(ActorCritic):
             gamma=self.gamma,
             lam=self.trace_decay,
         )
-        targets, old = advantage + stop_gradient(value), rollout.extras
-        weights, temperature_loss = better_half(
-            advantage / scale.spread, temperature, self.weight_bound
+        targets = advantage + stop_gradient(value)
+
+        # The E-step weights the samples, and the M-step is weighted maximum likelihood.
+        weights, temperature_loss = e_step(
+            advantage / popart.spread, temperature, self.weight_bound
         )
         actor_loss = -jnp.sum(weights * new.log_prob(rollout.action))
-        critic_loss = 0.5 * jnp.mean(((targets - value) / scale.spread) ** 2)
+        critic_loss = 0.5 * jnp.mean(((targets - value) / popart.spread) ** 2)
         total = actor_loss + temperature_loss + self.value_weight * critic_loss
+
+        # The trust region. A Gaussian's mean and covariance each have their own.
         if isinstance(new, Gaussian):
-            kl, spread_kl = (
-                old.kl(moved).mean()
-                for moved in (old._replace(mean=new.mean), old._replace(log_std=new.log_std))
-            )
-            total += constrained(spread_kl, spread_price, self.spread_bound)
+            kl = old.kl(old._replace(mean=new.mean)).mean()
+            std_kl = old.kl(old._replace(log_std=new.log_std)).mean()
+            total += kl_constraint_loss(std_kl, alpha_std, self.spread_bound)
         else:
             kl = old.kl(new).mean()
-        total += constrained(kl, price, self.kl_bound)
+        total += kl_constraint_loss(kl, alpha, self.kl_bound)
+
         metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "value": value.mean()}
         metrics |= {"entropy": new.entropy().mean(), "kl": kl}
-        return total, (metrics | {"temperature": temperature, "kl_multiplier": price}, targets)
+        return total, (metrics | {"temperature": temperature, "kl_multiplier": alpha}, targets)
+
+    def carry_over(self, earlier: State, fresh: State) -> State:
+        return earlier._replace(planned_steps=fresh.planned_steps)
+
+    def logits(self, policy: Policy, observation: Array) -> Array:
+        return policy_logits(policy, observation)

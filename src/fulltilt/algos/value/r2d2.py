@@ -6,45 +6,102 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from fulltilt.algos.common import settings
-from fulltilt.algos.common.off_policy import NStep
-from fulltilt.algos.common.unrolled import Unrolled, Unrolls
-from fulltilt.core.algorithm import Task
-from fulltilt.core.experience import Rollout, Sequences, TimeStep
-from fulltilt.core.plan import PRIORITY, Metrics, Plan, Stage
-from fulltilt.core.settings import Count, Setting
-from fulltilt.maths.distributions import epsilon_greedy, pick
-from fulltilt.maths.returns import n_step_targets
-from fulltilt.maths.schedules import annealed
-from fulltilt.maths.value_transform import squash, unsquash
-from fulltilt.nets.mlp import MLP
-from fulltilt.nets.recurrent import Trunk
-from fulltilt.optim.train_state import Trained, copy_if
-from fulltilt.samplers.sequences import SequenceSampler
+from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
+from fulltilt.algos.common.unrolls import UnrollSettings, first_memory, make_trunk
+from fulltilt.extend import (
+    MLP,
+    PRIORITY,
+    Count,
+    Metrics,
+    Plan,
+    RecurrentEncoder,
+    Rollout,
+    Sequences,
+    SequenceSampler,
+    Setting,
+    Stage,
+    Task,
+    TimeStep,
+    TrainState,
+    epsilon_greedy,
+    periodic_update,
+    pick,
+)
+
+# The epsilon of the value rescaling.
+_SLOPE = 1e-3
 
 
-class Net(NamedTuple):
-    trunk: Trunk
+class Network(NamedTuple):
+    trunk: RecurrentEncoder
     value: MLP
     advantage: MLP
 
     def q(self, features: Array) -> Array:
-        """Squashed."""
+        """The duelling head's Q of every action, in rescaled units."""
         advantage = self.advantage(features)
         return self.value(features) + advantage - advantage.mean(-1, keepdims=True)
 
 
 class State(NamedTuple):
-    online: Trained[Net]
-    target: Net
+    online: TrainState[Network]
+    target: Network
     planned_steps: Array
 
 
+def rescale(x: Array) -> Array:
+    """The invertible value rescaling h(x) of Pohlen et al. (2018, arXiv:1805.11593)."""
+    return jnp.sign(x) * (jnp.sqrt(jnp.abs(x) + 1) - 1) + _SLOPE * x
+
+
+def inverse_rescale(y: Array) -> Array:
+    # The usual form of this root subtracts two near numbers, and loses two digits in float32.
+    u = jnp.abs(y) + 1 + _SLOPE
+    root = 2 * u / (jnp.sqrt(1 + 4 * _SLOPE * u) + 1)
+    return jnp.sign(y) * (root**2 - 1)
+
+
+def n_step_targets(
+    reward: Float[Array, "time ..."],
+    next_value: Float[Array, "time ..."],
+    terminated: Bool[Array, "time ..."],
+    truncated: Bool[Array, "time ..."],
+    *,
+    gamma: ArrayLike,
+    n: int,
+) -> Float[Array, "time ..."]:
+    """Each step's n-step return. It is shorter towards the end of an episode, or of the unroll."""
+    stops = (terminated | truncated).at[-1].set(True)
+    targets = one_step = reward + gamma * jnp.where(terminated, 0.0, next_value)
+    for _ in range(min(n, len(reward)) - 1):
+        targets = jnp.where(stops, one_step, reward + gamma * jnp.roll(targets, -1, 0))
+    return targets
+
+
+def burn_in(trunk: RecurrentEncoder, batch: Sequences) -> Any:
+    """The recurrent state that enters the first trained step. It has no gradient."""
+    if trunk.core is None or not len(batch.burn_in.first):
+        return batch.memory
+    _, memories = jax.lax.stop_gradient(trunk).unroll(batch.memory, batch.burn_in)
+    return jax.lax.stop_gradient(jax.tree.map(lambda x: x[-1], memories))
+
+
+def unrolled_q(net: Network, batch: Sequences) -> tuple[Array, Array]:
+    """Q at each trained step's observation, and at its next observation."""
+    features, memories = net.trunk.unroll(burn_in(net.trunk, batch), batch.rollout.step)
+    return net.q(features), net.q(net.trunk.next_features(batch.rollout, features, memories))
+
+
 @dataclass(frozen=True, kw_only=True)
-class R2D2(Unrolled):
-    """Recurrent Q-learning from a prioritised replay of unrolls: for discrete actions."""
+class R2D2(UnrollSettings):
+    """Recurrent Q-learning from a prioritised replay of unrolls: for discrete actions.
+
+    Example:
+        >>> run = ft.train(ft.R2D2(), "CartPole-v1", steps=100_000)
+    """
 
     action_kinds = ("discrete",)
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -70,10 +127,10 @@ class R2D2(Unrolled):
     }
 
     memory: settings.Memory = "lstm"
-    batch_size: Unrolls = 8
+    batch_size: settings.UnrollBatchSize = 8
     learning_rate: settings.LearningRate = 1e-3
-    burn_in: Annotated[int, Count("Earlier steps that only bring the memory up to date.")] = 4
-    n_step: NStep = 10
+    burn_in: Annotated[int, Count("Earlier steps that only refresh the recurrent state.")] = 4
+    n_step: settings.NStep = 10
     buffer_size: settings.BufferSize = 50_000
     learning_starts: Annotated[int, Setting("Steps before the first update.")] = 2_000
     updates_per_step: settings.UpdatesPerStep = 0.04
@@ -81,28 +138,40 @@ class R2D2(Unrolled):
     target_period: settings.TargetPeriod = 50
     epsilon: Annotated[
         float,
-        Setting(
-            "The first environment's chance of a random action. The last has its 8th power.", high=1
-        ),
+        Setting("The first environment's epsilon. The last one's is its 8th power.", high=1),
     ] = 0.4
-    priority_exponent: Annotated[float, Setting("Priority is the error to this power.", high=2)] = (
-        0.9
-    )
-    weight_exponent: Annotated[float, Setting("Share of that bias that is undone.", high=1)] = 0.6
-    largest_share: Annotated[
-        float, Setting("Weight of an unroll's largest error, against its mean one.", high=1)
+    priority_exponent: Annotated[
+        float, Setting("A priority is the TD error to this power (alpha).", high=2)
     ] = 0.9
-    raw_games: Annotated[bool, Setting("Atari: never clip rewards, or end at a lost life.")] = False
+    weight_exponent: Annotated[
+        float,
+        Setting(
+            "Exponent (beta) of the importance weights.",
+            high=1,
+            aliases=("importance_sampling_exponent",),
+        ),
+    ] = 0.6
+    largest_share: Annotated[
+        float,
+        Setting(
+            "Weight (eta) of an unroll's largest TD error in its priority, against the mean.",
+            high=1,
+            aliases=("priority_eta",),
+        ),
+    ] = 0.9
+    raw_games: Annotated[
+        bool,
+        Setting("Atari: no reward clipping, and no episodic life.", aliases=("raw_rewards",)),
+    ] = False
 
     def plan(self) -> Plan:
         sampler = SequenceSampler(
             self.batch_size, self.rollout_length, self.burn_in, self.first_priority
         )
-        stage = Stage(self.update, sampler, updates_per_step=self.updates_per_step)
         return Plan(
-            (stage,),
-            self.num_envs,
-            self.rollout_length,
+            stages=(Stage(self.update, sampler, updates_per_step=self.updates_per_step),),
+            num_envs=self.num_envs,
+            rollout_length=self.rollout_length,
             buffer_size=self.buffer_size,
             learning_starts=self.learning_starts,
             unrolls=min(self.batch_size, self.num_envs),
@@ -111,87 +180,90 @@ class R2D2(Unrolled):
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         trunk_key, value_key, advantage_key = jax.random.split(key, 3)
-        trunk, hidden = self.trunk(task, trunk_key), self.hidden[-1:]
-        value = MLP(trunk.size, hidden, 1, key=value_key)
-        net = Net(trunk, value, MLP(trunk.size, hidden, task.actions.choices, key=advantage_key))
-        return State(Trained.of(net), net, jnp.float32(task.steps))
+        trunk, hidden = make_trunk(self, task, trunk_key), self.hidden[-1:]
+        net = Network(
+            trunk,
+            value=MLP(trunk.size, hidden, 1, key=value_key),
+            advantage=MLP(trunk.size, hidden, task.actions.choices, key=advantage_key),
+        )
+        return State(TrainState.of(net, make_optimiser(self)), net, jnp.float32(task.steps))
 
-    def policy(self, state: State) -> Net:
+    def policy(self, state: State) -> Network:
         return state.online.net
 
-    def carry_over(self, earlier: State, fresh: State) -> State:
-        # The learning rate's schedule counts Adam's steps, so both begin again.
-        online = Trained.of(earlier.online.net)
-        return earlier._replace(online=online, planned_steps=fresh.planned_steps)
+    def init_memory(self, task: Task, count: int) -> Any:
+        return first_memory(self, count)
 
     def act(
-        self, policy: Net, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+        self, policy: Network, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, Any, Any]:
         features, memory = policy.trunk(memory, step)
         q = policy.q(features)
         action = epsilon_greedy(q, self.epsilons(step.env_index), key) if explore else q.argmax(-1)
+        # The values are the extras, from which a new unroll gets its priority.
         return action, memory, q
 
     def epsilons(self, env_index: Array) -> Array:
+        """Ape-X's fixed epsilon for each environment: `epsilon ** (1 + 7 * i / (N - 1))`."""
         return self.epsilon ** (1 + 7 * env_index.astype(float) / max(self.num_envs - 1, 1))
 
-    def logits(self, policy: Net, observation: Array) -> Array:
-        return policy.q(policy.trunk.perceive(observation))
-
-    def q_values(self, critic: Net, observation: Array, action: Array) -> Array:
-        return unsquash(self.logits(critic, observation))
-
     def update(self, state: State, batch: Sequences, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        rollout, next_q = batch.rollout, self.values(state.target, batch)[1]
+        rollout = batch.rollout
+        _, next_target_q = unrolled_q(state.target, batch)
         weights = (batch.priority.min() / batch.priority) ** self.weight_exponent
 
-        def loss(net: Net) -> tuple[Array, Metrics]:
-            q, chooser = self.values(net, batch)
-            errors = self.errors(rollout, q, pick(next_q, chooser.argmax(-1)))
+        def q_loss(net: Network) -> tuple[Array, Metrics]:
+            q, next_q = unrolled_q(net, batch)
+            errors = self.td_errors(rollout, q, pick(next_target_q, next_q.argmax(-1)))
             return jnp.mean(weights * 0.5 * (errors**2).sum(0)), {
                 "critic_loss": 0.5 * jnp.mean(errors**2),
-                "q": unsquash(pick(q, rollout.action)).mean(),
+                "q": inverse_rescale(pick(q, rollout.action)).mean(),
                 PRIORITY: self.priority(errors),
             }
 
-        planned = self.updates_per_step * state.planned_steps
-        rate = self.learning_rate * annealed(self.anneal_learning_rate, state.online.steps, planned)
-        online, metrics = state.online.descend(
-            loss, rate, max_norm=self.max_grad_norm, epsilon=self.adam_epsilon
+        planned_updates = self.updates_per_step * state.planned_steps
+        factor = annealing_factor(self.anneal_learning_rate, state.online.steps, planned_updates)
+        optimiser = make_optimiser(
+            self,
+            self.learning_rate * factor,
+            max_norm=self.max_grad_norm,
+            epsilon=self.adam_epsilon,
         )
-        target = copy_if(online.steps % self.target_period == 0, state.target, online.net)
+        online, metrics = state.online.minimise(q_loss, optimiser)
+        target = periodic_update(state.target, online.net, online.steps, self.target_period)
         return state._replace(online=online, target=target), metrics
 
-    def values(self, net: Net, batch: Sequences) -> tuple[Array, Array]:
-        """Q of each trained step, and of what it led to."""
-        features, memories = net.trunk.unroll(burnt_in(net.trunk, batch), batch.rollout.step)
-        return net.q(features), net.q(net.trunk.following(batch.rollout, features, memories))
-
-    def errors(self, rollout: Rollout, q: Array, next_value: Array) -> Float[Array, "time batch"]:
+    def td_errors(self, rollout: Rollout, q: Array, next_q: Array) -> Float[Array, "time batch"]:
+        """`h(sum of n rewards + gamma ** n * h^-1(next_q)) - Q(s, a)`."""
         targets = n_step_targets(
             rollout.reward,
-            unsquash(next_value),
+            inverse_rescale(next_q),
             rollout.terminated,
             rollout.truncated,
             gamma=self.gamma,
             n=self.n_step,
         )
-        return squash(targets) - pick(q, rollout.action)
+        return rescale(targets) - pick(q, rollout.action)
 
     def priority(self, errors: Float[Array, "time batch"]) -> Array:
-        sizes, share = jnp.abs(errors), self.largest_share
-        return (share * sizes.max(0) + (1 - share) * sizes.mean(0)) ** self.priority_exponent
+        """`(eta * max |error| + (1 - eta) * mean |error|) ** alpha`."""
+        sizes, eta = jnp.abs(errors), self.largest_share
+        return (eta * sizes.max(0) + (1 - eta) * sizes.mean(0)) ** self.priority_exponent
 
     def first_priority(self, rollout: Rollout) -> Array:
-        """From acting's values. Where the next one is unknown, a step's own stands in."""
-        best, unknown = rollout.extras.max(-1), rollout.truncated.at[-1].set(True)
-        next_value = jnp.where(unknown, best, jnp.roll(best, -1, 0))
-        return self.priority(self.errors(rollout, rollout.extras, next_value))
+        """A new unroll's priority, from the values that were computed while acting."""
+        best, next_unknown = rollout.extras.max(-1), rollout.truncated.at[-1].set(True)
+        # Where the next value is unknown, the step's own stands in.
+        next_q = jnp.where(next_unknown, best, jnp.roll(best, -1, 0))
+        return self.priority(self.td_errors(rollout, rollout.extras, next_q))
 
+    def carry_over(self, earlier: State, fresh: State) -> State:
+        # The learning rate follows the optimiser's steps, so both begin again.
+        online = TrainState.of(earlier.online.net, make_optimiser(self))
+        return earlier._replace(online=online, planned_steps=fresh.planned_steps)
 
-def burnt_in(trunk: Trunk, batch: Sequences) -> Any:
-    """The memory that enters the first trained step. It has no gradient."""
-    if trunk.core is None or not len(batch.burn_in.first):
-        return batch.memory
-    memories = jax.lax.stop_gradient(trunk).unroll(batch.memory, batch.burn_in)[1]
-    return jax.lax.stop_gradient(jax.tree.map(lambda x: x[-1], memories))
+    def logits(self, policy: Network, observation: Array) -> Array:
+        return policy.q(policy.trunk.encode(observation))
+
+    def q_values(self, critic: Network, observation: Array, action: Array) -> Array:
+        return inverse_rescale(self.logits(critic, observation))

@@ -3,9 +3,8 @@
 The data-efficient settings are those of van Hasselt et al. (2019, arXiv:1906.05243).
 """
 
-import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -13,21 +12,39 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
+from jax.lax import stop_gradient
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.algos.value.dqn import DQN, Policy, State
-from fulltilt.core.algorithm import Task
-from fulltilt.core.errors import InputError
-from fulltilt.core.experience import TimeStep, Transitions
-from fulltilt.core.plan import PRIORITY, Metrics, Plan
-from fulltilt.core.settings import Setting
-from fulltilt.maths.categorical import project
-from fulltilt.maths.distributions import pick
-from fulltilt.maths.losses import critic_metrics, duelling
-from fulltilt.maths.schedules import linear
-from fulltilt.nets.activations import relu
-from fulltilt.nets.encoders.builder import Builder, Torso
-from fulltilt.nets.noisy import Noisy, draw
+from fulltilt.algos.common import settings
+from fulltilt.algos.common.off_policy import Scaled, replay_plan
+from fulltilt.algos.value.q_learning import (
+    QLearningSettings,
+    QPolicy,
+    State,
+    duelling_q,
+    first_state,
+    restart_schedules,
+    scheduled_epsilon,
+    step_online_and_target,
+    td_loss,
+)
+from fulltilt.extend import (
+    PRIORITY,
+    InputError,
+    Metrics,
+    NetworkBuilder,
+    NoisyLayer,
+    Plan,
+    Setting,
+    Task,
+    TimeStep,
+    Transitions,
+    critic_metrics,
+    epsilon_greedy,
+    linear_schedule,
+    pick,
+    relu,
+)
 
 _ATARI = {
     "batch_size": 32,
@@ -39,50 +56,77 @@ _ATARI = {
     "final_epsilon": 0.01,
     "exploration_share": 0.05,
 }
+# A priority counts no loss above this.
 _LARGEST_LOSS = 100
 
 
-class Returns(eqx.Module):
-    """For each action, logits of the atoms of its return or, with no atoms, its value."""
+class RainbowNetwork(eqx.Module):
+    """For each action, the logits of its return's atoms or, with no support, its value."""
 
-    torso: Any
+    torso: Callable[[Array], Array] | None
     # The advantages' layers and, if duelling, the value's.
-    streams: tuple[tuple[Noisy, ...], ...]
+    streams: tuple[tuple[Any, ...], ...]
+    # The lowest atom, the highest, and their number.
     support: tuple[float, float, int] | None = eqx.field(static=True)
 
     def __call__(self, observation: Array, key: PRNGKeyArray | None = None) -> Array:
-        return self.values(self.outputs(observation, key))
+        """Q of every action."""
+        return self.expectation(self.outputs(observation, key))
 
-    def fixed(self, key: PRNGKeyArray) -> "Returns":
-        """The plain network that one draw of the noise makes."""
-        noise = iter(draw(key, 1, sum(self.streams, ())))
-        streams = tuple(tuple(layer.fixed(next(noise)) for layer in s) for s in self.streams)
-        return Returns(self.torso, streams, self.support)
+    def with_noise(self, key: PRNGKeyArray) -> "RainbowNetwork":
+        """The ordinary network that one draw of the noise makes."""
+        noise = iter(NoisyLayer.draw_noise(sum(self.streams, ()), 1, key))
+        streams = tuple(
+            tuple(layer.with_noise(next(noise)) for layer in stream) for stream in self.streams
+        )
+        return RainbowNetwork(self.torso, streams, self.support)
 
     def outputs(
         self, observation: Array, key: PRNGKeyArray | None = None
     ) -> Float[Array, "batch action atom"]:
-        """With a key, each row has noise of its own."""
-        features, ends = self.torso(observation) if self.torso else observation, []
-        noise = iter([] if key is None else draw(key, len(features), sum(self.streams, ())))
+        """With a key, each row has noise of its own. With none, there is no noise."""
+        features = self.torso(observation) if self.torso else observation
+        layers = sum(self.streams, ())
+        noise = iter([] if key is None else NoisyLayer.draw_noise(layers, len(features), key))
+        outputs = []
         for stream in self.streams:
             x = features
             for depth, layer in enumerate(stream):
                 x = layer(relu(x) if depth else x, next(noise, None))
-            ends.append(x.reshape(x.shape[0], -1, self.support[2] if self.support else 1))
-        advantage, *value = ends
-        return duelling(value[0], advantage) if value else advantage
+            outputs.append(x.reshape(x.shape[0], -1, self.support[2] if self.support else 1))
+        advantage, *value = outputs
+        return duelling_q(value[0], advantage) if value else advantage
 
-    def values(self, outputs: Float[Array, "*batch atom"]) -> Float[Array, "*batch"]:
+    def expectation(self, outputs: Float[Array, "*batch atom"]) -> Float[Array, "*batch"]:
         if self.support is None:
             return outputs.sum(-1)
         atoms = jnp.broadcast_to(jnp.linspace(*self.support), outputs.shape)
         return jnp.sum(jax.nn.softmax(outputs) * atoms, axis=-1)
 
 
+def categorical_projection(
+    probabilities: Float[Array, "batch atom"],
+    reward: Float[Array, " batch"],
+    discount: Float[Array, " batch"],
+    low: float,
+    high: float,
+) -> Float[Array, "batch atom"]:
+    """The distribution of `reward + discount * Z` on Z's own atoms (Bellemare et al., 2017)."""
+    atoms = probabilities.shape[1]
+    shifted = reward[:, None] + discount[:, None] * jnp.linspace(low, high, atoms)[None]
+    position = jnp.clip((shifted - low) / (high - low) * (atoms - 1), 0, atoms - 1)
+    # Unlike rounding up and down, this keeps the mass of a value that falls on an atom.
+    nearness = jnp.maximum(0, 1 - jnp.abs(position[:, :, None] - jnp.arange(atoms)[None, None]))
+    return jnp.sum(probabilities[:, :, None] * nearness, axis=1)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Rainbow(DQN):
-    """DQN with six improvements, each of which can be turned off: for discrete actions."""
+class Rainbow(QLearningSettings):
+    """DQN with six improvements, each of which can be turned off: for discrete actions.
+
+    Example:
+        >>> run = ft.train(ft.Rainbow.preset("data-efficient"), "ALE/Pong-v5", steps=100_000)
+    """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "canonical": _ATARI
@@ -106,81 +150,113 @@ class Rainbow(DQN):
         },
     }
 
-    torso: Annotated[Torso, Setting("The convolutions for images.")] = "canonical"
-    noisy: Annotated[bool, Setting("Explore by noise on the weights, not by epsilon.")] = True
-    noise: Annotated[float, Setting("Its first size, over the root of a layer's inputs.")] = 0.5
-    distributional: Annotated[bool, Setting("Learn each return's distribution.")] = True
-    atoms: Annotated[int, Setting("Values that a distribution can take.", 2, 1001)] = 51
+    torso: settings.CNN = "canonical"
+    noisy: Annotated[bool, Setting("Explore with noisy layers, not with epsilon.")] = True
+    noise: Annotated[
+        float, Setting("Initial scale of the noisy layers (sigma_0).", aliases=("noisy_sigma0",))
+    ] = 0.5
+    distributional: Annotated[bool, Setting("Learn each return's distribution (C51).")] = True
+    atoms: Annotated[int, Setting("Atoms of that distribution.", 2, 1001)] = 51
     value_range: Annotated[
-        tuple[float, ...], Setting("The lowest and the highest of them.", low=-math.inf)
+        tuple[float, ...], Setting("The lowest and the highest atom (V_min, V_max).", low=-math.inf)
     ] = (-100.0, 100.0)
     prioritised: Annotated[bool, Setting("Replay steps with a large loss more often.")] = True
-    priority_exponent: Annotated[float, Setting("Priority is the loss to this power.", high=2)] = (
-        0.5
-    )
+    priority_exponent: Annotated[
+        float, Setting("A priority is the loss to this power (alpha).", high=2)
+    ] = 0.5
     weight_exponent: Annotated[
-        float, Setting("Share of that bias undone at first. It rises to 1 by the end.", high=1)
+        float,
+        Setting(
+            "Initial exponent (beta) of the importance weights. It rises to 1 by the end.",
+            high=1,
+            aliases=("importance_sampling_exponent",),
+        ),
     ] = 0.4
 
     def plan(self) -> Plan:
         if len(self.value_range) != 2 or self.value_range[0] >= self.value_range[1]:
             raise InputError(f"value_range is {self.value_range}. Give a low and then a high.")
-        plan = super().plan()
-        stage = dataclasses.replace(plan.stages[0], prioritised=self.prioritised)  # type: ignore[type-var]
-        return dataclasses.replace(plan, stages=(stage,))
+        return replay_plan(self, self.update, prioritised=self.prioritised)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        build = Builder(task, self.hidden, self.history, self.encoder, self.torso)
-        (torso, size), atoms = build.features(key), self.atoms if self.distributional else 1
+        networks = NetworkBuilder(task, self.hidden, self.history, self.encoder, self.torso)
+        encoder, size = networks.features(key)
+        atoms = self.atoms if self.distributional else 1
+        sigma = self.noise if self.noisy else 0.0
 
-        def stream(number: int, outputs: int) -> tuple[Noisy, ...]:
+        def stream(number: int, outputs: int) -> tuple[NoisyLayer, ...]:
             widths = (size, *self.hidden, outputs * atoms)
             keys = jax.random.split(jax.random.fold_in(key, number), len(widths) - 1)
-            noise = self.noise * self.noisy
-            return tuple(Noisy.of(k, widths[i], widths[i + 1], noise) for i, k in enumerate(keys))
+            return tuple(
+                NoisyLayer.of(k, widths[i], widths[i + 1], sigma) for i, k in enumerate(keys)
+            )
 
-        outputs = [task.actions.counts[0]] + [1] * self.duelling
+        advantages = stream(0, task.actions.choices)
+        streams = (advantages, stream(1, 1)) if self.duelling else (advantages,)
         low, high = self.value_range
         support = (low, high, atoms) if self.distributional else None
-        streams = tuple(stream(*pair) for pair in enumerate(outputs))
-        return self.state_of(Returns(torso, streams, support), task)
+        return first_state(self, task, RainbowNetwork(encoder, streams, support))
 
-    def choose(self, net: Policy, step: TimeStep, key: PRNGKeyArray, explore: bool) -> Array:
+    def policy(self, state: State) -> Scaled[QPolicy]:
+        return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)
+
+    def act(
+        self, policy: Scaled[QPolicy], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, Any, Any]:
         if explore and self.noisy:
-            return jnp.argmax(net.q(step.observation, key), axis=-1)
-        return super().choose(net, step, key, explore)
+            return jnp.argmax(policy(step.observation, key), axis=-1), memory, ()
+        q = policy(step.observation)
+        if not explore:
+            return jnp.argmax(q, axis=-1), memory, ()
+        epsilon = scheduled_epsilon(self, policy.net, step.elapsed)
+        return epsilon_greedy(q, epsilon, key), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
         online_key, target_key = jax.random.split(key)
-        following = state.target.fixed(target_key).outputs(batch.next_observation)
-        next_q, weights = state.target.values(following), self.weights(state, batch)
+        next_outputs = state.target.with_noise(target_key).outputs(batch.next_observation)
+        next_q = state.target.expectation(next_outputs)
+        weights = self.importance_weights(state, batch)
 
-        def loss(net: Returns) -> tuple[Array, Metrics]:
-            net = net.fixed(online_key)
-            chooser = jax.lax.stop_gradient(net)(batch.next_observation) if self.double else next_q
-            best = jnp.argmax(chooser, axis=-1)
+        def q_loss(net: RainbowNetwork) -> tuple[Array, Metrics]:
+            net = net.with_noise(online_key)
+            # Double Q-learning on the n-step return that the batch holds.
+            choosing_q = stop_gradient(net)(batch.next_observation) if self.double else next_q
+            best = jnp.argmax(choosing_q, axis=-1)
             target = batch.reward + batch.discount * pick(next_q, best)
-            taken = _of_action(net.outputs(batch.observation), batch.action)
-            q = net.values(taken)
-            losses, surprise = self.errors(q, target), jnp.abs(q - target)
+            outputs = _of_action(net.outputs(batch.observation), batch.action)
+            q = net.expectation(outputs)
             if net.support:
-                chances = jax.nn.softmax(_of_action(following, best))
-                wanted = project(chances, batch.reward, batch.discount, *net.support[:2])
-                losses = surprise = optax.softmax_cross_entropy(taken, wanted)
-            return jnp.mean(weights * losses), {
-                **critic_metrics(losses.mean(), q[None], target),
-                PRIORITY: jnp.clip(surprise, 0, _LARGEST_LOSS) ** self.priority_exponent,
-            }
+                # The cross-entropy to the target's distribution is the loss and the priority.
+                probabilities = jax.nn.softmax(_of_action(next_outputs, best))
+                projected = categorical_projection(
+                    probabilities, batch.reward, batch.discount, *net.support[:2]
+                )
+                losses = errors = optax.softmax_cross_entropy(outputs, projected)
+            else:
+                losses, errors = td_loss(q, target, self.huber_threshold), jnp.abs(q - target)
+            priority = jnp.clip(errors, 0, _LARGEST_LOSS) ** self.priority_exponent
+            metrics = critic_metrics(losses.mean(), q[None], target)
+            return jnp.mean(weights * losses), metrics | {PRIORITY: priority}
 
-        return self.descend(state, loss)
+        return step_online_and_target(self, state, q_loss)
 
-    def weights(self, state: State, batch: Transitions) -> Array:
-        """Importance weights, over the largest in the batch."""
+    def importance_weights(self, state: State, batch: Transitions) -> Array:
+        """`(1 / P(i)) ** beta`, divided by the largest in the batch (Schaul et al., 2016)."""
         if batch.priority is None:
             return jnp.ones_like(batch.reward)
-        planned = self.updates_per_step * (state.planned_steps - self.learning_starts)
-        exponent = linear(self.weight_exponent, 1.0, state.online.steps + 1, planned)
-        return (batch.priority.min() / batch.priority) ** exponent
+        planned_updates = self.updates_per_step * (state.planned_steps - self.learning_starts)
+        beta = linear_schedule(self.weight_exponent, 1.0, state.online.steps + 1, planned_updates)
+        return (batch.priority.min() / batch.priority) ** beta
+
+    def carry_over(self, earlier: State, fresh: State) -> State:
+        return restart_schedules(self, earlier, fresh)
+
+    def logits(self, policy: Scaled[QPolicy], observation: Array) -> Array:
+        return policy(observation)
+
+    def q_values(self, critic: Scaled[QPolicy], observation: Array, action: Array) -> Array:
+        return critic(observation) / critic.scaler.reward_scale
 
 
 def _of_action(outputs: Float[Array, "batch action atom"], action: Array) -> Array:

@@ -19,7 +19,7 @@ constexpr void (*kKernels[])(const Call&) = {
     [](const Call& call) { Noisy(call).forward(); },
     [](const Call& call) { Noisy(call).backward(); },
     adam,
-    track,
+    polyak,
     interleave,
 };
 

@@ -1,9 +1,9 @@
-"""What comes before a network's dense layers: nothing, convolutions, or the user's own encoder."""
+"""Building an algorithm's networks, each behind the encoder that its observations need."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -11,36 +11,33 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.algorithm import Task
-from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
+from fulltilt.nets.encoders.channels import channels_last
 from fulltilt.nets.encoders.convolution import Convolutions
-from fulltilt.nets.encoders.planes import channels_last
+from fulltilt.nets.encoders.custom import CustomEncoder, Encoder
 from fulltilt.nets.encoders.resnet import ResNet
 from fulltilt.nets.mlp import MLP
 
-Torso = Literal["canonical", "data-efficient", "resnet"]
+CNN = Literal["canonical", "data-efficient", "resnet"]
+# From a batch of flat observations to a batch of features.
+EncoderModule = Callable[[Array], Array]
 
-# From the shape of one input and a key, to a module that maps such an input to features.
-Encoder = Callable[[tuple[int, ...], PRNGKeyArray], Any]
 
-
-class Pictures(eqx.Module):
-    """Convolves each image of an observation, and passes its other parts on."""
+class ImageEncoder(eqx.Module):
+    """Convolves each image of an observation, and passes its other arrays on."""
 
     encoders: tuple[Convolutions | ResNet | None, ...]
     spec: ObservationSpec = eqx.field(static=True)
 
-    def __init__(
-        self, spec: ObservationSpec, history: int, torso: Torso, key: PRNGKeyArray
-    ) -> None:
+    def __init__(self, spec: ObservationSpec, history: int, cnn: CNN, key: PRNGKeyArray) -> None:
         def encoder(part: Part, key: PRNGKeyArray) -> Convolutions | ResNet | None:
             if not part.is_image:
                 return None
             frames = jax.ShapeDtypeStruct((1, history, *part.shape), jnp.float32)
             _, height, width, channels = jax.eval_shape(channels_last, frames).shape
-            if torso == "resnet":
+            if cnn == "resnet":
                 return ResNet(channels, key)
-            return Convolutions(height, width, channels, torso, key)
+            return Convolutions(height, width, channels, cnn, key)
 
         self.encoders = tuple(map(encoder, spec.parts, jax.random.split(key, len(spec.parts))))
         self.spec = spec
@@ -59,71 +56,49 @@ class Pictures(eqx.Module):
 
 
 @dataclass(frozen=True)
-class _Skeleton:
-    """All of a module but its arrays. Two calls of one encoder give the same skeleton, even if
-    each makes functions of its own, which would not compare equal."""
+class NetworkBuilder:
+    """Makes networks for a task's flat observations. Each gets an encoder of its own.
 
-    encoder: Encoder
-    shape: tuple[int, ...]
-    rest: Any = field(compare=False)
-    structure: Any = field(compare=False)
+    That is the user's if there is one, a CNN if there are images, and otherwise none.
 
+    Args:
+        task: The task that `init` is given.
+        hidden: Widths of the dense layers after the encoder.
+        history: The number of stacked observations, as in the plan.
+        encoder: The algorithm's `encoder` setting.
+        cnn: Which convolutional network images go through.
 
-class Own(eqx.Module):
-    """The user's module, which is written for one example."""
-
-    weights: list[Array]
-    skeleton: _Skeleton = eqx.field(static=True)
-
-    def __init__(self, encoder: Encoder, shape: tuple[int, ...], key: PRNGKeyArray) -> None:
-        arrays, rest = eqx.partition(encoder(shape, key), eqx.is_array)
-        self.weights, structure = jax.tree.flatten(arrays)
-        if not all(map(eqx.is_inexact_array, self.weights)):
-            raise InputError(
-                "The encoder holds an array of integers, and every array in it is trained. Make "
-                "that one inside __call__."
-            )
-        self.skeleton = _Skeleton(encoder, shape, rest, structure)
-
-    def __call__(self, x: Float[Array, "batch feature"]) -> Array:
-        skeleton = self.skeleton
-        module = eqx.combine(jax.tree.unflatten(skeleton.structure, self.weights), skeleton.rest)
-        # Equinox's own layers rely on promotion of rank.
-        with jax.numpy_rank_promotion("allow"):
-            features = jax.vmap(module)(x.reshape(x.shape[0], *skeleton.shape))
-        return features.reshape(x.shape[0], -1)
-
-
-@dataclass(frozen=True)
-class Builder:
-    """Makes the networks of one algorithm. Each gets a torso of its own."""
+    Example:
+        >>> q = NetworkBuilder(task, (64, 64), encoder=self.encoder).mlp(task.actions.choices, key)
+    """
 
     task: Task
     hidden: tuple[int, ...]
     history: int = 1
     encoder: Encoder | None = None
-    torso: Torso = "canonical"
+    cnn: CNN = "canonical"
 
     def mlp(
         self, outputs: int, key: PRNGKeyArray, *, extra: int = 0, layer_norm: bool = False
     ) -> MLP:
-        """`extra` inputs, such as an action, join the features after the torso."""
-        torso, size = self.features(key)
-        return MLP(size + extra, self.hidden, outputs, key=key, layer_norm=layer_norm, torso=torso)
+        """An encoder and dense layers. `extra` inputs, such as an action, join between them."""
+        encoder, size = self.features(key)
+        return MLP(
+            size + extra, self.hidden, outputs, key=key, layer_norm=layer_norm, torso=encoder
+        )
 
-    def features(self, key: PRNGKeyArray) -> tuple[Any, int]:
-        """The torso, if there is one, and the number of features that the dense layers get."""
-        torso, size = self._torso(jax.random.fold_in(key, 2**31)), self.history
-        size *= self.task.observations.size
-        if torso is not None:
-            size = jax.eval_shape(type(torso).__call__, torso, jnp.zeros((1, size))).shape[-1]
-        return torso, size
+    def features(self, key: PRNGKeyArray) -> tuple[EncoderModule | None, int]:
+        """The encoder alone, if there is one, and the number of features that it gives."""
+        spec, key = self.task.observations, jax.random.fold_in(key, 2**31)
+        size = self.history * spec.size
+        if self.encoder is not None:
+            encoder: EncoderModule = CustomEncoder(self.encoder, spec, key, self.history)
+        elif spec.has_image:
+            encoder = ImageEncoder(spec, self.history, self.cnn, key)
+        else:
+            return None, size
+        features = jax.eval_shape(lambda module: module(jnp.zeros((1, size))), encoder)
+        return encoder, features.shape[-1]
 
-    def _torso(self, key: PRNGKeyArray) -> Any:
-        spec = self.task.observations
-        if self.encoder is None:
-            return Pictures(spec, self.history, self.torso, key) if spec.has_image else None
-        part = spec.parts[0]
-        whole = len(spec.parts) == 1 and part.kind != "discrete" and part.shape
-        steps = (self.history,) * (self.history > 1)
-        return Own(self.encoder, (*steps, *(part.shape if whole else (spec.size,))), key)
+
+Builder, Own, Pictures = NetworkBuilder, CustomEncoder, ImageEncoder

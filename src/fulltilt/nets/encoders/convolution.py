@@ -12,36 +12,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.nets import chain, products
+from fulltilt.nets import fused, matmul
 from fulltilt.nets.activations import relu
-from fulltilt.nets.chain import Link
 from fulltilt.nets.encoders.patches import crop, patches
-from fulltilt.nets.mlp import Layer, dense
+from fulltilt.nets.fused import LayerSpec
+from fulltilt.nets.mlp import Layer
 
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
     "canonical": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
     "data-efficient": ((32, 5, 5), (64, 5, 5)),
 }
-_FEWEST_REDUCED_CHANNELS = 32
+_FEWEST_BFLOAT16_CHANNELS = 32
 _MOST_AT_ONCE, _PIECE = 128, 4
 _SMALL_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
 
 
 def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> Layer:
     """Weights are (out, in), so that their gradients transpose the narrow side."""
-    layer = dense(key, kernel**2 * inputs, outputs)
+    layer = Layer.of(key, kernel**2 * inputs, outputs)
     return Layer(layer.weight.T, layer.bias)
 
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
-    if chain.is_native([layer]):
-        link = Link("none", True, images.shape[1], images.shape[2], kernel, stride)
-        sums = chain.run(images.reshape(len(images), -1), [layer], [link])
-        return sums.reshape(len(images), *link.result, -1)
+    if fused.is_native([layer]):
+        spec = LayerSpec("none", True, images.shape[1], images.shape[2], kernel, stride)
+        sums = fused.run(images.reshape(len(images), -1), [layer], [spec])
+        return sums.reshape(len(images), *spec.output_size, -1)
     # With lines as short as a first layer's, XLA rounds patches far slower than it multiplies them.
-    if products.reduced() and images.shape[-1] >= _FEWEST_REDUCED_CHANNELS:
-        sums = _by_patches(layer.weight, images, kernel, stride, products.slim_product)
+    if matmul.uses_bfloat16() and images.shape[-1] >= _FEWEST_BFLOAT16_CHANNELS:
+        sums = _by_patches(layer.weight, images, kernel, stride, matmul.slim_matmul)
     else:
         sums = (_by_patches if kernel == stride else _whole)(layer.weight, images, kernel, stride)
     return sums + layer.bias[None, None, None]
@@ -52,7 +52,7 @@ def _by_patches(
     images: Array,
     kernel: int,
     stride: int,
-    multiply: Callable = products.head_product,
+    multiply: Callable = matmul.head_matmul,
 ) -> Array:
     x = patches(images, kernel, stride)
     return multiply(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], len(weight))
@@ -95,9 +95,9 @@ class Convolutions(eqx.Module):
     steps: tuple[tuple[int, int], ...] = eqx.field(static=True)
 
     def __init__(
-        self, height: int, width: int, channels: int, torso: str, key: PRNGKeyArray
+        self, height: int, width: int, channels: int, variant: str, key: PRNGKeyArray
     ) -> None:
-        plan = _LAYERS[torso] if min(height, width) >= _SMALLEST_FOR_FULL else _SMALL_LAYERS
+        plan = _LAYERS[variant] if min(height, width) >= _SMALLEST_FOR_FULL else _SMALL_LAYERS
         inputs = [channels, *(outputs for outputs, _, _ in plan)]
         self.layers = tuple(
             kernel_layer(jax.random.fold_in(key, i), kernel, inputs[i], outputs)
@@ -106,13 +106,13 @@ class Convolutions(eqx.Module):
         self.steps = tuple((kernel, stride) for _, kernel, stride in plan)
 
     def __call__(self, x: Float[Array, "batch height width channel"]) -> Float[Array, "batch out"]:
-        if not chain.is_native(self.layers):
+        if not fused.is_native(self.layers):
             return in_pieces(self._features, x)
-        links, (height, width) = [], x.shape[1:3]
+        specs, (height, width) = [], x.shape[1:3]
         for kernel, stride in self.steps:
-            links.append(Link("relu", True, height, width, kernel, stride))
-            height, width = links[-1].result
-        return chain.run(x.reshape(len(x), -1), self.layers, links)
+            specs.append(LayerSpec("relu", True, height, width, kernel, stride))
+            height, width = specs[-1].output_size
+        return fused.run(x.reshape(len(x), -1), self.layers, specs)
 
     def _features(self, x: Array) -> Array:
         x = crop(x, 0, 0, *map(self._reach, x.shape[1:3]))

@@ -1,0 +1,37 @@
+"""SAC's learned temperature, which CQL and Cal-QL also use (Haarnoja et al., 2018)."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from fulltilt.algos.common.critics import ActorCriticSettings
+from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.extend import Setting, TrainState
+
+InitialTemperature = Annotated[
+    float, Setting("The entropy's weight (alpha) at the start. It is then learned.", low=1e-12)
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxEntropySettings(ActorCriticSettings):
+    initial_temperature: InitialTemperature = 1.0
+    target_entropy: Annotated[
+        float,
+        Setting("Entropy that the temperature aims for, for each action dimension.", low=-1000),
+    ] = -1.0
+
+
+def first_log_temperature(algo: MaxEntropySettings) -> TrainState[Array]:
+    return TrainState.of(jnp.log(jnp.float32(algo.initial_temperature)), make_optimiser(algo))
+
+
+def tune_temperature(
+    algo: MaxEntropySettings, log_temperature: TrainState[Array], entropy: Array, action_size: int
+) -> TrainState[Array]:
+    """One step on `log(alpha) * (entropy - target)`: alpha falls while entropy is too high."""
+    excess = entropy - algo.target_entropy * action_size
+    optimiser = make_optimiser(algo, algo.learning_rate)
+    return log_temperature.minimise(lambda log_alpha: (log_alpha * excess, None), optimiser)[0]

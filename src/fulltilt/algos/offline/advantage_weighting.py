@@ -1,0 +1,29 @@
+"""Advantage-weighted regression, by which AWAC and IQL fit their actors (Peng et al., 2019)."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from fulltilt.algos.common.critics import ActorCriticSettings
+from fulltilt.extend import Metrics, Setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvantageWeightingSettings(ActorCriticSettings):
+    beta: Annotated[
+        float, Setting("An action's weight is exp(beta x advantage); 0 gives plain cloning.")
+    ] = 3.0
+    max_weight: Annotated[float, Setting("That weight is clipped to this.", low=1)] = 100.0
+
+
+def advantage_weighted_loss(
+    log_prob: Array, advantage: Array, beta: float, max_weight: float
+) -> tuple[Array, Metrics]:
+    """`-mean(min(exp(beta * advantage), max_weight) * log_prob)`, with constant weights."""
+    # Clipping comes before the exponential, which so cannot overflow.
+    weight = jax.lax.stop_gradient(jnp.exp(jnp.minimum(beta * advantage, jnp.log(max_weight))))
+    loss = -(weight * log_prob).mean()
+    return loss, {"actor_loss": loss, "weight": weight.mean()}

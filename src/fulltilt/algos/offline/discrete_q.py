@@ -1,0 +1,71 @@
+"""Double Q-learning over every combination of discrete values, as CQL and BCQ use it."""
+
+from typing import Annotated
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fulltilt.algos.common.critics import Reduction, reduce_critics
+from fulltilt.algos.common.off_policy import Scaled
+from fulltilt.extend import (
+    MLP,
+    ActionSpec,
+    Critics,
+    Metrics,
+    Setting,
+    Transitions,
+    critic_metrics,
+    epsilon_greedy,
+    pick,
+)
+
+Epsilon = Annotated[
+    float, Setting("Probability of a random discrete action while exploring.", high=1)
+]
+
+
+class GreedyPolicy(eqx.Module):
+    """Scores each choice by the critics' mean. BCQ's model of the behaviour rules some out."""
+
+    critics: Critics
+    actions: ActionSpec = eqx.field(static=True)
+    behaviour: MLP | None = None
+    threshold: float = eqx.field(static=True, default=0.0)
+
+    def __call__(self, observation: Array) -> Float[Array, "batch choice"]:
+        q = self.critics.table(observation).mean(0)
+        if self.behaviour is None:
+            return q
+        # An action is allowed if G(a | s) / max G(. | s) reaches the threshold.
+        logits = self.behaviour(observation)
+        allowed = logits - logits.max(-1, keepdims=True) >= jnp.log(self.threshold)
+        return jnp.where(allowed, q, -jnp.inf)
+
+
+def discrete_action(
+    policy: Scaled[GreedyPolicy], observation: Array, epsilon: float, key: PRNGKeyArray
+) -> Array:
+    """The epsilon-greedy action."""
+    q = policy(observation)
+    choice = epsilon_greedy(q, epsilon, key) if epsilon else jnp.argmax(q, axis=-1)
+    return policy.net.actions.from_choice(choice)
+
+
+def double_q_target(
+    policy: GreedyPolicy, target_critics: Critics, batch: Transitions, reduction: Reduction
+) -> Float[Array, " batch"]:
+    """`r + gamma * Q'(s', a')`, where the online policy chooses a'."""
+    best = jnp.argmax(policy(batch.next_observation), axis=-1)
+    next_q = pick(target_critics.table(batch.next_observation), best[None])
+    return batch.reward + batch.discount * reduce_critics(next_q, reduction)
+
+
+def huber_bellman_loss(
+    table: Float[Array, "member batch choice"], choice: Array, target: Array
+) -> tuple[Array, Metrics]:
+    """The Huber loss of the choices that were taken, summed over the critics."""
+    q = pick(table, choice[None])
+    loss = optax.huber_loss(q - target[None]).mean(1).sum()
+    return loss, critic_metrics(loss, q, target)

@@ -1,0 +1,122 @@
+"""The user's own encoder, which is written for one example, as a module over a batch."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTreeDef
+
+from fulltilt.core.errors import InputError
+from fulltilt.core.spaces import ObservationSpec, Part
+from fulltilt.optim.frozen import is_frozen
+
+# From the shape of one input and a key, to an Equinox module that maps such an input to features.
+# One whose `observation_format` attribute is "tree" gets shapes and inputs that are nested as the
+# environment nests its observations.
+Encoder = Callable[[Any, PRNGKeyArray], Any]
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """All of a module but its arrays.
+
+    Two calls of one encoder give equal structures, even if each makes functions of its own.
+    """
+
+    encoder: Encoder
+    # The leading axes of one input, and the shape of each of its arrays after those.
+    stack: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    # What nests those arrays, if the input is a tree.
+    tree: ObservationSpec | None
+    static: Any = field(compare=False)
+    treedef: PyTreeDef = field(compare=False)
+
+
+class CustomEncoder(eqx.Module):
+    """Applies an `encoder=` to a batch of flat features, and gives flat features.
+
+    Args:
+        encoder: A function of (shape, key) that returns an Equinox module.
+        inputs: The shape in which the module sees one row, or the observations that a row encodes.
+        key: For the module's first weights.
+        history: The number of inputs in a row. More than 1 gives each array a leading axis.
+
+    Example:
+        >>> features = CustomEncoder(self.encoder, task.observations, key)(step.observation)
+    """
+
+    weights: list[Any]
+    structure: _Structure = eqx.field(static=True)
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        inputs: tuple[int, ...] | ObservationSpec,
+        key: PRNGKeyArray,
+        history: int = 1,
+    ) -> None:
+        stack = (history,) if history > 1 else ()
+        shapes, tree = _input_shapes(encoder, inputs)
+        stacked = tuple((*stack, *shape) for shape in shapes)
+        module = encoder(tree.join(stacked) if tree else stacked[0], key)
+        if any(map(_is_stateful, jax.tree.leaves(module, is_leaf=_is_stateful))):
+            raise InputError(
+                "The encoder has a layer with running statistics, such as BatchNorm, and an "
+                "encoder is given no state. Use LayerNorm or GroupNorm, or write an algorithm that "
+                "keeps the statistics in its TrainState."
+            )
+        arrays, static = eqx.partition(module, eqx.is_array)
+        # Only a frozen part's arrays are kept, since its own structure may hold fresh functions.
+        self.weights = [_as_arrays(weight) for weight in jax.tree.leaves(arrays, is_leaf=is_frozen)]
+        self.structure = _Structure(
+            encoder, stack, shapes, tree, static, jax.tree.structure(arrays)
+        )
+
+    def __call__(self, x: Float[Array, "*batch feature"]) -> Float[Array, "*batch output"]:
+        structure = self.structure
+        arrays = jax.tree.unflatten(structure.treedef, jax.tree.leaves(self.weights))
+        # Equinox's own layers rely on promotion of rank.
+        with jax.numpy_rank_promotion("allow"):
+            features = jax.vmap(eqx.combine(arrays, structure.static))(self._inputs(x))
+        return features.reshape(*x.shape[:-1], -1)
+
+    def _inputs(self, x: Array) -> Any:
+        stack, shapes, tree = self.structure.stack, self.structure.shapes, self.structure.tree
+        if tree is None:
+            return x.reshape(-1, *stack, *shapes[0])
+        edges = list(itertools.accumulate(part.size for part in tree.parts))[:-1]
+        pieces = jnp.split(x.reshape(-1, *stack, tree.size), edges, axis=-1)
+        pairs = zip(pieces, shapes, strict=True)
+        return tree.join(tuple(piece.reshape(*piece.shape[:-1], *shape) for piece, shape in pairs))
+
+
+def _input_shapes(
+    encoder: Encoder, inputs: tuple[int, ...] | ObservationSpec
+) -> tuple[tuple[tuple[int, ...], ...], ObservationSpec | None]:
+    """The shape of each array of one input, and what nests them if the encoder wants a tree."""
+    wanted = getattr(encoder, "observation_format", "flat")
+    if wanted not in ("flat", "tree"):
+        raise InputError(f"The encoder's observation_format is {wanted!r}. Use 'flat' or 'tree'.")
+    if not isinstance(inputs, ObservationSpec):
+        return (inputs,), None
+    if wanted == "tree":
+        return tuple(map(_encoded_shape, inputs.parts)), inputs
+    return (_encoded_shape(inputs.parts[0]) if len(inputs.parts) == 1 else (inputs.size,),), None
+
+
+def _encoded_shape(part: Part) -> tuple[int, ...]:
+    """Discrete values are one-hot, and a scalar is a vector of one."""
+    return part.shape if part.shape and part.kind != "discrete" else (part.size,)
+
+
+def _is_stateful(node: Any) -> bool:
+    return isinstance(node, eqx.nn.StateIndex)
+
+
+def _as_arrays(weight: Any) -> Any:
+    return type(weight)(jax.tree.leaves(weight)) if is_frozen(weight) else weight

@@ -1,0 +1,49 @@
+"""Parts of a network that are never trained."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+
+Net = TypeVar("Net")
+
+
+class Frozen(eqx.Module):
+    """A module whose weights no optimiser, weight decay or target update changes.
+
+    Put it anywhere in a network or an encoder. It is saved with the rest, and is called as the
+    module is. Arrays of integers or booleans need no wrapper: they are never trained.
+
+    Args:
+        module: Any Equinox module or pytree of arrays, such as a pretrained encoder.
+
+    Example:
+        >>> ft.PPO(encoder=lambda shape, key: Frozen(pretrained))
+    """
+
+    module: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arrays, rest = eqx.partition(self.module, eqx.is_array)
+        return eqx.combine(jax.lax.stop_gradient(arrays), rest)(*args, **kwargs)
+
+
+def is_frozen(node: Any) -> bool:
+    return isinstance(node, Frozen)
+
+
+def trainable_part(net: Net) -> tuple[Net, Callable[[Net], Net]]:
+    """`net` with None for all that is not trained, and a function that puts that back."""
+    leaves, structure = jax.tree.flatten(net, is_leaf=is_frozen)
+    trained = [eqx.is_inexact_array(leaf) or isinstance(leaf, float) for leaf in leaves]
+    if all(trained):
+        return net, lambda weights: weights
+
+    def whole(weights: Net) -> Net:
+        new = iter(jax.tree.leaves(weights))
+        merged = [next(new) if flag else old for old, flag in zip(leaves, trained, strict=True)]
+        return jax.tree.unflatten(structure, merged)
+
+    kept = [leaf if flag else None for leaf, flag in zip(leaves, trained, strict=True)]
+    return jax.tree.unflatten(structure, kept), whole

@@ -1,0 +1,81 @@
+"""Updates of target networks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from fulltilt.kernels import library
+from fulltilt.kernels.library import Kernel, Native
+from fulltilt.kernels.operation import Operation, Shape
+from fulltilt.optim.frozen import trainable_part
+
+Net = TypeVar("Net")
+# The time that one weight's move takes, in operations of a matrix product.
+_WORK_PER_WEIGHT = 16
+
+
+def polyak_update(target: Net, online: Net, tau: ArrayLike) -> Net:
+    """A soft update of a target network: `target + tau * (online - target)`.
+
+    Args:
+        target: The target network.
+        online: The network that it follows.
+        tau: The fraction of the way that it moves.
+
+    Example:
+        >>> target = polyak_update(target, critic.net, 0.005)
+    """
+    weights, whole = trainable_part(target)
+    arrays, structure = jax.tree.flatten(weights)
+    online_arrays = jax.tree.leaves(trainable_part(online)[0])
+    native = library.for_arrays(arrays)
+    move = _NativePolyak(native) if native else _polyak_in_xla
+    moved = move(*arrays, *online_arrays, jnp.asarray(tau, jnp.float32))
+    return whole(jax.tree.unflatten(structure, moved))
+
+
+def track(target: Net, online: Net, share: ArrayLike) -> Net:
+    """Another name for `polyak_update`, with `share` for its `tau`."""
+    return polyak_update(target, online, share)
+
+
+def periodic_update(target: Net, online: Net, steps: Array, period: int) -> Net:
+    """A hard update of a target network: `online` at every `period` steps, and else `target`.
+
+    Args:
+        target: The target network.
+        online: The network that it follows.
+        steps: The gradient steps that `online` has taken.
+        period: The steps between two copies.
+
+    Example:
+        >>> target = periodic_update(target, q.net, q.steps, 1000)
+    """
+    return jax.lax.cond(steps % period == 0, lambda: online, lambda: target)
+
+
+def _polyak_in_xla(*arrays: Array) -> list[Array]:
+    """The arrays are the target's, the online network's, and tau."""
+    count, tau = len(arrays) // 2, arrays[-1]
+    pairs = zip(arrays[:count], arrays[count:-1], strict=True)
+    return [old + tau * (new - old) for old, new in pairs]
+
+
+@dataclass(frozen=True)
+class _NativePolyak(Operation):
+    kernels: Native
+
+    def shapes(self, *inputs: Shape) -> Sequence[Shape]:
+        return inputs[: len(inputs) // 2]
+
+    def plain(self, *arrays: Array) -> list[Array]:
+        return _polyak_in_xla(*arrays)
+
+    def native(self, *arrays: Array) -> list[Array]:
+        shapes = self.shapes(*(x.shape for x in arrays))
+        work = _WORK_PER_WEIGHT * sum(x.size for x in arrays) / 2
+        return self.kernels.call(Kernel.POLYAK, work, [], arrays, shapes, in_place=True)
