@@ -3,13 +3,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import cost_aware_dqn
 import numpy as np
 import onnxruntime
 import optuna
 import pytest
 from gymnasium import spaces
 from munchausen import MunchausenDQN
-from toys import Bandit, train
+from toys import Bandit, assert_same_arrays, checkpoint, train
 
 import fulltilt as ft
 from fulltilt.cli import main
@@ -21,6 +22,30 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def test_a_jax_environment_of_ones_own():
     # Standing still earns about -30, and the straight way about -1.3.
     assert runpy.run_path(f"{EXAMPLES}/own_jax_env.py")["result"].mean > -2.5
+
+
+@pytest.mark.learns
+def test_a_sampler_an_info_key_optax_and_batch_statistics_learn_and_resume_exactly():
+    algo, machine = cost_aware_dqn.CostAwareDQN(), cost_aware_dqn.Machine
+    rows = []
+    whole = train(algo, machine, 2_000, out="whole", log_every=500, callback=rows.append)
+    assert whole.policy([[100], [600], [950]]).tolist() == [1, 1, 0]
+    saved = checkpoint("whole")
+    assert saved["learner.state.q.statistics.mean"] == pytest.approx([520], abs=60)
+    # A costly step is drawn four times as often as another.
+    costly = saved["replay.rows.next_info.cost"].mean()
+    assert rows[-1]["batch_cost"] == pytest.approx(4 * costly / (1 + 3 * costly), rel=0.25)
+
+    stop = {"log_every": 111, "callback": lambda row: row["steps"] >= 777}
+    assert train(algo, machine, 2_000, out="parts", **stop).summary["steps"] == 777
+    ft.resume("parts", source=machine, algo=type(algo), quiet=True)
+    kept = ("learner.state", "replay")
+    assert_same_arrays(
+        *(
+            {k: x for k, x in checkpoint(run).items() if k.startswith(kept)}
+            for run in ("whole", "parts")
+        )
+    )
 
 
 @pytest.mark.every(4)
