@@ -164,3 +164,8 @@ class BatchedReporterAdapter(ft.BatchedEnvAdapter):
         time = clocks[:, 0]
         info = {"turn": time % 2, "pair": clocks * [1, -1], "cost": 10 * time}
         return clocks, action, time == 5, np.zeros(len(time), bool), info
+
+
+def shaped(adapter, simulator, reward, terminated, info):
+    """A `training_signal` that adds the cost, and terminates at the second step too."""
+    return reward + info["cost"], terminated | (info["cost"] == 20)

@@ -105,6 +105,19 @@ def local():
     return {"status": status, "listening": list(listening), "left": [x.cmdline() for x in alive]}
 
 
+def info():
+    """What an auditor of info and of trees counts, with asynchronous workers on Ray."""
+    from info_toys import TreeAuditor
+    from plain_envs import NestedReporter
+
+    import fulltilt as ft
+
+    rows, options = [], {"eval_every": 0, "quiet": True, "cluster": "local", "workers": 1}
+    ft.train(TreeAuditor(unrolls=2), NestedReporter, steps=80, callback=rows.append, **options)
+    counts = ("ended_count", "wrong_count", "wrong_in_replay_count")
+    return {name: sum(row[name] for row in rows) for name in counts}
+
+
 def tokens():
     """What clients meet on a head that was started as the manual says."""
     make_token, start_head, _ = from_the_manual("ray")
@@ -147,4 +160,5 @@ if __name__ == "__main__":
     shell(f"ip link add near type veth peer name far; ip addr add {HEAD}/24 dev near")
     # The link goes when the other host does, and the head must keep its address.
     shell(f"ip link set near up; ip link set lo up; ip addr add {HEAD}/32 dev lo")
-    print(json.dumps({"two-hosts": two_hosts, "local": local, "tokens": tokens}[sys.argv[1]]()))
+    cases = {"two-hosts": two_hosts, "local": local, "info": info, "tokens": tokens}
+    print(json.dumps(cases[sys.argv[1]]()))

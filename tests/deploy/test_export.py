@@ -25,7 +25,7 @@ def exported(run):
 
 
 @pytest.mark.parametrize(
-    ("algo", "seen", "taken"),
+    ("algo", "observation_space", "action_space"),
     [
         (small("td3bc"), FAR, UNEVEN),
         *[(small(name), box(3), THREE) for name in ("ppo", "cql", "dqn")],
@@ -41,27 +41,29 @@ def exported(run):
 )
 @pytest.mark.every(3)
 @pytest.mark.fault("export")
-def test_onnxruntime_gives_the_librarys_actions(algo, seen, taken):
-    source, history = Bandit(taken, lambda *_: 1.0, seen), algo.plan().history
-    if seen in (FAR, NESTED) or algo.needs_dataset:
+def test_onnxruntime_gives_the_librarys_actions(algo, observation_space, action_space):
+    source, history = Bandit(action_space, lambda *_: 1.0, observation_space), algo.plan().history
+    if observation_space in (FAR, NESTED) or algo.needs_dataset:
         source = (
             source if algo.plan().on_policy else ft.collect("random", source, steps=20, out="log")
         )
     run = train(algo, source, 16)
     session = exported(run)
     for size in (1, 7):
-        batches = batch_space(batch_space(seen, history) if history > 1 else seen, size)
+        batches = batch_space(
+            batch_space(observation_space, history) if history > 1 else observation_space, size
+        )
         batches.seed(size)
         batch = batches.sample()
         inputs = {"observation": batch}
-        if seen is NESTED:
+        if observation_space is NESTED:
             inputs = {
                 "observation.image": batch["image"],
                 "observation.rest.0": batch["rest"][0].astype(np.uint8),
                 "observation.rest.1": batch["rest"][1],
             }
         (actions,) = session.run(["action"], inputs)
-        assert all(map(taken.contains, actions))
+        assert all(map(action_space.contains, actions))
         np.testing.assert_allclose(actions, run.policy(batch), atol=1e-3)
 
 

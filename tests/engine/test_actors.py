@@ -51,14 +51,18 @@ class Auditor(Algorithm):
 
     def update(self, state, rollout, key):
         step, ended = rollout.step, rollout.terminated | rollout.truncated
-        env, seen, led_to = step.env_index[0], step.observation, rollout.next_observation
+        env, observation, next_observation = (
+            step.env_index[0],
+            step.observation,
+            rollout.next_observation,
+        )
         checks = [
-            rollout.extras == seen[..., 0],
-            (led_to == seen.at[..., 0].add(1)).all(-1),
+            rollout.extras == observation[..., 0],
+            (next_observation == observation.at[..., 0].add(1)).all(-1),
             rollout.reward == env[None] % 2,
             step.last_reward == jnp.where(step.first, 0, rollout.reward),
             step.first[1:] == ended[:-1],
-            ended[:-1] | (seen[1:] == led_to[:-1]).all(-1),
+            ended[:-1] | (observation[1:] == next_observation[:-1]).all(-1),
         ]
         wrong = sum((~check).sum(0) for check in checks)
 
@@ -103,13 +107,13 @@ def test_workers_stop_while_the_learner_is_paused():
         Timer(1, learning.set_result, [None]).start()
         server.wait(learning)
         # A batch, and at most what all workers finish at once.
-        assert 2 <= len(server._store) <= 6
+        assert 2 <= len(server._unrolls) <= 6
         assert server.totals()[1]["queue_full_share"] > 0
         loop.close()
 
 
 @pytest.mark.every(3)
-def test_workers_in_lockstep_change_no_result_and_resume_exactly():
+def test_synchronous_workers_change_no_result_and_resume_exactly():
     algo = small("ppo", num_envs=3, memory="lstm", memory_size=4, sequence_length=4)
     train(algo, Ticker, 192, out="alone", workers=0)
     train(algo, Ticker, 96, out="shared", workers=2)

@@ -48,6 +48,12 @@ def test_a_local_cluster_listens_on_loopback_alone_and_is_stopped():
     assert found["left"] == []
 
 
+@pytest.mark.every(4)
+def test_info_and_trees_travel_in_rays_messages():
+    found, _ = in_namespace("info")
+    assert found == {"ended_count": 16, "wrong_count": 0, "wrong_in_replay_count": 0}
+
+
 @pytest.mark.every(2)
 def test_a_cluster_started_as_the_manual_says_turns_away_a_client_without_its_token():
     found, said = in_namespace("tokens")

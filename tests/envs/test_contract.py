@@ -131,7 +131,7 @@ def test_every_way_into_an_environment_is_checked():
         lambda: train(Tally(), scaled, 2),
         lambda: ft.evaluate(run, scaled),
         lambda: ft.collect(run, scaled, steps=2, out="log"),
-        lambda: ft.watch(run, scaled, out="film.gif"),
+        lambda: ft.watch(run, scaled, out="video.gif"),
     ):
         with pytest.raises(ft.InputError, match=r"returned 0\.5 in its observation"):
             use()

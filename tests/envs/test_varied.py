@@ -27,12 +27,12 @@ TASKS = {
 
 
 def played(env, seed=0, steps=5):
-    seen, found = env.reset(seed=seed)[0], []
+    observation, found = env.reset(seed=seed)[0], []
     for action in np.random.default_rng(0).uniform(-1, 1, (steps, *env.action_space.shape)):
         after, reward, terminated, _, _ = env.step(action)
         assert not terminated
-        found.append((seen, action, after, reward))
-        seen = after
+        found.append((observation, action, after, reward))
+        observation = after
     return [np.array(column) for column in zip(*found, strict=True)]
 
 

@@ -229,14 +229,16 @@ def test_observations_that_the_policy_would_misread_are_refused():
 @pytest.mark.fault("normaliser")
 def test_a_normaliser_is_saved_frozen_and_returns_stay_raw():
     env = Bandit(
-        box(1, -1, 1), lambda seen, a: -100 * abs(seen[0] - 1000 - a[0]), box(1, 999, 1001)
+        box(1, -1, 1),
+        lambda observation, a: -100 * abs(observation[0] - 1000 - a[0]),
+        box(1, 999, 1001),
     )
     settings = {"rollout_length": 128, "minibatch_size": 32, "learning_rate": 3e-3}
     algo = ft.PPO(hidden=(16,), normalise_observations=True, normalise_rewards=True, **settings)
     trained, loaded = train(algo, env, 5000, out="run"), ft.load("run")
     assert -15 < ft.evaluate(loaded, env, episodes=50).mean < -0.5
-    seen = np.float32([[999.5], [1000.5]])
-    assert (forks.result_of(actions_of, "run", seen) == trained.policy(seen)).all()
+    observation = np.float32([[999.5], [1000.5]])
+    assert (forks.result_of(actions_of, "run", observation) == trained.policy(observation)).all()
     assert_same_arrays(loaded.policy.arrays, trained.policy.arrays)
     assert loaded.policy.arrays["observation_moments.mean"] == pytest.approx([1000], abs=0.1)
     with pytest.raises(ft.InputError, match="no replay"):

@@ -64,7 +64,8 @@ class Actor:
 
     def _rewards(self, given: ArrayLike, count: int) -> np.ndarray:
         try:
-            rewards = np.broadcast_to(np.ravel(np.asarray(given, np.float32)), count)
+            rewards = np.empty(count, np.float32)
+            rewards[:] = np.asarray(given, np.float32).ravel()
         except (TypeError, ValueError) as error:
             raise InputError(f"Give one reward, or one for each of the {count} rows.") from error
         if self._policy.has_memory and not np.isfinite(rewards).all():

@@ -20,12 +20,15 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
     Returns its arrays with leading axes (batch, history), and whether it was a single one.
     """
     steps = (history,) if history > 1 else ()
-    expected = f"The policy takes a {spec}, or a batch of them"
-    if steps:
-        expected = (
+
+    def refusal(problem: str) -> InputError:
+        if not steps:
+            return InputError(f"The policy takes a {spec}, or a batch of them, {problem}")
+        return InputError(
             f"The policy takes its last {history} observations at once (run.actor() keeps them "
-            f"for you), each a {spec}"
+            f"for you), each a {spec}, {problem}"
         )
+
     try:
         if spec.columns:
             given = _by_name(spec.columns, given)
@@ -37,17 +40,17 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
     except InputError:
         raise
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{expected}, and cannot read this one ({error!r}).") from error
+        raise refusal(f"and cannot read this one ({error!r}).") from error
     single = arrays[0].shape == (*steps, *spec.parts[0].shape)
     batch = () if single else arrays[0].shape[:1]
     for part, array in zip(spec.parts, arrays, strict=True):
         if array.shape != (*batch, *steps, *part.shape):
-            raise InputError(f"{expected}, but the {part.name} has shape {array.shape}.")
+            raise refusal(f"but the {part.name} has shape {array.shape}.")
         if not part.valid(array).all():
-            raise InputError(f"{expected}, but the {part.name} is NaN, infinite or out of range.")
+            raise refusal(f"but the {part.name} is NaN, infinite or out of range.")
         if not part.survives_cast(array):
-            raise InputError(
-                f"{expected}, but the {part.name} has values that {part.dtype} cannot hold. Give "
+            raise refusal(
+                f"but the {part.name} has values that {part.dtype} cannot hold. Give "
                 "whole numbers in the space's own units, such as pixels from 0 to 255."
             )
     parts, leading = zip(spec.parts, arrays, strict=True), (*(batch or [1]), history)

@@ -1,5 +1,6 @@
 """Writes the jaxpr of a function of a batch as an ONNX graph, for any size of batch."""
 
+import itertools
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +16,10 @@ from fulltilt.system.jax_internals import Jaxpr, is_variable
 (BATCH,) = jax.export.symbolic_shape("batch")
 _OPSET, _IR_VERSION = 18, 8
 
-_SAME = (
+_SAME_NAME = (
     "add sub mul div neg abs exp log tanh sqrt erf sin cos sign floor ceil max min pow and or not"
 )
-_ELEMENTWISE = {name: name.capitalize() for name in _SAME.split()} | {
+_ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     **{"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal"},
     **{"logistic": "Sigmoid", "stop_gradient": "Identity", "copy": "Identity", "add_any": "Add"},
 }
@@ -29,32 +30,37 @@ Value = Any
 
 
 class Graph:
+    """An ONNX graph that is built node by node. A tensor is known by its name."""
+
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
 
-    def input(self, name: str, seen_as: Any, dtype: Any) -> tuple[str, Any]:
-        self._inputs.append(_declared(name, dtype, seen_as.shape[1:]))
-        return name if dtype == seen_as.dtype else self.cast(name, seen_as.dtype), seen_as
+    def input(self, name: str, traced: Any, dtype: Any) -> tuple[str, Any]:
+        """Declares an input of `dtype`, cast to that of `traced`. `call` takes the result."""
+        self._inputs.append(_declared(name, dtype, traced.shape[1:]))
+        return name if dtype == traced.dtype else self.cast(name, traced.dtype), traced
 
     def output(self, name: str, value: str, dtype: Any, shape: Sequence[int]) -> None:
         self._nodes.append(helper.make_node("Identity", [value], [name]))
         self._outputs.append(_declared(name, dtype, shape))
 
     def call(self, function: Callable, inputs: list[tuple[str, Any]]) -> str:
+        """Adds the nodes of a JAX function with one output, and returns that output."""
         names, shapes = zip(*inputs, strict=True)
         return self._run(jax.make_jaxpr(function)(*shapes), names)[0]
 
-    def model(self, **facts: Any) -> onnx.ModelProto:
+    def model(self, **metadata: Any) -> onnx.ModelProto:
         graph = helper.make_graph(
             self._nodes, "policy", self._inputs, self._outputs, self._constants
         )
         opsets = [helper.make_opsetid("", _OPSET)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **facts)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **metadata)
 
     def node(self, operator: str, *values: Value, label: str = "", **attributes: Any) -> str:
+        """Adds one operator, and returns its output. A list of integers becomes a constant."""
         names, name = [self._name(value) for value in values], f"t{len(self._nodes)}"
         self._nodes.append(helper.make_node(operator, names, [name], label, **attributes))
         return name
@@ -70,6 +76,7 @@ class Graph:
         return self._constants[-1].name
 
     def _run(self, closed: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
+        """Translates the equations that a jaxpr's outputs need."""
         # The body of a checkpoint is an open jaxpr, which has no constants.
         jaxpr: Jaxpr = getattr(closed, "jaxpr", closed)
         constants = getattr(closed, "consts", ())
@@ -91,18 +98,19 @@ class Graph:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _apply(self, equation: Any, operands: list[Value]) -> list[Value]:
+        """Translates one equation, or computes it now if its operands are all constants."""
         primitive, params = equation.primitive, equation.params
         if primitive.name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
             return self._run(params.get("jaxpr") or params["call_jaxpr"], operands)
         if primitive.name in ("checkpoint", "remat2"):
             return self._run(params["jaxpr"], operands)
         sizes = (size for variable in equation.outvars for size in variable.aval.shape)
-        if not any(isinstance(x, str) for x in operands) and not any(map(_varies, sizes)):
+        if not any(isinstance(x, str) for x in operands) and not any(map(_depends_on_batch, sizes)):
             results = primitive.bind(*operands, **params)
             return results if primitive.multiple_results else [results]
         if primitive.name == "split":
             edges = np.cumsum([0, *params["sizes"]]).tolist()
-            pairs = zip(edges, edges[1:], strict=False)  # noqa: RUF007
+            pairs = itertools.pairwise(edges)
             return [self.node("Slice", *operands, [a], [b], [params["axis"]]) for a, b in pairs]
         if primitive.name == "unstack":
             indices = np.arange(len(equation.outvars))
@@ -149,7 +157,7 @@ class Graph:
                 x = node("Unsqueeze", x, added) if added else x
                 same = equation.invars[0].aval.size == after.size
                 return self._name(x) if same else node("Expand", x, self._shape(after.shape))
-            case "iota" if not _varies(count := after.shape[params["dimension"]]):
+            case "iota" if not _depends_on_batch(count := after.shape[params["dimension"]]):
                 places = np.arange(count, dtype=after.dtype)
                 places = places.reshape(-1, *[1] * (after.ndim - params["dimension"] - 1))
                 return node("Expand", places, self._shape(after.shape))
@@ -174,7 +182,7 @@ class Graph:
             case "gather" if not isinstance(operands[1], str) and np.ndim(operands[1]) == 1:
                 return self._fixed_slice(equation, *operands)
             case "dot_general":
-                return self._product(equation, *operands)
+                return self._matmul(equation, *operands)
             case "conv_general_dilated" if set(params["lhs_dilation"]) == {1}:
                 return self._convolution(params, *operands)
         raise InputError(
@@ -183,8 +191,8 @@ class Graph:
         )
 
     def _shape(self, sizes: Sequence[Any]) -> Value:
-        """Each size is a number, or a multiple of the batch's."""
-        multiples = [int(size // BATCH) if _varies(size) else 0 for size in sizes]
+        """A shape as a tensor. Each size is a number, or a multiple of the batch's."""
+        multiples = [int(size // BATCH) if _depends_on_batch(size) else 0 for size in sizes]
         fixed = [int(size - n * BATCH) for size, n in zip(sizes, multiples, strict=True)]
         if not any(multiples):
             return fixed
@@ -201,15 +209,14 @@ class Graph:
         shape = self._shape(equation.outvars[0].aval.shape)
         return self.node("Reshape", self.node("Slice", x, starts, ends), shape, allowzero=1)
 
-    def _product(self, equation: Any, left: Value, right: Value) -> str:
+    def _matmul(self, equation: Any, left: Value, right: Value) -> str:
         summed, shared = equation.params["dimension_numbers"]
         ranks = [variable.aval.ndim for variable in equation.invars]
         if ranks == [2, 2] and len(summed[0]) == 1 and not shared[0]:
             return self.node("Gemm", left, right, transA=1 - summed[0][0], transB=summed[1][0])
-        first, second = (
-            string.ascii_lowercase[: ranks[0]],
-            list(string.ascii_lowercase[13:][: ranks[1]]),
-        )
+        # Each operand's axes get letters of their own, and then paired axes share one.
+        first = string.ascii_lowercase[: ranks[0]]
+        second = list(string.ascii_lowercase[13:][: ranks[1]])
         for i, j in zip((*summed[0], *shared[0]), (*summed[1], *shared[1]), strict=True):
             second[j] = first[i]
         result = [first[i] for i in shared[0]]
@@ -232,7 +239,7 @@ class Graph:
         return self.node("Transpose", output, perm=np.argsort(output_axes).tolist())
 
 
-def _varies(size: Any) -> bool:
+def _depends_on_batch(size: Any) -> bool:
     return jax.export.is_symbolic_dim(size)
 
 

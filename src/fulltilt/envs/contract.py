@@ -129,12 +129,14 @@ def flags(env: Any, name: str, value: Any, count: int) -> np.ndarray:
     return numbers == 1
 
 
-def training_signal(env: Any, reward: Any, terminated: Any, count: int) -> tuple[Any, Any]:
+def training_signal(env: Any, result: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """What an adapter's `training_signal` returned, as arrays for `count` copies."""
+    is_pair = isinstance(result, _SEQUENCES) and len(result) == 2
+    reward, terminated = result if is_pair else (None, None)
     rewards, flags = _numbers(reward, count), _numbers(terminated, count)
     if rewards is None or flags is None or not math.isfinite(sum(rewards.tolist())):
         raise InputError(
-            f"{name_of(env)}.training_signal returned {reprlib.repr((reward, terminated))}. "
+            f"{name_of(env)}.training_signal returned {reprlib.repr(result)}. "
             f"Return (reward, terminated): a finite number and True or False{_for_each(count)}."
         )
     return rewards, flags != 0
@@ -178,7 +180,11 @@ def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
 
 
 def _broken(env: Any, method: str, fault: str) -> InputError:
-    return InputError(f"{name_of(env)}.{method} {fault}. {_CONTRACTS[method]}")
+    remedy = _CONTRACTS[method]
+    if method == "reset" and not isinstance(env, gym.Env | gym.vector.VectorEnv):
+        # An adapter's reset has arguments of its own.
+        remedy = "Return (observation, info)."
+    return InputError(f"{name_of(env)}.{method} {fault}. {remedy}")
 
 
 def name_of(env: Any) -> str:

@@ -1,6 +1,7 @@
 """A run's environment: its adapter, its spaces, and the copies of it that are open."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class Environment:
         self.time_limit = adapter.max_episode_steps
         # The number of copies, where it cannot be chosen.
         self.count = adapter.num_envs
-        self._open_batches = contextlib.ExitStack()
+        self._open_batches, self._has_open_batches = contextlib.ExitStack(), False
         self._open_batches.callback(adapter.release)
         _check_attributes(adapter, self.name, self.actions)
 
@@ -103,7 +104,15 @@ class Environment:
         With `may_share`, the copy that is already in use serves if no other can be made.
         """
         spec = StepSpec(self.observations, self.actions, self.evaluation_info)
-        batches = self.adapter.open_for_episodes(self.count or count, spec, may_share=may_share)
+        try:
+            batches = self.adapter.open_for_episodes(self.count or count, spec, may_share=may_share)
+        except Exception as error:
+            if isinstance(error, InputError) or not self._has_open_batches:
+                raise
+            raise InputError(
+                f"{self.name} is open for training, and making another copy to evaluate in raised "
+                f"{error!r}. If there can be only one instance, set eval_every to 0."
+            ) from error
         return self._until_closed(batches)
 
     def worker_factory(self) -> EnvFactory | None:
@@ -120,6 +129,7 @@ class Environment:
         self._open_batches.close()
 
     def _until_closed(self, batches: Sequence[EnvBatch]) -> Sequence[EnvBatch]:
+        self._has_open_batches = True
         for batch in batches:
             self._open_batches.callback(batch.close)
         return batches
@@ -127,13 +137,15 @@ class Environment:
 
 def _check_attributes(adapter: Adapter, name: str, actions: ActionSpec) -> None:
     """Refuses values that a user's adapter may have got wrong."""
+    if adapter.described is adapter and adapter.max_episode_steps is not None:
+        checked(f"{name}.max_episode_steps", adapter.max_episode_steps, int, Setting("", low=1))
     if adapter.num_envs is not None:
         checked(f"{name}.num_envs", adapter.num_envs, int, Setting("", low=1))
     checked(f"{name}.evaluation_epsilon", adapter.evaluation_epsilon, float, Setting("", high=1))
     if adapter.evaluation_epsilon and actions.kind == "continuous":
         raise InputError(f"{name}.evaluation_epsilon is for discrete actions. Leave it at 0.")
     if (scores := adapter.reference_scores) is not None:
-        any_number = Setting("", low=-float("inf"))
+        any_number = Setting("", low=-math.inf)
         scores = checked(f"{name}.reference_scores", scores, tuple[float, ...], any_number)
         if len(scores) != 2 or scores[0] == scores[1]:
             raise InputError(

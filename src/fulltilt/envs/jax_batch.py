@@ -195,11 +195,12 @@ class NativeBatch(JaxBatch):
         )
         terminated = self._per_copy("`terminated`", terminated, count, bool)
         truncated = self._per_copy("`truncated`", truncated, count, bool)
+        final_parts = self._final_parts(env_info, count)
         after_reset = self._parts(observation, self._declared(env_info, reset=False), count)
         ended = terminated | truncated
         before_reset = tuple(
             jnp.where(ended.reshape(count, *[1] * (final.ndim - 1)), final, latest)
-            for final, latest in zip(self._final_parts(env_info, count), after_reset, strict=True)
+            for final, latest in zip(final_parts, after_reset, strict=True)
         )
         reward = self._per_copy("the reward", reward, count, jnp.float32)
         step = JaxStep(before_reset, reward, terminated, truncated, after_reset)

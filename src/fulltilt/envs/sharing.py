@@ -12,12 +12,12 @@ from gymnasium.vector import VectorEnv
 
 from fulltilt.core.errors import InputError
 
-# The environments in which a run has episodes open, as a set of their `id`s for each run.
+# The environments in which a run has episodes in progress, as a set of their `id`s for each run.
 _in_training: list[set[int]] = []
 
 
 def steppers(holder: Any) -> dict[int, Any]:
-    """By `id`: everything with a `step` and a `reset` that an object, or a list of them, holds.
+    """Everything with a `step` and a `reset` inside an object or a list of them, by `id`.
 
     `unwrapped` is not enough: a vector environment holds a list, and a user's wrapper may be a
     plain class that keeps the environment in any attribute.
@@ -38,7 +38,7 @@ def steppers(holder: Any) -> dict[int, Any]:
 
 
 def _steps_or_forwards(item: Any) -> bool:
-    """A wrapper may have no methods of its own, and forward them all with `__getattr__`."""
+    """Whether it can step, or is a wrapper that forwards every method with `__getattr__`."""
     if _can_step(item):
         return True
     attributes = getattr(item, "__dict__", {}) if hasattr(type(item), "__getattr__") else {}
@@ -51,7 +51,7 @@ def _can_step(item: Any) -> bool:
 
 
 def layers(holder: Any) -> dict[int, Any]:
-    """Those of the `steppers` that are Gymnasium's environments or wrappers."""
+    """Every Gymnasium environment and wrapper inside an object or a list of them, by `id`."""
     found = steppers(holder).items()
     return {key: item for key, item in found if isinstance(item, gym.Env | VectorEnv)}
 
@@ -72,7 +72,7 @@ def captured_by(function: Any) -> dict[int, Any]:
 
 @contextlib.contextmanager
 def training_in(envs: list[Any]) -> Iterator[None]:
-    """Mark these environments as having a run's open episodes."""
+    """Marks these environments as having a run's episodes in progress."""
     keys = set(layers(envs))
     _in_training.append(keys)
     try:
@@ -82,23 +82,23 @@ def training_in(envs: list[Any]) -> Iterator[None]:
 
 
 def require_not_in_training(env: Any) -> None:
-    """For code that plays episodes of its own, perhaps from a run's callback."""
+    """Refuses to play in an environment that a run is training in, as a callback might try."""
     keys = layers(env).keys()
     if any(keys & used for used in list(_in_training)):
         raise InputError(
             "A run is training in this environment object, and playing other episodes in it would "
-            "break those that are open. Make another instance, or give the run eval_every."
+            "break those in progress. Make another instance, or give the run eval_every."
         )
 
 
 def normalisers(holder: Any) -> list[Any]:
-    """Wrappers such as `NormalizeObservation` and `NormalizeReward`, which learn from each step."""
+    """The wrappers inside it that keep running statistics, such as `NormalizeObservation`."""
     return [layer for layer in layers(holder).values() if hasattr(layer, "update_running_mean")]
 
 
 @contextlib.contextmanager
 def frozen_statistics(holder: Any) -> Iterator[None]:
-    """Keep the steps that are taken meanwhile out of the normalising wrappers' statistics."""
+    """Keeps the steps that are taken meanwhile out of the normalising wrappers' statistics."""
     wrappers = normalisers(holder)
     # `NormalizeReward` keeps a running return whether or not it updates its statistics.
     saved = [

@@ -18,7 +18,7 @@ _owners: dict[int, int] = {}
 
 @contextlib.contextmanager
 def claimed(*sources: Any) -> Iterator[None]:
-    """Hold the environment objects among `sources`, and all that they wrap, for this thread."""
+    """Holds the environment objects among `sources`, and all that they wrap, for this thread."""
     objects = [source for source in sources if isinstance(source, gym.Env | VectorEnv)]
     layers, thread = sharing.layers(objects), threading.get_ident()
     with _lock:

@@ -22,7 +22,7 @@ _MARKED: dict = {"linewidth": 2, "marker": "o", "markersize": 4}
 _COUNTERS = ("steps", "updates", "wall_seconds", "steps_per_second")
 
 
-class _Run(NamedTuple):
+class _Curves(NamedTuple):
     folder: RunFolder
     config: dict[str, Any]
     rows: Rows
@@ -30,7 +30,7 @@ class _Run(NamedTuple):
 
 
 def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> None:
-    """Returns against steps and against time. Runs that have no returns show a loss.
+    """Draws return against steps and against time. A run that has no returns shows a loss.
 
     Different losses cannot be compared, so each has a panel of its own. One run of a model also
     shows its contexts, in `env` or else in its own environment.
@@ -42,24 +42,24 @@ def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> Non
     for index, (folder, rows) in enumerate(zip(folders, curves, strict=True)):
         panels.setdefault(measure_of(folder, rows), []).append(index)
 
-    learned = None
+    contexts = None
     if len(folders) == 1 and configs[0].get("planner_hints"):
         # Only now, since it loads JAX.
         from fulltilt.viz import context_plot
 
-        learned = context_plot.of_run(folders[0].path, env)
-    count = len(panels) + bool(learned)
+        contexts = context_plot.of_run(folders[0].path, env)
+    count = len(panels) + (1 if contexts else 0)
     page = Figure(figsize=(10, 4.2 * count), layout="constrained")
     figures = page.subfigures(count, squeeze=False)[:, 0]
-    if learned:
-        context_plot.draw(figures[-1], learned)
+    if contexts:
+        context_plot.draw(figures[-1], contexts)
     for figure, (measure, indices) in zip(figures, panels.items(), strict=False):
-        runs = [_Run(folders[i], configs[i], curves[i], f"C{i}") for i in indices]
+        runs = [_Curves(folders[i], configs[i], curves[i], f"C{i}") for i in indices]
         _draw_panel(figure, measure, runs)
     save(page, out)
 
 
-def _draw_panel(figure: SubFigure, measure: str, runs: Sequence[_Run]) -> None:
+def _draw_panel(figure: SubFigure, measure: str, runs: Sequence[_Curves]) -> None:
     columns = columns_of(measure, [run.rows for run in runs])
     by_steps, by_time = figure.subplots(1, 2, sharey=True)
     handles = []
@@ -71,7 +71,7 @@ def _draw_panel(figure: SubFigure, measure: str, runs: Sequence[_Run]) -> None:
             name = f"{config['algorithm']} on {config['source']['name']} ({folder.path})"
         handles.append(Line2D([], [], color=colour, linewidth=3, label=name))
     handles += [
-        Line2D([], [], color="0.3", label=_label(column), **_style(column, columns))
+        Line2D([], [], color="0.3", label=_legend_text(column), **_style(column, columns))
         for column in columns
     ]
     label(by_steps, by_time, [run.config for run in runs], measure)
@@ -86,6 +86,7 @@ def require_format(out: Path) -> None:
 
 
 def label(by_steps: Axes, by_time: Axes, configs: Sequence[dict[str, Any]], column: str) -> None:
+    """Labels and styles a pair of axes that show one column of the metrics."""
     units = {"updates" if config.get("loop") == "dataset" else "steps" for config in configs}
     by_steps.set(
         xlabel=" or ".join(sorted(units)),
@@ -110,23 +111,23 @@ def measure_of(folder: RunFolder, rows: Rows) -> str:
     present = list(dict.fromkeys(name for row in rows for name in row))
     if any(name in _RETURNS for name in present):
         return "return"
-    judging = folder.validation_metrics()
+    validated = folder.validation_metrics()
     own = [name for name in present if name not in _COUNTERS]
     if not own:
         raise InputError(
             f"{folder.path} has no curve to draw: no episode has ended in it, and it has made no "
             "update. Let it train for longer."
         )
-    return min(own, key=lambda name: (name not in judging, "loss" not in name))
+    return min(own, key=lambda name: (name not in validated, "loss" not in name))
 
 
 def columns_of(measure: str, curves: Sequence[Rows]) -> list[str]:
-    """The columns of a measure that any run has: from training first, and then from judging."""
+    """The columns of a measure that any run has: training's first, and then evaluation's."""
     names = _RETURNS if measure == "return" else (measure, f"validation_{measure}")
     return [name for name in names if any(name in row for rows in curves for row in rows)]
 
 
-def _label(column: str) -> str:
+def _legend_text(column: str) -> str:
     held_out = column.startswith("validation_")
     return _RETURNS.get(column, "on held-out episodes" if held_out else "while training")
 

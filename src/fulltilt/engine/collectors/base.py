@@ -1,4 +1,4 @@
-"""What the stepped loop asks of whatever plays its environments."""
+"""The interface between the host loop and whatever steps its environments."""
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
@@ -10,45 +10,53 @@ from fulltilt.engine.collectors.policy_runner import PolicyRunner
 from fulltilt.profiling.clock import Clock
 from fulltilt.system.files import Arrays
 
-# The leaves of a policy.
+# The leaves of a policy's pytree.
 Weights = list[np.ndarray]
 
 
 class Collector(ABC):
+    """Acts in host environments with a policy that the learner publishes, and returns rollouts.
+
+    A round is the iterations between two published policies.
+    """
+
     acting: PolicyRunner
     clock: Clock
     seed: int
     metric_names: tuple[str, ...] = ()
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def begin(self) -> None:
+        """Starts a new episode in every environment."""
 
     @abstractmethod
     def start_from(self, policy: Weights, updates: int) -> None:
-        """Act with this policy, and forget any others."""
+        """Acts with this policy from now on, and forgets any others."""
 
     @abstractmethod
     def publish(self, policy: Weights, updates: int) -> None:
-        """The learner's thread calls this after each round."""
+        """Takes the policy after so many updates. The learner's thread calls it each round."""
 
     @abstractmethod
     def collect(self, first: int, count: int) -> Rollout:
-        """The rows of `count` iterations, in new arrays that are padded to a whole round."""
+        """The steps of `count` iterations from `first`, in new arrays padded to a whole round."""
 
     def wait(self, learning: Future) -> None:
+        """Returns when the learner's work is done. A collector may go on acting meanwhile."""
         with self.clock.phase("learner"):
             learning.result()
 
     @abstractmethod
     def totals(self) -> tuple[np.ndarray, dict[str, float]]:
-        """Since they were cleared: the sums of finished episodes, and any metrics of its own."""
+        """The sums over finished episodes, and its own metrics, since `clear_totals`."""
 
     @abstractmethod
     def clear_totals(self) -> None: ...
 
     @abstractmethod
-    def snapshot(self) -> Arrays: ...
+    def snapshot(self) -> Arrays:
+        """Its part of a checkpoint."""
 
     @abstractmethod
     def restore(self, arrays: Arrays) -> bool:
-        """Whether the episodes that were open go on."""
+        """Goes back to a snapshot. Returns whether the episodes that were in progress go on."""

@@ -16,28 +16,40 @@ from fulltilt.system import backend, fallbacks
 from fulltilt.system.jax_internals import UnavailableError
 
 # Above this many multiplications a step, XLA's fixed cost no longer matters.
-_MOST_WORK_FOR_NUMPY = 4_000_000
+_MOST_MULTIPLICATIONS_FOR_NUMPY = 4_000_000
 _MOST_STEPS_AHEAD = 512
 
 
 def is_light(program: Program, rows: int) -> bool:
+    """Whether the policy is so small, for this many rows, that a call into XLA would dominate."""
     weights = jax.tree.leaves(program.algo.policy(program.state_shapes))
-    return sum(weight.size for weight in weights) * rows <= _MOST_WORK_FOR_NUMPY
+    return sum(weight.size for weight in weights) * rows <= _MOST_MULTIPLICATIONS_FOR_NUMPY
 
 
 def require_finite(action: np.ndarray, step: int) -> None:
+    """Refuses an action with a NaN in it, as a sign that training has diverged."""
     # Only NaN differs from itself, and this is the quickest way to ask.
     if (square := np.vdot(action, action)) != square:
         raise diverged("the policy's action", step)
 
 
 class PolicyRunner:
-    """Trees are flat lists here, because every microsecond is paid on each step."""
+    """Calls the exploring policy once for each step of the host.
+
+    Pytrees are flat lists of leaves here, because every microsecond is paid on each step.
+
+    Args:
+        program: Gives the policy's function.
+        row: The shapes of one step. Its `step` is an `Observed` or a `TimeStep`.
+        seed: The run's seed.
+        steps_per_policy: The calls between two changes of weights. Random numbers are drawn for
+            so many at once.
+        device: Where the policy runs. The default is the CPU, in NumPy if it is small.
+    """
 
     def __init__(
         self, program: Program, row: Rollout, seed: int, steps_per_policy: int, device: Any = None
     ) -> None:
-        """The row's step is `Observed` or a `TimeStep`. With no `device`, it uses the CPU."""
         self.program = program
         self._seed = np.array(seed, np.uint32)
         policy = program.algo.policy(program.state_shapes)
@@ -73,14 +85,15 @@ class PolicyRunner:
         return None
 
     def act(self, weights: list[Array], tick: Array, inputs: list[Array]) -> list[Array]:
+        """The pure function behind a call. The first of `weights` is the seed."""
         seed, policy = jax.tree.unflatten(self._weights_structure, weights)
-        seen, memory = jax.tree.unflatten(self._inputs_structure, inputs)
+        observed, memory = jax.tree.unflatten(self._inputs_structure, inputs)
         key = key_for(seed, Stream.ACT, tick)
-        action, next_memory, extras = self.program.act(policy, memory, seen, tick, key)
+        action, next_memory, extras = self.program.act(policy, memory, observed, tick, key)
         return [action, *jax.tree.leaves((next_memory, extras))]
 
     def __call__(self, policy: list[np.ndarray], tick: int, inputs: Sequence[Any]) -> list[Any]:
-        """From the leaves of (seen, memory) to those of (action, next memory, extras)."""
+        """From the leaves of (observed, memory) to those of (action, next memory, extras)."""
         changed, self._policy = policy is not self._policy, policy
         if self.split is None:
             if changed:

@@ -1,6 +1,7 @@
-"""Collecting rollouts from environments that all step together.
+"""Collecting rollouts from host environments that all step together.
 
-A round has the policy that was published a fixed number of rounds before it, whatever the timing.
+Each round acts with the policy that was published a fixed number of rounds before it, whatever the
+timing, so a run is reproducible.
 """
 
 import time
@@ -21,6 +22,17 @@ from fulltilt.system.files import Arrays
 
 
 class SynchronousCollector(Collector):
+    """Acts for every environment, steps them all, and repeats.
+
+    Args:
+        program: Gives the policy's function and the shapes of a rollout.
+        episodes: The environments.
+        clock: Is charged with the time of each phase.
+        round_length: The iterations that share one policy.
+        in_flight: 2 if the next round is collected while one is learned from, and otherwise 1.
+        device: Where the policy runs. The default is the CPU.
+    """
+
     def __init__(
         self,
         program: Program,
@@ -30,12 +42,12 @@ class SynchronousCollector(Collector):
         in_flight: int,
         device: Any = None,
     ) -> None:
-        """`in_flight` is 2 where the next round is collected while one is learned from, else 1."""
         self.program, self.episodes, self.clock, self.seed = program, episodes, clock, episodes.seed
         self._round, self._in_flight, plan = round_length, in_flight, program.schedule.plan
         row = program.row_shapes(plan.num_envs)
-        seen: Any = Observed(*row.step[:4])
-        self._row = row._replace(step=seen)
+        # A row leaves out the fields of a `TimeStep` that `collect` can fill in afterwards.
+        observed: Any = Observed._make(getattr(row.step, name) for name in Observed._fields)
+        self._row = row._replace(step=observed)
         self._columns, self._structure = jax.tree.flatten(self._row)
         self.acting = PolicyRunner(
             program, self._row, self.seed, round_length * plan.rollout_length, device
@@ -48,7 +60,7 @@ class SynchronousCollector(Collector):
     def begin(self) -> None:
         with self.clock.phase("environment"):
             self.episodes.begin()
-        self._take_up(self.program.init_memory())
+        self._start_acting(self.program.init_memory())
 
     def start_from(self, policy: Weights, updates: int) -> None:
         self._policies = [policy] * self._in_flight
@@ -71,7 +83,7 @@ class SynchronousCollector(Collector):
         prefix = "episodes."
         saved = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
         self._policies = trees.from_arrays(self._policies, arrays, "acting")
-        self._take_up(trees.from_arrays(self._row.memory, arrays, "memory"))
+        self._start_acting(trees.from_arrays(self._row.memory, arrays, "memory"))
         with self.clock.phase("environment"):
             return self.episodes.restore(saved)
 
@@ -81,20 +93,22 @@ class SynchronousCollector(Collector):
             del self._policies[0]
         # Values that are not finite are reported by name, so NumPy need not warn of them.
         with np.errstate(over="ignore", invalid="ignore"):
-            step = self._step if self._aligner is None else self._realigned_step
-            rows = [step(policy) for _ in range(count * plan.rollout_length)]
+            next_row = self._step if self._aligner is None else self._aligned_step
+            rows = [next_row(policy) for _ in range(count * plan.rollout_length)]
         self.clock.details["reset_seconds"] += self.episodes.reset_seconds
         self.episodes.reset_seconds = 0
         with self.clock.phase("replay"):
-            rows += rows[-1:] * ((self._round - count) * plan.rollout_length)
+            padding = (self._round - count) * plan.rollout_length
+            rows += [rows[-1]] * padding
             cells = zip(self._columns, zip(*rows, strict=True), strict=True)
             columns = [np.array(column, like.dtype) for like, column in cells]
             rollout = jax.tree.unflatten(self._structure, columns)
             ticks, index = np.indices(rollout.reward.shape, np.int32)
             elapsed = (ticks + first * plan.rollout_length).astype(np.float32) * plan.num_envs
-            return rollout._replace(step=TimeStep._make([*rollout.step, index, elapsed, None]))
+            step = TimeStep(**rollout.step._asdict(), env_index=index, elapsed=elapsed)
+            return rollout._replace(step=step)
 
-    def _step(self, policy: list[np.ndarray]) -> list[Any]:
+    def _step(self, policy: Weights) -> list[Any]:
         """One step of every environment, as the leaves of a `Rollout`."""
         episodes, seconds, started = self.episodes, self.clock.seconds, time.perf_counter()
         inputs = [*episodes.observation, episodes.last_action, episodes.last_reward, episodes.first]
@@ -103,19 +117,20 @@ class SynchronousCollector(Collector):
         self._memory, extras = rest[: len(self._memory)], rest[len(self._memory) :]
         require_finite(action, episodes.ticks * len(action))
         acted = time.perf_counter()
-        observation, reward, terminated, truncated, _, _ = episodes.step(action)
+        next_observation, reward, terminated, truncated, _, _ = episodes.step(action)
         seconds["inference"] += acted - started
         seconds["environment"] += time.perf_counter() - acted
-        return [*inputs, *extras, action, reward, terminated, truncated, *observation]
+        return [*inputs, *extras, action, reward, terminated, truncated, *next_observation]
 
-    def _realigned_step(self, policy: list[np.ndarray]) -> list[Any]:
+    def _aligned_step(self, policy: Weights) -> list[Any]:
+        """Like `_step`, for a vector environment that may spend a step on an autoreset."""
         assert self._aligner is not None
         while not self._aligner.ready():
             resetting = self.episodes.batch.resetting
             self._aligner.push(self._step(policy), resetting)
         return self._aligner.pop()
 
-    def _take_up(self, memory: Any) -> None:
+    def _start_acting(self, memory: Any) -> None:
         self._memory = [np.asarray(leaf) for leaf in jax.tree.leaves(memory)]
         if not self.episodes.batch.takes_seeds:
             truncated = [x is self._row.truncated for x in self._columns].index(True)

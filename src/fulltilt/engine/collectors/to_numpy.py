@@ -1,7 +1,7 @@
 """Runs a small JAX function in NumPy, one step at a time.
 
 Between two steps of a simulator the caches are cold, and a call into XLA then costs several times
-what a small policy's arithmetic does. So the function's jaxpr is split in two. What depends only on
+as much as a small policy's FLOPs. So the function's jaxpr is split in two. What depends only on
 the weights and the step's number, random draws above all, is compiled and computed ahead for many
 steps. What depends on the step's own inputs is written out as straight NumPy code.
 """
@@ -38,17 +38,28 @@ class TooLongError(UntranslatableError):
 
 
 class Needs(enum.IntEnum):
+    """What a value depends on. Each level may also depend on those before it."""
+
     WEIGHTS, COUNTER, INPUTS = range(3)
 
 
-class Value(NamedTuple):
+class Operand(NamedTuple):
+    """A variable of the jaxpr, while it is translated."""
+
     needs: Needs
     # A JAX array or, for a value that needs the step's inputs, a variable's name.
     content: Any
 
 
 class Split:
-    """`function(weights, counter, inputs)` takes lists of arrays but for the scalar `counter`."""
+    """A function in two parts: `ahead`, for XLA, and `step`, in NumPy.
+
+    Args:
+        function: From (weights, counter, inputs) to a list of arrays. `counter` is a scalar, and
+            the other two are lists of arrays.
+        weights: Arrays or shapes like those that it will be given.
+        inputs: Likewise.
+    """
 
     step: Callable[[Sequence[np.ndarray], Sequence[np.ndarray], int, Sequence[Any]], list[Any]]
 
@@ -64,13 +75,19 @@ class Split:
         self.step = namespace["step"]
 
     def ahead(self, weights: list[Any], counters: Any) -> tuple[list[Any], list[Any]]:
-        """`fixed` and `varying`, for `step(fixed, varying, index into counters, inputs)`."""
+        """The values that need no inputs: `fixed` ones, and ones `varying` with each counter.
+
+        They are for `step(fixed, varying, index into counters, inputs)`.
+        """
         return jax.vmap(self._translate, in_axes=(None, 0), out_axes=(None, 0))(weights, counters)
 
     def _translate(self, weights: list[Any], counter: Any) -> tuple[list[Any], list[Any]]:
         writer = _Writer()
-        arguments = [Value(Needs.WEIGHTS, weight) for weight in weights]
-        arguments += [Value(Needs.COUNTER, counter), *(Value(Needs.INPUTS, x) for x in self._names)]
+        arguments = [Operand(Needs.WEIGHTS, weight) for weight in weights]
+        arguments += [
+            Operand(Needs.COUNTER, counter),
+            *(Operand(Needs.INPUTS, x) for x in self._names),
+        ]
         results = ", ".join(map(writer.name, writer.run(self._jaxpr, arguments)))
         if len(writer.lines) > _MOST_OPERATIONS:
             raise TooLongError(f"{len(writer.lines)} operations")
@@ -80,13 +97,15 @@ class Split:
 
 
 class _Writer:
+    """Walks a jaxpr. It computes what needs no inputs, and writes NumPy source for the rest."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.fixed: list[Any] = []
         self.varying: list[Any] = []
         self._numbers, self._indent = itertools.count(), ""
 
-    def name(self, value: Value) -> str:
+    def name(self, value: Operand) -> str:
         """How the NumPy code refers to a value."""
         if value.needs == Needs.INPUTS:
             return value.content
@@ -98,21 +117,21 @@ class _Writer:
         self.varying.append(value.content)
         return f"varying[{len(self.varying) - 1}][t]"
 
-    def run(self, closed: jax_internals.Jaxpr, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = closed.jaxpr, [Value(Needs.WEIGHTS, c) for c in closed.consts]
+    def run(self, closed: jax_internals.Jaxpr, arguments: Sequence[Operand]) -> list[Operand]:
+        jaxpr, constants = closed.jaxpr, [Operand(Needs.WEIGHTS, c) for c in closed.consts]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> Operand:
             if jax_internals.is_variable(atom):
                 return known[atom]
-            return Value(Needs.WEIGHTS, np.asarray(atom.val, atom.aval.dtype))
+            return Operand(Needs.WEIGHTS, np.asarray(atom.val, atom.aval.dtype))
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, [read(atom) for atom in equation.invars])
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, equation: Any, operands: list[Value]) -> list[Value]:
+    def _apply(self, equation: Any, operands: list[Operand]) -> list[Operand]:
         primitive, params = equation.primitive, equation.params
         needs = max((operand.needs for operand in operands), default=Needs.WEIGHTS)
         if primitive.name in _CALLS:
@@ -121,15 +140,17 @@ class _Writer:
             raise UntranslatableError(primitive.name)
         if needs != Needs.INPUTS:
             results = primitive.bind(*(operand.content for operand in operands), **params)
-            return [Value(needs, r) for r in (results if primitive.multiple_results else [results])]
+            return [
+                Operand(needs, r) for r in (results if primitive.multiple_results else [results])
+            ]
         names = [f"v{next(self._numbers)}" for _ in equation.outvars]
         if primitive.name == "cond":
             self._branch(params["branches"], self.name(operands[0]), operands[1:], names)
         else:
             self._emit(f"{', '.join(names)} = {_expression(equation, *map(self.name, operands))}")
-        return [Value(Needs.INPUTS, name) for name in names]
+        return [Operand(Needs.INPUTS, name) for name in names]
 
-    def _branch(self, branches: Any, index: str, operands: list[Value], names: list[str]) -> None:
+    def _branch(self, branches: Any, index: str, operands: list[Operand], names: list[str]) -> None:
         outer = self._indent
         for number, branch in enumerate(branches):
             self._emit(f"{'elif' if number else 'if'} {index} == {number}:")
@@ -143,6 +164,7 @@ class _Writer:
 
 
 def _expression(equation: Any, x: str, *rest: str) -> str:
+    """NumPy source for one equation, whose operands have the names `x` and `rest`."""
     name, params = equation.primitive.name, equation.params
     before, after = equation.invars[0].aval, equation.outvars[0].aval
     if after.dtype.kind not in "biuf":
@@ -186,5 +208,7 @@ def _expression(equation: Any, x: str, *rest: str) -> str:
         case "dot_general" if all(v.aval.ndim == 2 for v in (*equation.invars, *equation.outvars)):
             (left, right), batch = params["dimension_numbers"]
             if not any(batch) and before.dtype == after.dtype == equation.invars[1].aval.dtype:
-                return f"{x}{'.T' * (1 - left[0])}.dot({rest[0]}{'.T' * right[0]})"
+                first = x if left[0] == 1 else f"{x}.T"
+                second = rest[0] if right[0] == 0 else f"{rest[0]}.T"
+                return f"{first}.dot({second})"
     raise UntranslatableError(name)

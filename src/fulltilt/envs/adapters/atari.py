@@ -13,8 +13,8 @@ from fulltilt.core.settings import Setting, validate
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs.adapters.atari_scores import RANDOM_AND_HUMAN
 from fulltilt.envs.adapters.base import MakeBatch
-from fulltilt.envs.adapters.custom import BatchedEnvAdapter
-from fulltilt.envs.simulators import EnvBatch
+from fulltilt.envs.adapters.custom import AdaptedBatch, BatchedEnvAdapter
+from fulltilt.envs.simulators import EnvBatch, StepResult, TrainingSignal
 from fulltilt.system.extras import install_command
 
 _FRAME_SKIP, _MAX_FRAMES = 4, 108_000
@@ -119,6 +119,10 @@ class Game(BatchedEnvAdapter):
     def render(self, simulator: _Emulators) -> np.ndarray:
         return simulator.colour_frames[0, 0]
 
+    def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
+        kind = AdaptedBatch if spec.info else _UncheckedBatch
+        return kind(self, count, spec)
+
     def open_for_episodes(self, count: int, spec: StepSpec, *, may_share: bool) -> list[EnvBatch]:
         """Each game has an emulator apart, so that it can stop at its end."""
         return [self.open_batch(1, spec) for _ in range(count)]
@@ -153,6 +157,17 @@ class Game(BatchedEnvAdapter):
             raise InputError(
                 f"ale-py cannot play {self.rom} ({error}). Choose another game."
             ) from error
+
+
+class _UncheckedBatch(AdaptedBatch):
+    """Skips the copies and checks that ale-py's own arrays do not need."""
+
+    def step(self, actions: np.ndarray) -> StepResult:
+        game, emulators = self.env.unwrapped, self.env.simulator
+        frames, points, terminated, truncated, info = game.step(emulators, actions)
+        reward, any_ended = points.astype(np.float32), (terminated | truncated).any()
+        training = TrainingSignal(*game.training_signal(emulators, reward, terminated, info))
+        return StepResult((frames,), reward, terminated, truncated, any_ended, training)
 
 
 def _rom_of(env_id: str) -> str:

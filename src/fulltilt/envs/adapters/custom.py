@@ -140,11 +140,16 @@ class BatchedEnvAdapter(_SimulatorAdapter):
         """
 
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
-        return _AdaptedBatch(_BatchedSimulator(self, self.make(count)), count, spec)
+        return AdaptedBatch(self, count, spec)
 
     def renderer(self, batch: EnvBatch) -> Any:
-        assert isinstance(batch, _AdaptedBatch)
+        assert isinstance(batch, AdaptedBatch)
         return batch.env
+
+
+def _has_five_values(result: Any) -> bool:
+    """Any other result of a step is passed on as it is, for `contract.step` to refuse."""
+    return isinstance(result, tuple | list) and len(result) == 5
 
 
 class _OpenSimulator:
@@ -157,17 +162,14 @@ class _OpenSimulator:
 
     def step(self, action: Any) -> Any:
         result = self.unwrapped.step(self.simulator, action)
-        # A result of another form is returned as it is, for `contract.step` to refuse.
-        if isinstance(result, tuple | list) and len(result) == 5:
+        if _has_five_values(result):
             self._last_info = result[-1]
         return result
 
     def training_signal(self, reward: Any, terminated: Any, count: int) -> TrainingSignal:
         """For the last step, with a row for each of `count` copies."""
-        reward, terminated = self.unwrapped.training_signal(
-            self.simulator, reward, terminated, self._last_info
-        )
-        return TrainingSignal(*contract.training_signal(self, reward, terminated, count))
+        result = self.unwrapped.training_signal(self.simulator, reward, terminated, self._last_info)
+        return TrainingSignal(*contract.training_signal(self, result, count))
 
     def render(self) -> Any:
         return self.unwrapped.render(self.simulator)
@@ -184,8 +186,9 @@ class _OneSimulator(_OpenSimulator):
     def step(self, action: Any) -> Any:
         result = super().step(action)
         self._steps += 1
-        if self._steps == self.unwrapped.max_episode_steps and isinstance(result, tuple | list):
-            return (*result[:3], True, *result[4:]) if len(result) == 5 else result
+        if self._steps == self.unwrapped.max_episode_steps and _has_five_values(result):
+            observation, reward, terminated, _, env_info = result
+            return observation, reward, terminated, True, env_info
         return result
 
 
@@ -203,14 +206,14 @@ class _ListWithTrainingSignal(EnvList):
         return result._replace(training=TrainingSignal(*columns))
 
 
-class _AdaptedBatch(EnvBatch):
+class AdaptedBatch(EnvBatch):
     """The copies of a `BatchedEnvAdapter`, checked and given a time limit."""
 
-    def __init__(self, env: _BatchedSimulator, count: int, spec: StepSpec) -> None:
-        self.env, self.count, self.spec = env, count, spec
-        self._name = contract.name_of(env)
-        self._time_limit = env.unwrapped.max_episode_steps
-        self._has_training_signal = env.unwrapped._has_training_signal
+    def __init__(self, adapter: BatchedEnvAdapter, count: int, spec: StepSpec) -> None:
+        self.env = _BatchedSimulator(adapter, adapter.make(count))
+        self.count, self.spec, self._name = count, spec, type(adapter).__name__
+        self._time_limit = adapter.max_episode_steps
+        self._has_training_signal = adapter._has_training_signal
         self._steps = np.zeros(count, np.int64)
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:

@@ -16,14 +16,17 @@ class AutoresetAligner:
     """
 
     def __init__(self, columns: Sequence[Any], truncated: int) -> None:
+        """`columns` have the shapes of a row's leaves, and `truncated` is that flag's index."""
         self._queues = [np.zeros((DEPTH, *x.shape), x.dtype) for x in columns]
         self._truncated = self._queues[truncated]
         self._pushed, self._popped = np.zeros(columns[0].shape[0], np.int64), 0
 
     def ready(self) -> bool:
+        """Whether every environment has a transition waiting."""
         return self._pushed.min() > self._popped
 
     def push(self, row: Sequence[Any], resetting: np.ndarray | None) -> None:
+        """Queues one step, but for the environments that spent it on a reset."""
         real = np.ones(len(self._pushed), bool) if resetting is None else ~resetting
         full = self._pushed - self._popped == DEPTH
         kept, dropped = np.flatnonzero(real & ~full), np.flatnonzero(real & full)
@@ -34,5 +37,6 @@ class AutoresetAligner:
         self._pushed[kept] += 1
 
     def pop(self) -> list[np.ndarray]:
+        """Removes and returns each environment's oldest transition."""
         self._popped += 1
         return [queue[(self._popped - 1) % DEPTH].copy() for queue in self._queues]

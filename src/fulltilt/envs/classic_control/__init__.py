@@ -7,7 +7,7 @@ from fulltilt.envs.classic_control.acrobot import Acrobot
 from fulltilt.envs.classic_control.base import Port
 from fulltilt.envs.classic_control.cart_pole import CartPole
 from fulltilt.envs.classic_control.mountain_car import ContinuousMountainCar, MountainCar
-from fulltilt.envs.classic_control.pendulum import Pendulum
+from fulltilt.envs.classic_control.pendulum import ClassicPendulum
 from fulltilt.envs.classic_control.varied_pendulum import VariedPendulum
 
 # Matched by entry point, so that an id which the user registered anew is never swapped.
@@ -18,7 +18,7 @@ _PORTS: dict[str, type[Port]] = {
     "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv": (
         ContinuousMountainCar
     ),
-    "gymnasium.envs.classic_control.pendulum:PendulumEnv": Pendulum,
+    "gymnasium.envs.classic_control.pendulum:PendulumEnv": ClassicPendulum,
     "fulltilt.envs.varied.pendulum:Pendulum": VariedPendulum,
 }
 

@@ -16,10 +16,19 @@ class CartPole(Port):
     start_low, start_high = (-0.05,) * 4, (0.05,) * 4
 
     def advance(self, state: Array, action: Array) -> tuple[Array, ArrayLike, ArrayLike]:
-        _, speed, angle, spin = state
+        _, speed, angle, angular_velocity = state
         sin, cos = jnp.sin(angle), jnp.cos(angle)
         lever = POLE_MASS * HALF_LENGTH / TOTAL_MASS
-        drive = jnp.where(action == 1, PUSH, -PUSH) / TOTAL_MASS + lever * spin**2 * sin
-        spin_rate = (GRAVITY * sin - cos * drive) / (HALF_LENGTH * 4 / 3 - lever * cos**2)
-        state += DT * jnp.stack([speed, drive - lever * spin_rate * cos, spin, spin_rate])
+        drive = jnp.where(action == 1, PUSH, -PUSH) / TOTAL_MASS + lever * angular_velocity**2 * sin
+        angular_acceleration = (GRAVITY * sin - cos * drive) / (
+            HALF_LENGTH * 4 / 3 - lever * cos**2
+        )
+        state += DT * jnp.stack(
+            [
+                speed,
+                drive - lever * angular_acceleration * cos,
+                angular_velocity,
+                angular_acceleration,
+            ]
+        )
         return state, 1.0, (jnp.abs(state[0]) > TRACK_LIMIT) | (jnp.abs(state[2]) > ANGLE_LIMIT)

@@ -19,11 +19,13 @@ _TASKS: dict[str, tuple[str, int, Reward]] = {
 
 
 def register() -> None:
+    """Registers the tasks' ids with Gymnasium."""
     for env_id, (name, limit, _) in _TASKS.items():
         if env_id not in gym.registry:
             gym.register(env_id, f"{__name__}.{name}", max_episode_steps=limit)
 
 
 def reward_of(env_id: str | None) -> Reward | None:
+    """The planner's reward function for one of these ids, and None for any other id."""
     task = _TASKS.get((env_id or "").removeprefix("fulltilt:"))
     return task[2] if task else None

@@ -1,4 +1,4 @@
-"""An environment that draws its parameters at each reset."""
+"""An environment that samples its physical parameters at each reset."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,7 +11,11 @@ Choices = Mapping[str, Sequence[float]]
 
 
 class VariedEnv(gym.Env):
-    """Each parameter is uniform over its choices. Test sets count from 1, and 0 is for training."""
+    """An environment whose parameters are each sampled uniformly from a few choices.
+
+    Args:
+        test_set: Which choices: 0 for the training set, or a test set, counted from 1.
+    """
 
     training_set: ClassVar[Choices]
     test_sets: ClassVar[Sequence[Choices]]
@@ -32,5 +36,5 @@ class VariedEnv(gym.Env):
         return self.begin(), {}
 
     def begin(self) -> Any:
-        """Take the parameters up, and return the first observation."""
+        """Applies the parameters, and returns the first observation."""
         raise NotImplementedError

@@ -12,16 +12,21 @@ from fulltilt.envs.varied.drawn import VariedEnv
 
 SIZES = tuple(percent / 100 for percent in range(75, 126, 5))
 START_LOW, START_HIGH = (7 * math.pi / 8, -0.2), (9 * math.pi / 8, 0.2)
-_DT, _MOST_SPIN = 0.05, 8.0
+_DT, _MAX_ANGULAR_VELOCITY = 0.05, 8.0
 
 
 def advance(state: Any, action: Any) -> Any:
-    """From (angle, spin, mass, length) on the last axis, for NumPy or JAX."""
+    """The next state, with (angle, angular velocity, mass, length) on its last axis."""
     xp = state.__array_namespace__()
-    angle, spin, mass, length = (state[..., i] for i in range(4))
+    angle, angular_velocity, mass, length = (state[..., i] for i in range(4))
     torque = 2 * xp.clip(action[..., 0], -1, 1)
-    spin = spin + _DT * (15 * xp.sin(angle) / length + 3 * torque / (mass * length**2))
-    moved = [angle + _DT * spin, xp.clip(spin, -_MOST_SPIN, _MOST_SPIN)]
+    angular_velocity = angular_velocity + _DT * (
+        15 * xp.sin(angle) / length + 3 * torque / (mass * length**2)
+    )
+    moved = [
+        angle + _DT * angular_velocity,
+        xp.clip(angular_velocity, -_MAX_ANGULAR_VELOCITY, _MAX_ANGULAR_VELOCITY),
+    ]
     return xp.stack([*moved, mass, length], axis=-1)
 
 
@@ -43,8 +48,8 @@ class Pendulum(VariedEnv):
 
     def __init__(self, test_set: int = 0, render_mode: str | None = None) -> None:
         super().__init__(test_set)
-        self._painter, self.render_mode = PendulumEnv(render_mode), render_mode
-        self.observation_space = self._painter.observation_space
+        self._renderer, self.render_mode = PendulumEnv(render_mode), render_mode
+        self.observation_space = self._renderer.observation_space
         self.action_space = spaces.Box(-1, 1, (1,), np.float32)
 
     def begin(self) -> np.ndarray:
@@ -61,8 +66,8 @@ class Pendulum(VariedEnv):
         return observe(self.state).astype(np.float32), float(reward), False, False, {}
 
     def render(self) -> Any:
-        self._painter.state, self._painter.last_u = self.state[:2], None
-        return self._painter.render()
+        self._renderer.state, self._renderer.last_u = self.state[:2], None
+        return self._renderer.render()
 
     def close(self) -> None:
-        self._painter.close()
+        self._renderer.close()

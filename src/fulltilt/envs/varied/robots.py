@@ -17,12 +17,15 @@ except ImportError as error:
     raise gym.error.DependencyNotInstalled("Install MuJoCo: pip install mujoco") from error
 
 
-def _both(*sets: tuple[float, ...]) -> tuple[Choices, ...]:
+def _mass_and_damping(*sets: tuple[float, ...]) -> tuple[Choices, ...]:
     return tuple({"mass": values, "damping": values} for values in sets)
 
 
 class Robot(VariedEnv):
-    """Actions are from -1 to 1. A mass changes and its inertia does not, as in the papers."""
+    """A MuJoCo robot with varied physics, whose actions are from -1 to 1.
+
+    A body's mass changes and its inertia does not, as in the papers.
+    """
 
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["rgb_array"]}  # type: ignore[misc]
     base: ClassVar[str]
@@ -36,7 +39,7 @@ class Robot(VariedEnv):
         self.model, self.data, self.render_mode = self._robot.model, self._robot.data, render_mode
         self.metadata = {**self.metadata, "render_fps": self._robot.metadata["render_fps"]}  # type: ignore[misc]
         self._masses, self._damping = self.model.body_mass.copy(), self.model.dof_damping.copy()
-        self._working = np.ones(self.model.nu)
+        self._motor_works = np.ones(self.model.nu)
         self._speed = 0.0
         self.action_space = spaces.Box(-1, 1, (self.model.nu,), np.float32)
         self.observation_space = spaces.Box(-np.inf, np.inf, self.observe().shape, np.float64)
@@ -45,16 +48,17 @@ class Robot(VariedEnv):
     def observe(self) -> np.ndarray: ...
 
     def vary(self) -> None:
+        """Applies this episode's `parameters` to the model."""
         self.model.body_mass[:] = self._masses * self.parameters.get("mass", 1)
         self.model.dof_damping[:] = self._damping * self.parameters.get("damping", 1)
 
     def start(self) -> None:
-        """Gymnasium's own noise."""
+        """Sets the first state, with Gymnasium's own reset noise."""
         self._robot.np_random = self.np_random
         self._robot.reset_model()
 
-    def reward(self, state: np.ndarray, action: np.ndarray, after: np.ndarray) -> float:
-        return type(self).planner_reward(state, action, after)
+    def reward(self, state: np.ndarray, action: np.ndarray, next_state: np.ndarray) -> float:
+        return type(self).planner_reward(state, action, next_state)
 
     def begin(self) -> np.ndarray:
         self.vary()
@@ -62,16 +66,26 @@ class Robot(VariedEnv):
         mujoco.mj_resetData(self.model, self.data)
         self.start()
         self._speed = 0.0
-        self._seen = self.observe()
-        return self._seen.copy()
+        self._observation = self.observe()
+        return self._observation.copy()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        action, before, x = np.clip(action, -1, 1) * self._working, self._seen, self.data.qpos[0]
+        action, before, x = (
+            np.clip(action, -1, 1) * self._motor_works,
+            self._observation,
+            self.data.qpos[0],
+        )
         self.data.ctrl[:] = action * self.model.actuator_ctrlrange[:, 1]
         mujoco.mj_step(self.model, self.data, self._robot.frame_skip)
         self._speed = (self.data.qpos[0] - x) / self._robot.dt
-        self._seen = self.observe()
-        return self._seen.copy(), float(self.reward(before, action, self._seen)), False, False, {}
+        self._observation = self.observe()
+        return (
+            self._observation.copy(),
+            float(self.reward(before, action, self._observation)),
+            False,
+            False,
+            {},
+        )
 
     def render(self) -> Any:
         return self._robot.render()
@@ -83,8 +97,8 @@ class Robot(VariedEnv):
 class HalfCheetah(Robot):
     base, planner_reward = "HalfCheetah-v5", staticmethod(rewards.half_cheetah)
     planner_hints: ClassVar = {"ignored": (0,), "angles": (2,), "absolute": (0,)}
-    training_set: ClassVar = _both((0.75, 0.85, 1.0, 1.15, 1.25))[0]
-    test_sets: ClassVar = _both((0.2, 0.3), (0.4, 0.5), (1.5, 1.6), (1.7, 1.8))
+    training_set: ClassVar = _mass_and_damping((0.75, 0.85, 1.0, 1.15, 1.25))[0]
+    test_sets: ClassVar = _mass_and_damping((0.2, 0.3), (0.4, 0.5), (1.5, 1.6), (1.7, 1.8))
 
     def observe(self) -> np.ndarray:
         return np.concatenate([[self._speed], self.data.qpos[1:], self.data.qvel])
@@ -99,7 +113,7 @@ class CrippledHalfCheetah(HalfCheetah):
     test_sets: ClassVar = ({"dead_motor": (4, 5)},)
 
     def vary(self) -> None:
-        self._working[:] = np.arange(6) != self.parameters["dead_motor"]
+        self._motor_works[:] = np.arange(6) != self.parameters["dead_motor"]
 
 
 class Ant(Robot):
@@ -133,7 +147,7 @@ class CrippledAnt(Robot):
 
     def vary(self) -> None:
         # The last leg's motors come first.
-        self._working[:] = np.arange(8) // 2 != (self.parameters["dead_leg"] + 1) % 4
+        self._motor_works[:] = np.arange(8) // 2 != (self.parameters["dead_leg"] + 1) % 4
 
 
 class Hopper(Robot):
@@ -144,15 +158,15 @@ class Hopper(Robot):
     def observe(self) -> np.ndarray:
         return np.concatenate([self.data.qpos[1:], self.data.qvel.clip(-10, 10)])
 
-    def reward(self, state: np.ndarray, action: np.ndarray, after: np.ndarray) -> float:
-        """The planner has only the speed at the step's end, and this is the mean over the step."""
-        return super().reward(state, action, after) - after[5] + self._speed
+    def reward(self, state: np.ndarray, action: np.ndarray, next_state: np.ndarray) -> float:
+        """Pays the mean speed over the step, where the planner knows only that at its end."""
+        return super().reward(state, action, next_state) - next_state[5] + self._speed
 
 
 class SlimHumanoid(Robot):
     base, planner_reward = "Humanoid-v5", staticmethod(rewards.humanoid)
-    training_set: ClassVar = _both((0.8, 0.9, 1.0, 1.15, 1.25))[0]
-    test_sets: ClassVar = _both((0.4, 0.5), (0.6, 0.7), (1.5, 1.6), (1.7, 1.8))
+    training_set: ClassVar = _mass_and_damping((0.8, 0.9, 1.0, 1.15, 1.25))[0]
+    test_sets: ClassVar = _mass_and_damping((0.4, 0.5), (0.6, 0.7), (1.5, 1.6), (1.7, 1.8))
 
     def __init__(self, *, released_planner_reward: bool = False, **arguments: Any) -> None:
         super().__init__(**arguments)

@@ -15,7 +15,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.envs.workers.pool import Pool, WorkerConfig
 from fulltilt.envs.workers.processes import ENVIRONMENT
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import RESET, EnvFactory, Failure, Worker
+from fulltilt.envs.workers.worker import RESET, EnvFactory, Worker, WorkerFailure
 from fulltilt.system import fallbacks
 from fulltilt.system.extras import install_command
 
@@ -23,7 +23,7 @@ LOCAL = "local"
 # The first release that asks for a token by default.
 _OLDEST_RAY = (2, 61)
 # Enough to keep workers off a node with no CPUs, and so little that a lost host's fit on the rest.
-_CPU_SHARE = 0.01
+_CPUS_PER_WORKER = 0.01
 _SECONDS_FOR_STACK = 2.0
 # Ray reads these when it is imported. Without the last, it swaps 127.0.0.1 for an outside address.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -40,7 +40,7 @@ class _Connection:
 
     @contextlib.contextmanager
     def shared(self, address: str) -> Iterator[Any]:
-        """Gives the `ray` module. The last user to leave closes a connection that was made here."""
+        """Yields the `ray` module. The last user to leave closes a connection made here."""
         with self._lock:
             if self._address not in (None, address):
                 raise InputError(
@@ -67,7 +67,7 @@ _connection = _Connection()
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[int]:
-    """Gives the number of the cluster's CPUs. A connection that the user made stays open."""
+    """Joins a cluster, and yields its number of CPUs. A connection of the user's stays open."""
     with _connection.shared(address) as ray:
         yield int(ray.cluster_resources().get("CPU", 0))
 
@@ -109,13 +109,15 @@ def _join(ray: Any, address: str) -> None:
         on_failure.pop_all()
 
 
-class _Remote:
-    """A worker as a Ray actor. Its buffers are its own, and travel with each message."""
+class _RemoteWorker:
+    """A Ray actor. Its buffers are its own, and travel with each message."""
 
     _worker: Worker
 
-    def execute(self, command: bytes, action: np.ndarray, seed: np.ndarray, factory: Any) -> Any:
-        # A first command brings it. Ray may fail to restart an actor that was made with one.
+    def execute(
+        self, command: bytes, action: np.ndarray, seed: np.ndarray, factory: EnvFactory | None
+    ) -> Any:
+        # A first command brings the factory. Ray may fail to restart an actor made with one.
         if factory:
             self._worker = Worker(factory, SharedBuffers.private(factory.spec, len(seed)))
         self._thread, buffers = threading.get_ident(), self._worker.buffers
@@ -133,6 +135,8 @@ class _Remote:
 
 
 class RayPool(Pool):
+    """Workers on a Ray cluster that this process has already joined."""
+
     def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
         import ray
 
@@ -142,12 +146,12 @@ class RayPool(Pool):
         self._rows = [self.buffers.rows(group) for group in self.groups]
         # The pool counts restarts, of every kind, so Ray need not.
         kind = self._ray.remote(
-            num_cpus=_CPU_SHARE,
+            num_cpus=_CPUS_PER_WORKER,
             max_restarts=-1,
             scheduling_strategy="SPREAD",
             concurrency_groups={"watch": 1},
             runtime_env={"env_vars": ENVIRONMENT},
-        )(_Remote)
+        )(_RemoteWorker)
         self._actors = [kind.remote() for _ in self._rows]
         self._calls: dict[Any, int] = {}
 
@@ -164,7 +168,7 @@ class RayPool(Pool):
             method, factory = method.options(max_task_retries=-1), self._factory
         self._calls[method.remote(command, rows.action, rows.seed, factory)] = worker
 
-    def _poll(self, seconds: float) -> dict[int, Failure | None]:
+    def _poll(self, seconds: float) -> dict[int, WorkerFailure | None]:
         calls = list(self._calls)
         self._ray.wait(calls, timeout=seconds)
         ready = self._ray.wait(calls, num_returns=len(calls), timeout=0)[0]
@@ -173,12 +177,12 @@ class RayPool(Pool):
             worker: self._reply(worker, call) for worker, call in zip(workers, ready, strict=True)
         }
 
-    def _reply(self, worker: int, call: Any) -> Failure | None:
+    def _reply(self, worker: int, call: Any) -> WorkerFailure | None:
         try:
             reply = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
-            return Failure("was lost", str(error))
-        if isinstance(reply, Failure):
+            return WorkerFailure("was lost", str(error))
+        if isinstance(reply, WorkerFailure):
             return reply
         for name, array in reply.items():
             self._rows[worker].arrays[name][:] = array
@@ -192,7 +196,7 @@ class RayPool(Pool):
             return "Its host may be gone, or no node with a CPU is left."
 
     def _restart(self, worker: int) -> None:
-        """Ray restarts one that died, and one that raised is sound. One that hangs is ended."""
+        """Kills a worker that hangs. Ray restarts a dead one, and one that raised can go on."""
         if worker in self._calls.values():
             self._calls = {call: other for call, other in self._calls.items() if other != worker}
             self._ray.kill(self._actors[worker], no_restart=False)

@@ -1,4 +1,4 @@
-"""The process that local workers are forked from, and the life of such a worker.
+"""The process that local workers are forked from, and such a worker's main loop.
 
 The learner cannot fork, since it has JAX's threads, and `multiprocessing` would run the user's
 script again. This process has neither trouble, and pays for the imports once. It also outlives a
@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import Failure, Worker
+from fulltilt.envs.workers.worker import Worker, WorkerFailure
 from fulltilt.system import streams
 
 # A request is a line of digits: the id of a worker to end, or 0 with the descriptors for a new one.
@@ -31,7 +31,8 @@ def line(number: int) -> bytes:
     return b"%*d" % (LINE, number)
 
 
-def launch(requests: socket.socket) -> None:
+def serve_requests(requests: socket.socket) -> None:
+    """Forks and ends workers on request. When the socket closes, it ends those that are left."""
     workers: set[int] = set()
     try:
         while (request := socket.recv_fds(requests, LINE, 3))[0]:
@@ -41,7 +42,7 @@ def launch(requests: socket.socket) -> None:
                 continue
             if not (pid := os.fork()):
                 requests.close()
-                _live(*request[1])
+                _worker_main(*request[1])
             # A group of its own, so that a simulator's processes end with the worker.
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)
@@ -55,13 +56,14 @@ def launch(requests: socket.socket) -> None:
 
 
 def _end(pid: int) -> int:
+    """Kills a worker's process group, and returns the worker's exit code."""
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _live(commands: int, memory: int, stack: int) -> None:
-    """Never returns."""
+def _worker_main(commands: int, memory: int, stack: int) -> None:
+    """Serves commands in a forked worker, and then exits its process."""
     try:
         for descriptor in (commands, memory, stack):
             os.set_inheritable(descriptor, False)
@@ -71,7 +73,7 @@ def _live(commands: int, memory: int, stack: int) -> None:
         np.random.seed()
         connection = Connection(commands)
         with contextlib.suppress(EOFError, ConnectionError):
-            _serve(connection, mmap.mmap(memory, 0))
+            _serve_commands(connection, mmap.mmap(memory, 0))
         sys.stdout.flush()
     except BaseException:
         os.write(stack, traceback.format_exc().encode())
@@ -79,11 +81,11 @@ def _live(commands: int, memory: int, stack: int) -> None:
     os._exit(0)
 
 
-def _serve(connection: Connection, memory: mmap.mmap) -> None:
+def _serve_commands(connection: Connection, memory: mmap.mmap) -> None:
     factory, envs, group = cloudpickle.loads(connection.recv_bytes())
     worker = Worker(factory, SharedBuffers.over(memory, factory.spec, envs).rows(group))
     while command := connection.recv_bytes():
-        failure: Failure | None = worker.execute(command)
+        failure: WorkerFailure | None = worker.execute(command)
         connection.send_bytes(json.dumps(failure).encode() if failure else b"")
     worker.close()
 
@@ -94,4 +96,4 @@ if __name__ == "__main__":
         signal.signal(number, lambda *_: None)
     # An environment that prints must not fail because the run's pipe or terminal has closed.
     with contextlib.suppress(ConnectionError), streams.forgiving():
-        launch(socket.socket(fileno=int(sys.argv[1])))
+        serve_requests(socket.socket(fileno=int(sys.argv[1])))

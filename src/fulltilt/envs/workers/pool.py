@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fulltilt.core.errors import InputError, WorkerError
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import Failure
+from fulltilt.envs.workers.worker import WorkerFailure
 
 # The least time that a new worker has for its imports and its environments.
 _START_SECONDS = 120.0
@@ -17,6 +17,16 @@ _SECONDS_BETWEEN_CHECKS = 0.1
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """The size of a pool, and how it treats a worker that fails.
+
+    Attributes:
+        envs: Environments in all, which are divided evenly among the workers.
+        workers: The number of workers.
+        timeout: Seconds without an answer after which a worker counts as hung.
+        restarts: Times that each worker may be restarted.
+        warn: Is given a message about each restart.
+    """
+
     envs: int
     workers: int
     timeout: float
@@ -25,7 +35,10 @@ class WorkerConfig:
 
 
 class Pool(ABC):
-    """A worker has at most one command. Until it is done, its rows of the board are its own."""
+    """Workers that are sent commands, and are restarted when they fail.
+
+    A worker has at most one command. Until it answers, its rows of the buffers are its own.
+    """
 
     buffers: SharedBuffers
 
@@ -38,19 +51,19 @@ class Pool(ABC):
         self._checked = 0.0
 
     def send(self, worker: int, command: bytes) -> None:
-        self._deadlines[worker] = time.monotonic() + self._patience(worker)
+        self._deadlines[worker] = time.monotonic() + self._timeout(worker)
         self._send(worker, command)
 
     def receive(self, seconds: float = _SECONDS_BETWEEN_CHECKS) -> tuple[list[int], list[int]]:
-        """The workers that are done, and those that failed. Each of those now needs a RESET."""
+        """Returns the workers that are done, and those that failed and so need a RESET."""
         # Read before the poll, so that a pause of this process is never taken for a worker's.
         now, replies = time.monotonic(), self._poll(min(seconds, _SECONDS_BETWEEN_CHECKS))
         if now - self._checked > _SECONDS_BETWEEN_CHECKS:
             self._checked = now
             for worker, deadline in self._deadlines.items():
                 if now > deadline and worker not in replies:
-                    what = f"gave no answer for {self._patience(worker):g} s (--worker-timeout)"
-                    replies[worker] = Failure(what, self._stack(worker))
+                    what = f"gave no answer for {self._timeout(worker):g} s (--worker-timeout)"
+                    replies[worker] = WorkerFailure(what, self._stack(worker))
         for worker, failure in replies.items():
             self._deadlines.pop(worker, None)
             self._new.discard(worker)
@@ -66,20 +79,22 @@ class Pool(ABC):
     def _send(self, worker: int, command: bytes) -> None: ...
 
     @abstractmethod
-    def _poll(self, seconds: float) -> dict[int, Failure | None]:
+    def _poll(self, seconds: float) -> dict[int, WorkerFailure | None]:
         """Every reply that there is, after waiting at most so long for the first."""
 
     @abstractmethod
     def _stack(self, worker: int) -> str:
-        """Where a worker that does not answer is, if it can still tell."""
+        """The stack trace of a worker that does not answer, if it can still give one."""
 
     @abstractmethod
     def _restart(self, worker: int) -> None: ...
 
-    def _patience(self, worker: int) -> float:
-        return max(self.config.timeout, _START_SECONDS * (worker in self._new))
+    def _timeout(self, worker: int) -> float:
+        timeout = self.config.timeout
+        return max(timeout, _START_SECONDS) if worker in self._new else timeout
 
-    def _recover(self, worker: int, failure: Failure) -> None:
+    def _recover(self, worker: int, failure: WorkerFailure) -> None:
+        """Restarts a worker, or raises if that cannot help or it has had all its restarts."""
         first, last = self.groups[worker].start, self.groups[worker].stop - 1
         envs = f"environment {first}" if first == last else f"environments {first} to {last}"
         name, used = f"Worker {worker} ({envs})", self._restarts[worker]

@@ -20,7 +20,7 @@ from fulltilt.core.errors import WorkerError
 from fulltilt.envs.workers import fork_server
 from fulltilt.envs.workers.pool import Pool, WorkerConfig
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import EnvFactory, Failure
+from fulltilt.envs.workers.worker import EnvFactory, WorkerFailure
 
 # Each worker has a core at most. An environment that does use JAX must leave the GPU alone.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
@@ -29,24 +29,26 @@ _SECONDS_TO_CLOSE, _SECONDS_FOR_STACK = 2.0, 0.2
 _SHORTEST_WAIT = 1e-3
 
 
-class _Child(NamedTuple):
+class _WorkerProcess(NamedTuple):
     pid: int
     connection: Connection
     stack: IO[bytes]
 
 
 class ProcessPool(Pool):
+    """Workers that a fork server starts, each at its first command."""
+
     def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
         super().__init__(config)
-        self._factory, self._memory = factory, _nameless_file()
+        self._factory, self._memory = factory, _anonymous_file()
         self._memory.truncate(SharedBuffers.size(factory.spec, config.envs))
         shared_memory = mmap.mmap(self._memory.fileno(), 0)
         self.buffers = SharedBuffers.over(shared_memory, factory.spec, config.envs)
-        self._selector, self._children = selectors.DefaultSelector(), dict[int, _Child]()
+        self._selector, self._children = selectors.DefaultSelector(), dict[int, _WorkerProcess]()
         self._requests, theirs = socket.socketpair()
         with theirs:
             # In a session of its own, it is out of the reach of a terminal's Ctrl-C.
-            self._launcher = subprocess.Popen(
+            self._fork_server = subprocess.Popen(
                 [sys.executable, "-m", fork_server.__name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -69,7 +71,7 @@ class ProcessPool(Pool):
                         child.connection.recv_bytes()
         finally:
             self._requests.close()
-            self._launcher.wait()
+            self._fork_server.wait()
             for child in self._children.values():
                 child.connection.close()
                 child.stack.close()
@@ -82,36 +84,36 @@ class ProcessPool(Pool):
         with contextlib.suppress(ConnectionError):
             child.connection.send_bytes(command)
 
-    def _poll(self, seconds: float) -> dict[int, Failure | None]:
+    def _poll(self, seconds: float) -> dict[int, WorkerFailure | None]:
         if seconds < _SHORTEST_WAIT:
             time.sleep(seconds)
             seconds = 0
         ready = (key.data for key, _ in self._selector.select(seconds))
         return {worker: self._reply(worker) for worker in ready}
 
-    def _reply(self, worker: int) -> Failure | None:
+    def _reply(self, worker: int) -> WorkerFailure | None:
         try:
             reply = self._children[worker].connection.recv_bytes()
         except (EOFError, ConnectionError):
-            details, code = self._written(worker), self._end(worker)
+            details, code = self._read_stack(worker), self._end(worker)
             what = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
-            return Failure(what, details)
-        return Failure(*json.loads(reply)) if reply else None
+            return WorkerFailure(what, details)
+        return WorkerFailure(*json.loads(reply)) if reply else None
 
     def _stack(self, worker: int) -> str:
         os.kill(self._children[worker].pid, signal.SIGUSR1)
         time.sleep(_SECONDS_FOR_STACK)
-        return self._written(worker)
+        return self._read_stack(worker)
 
     def _restart(self, worker: int) -> None:
         if worker in self._children:
             self._end(worker)
 
-    def _fork(self, worker: int) -> _Child:
-        (ours, theirs), stack = Pipe(), _nameless_file()
+    def _fork(self, worker: int) -> _WorkerProcess:
+        (ours, theirs), stack = Pipe(), _anonymous_file()
         with theirs:
             pid = self._ask(0, [theirs.fileno(), self._memory.fileno(), stack.fileno()])
-        self._children[worker] = _Child(pid, ours, stack)
+        self._children[worker] = _WorkerProcess(pid, ours, stack)
         self._selector.register(ours, selectors.EVENT_READ, worker)
         self._send(
             worker, cloudpickle.dumps((self._factory, self.config.envs, self.groups[worker]))
@@ -124,21 +126,23 @@ class ProcessPool(Pool):
         with child.connection, child.stack:
             return self._ask(child.pid, [])
 
-    def _written(self, worker: int) -> str:
+    def _read_stack(self, worker: int) -> str:
+        """The stack trace that a worker wrote when it crashed, or was asked for one."""
         return os.pread(self._children[worker].stack.fileno(), 100_000, 0).decode(errors="replace")
 
     def _ask(self, number: int, descriptors: list[int]) -> int:
+        """Sends the fork server a request, and returns the new pid or the exit code."""
         try:
             socket.send_fds(self._requests, [fork_server.line(number)], descriptors)
             return int(self._requests.recv(fork_server.LINE, socket.MSG_WAITALL))
         except (ConnectionError, ValueError) as error:
             raise WorkerError(
-                f"The process that starts workers ended with status {self._launcher.wait()}. "
+                f"The process that starts workers ended with status {self._fork_server.wait()}. "
                 "Use --workers 0 to step the environments in the training process."
             ) from error
 
 
-def _nameless_file() -> IO[bytes]:
+def _anonymous_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("fulltilt"), "r+b")
     return tempfile.TemporaryFile()

@@ -27,7 +27,7 @@ class EnvFactory:
         return self.make(count, self.spec)
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     """Why a worker did not carry out a command."""
 
     # What the worker did, as the rest of a sentence, and its traceback if there is one.
@@ -37,7 +37,7 @@ class Failure(NamedTuple):
     bad_input: bool = False
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> "WorkerFailure":
         if isinstance(error, InputError):
             return cls("refused its input", str(error), bad_input=True)
         return cls(f"raised {type(error).__name__}", "".join(traceback.format_exception(error)))
@@ -50,7 +50,7 @@ class Worker:
         self.factory, self.buffers = factory, buffers
         self._batch: EnvBatch | None = None
 
-    def execute(self, command: bytes) -> Failure | None:
+    def execute(self, command: bytes) -> WorkerFailure | None:
         """Runs RESET or STEP. After a failure, the next command makes the environments anew."""
         buffers = self.buffers
         try:
@@ -62,7 +62,7 @@ class Worker:
                 self._reset(batch, ended & (buffers.seed != NO_SEED))
         except (Exception, SystemExit) as error:
             self._batch = None
-            return Failure.of(error)
+            return WorkerFailure.of(error)
         return None
 
     def close(self) -> None:

@@ -26,6 +26,7 @@ Source = Dataset | Environment
 
 
 def open_source(source: Any, rules: atari.Rules | None = None) -> Source:
+    """A dataset or an environment, from a path, an id or an object. `rules` are for Atari."""
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str | os.PathLike):
@@ -36,16 +37,20 @@ def open_source(source: Any, rules: atari.Rules | None = None) -> Source:
 
 
 def is_path(text: str) -> bool:
+    """Whether the text names a dataset, and not an environment."""
     if text in gym.registry or atari.names_a_game(text):
         return False
-    looks_like_file = re.search(r"^[./~]|\.[A-Za-z]\w*$", text) and ":" not in text[2:]
+    # A colon names a module, unless it follows the letter of a Windows drive.
+    names_module = ":" in text[2:]
+    looks_like_file = re.search(r"^[./~]|\.[A-Za-z]\w*$", text) or os.path.exists(text)  # noqa: PTH110
     is_minari_id = re.fullmatch(MINARI_ID, text) and (
         text.split("/")[0] not in {spec.namespace for spec in gym.registry.values()}
     )
-    return bool(looks_like_file or is_minari_id) or (":" not in text[2:] and os.path.exists(text))  # noqa: PTH110
+    return bool(is_minari_id or (looks_like_file and not names_module))
 
 
 def origin_of(source: Source) -> Origin:
+    """What a run folder records of the source."""
     if isinstance(source, Environment):
         return Origin(source.name, id=source.id)
     name, path = (source.path.name, str(source.path)) if source.path else ("a dataset", None)
@@ -59,11 +64,10 @@ def spaces_of(source: Source) -> tuple[ObservationSpec, ActionSpec]:
 
 
 def planning_for(algo: Algorithm, source: Source) -> Planning | None:
-    return (
-        planning_of(source)
-        if algo.needs_reward_function and isinstance(source, Environment)
-        else None
-    )
+    """The environment's reward function, if the algorithm needs one."""
+    if algo.needs_reward_function and isinstance(source, Environment):
+        return planning_of(source)
+    return None
 
 
 def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
@@ -75,7 +79,7 @@ def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
 
 
 def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
-    """The algorithm, with as many environments as the source has, or an error that says why not."""
+    """The algorithm adjusted to the source, or an error that says why it cannot learn from it."""
     name, actions = type(algo).__name__, spaces_of(source)[1]
     source_name = source.name if isinstance(source, Environment) else "the dataset"
     if actions.kind not in algo.action_kinds:
@@ -98,7 +102,7 @@ def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorit
         return algo
     if algo.needs_dataset:
         raise InputError(
-            f"{name} copies logged actions, so it learns only from a dataset. Record one with "
+            f"{name} imitates recorded actions, so it learns only from a dataset. Record one with "
             "`fulltilt collect`, or choose another algorithm."
         )
     algo = algo.for_episodes_of(source.time_limit)
