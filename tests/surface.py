@@ -51,7 +51,9 @@ def members(label, kind):
     if kind.__name__ in MADE:
         yield f"{label}()", parameters(kind)
     yield label, [x for x in (*fields, *own) if x not in INTERNAL]
-    yield from ((f"{label}.{x}", parameters(y)) for x, y in own.items() if inspect.isroutine(y))
+    # A cached property counts as a routine, and cannot be called.
+    methods = {x: y for x, y in own.items() if inspect.isroutine(y) and callable(y)}
+    yield from ((f"{label}.{x}", parameters(y)) for x, y in methods.items())
 
 
 def flags(*words):

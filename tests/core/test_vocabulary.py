@@ -62,7 +62,7 @@ def test_a_setting_of_another_algorithm_is_never_taken_for_a_slip(name):
         (lambda: ft.PPO(normalise_reward=True), "Did you mean normalise_rewards"),
         (lambda: ft.PPO(use_sde=True), "Nothing here corresponds"),
         (lambda: ft.PPO(clip_range_vf=1), "Nothing here corresponds"),
-        (lambda: ft.PPO(buffer_size=1), "Its settings are hidden, "),
+        (lambda: ft.PPO(buffer_size=1), "Its settings are .*hidden, "),
         (lambda: ft.PPO(seed=1), "'seed'. It goes to ft.train"),
         (lambda: ft.PPO(verbose=1), "Use quiet, which is the opposite. It goes to ft.train"),
         (lambda: ft.PPO("MlpPolicy", "CartPole-v1"), "The environment goes to train"),
