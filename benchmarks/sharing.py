@@ -13,7 +13,7 @@ from training import summary, words
 TURNS = 3
 COMMAND = "td3bc d3rlpy_pendulum.h5 --steps 1000 --quiet"
 # Stands for a limit that the process cannot see, as when it is set on a running container.
-UNSEEN = "from fulltilt.core import processor; processor.cores = lambda: 2; "
+UNSEEN = "from fulltilt.system import processor; processor.cores = lambda: 2; "
 PROGRAM = "import sys; from fulltilt.cli import main; main(sys.argv[1:])"
 
 

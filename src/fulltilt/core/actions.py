@@ -17,8 +17,9 @@ MOST_CHOICES = 10_000
 
 @dataclass(frozen=True)
 class ActionSpec:
-    """Algorithms act with flat vectors in [-1, 1], or with indices that count from 0.
+    """An action space, and the map between its units and an algorithm's.
 
+    Algorithms act with flat vectors in [-1, 1], or with indices that count from 0.
     `low` and `high` are inclusive, and None where a continuous action has no bound.
     """
 
@@ -99,6 +100,7 @@ class ActionSpec:
         return sum(action[..., i] * stride for i, stride in enumerate(self._strides))
 
     def from_choice(self, choice: Any) -> Any:
+        """The inverse of `to_choice`."""
         if self.kind == "discrete":
             return choice
         values = [choice // s % n for s, n in zip(self._strides, self.counts, strict=True)]

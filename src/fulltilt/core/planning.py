@@ -1,4 +1,4 @@
-"""What a planner is told about a task, beyond its spaces."""
+"""What a model-based algorithm is told about a task, beyond its spaces."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,10 @@ EXAMPLE = (
 
 @dataclass(frozen=True)
 class Planning:
-    """The tuples hold indices into an observation."""
+    """An environment's reward function and hints, for model-based algorithms.
+
+    The tuples hold indices into an observation.
+    """
 
     # A run folder holds no code, so a run that is loaded may lack this until it meets its task.
     reward: Reward | None = None

@@ -62,8 +62,8 @@ class Part:
     @property
     def is_image(self) -> bool:
         """Whether it goes through convolutions, in the algorithms that have them."""
-        is_picture = self.kind == "pixels" and len(self.shape) in (2, 3)
-        large_enough = is_picture and sorted(self.shape)[-2] >= _SMALLEST_SIDE
+        is_pixel_grid = self.kind == "pixels" and len(self.shape) in (2, 3)
+        large_enough = is_pixel_grid and sorted(self.shape)[-2] >= _SMALLEST_SIDE
         return large_enough or self.stacked_or_float_image
 
     @property
@@ -102,7 +102,7 @@ class Part:
     def survives_cast(self, array: np.ndarray) -> bool:
         """Whether values of any dtype keep their meaning in the dtype that this part is stored in.
 
-        A resized picture may have fractions. One that was scaled to [0, 1] would turn black.
+        A resized image may have fractions. One that was scaled to [0, 1] would turn black.
         """
         if self.kind == "real":
             return True
@@ -157,6 +157,8 @@ def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> list[Part]:
 
 @dataclass(frozen=True)
 class ObservationSpec:
+    """An observation space as a flat list of its arrays, and their encoding as features."""
+
     parts: tuple[Part, ...]
     # For a table: the name and the width of each column that makes up the one part.
     columns: tuple[tuple[str, int], ...] = field(default=(), compare=False)
@@ -221,7 +223,7 @@ class ObservationSpec:
         return any(part.is_image for part in self.parts)
 
     def encode_history(self, parts: Parts) -> Any:
-        """From leading axes (batch, step) to one row of features for each item of the batch."""
+        """Encodes frame stacks, with leading axes (batch, history), as one row of features each."""
         batch, steps = parts[0].shape[:2]
         # With three axes, XLA would copy the features once more.
         rows = tuple(part.reshape(batch * steps, *part.shape[2:]) for part in parts)

@@ -1,1 +1,1 @@
-"""The training loops."""
+"""The compiled train step, the loops that run it, and the collectors that feed it."""

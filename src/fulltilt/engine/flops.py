@@ -1,4 +1,4 @@
-"""Counting the operations in matrix products and convolutions, a multiply-add as two.
+"""Counting the FLOPs of matrix products and convolutions, a multiply-add as two.
 
 XLA's own count takes the body of any loop once, so this one reads the traced program. What a
 program leaves to native kernels is not counted.
@@ -19,13 +19,13 @@ from fulltilt.system import jax_internals
 
 
 def of_stage(program: Program, index: int) -> float:
-    """In one call. A stage with `gradient_steps_for` counts as one of its gradient steps."""
+    """The FLOPs of one call. With `gradient_steps_for`, that is one gradient step."""
     step = functools.partial(program.step, index, seed=np.uint32(0), counter=0)
     return count(step, program.state_shapes, program.batch_shapes(index))
 
 
 def of_learning(program: Program, iterations: int) -> float:
-    """In so many iterations from the start of a run."""
+    """The FLOPs of learning, in so many iterations from the start of a run."""
     schedule, total = program.schedule, 0.0
     for index, stage in enumerate(schedule.stages):
         times = schedule.updates_by if stage.gradient_steps_for else schedule.calls_by
@@ -34,7 +34,7 @@ def of_learning(program: Program, iterations: int) -> float:
 
 
 def of_acting(program: Program) -> float:
-    """In one step of every environment."""
+    """The FLOPs of acting, in one step of every environment."""
     row = program.row_shapes(program.schedule.plan.num_envs)
     policy, key = program.algo.policy(program.state_shapes), jax.random.key(0)
     return count(program.act, policy, row.memory, row.step, np.int32(0), key, branches=max)
@@ -46,13 +46,15 @@ def of_run(program: Program, steps: int) -> float:
     # A search has nothing to search with before the first update, and is skipped until then.
     acted = (iterations - schedule.plan.expensive_acting) * schedule.steps_per_iteration
     acted = 0 if schedule.offline else max(0, acted - schedule.plan.random_steps)
-    return of_learning(program, iterations) + (
-        acted and of_acting(program) * acted / schedule.plan.num_envs
-    )
+    acting = of_acting(program) * acted / schedule.plan.num_envs if acted else 0
+    return of_learning(program, iterations) + acting
 
 
 def count(function: Callable, *examples: Any, branches: Callable = statistics.mean) -> float:
-    """A loop of unknown length counts once. The mean of `branches` suits a delayed actor."""
+    """A function's FLOPs.
+
+    A loop of unknown length counts once. The mean of `branches` suits a delayed actor.
+    """
     traced = jax.make_jaxpr(function)(*examples)
     with jax_internals.relied_on():
         return _within(traced.jaxpr, branches)

@@ -10,13 +10,15 @@ from jaxtyping import Array, PRNGKeyArray
 
 
 class Stream(enum.IntEnum):
+    """What a key is for."""
+
     INIT, ACT, START, STEP, RESET = range(5)
     # From here on, each stage has two.
     STAGES = 5
 
 
 def key_for(seed: Array, stream: int, counter: Any = 0) -> PRNGKeyArray:
-    """Keys come from counters, not from earlier keys, so a run can be cut anywhere.
+    """The key of one stream at one counter. None comes from another, so a run can be cut anywhere.
 
     Philox is built to give unrelated numbers for any two keys, so the counters need no hashing.
     Unlike JAX's default generator, it compiles to straight code on a CPU.

@@ -1,4 +1,4 @@
-"""An algorithm that learns from batches of unrolls, for environments that all step together."""
+"""Cutting a synchronous rollout into batches of unrolls, for a plan that sets `unrolls`."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from fulltilt.system import sharding
 
 
 def for_synchronous_envs(plan: Plan) -> Plan:
-    """A rollout is made long enough to cut into whole batches, which are learned from in turn."""
+    """The plan with rollouts long enough to cut into whole batches, which it takes in turn."""
     if not plan.on_policy or plan.unrolls in (0, plan.num_envs):
         return plan
     length, unrolls = plan.rollout_length, math.lcm(plan.unrolls, plan.num_envs)

@@ -1,1 +1,1 @@
-"""Replay on the device."""
+"""Replay buffers: how steps are stored. `samplers` has the ways to draw from them."""

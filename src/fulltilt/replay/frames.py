@@ -26,12 +26,13 @@ SEALED = "sealed."
 
 
 def stack_depth(part: Part) -> int:
+    """The frames in one image, if its first axis may be a frame stack."""
     channels_first = len(part.shape) == 3 and part.shape[0] < part.shape[2]
     return part.shape[0] if channels_first or len(part.shape) == 4 else 1
 
 
 class _Segment(NamedTuple):
-    """Its bytes are the offsets of its chunks, as uint32, and then the chunks."""
+    """A sealed run of chunks. Its bytes are the offsets, as uint32, and then the chunks."""
 
     data: np.ndarray
     offsets: np.ndarray
@@ -52,6 +53,8 @@ class _Segment(NamedTuple):
 
 
 class _Stream:
+    """One environment's frames, in order."""
+
     def __init__(self, chunk_frames: int, frame_bytes: int) -> None:
         self.count = 0
         self.segments: dict[int, _Segment] = {}
@@ -62,14 +65,17 @@ class _Stream:
 
 
 class Frames:
-    """One image of the observation, in every environment."""
+    """The compressed store of one image of the observation, in every environment."""
 
     def __init__(self, part: Part, envs: int, chunk_frames: int) -> None:
         self._depth, self._chunk_frames = stack_depth(part), chunk_frames
         self._frame_bytes = math.prod(part.shape) // self._depth
         self._streams = [_Stream(chunk_frames, self._frame_bytes) for _ in range(envs)]
         self._segment_chunks = max(_FEWEST_SEGMENT_CHUNKS, _SEGMENT_CHUNKS // envs)
-        self._packer, self._unpacker = zstandard.ZstdCompressor(3), zstandard.ZstdDecompressor()
+        self._compressor, self._decompressor = (
+            zstandard.ZstdCompressor(3),
+            zstandard.ZstdDecompressor(),
+        )
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +87,7 @@ class Frames:
         )
 
     def add(self, env: int, image: np.ndarray) -> tuple[int, int]:
-        """A reference to an environment's next image."""
+        """Stores an environment's next image, and returns a reference to it."""
         stream, size, raw = self._streams[env], self._frame_bytes, image.tobytes()
         if raw != stream.latest:
             moved_on = raw[:-size] == stream.latest[size:]
@@ -149,7 +155,7 @@ class Frames:
         stream.count += 1
         if stream.count % self._chunk_frames == 0:
             # The copy frees the room that the compressor set aside for the worst case.
-            stream.chunks.append(bytes(memoryview(self._packer.compress(stream.frames.data))))
+            stream.chunks.append(bytes(memoryview(self._compressor.compress(stream.frames.data))))
         if len(stream.chunks) == self._segment_chunks:
             number = stream.count // self._chunk_frames // self._segment_chunks - 1
             stream.segments[number], stream.chunks = _Segment.joining(stream.chunks), []
@@ -161,7 +167,7 @@ class Frames:
         segment, index = divmod(number, self._segment_chunks)
         is_sealed = segment < open_number // self._segment_chunks
         packed = stream.segments[segment].chunk(index) if is_sealed else stream.chunks[index]
-        return np.frombuffer(self._unpacker.decompress(packed), np.uint8).reshape(
+        return np.frombuffer(self._decompressor.decompress(packed), np.uint8).reshape(
             self._chunk_frames, -1
         )
 

@@ -13,15 +13,17 @@ from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.replay.frames import REFERENCE, Frames, stack_depth
 
 PREFIX = "frames"
-# The frames in a chunk, and the share of their raw size that they are planned to take. Atari's take
+# The frames in a chunk, and the fraction of their raw size that is planned for. Atari frames take
 # less. Longer chunks are smaller, and slower to read a single step from.
 _FOR_TRANSITIONS, _FOR_SEQUENCES = (8, 0.1), (40, 0.05)
 
 
 class Images:
+    """The compressed store of all the images in replay."""
+
     def __init__(self, spec: ObservationSpec, plan: Plan) -> None:
         sequences = any(sampler.reads_sequences for sampler in plan.samplers)
-        chunk, self._planned_share = _FOR_SEQUENCES if sequences else _FOR_TRANSITIONS
+        chunk, self._planned_fraction = _FOR_SEQUENCES if sequences else _FOR_TRANSITIONS
         self._parts = spec.parts
         self._frames = {
             i: Frames(part, plan.num_envs, chunk)
@@ -36,7 +38,9 @@ class Images:
     @property
     def planned_step_bytes(self) -> int:
         parts = (self._parts[i] for i in self._frames)
-        return math.ceil(sum(self._planned_share * part.size / stack_depth(part) for part in parts))
+        return math.ceil(
+            sum(self._planned_fraction * part.size / stack_depth(part) for part in parts)
+        )
 
     def referring(self, shapes: Any) -> Any:
         """The shapes of rows that hold references."""
@@ -45,28 +49,39 @@ class Images:
         return shapes._replace(observation=parts, next_observation=parts)
 
     def store(self, rows: Any, count: int) -> Any:
-        """Rows or unrolls, with references. Those past `count` are padding."""
-        seen, next_seen = list(rows.observation), list(rows.next_observation)
+        """Stores the images of steps, and returns references in their place.
+
+        Rows past `count` are padding.
+        """
+        observation, next_observation = list(rows.observation), list(rows.next_observation)
         envs = rows.env[0].tolist() if hasattr(rows, "env") else range(rows.reward.shape[1])
         for i, frames in self._frames.items():
             references = np.zeros((2, *rows.reward.shape, *REFERENCE.shape), REFERENCE.dtype)
             for (column, env), t in itertools.product(enumerate(envs), range(count)):
-                for side, images in enumerate((seen[i], next_seen[i])):
+                for side, images in enumerate((observation[i], next_observation[i])):
                     references[side, t, column] = frames.add(env, images[t, column])
-            seen[i], next_seen[i] = references
-        return rows._replace(observation=tuple(seen), next_observation=tuple(next_seen))
+            observation[i], next_observation[i] = references
+        return rows._replace(
+            observation=tuple(observation), next_observation=tuple(next_observation)
+        )
 
-    def decoded(self, rows: Any, room: Callable[[int, tuple[int, ...]], np.ndarray]) -> Any:
-        """Rows or transitions with their images, in the arrays that `room(part, shape)` gives."""
-        seen, next_seen = list(rows.observation), list(rows.next_observation)
+    def decoded(self, rows: Any, allocate: Callable[[int, tuple[int, ...]], np.ndarray]) -> Any:
+        """Steps or a batch with their images, decoded into what `allocate(part, shape)` gives."""
+        observation, next_observation = list(rows.observation), list(rows.next_observation)
         for i, frames in self._frames.items():
-            shape, sides = self._parts[i].shape, (seen[i], next_seen[i])
+            shape, sides = self._parts[i].shape, (observation[i], next_observation[i])
             references = np.concatenate([x.reshape(-1, *REFERENCE.shape) for x in sides])
-            both = room(i, (len(references), *shape))
+            both = allocate(i, (len(references), *shape))
             frames.read(references, both)
-            halves = zip(np.split(both, [seen[i].size // REFERENCE.size]), sides, strict=True)
-            seen[i], next_seen[i] = (half.reshape(*x.shape[:-1], *shape) for half, x in halves)
-        return rows._replace(observation=tuple(seen), next_observation=tuple(next_seen))
+            halves = zip(
+                np.split(both, [observation[i].size // REFERENCE.size]), sides, strict=True
+            )
+            observation[i], next_observation[i] = (
+                half.reshape(*x.shape[:-1], *shape) for half, x in halves
+            )
+        return rows._replace(
+            observation=tuple(observation), next_observation=tuple(next_observation)
+        )
 
     def drop_before(self, oldest: Parts) -> None:
         for i, frames in self._frames.items():

@@ -4,6 +4,7 @@ A sum tree with wide nodes. A parent is always summed anew from its children, so
 build up, and a descent never enters a child with no mass, so no draw is ever tried again.
 """
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -16,6 +17,8 @@ _LOWEST, _HIGHEST = 1e-6, 1e20
 
 
 class Priorities(NamedTuple):
+    """The sum tree of a buffer's priorities."""
+
     # From the slots up to the root's children, each with axes (parent, child).
     levels: tuple[Array, ...]
     # What a new slot is given: the most that any has had.
@@ -23,16 +26,16 @@ class Priorities(NamedTuple):
 
     @classmethod
     def empty(cls, slots: int) -> Self:
-        parents = [-(-slots // _WIDTH)]
+        parents = [math.ceil(slots / _WIDTH)]
         while parents[-1] > 1:
-            parents.append(-(-parents[-1] // _WIDTH))
+            parents.append(math.ceil(parents[-1] / _WIDTH))
         return cls(tuple(jnp.zeros((count, _WIDTH)) for count in parents), jnp.ones(()))
 
     def of(self, slots: Array) -> Array:
         return self.levels[0][slots // _WIDTH, slots % _WIDTH]
 
     def set(self, slots: Int[Array, " n"], values: Float[Array, " n"]) -> Self:
-        """Where a value is not finite, its slot stays as it is."""
+        """Sets the slots' priorities. Where a value is not finite, its slot stays as it is."""
         usable = jnp.isfinite(values)
         values = jnp.where(usable, jnp.clip(values, _LOWEST, _HIGHEST), 0)
         largest, levels = jnp.maximum(self.largest, values.max()), []
@@ -44,18 +47,18 @@ class Priorities(NamedTuple):
         return type(self)(tuple(levels), largest)
 
     def draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " size"]:
-        """One slot from each of `size` equal parts of the total."""
+        """Stratified sampling: one slot from each of `size` equal parts of the total."""
         return self.find((jnp.arange(size) + jax.random.uniform(key, (size,))) / size)
 
-    def find(self, shares: Float[Array, " n"]) -> Int[Array, " n"]:
-        """The slots at these shares, from 0 to 1, of the way through the total."""
-        mass, node = shares * self.levels[-1].sum(), jnp.zeros(len(shares), jnp.int32)
-        places = jnp.arange(_WIDTH)[None]
+    def find(self, fractions: Float[Array, " n"]) -> Int[Array, " n"]:
+        """The slots at these fractions, from 0 to 1, of the way through the total."""
+        mass, node = fractions * self.levels[-1].sum(), jnp.zeros(len(fractions), jnp.int32)
+        positions = jnp.arange(_WIDTH)[None]
         for level in reversed(self.levels):
             children = level[node]
             before = jnp.cumsum(children, axis=1) - children
             held = children > 0
-            reached = jnp.where(held & (before <= mass[:, None]), places, 0).max(1)
+            reached = jnp.where(held & (before <= mass[:, None]), positions, 0).max(1)
             child = jnp.maximum(reached, jnp.argmax(held, axis=1))
             mass -= before[jnp.arange(len(node)), child]
             node = node * _WIDTH + child

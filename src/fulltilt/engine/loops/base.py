@@ -18,12 +18,12 @@ from fulltilt.system.files import Arrays
 
 
 class BlockReport(NamedTuple):
-    """Sums since `clear_totals` was last called."""
+    """A loop's metrics, summed since `clear_totals` was last called."""
 
     stages: tuple[Totals, ...]
     # The number of finished episodes, the sum of their returns and of their lengths.
     episodes: np.ndarray
-    # Means of the loop's own.
+    # The loop's own metrics, as means.
     others: Mapping[str, float] = {}
 
     def means(self) -> dict[str, float]:
@@ -40,7 +40,7 @@ class BlockReport(NamedTuple):
 
 
 class Loop(ABC):
-    """Making a loop compiles it. Then `begin` or `restore` gives it a state."""
+    """A training loop. Making one compiles it, and `begin` or `restore` gives it a state."""
 
     learner: LearnerState
 
@@ -60,7 +60,7 @@ class Loop(ABC):
 
     @abstractmethod
     def advance(self, iterations: int) -> BlockReport:
-        """Collect and learn. How a run is cut into these calls never changes its result."""
+        """Collects and learns. How a run is cut into these calls never changes its result."""
 
     def begin(self, seed: int) -> None:
         with self.clock.phase("compile"):
@@ -79,7 +79,7 @@ class Loop(ABC):
         return arrays
 
     def restore(self, arrays: Arrays) -> bool:
-        """Whether the episodes that were open go on, which makes the resumed run exact."""
+        """Loads a checkpoint. Returns whether the episodes in progress go on, which is exact."""
         learner = trees.from_arrays(self.shapes._replace(replay=None, data=None), arrays, "learner")
         if self.shapes.replay is not None:
             learner = learner._replace(replay=checkpoints.from_arrays(self.shapes.replay, arrays))
@@ -88,7 +88,7 @@ class Loop(ABC):
         return True
 
     def reopen_episodes(self) -> bool:
-        """Take up the open episodes after something else has used their environments."""
+        """Resumes the episodes in progress after something else has used their environments."""
         return True
 
     def recover(self) -> bool:

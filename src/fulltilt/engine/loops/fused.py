@@ -94,7 +94,10 @@ class FusedLoop(Loop):
 
 
 class SplitLoop(FusedLoop):
-    """A planner's iteration takes seconds, so its halves can be two calls that are timed apart."""
+    """The fused loop for expensive acting, with collecting and learning as two calls.
+
+    An iteration takes seconds, so the extra call costs nothing, and the two can be timed apart.
+    """
 
     def advance(self, iterations: int) -> BlockReport:
         for _ in range(iterations):

@@ -1,9 +1,11 @@
-"""The stepped loop: the host plays environments while a compiled learner works beside it.
+"""The host loop: the host steps environments while a compiled learner works concurrently.
 
-Iterations are grouped in rounds, which are counted from the start of the run. While the learner
-takes one round, a collector gathers the next. With no lag, a round is one iteration and the host
-waits for it, though its early stages run while it is collected. With actors, a round is one
-iteration too, and the collector is the inference server.
+Iterations are grouped in rounds, counted from the start of the run. The acting policy is synced
+once a round. While the learner takes one round, a collector gathers the next.
+
+With no policy lag, a round is one iteration and the host waits for it, though its early stages run
+while it is collected. With asynchronous actors, a round is one iteration too, and the collector is
+the inference server.
 """
 
 from collections import deque
@@ -91,10 +93,12 @@ class HostLoop(Loop):
                 self.collector.wait(early)
             if self._in_flight == 1:
                 with self.clock.phase("learner"):
-                    self._take(work, count, self.iteration)
+                    self._learn_and_publish(work, count, self.iteration)
             else:
                 # Queued before the wait, so that the learner goes straight on to it.
-                pending.append(self._thread.submit(self._take_beside, work, count, self.iteration))
+                pending.append(
+                    self._thread.submit(self._learn_overlapped, work, count, self.iteration)
+                )
             while len(pending) > (self.iteration < end):
                 self.collector.wait(pending.popleft())
         return BlockReport(jax.device_get(self.learner.totals), *self.collector.totals())
@@ -102,11 +106,11 @@ class HostLoop(Loop):
     def begin(self, seed: int) -> None:
         super().begin(seed)
         self.collector.begin()
-        self._hand_over_policy()
+        self._sync_policy()
 
     def start_from(self, state: Any) -> None:
         super().start_from(state)
-        self._hand_over_policy()
+        self._sync_policy()
 
     def recover(self) -> bool:
         """An environment's error leaves the learner whole. Only the rollout in hand is lost."""
@@ -117,7 +121,7 @@ class HostLoop(Loop):
         )
         if self._preparing or donated or int(self.learner.iteration) != self.iteration:
             return False
-        self._hand_over_policy()
+        self._sync_policy()
         self._broken_off = True
         return True
 
@@ -127,7 +131,7 @@ class HostLoop(Loop):
 
     def restore(self, arrays: Arrays) -> bool:
         super().restore(arrays)
-        self._hand_over_policy()
+        self._sync_policy()
         return self._reopen(arrays)
 
     def reopen_episodes(self) -> bool:
@@ -144,7 +148,7 @@ class HostLoop(Loop):
         return self.program.schedule.round_length(lag)
 
     def _set_up(self) -> Any:
-        """The shapes of what `block` is given."""
+        """Prepares any replay on the host, and returns the shapes of what `block` is given."""
         return self.program.rollout_shapes(self.round * self.length, self.program.schedule.width)
 
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
@@ -159,17 +163,17 @@ class HostLoop(Loop):
         with self.clock.detail("learner_beside_seconds"):
             self.learner = jax.block_until_ready(self._compiled_early(self.learner))
 
-    def _take_beside(self, work: Any, count: int, end: int) -> None:
+    def _learn_overlapped(self, work: Any, count: int, end: int) -> None:
         with self.clock.detail("learner_beside_seconds"):
-            self._take(work, count, end)
+            self._learn_and_publish(work, count, end)
 
-    def _take(self, work: Any, count: int, end: int) -> None:
+    def _learn_and_publish(self, work: Any, count: int, end: int) -> None:
         policy = jax.block_until_ready(self._learn(work, count))
         if end % self.round == 0:
             updates = self.program.schedule.updates_after(end)
             self.collector.publish([np.asarray(leaf) for leaf in policy], updates)
 
-    def _hand_over_policy(self) -> None:
+    def _sync_policy(self) -> None:
         leaves = jax.tree.leaves(self.program.algo.policy(self.learner.state))
         updates = self.program.schedule.updates_after(self.iteration)
         self.collector.start_from([np.array(leaf) for leaf in leaves], updates)

@@ -1,7 +1,7 @@
-"""The stepped loop for images, with its replay compressed on the host.
+"""The host loop for images, with its replay compressed on the host.
 
 The buffer holds references in the place of images, and is sampled as any other. While the learner
-takes one round's batches, the host plays the next round, draws its batches and decodes them. The
+takes one round's batches, the host collects the next round, draws its batches and decodes them. The
 priorities that a round gives come into force together with its policy.
 """
 
@@ -27,12 +27,13 @@ _ROUND_BYTES = 32_000_000
 
 
 def suits(plan: Plan, observations: ObservationSpec) -> bool:
+    """Whether this plan's replay can be compressed."""
     has_frames = any(part.is_byte_image for part in observations.parts)
     return has_frames and len(plan.stages) == 1 and plan.samplers[0].allows_compression
 
 
 def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:
-    """For an environment that is stepped on the host."""
+    """Whether replay is compressed, for an environment that is stepped on the host."""
     return asked is not False and suits(plan, observations)
 
 
@@ -91,11 +92,11 @@ class CompressedHostLoop(HostLoop):
             return jax.device_put(batches, self.device), priorities
 
     def _learn(self, work: Any, count: int) -> list[Array]:
-        batches, room = work
+        batches, new_priorities = work
         self.learner, (policy, priorities) = self.compiled_block(
             self.learner, batches, np.int32(count)
         )
-        room[:] = np.asarray(priorities)[: len(room)]
+        new_priorities[:] = np.asarray(priorities)[: len(new_priorities)]
         return policy
 
     def _cut_episodes(self) -> None:

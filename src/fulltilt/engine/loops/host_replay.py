@@ -28,6 +28,8 @@ class Feedback(NamedTuple):
 
 
 class HostReplay:
+    """Stores rollouts with compressed images, and draws and decodes their batches."""
+
     def __init__(self, program: Program, round_length: int, rounds_in_flight: int) -> None:
         self._program, self._round, plan = program, round_length, program.schedule.plan
         (self._stage,) = program.schedule.stages
@@ -37,7 +39,7 @@ class HostReplay:
         self._images = Images(program.task.observations, plan)
         self._device = device = backend.cpu(1, "sampling")
         self._buffer_shapes = jax.eval_shape(self._empty)
-        self._most = math.ceil(program.schedule.rate(self._stage) * round_length)
+        self._updates_per_round = math.ceil(program.schedule.rate(self._stage) * round_length)
         rollouts = program.rollout_shapes(
             round_length * plan.rollout_length, program.schedule.width
         )
@@ -53,7 +55,7 @@ class HostReplay:
             count,
             donate=True,
         )
-        shape = (rounds_in_flight, self._most, self.batch_size)
+        shape = (rounds_in_flight, self._updates_per_round, self.batch_size)
         self._feedback = Feedback(
             np.zeros(shape, np.int32),
             np.zeros(shape, np.uint32),
@@ -65,10 +67,11 @@ class HostReplay:
                 device, self._reprioritised, self._buffer_shapes, one, np.uint32(0), donate=True
             )
         self.batch_shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self._most, *x.shape), x.dtype), program.batch_shapes(0)
+            lambda x: jax.ShapeDtypeStruct((self._updates_per_round, *x.shape), x.dtype),
+            program.batch_shapes(0),
         )
         # The learner reads one set of decoded images while the other is filled.
-        self._rooms: list[dict[int, np.ndarray]] = [{}, {}]
+        self._decoded: list[dict[int, np.ndarray]] = [{}, {}]
 
     @property
     def nbytes(self) -> int:
@@ -97,10 +100,10 @@ class HostReplay:
         base, done, due = (schedule.calls_by(self._stage, first + n) for n in (-within, 0, count))
         part = slice(done - base, due - base)
         feedback.slots[part], feedback.expiry[part] = slots[: due - done], expiry[: due - done]
-        self._rooms.reverse()
-        batches = self._images.decoded(batches, self._room)
+        self._decoded.reverse()
+        batches = self._images.decoded(batches, self._allocate)
         self._images.drop_before(oldest)
-        self._require_room(first, count)
+        self._require_memory(first, count)
         return batches, feedback.priorities[part]
 
     def cut(self) -> None:
@@ -129,7 +132,7 @@ class HostReplay:
             lambda: self._program.sample(0, buffer, None, np.uint32(0), 0)
         )
         one = (batch, slots, jax.ShapeDtypeStruct(slots.shape, np.uint32))
-        return jax.tree.map(lambda x: jnp.zeros((self._most, *x.shape), x.dtype), one)
+        return jax.tree.map(lambda x: jnp.zeros((self._updates_per_round, *x.shape), x.dtype), one)
 
     def _add_and_draw(self, buffer: Any, rows: Any, seed: Array, first: Array, count: Array) -> Any:
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
@@ -165,16 +168,16 @@ class HostReplay:
 
         return buffer._replace(priorities=jax.lax.scan(apply, buffer.priorities, feedback)[0])
 
-    def _room(self, part: int, shape: tuple[int, ...]) -> np.ndarray:
-        rooms = self._rooms[0]
-        if part not in rooms:
+    def _allocate(self, part: int, shape: tuple[int, ...]) -> np.ndarray:
+        arrays = self._decoded[0]
+        if part not in arrays:
             spare = np.zeros(math.prod(shape) + _ALIGNMENT, np.uint8)
-            rooms[part] = spare[-spare.ctypes.data % _ALIGNMENT :][: math.prod(shape)].reshape(
+            arrays[part] = spare[-spare.ctypes.data % _ALIGNMENT :][: math.prod(shape)].reshape(
                 shape
             )
-        return rooms[part]
+        return arrays[part]
 
-    def _require_room(self, first: int, count: int) -> None:
+    def _require_memory(self, first: int, count: int) -> None:
         """How well frames compress is not known in advance."""
         before, after = (
             n * self._program.schedule.steps_per_iteration for n in (first, first + count)

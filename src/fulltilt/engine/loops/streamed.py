@@ -19,6 +19,8 @@ from fulltilt.system import backend
 
 
 class StreamedLoop(Loop):
+    """Learns from a dataset whose batches are gathered on the host."""
+
     def __init__(
         self, program: Program, device: Any, clock: Clock, data: ReplayBuffer, seed: int
     ) -> None:
