@@ -15,12 +15,13 @@ import pages
 from speed import CORES, WORK
 
 from fulltilt.runs.config import Config
-from fulltilt.runs.options import STEPS, Limits
-from fulltilt.runs.progress import Notes
+from fulltilt.runs.options import STEPS
+from fulltilt.runs.progress import NotesOnly
 from fulltilt.training.interrupts import Interrupts
-from fulltilt.training.request import Request
-from fulltilt.training.setup import starting
-from fulltilt.training.setup.call import Call
+from fulltilt.training.request import RunRequest
+from fulltilt.training.setup.build import build
+from fulltilt.training.setup.context import RunContext
+from fulltilt.training.setup.resolve import resolve
 
 sys.path.append(str(Path(__file__).parent / "runners"))
 from run_fulltilt import workload
@@ -32,11 +33,11 @@ HEATS, FINALISTS, TURNS, SECONDS = 3, 2, 11, 0.3
 class Contestant:
     def __init__(self, stack: contextlib.ExitStack, name: str, **placed: object) -> None:
         given = workload(name) | placed | {"steps": 1_000_000}
-        call = stack.enter_context(Call(None, Notes(quiet=given.pop("quiet")), Limits()))
-        request = Request.of(given.pop("algo"), given.pop("source"), given)
-        session = starting.begin(call, request, total=int(STEPS.high))
-        self.config, self._loop = session.config, session.loop
-        self._blocks = session.blocks(Interrupts())
+        context = stack.enter_context(RunContext(None, NotesOnly(quiet=given.pop("quiet"))))
+        request = RunRequest.of(given.pop("algo"), given.pop("source"), given)
+        trainer = build(context, resolve(context, request, total=int(STEPS.high)))
+        self.config, self._loop = trainer.config, trainer.loop
+        self._blocks = trainer.blocks(Interrupts())
         while self._loop.iteration <= self._loop.program.schedule.first_replay_iteration:
             next(self._blocks)
         self.turn()

@@ -16,7 +16,9 @@ from fulltilt.core.algorithm import Task
 from fulltilt.engine.loops.base import Loop
 from fulltilt.profiling.clock import Clock
 from fulltilt.runs.options import Options
-from fulltilt.training.setup import assembly, configuration, sources
+from fulltilt.training.setup import sources
+from fulltilt.training.setup.build_loop import build_loop
+from fulltilt.training.setup.resolve import ResolvedRun, configure
 
 SMALL, LARGE = 5_000, 500_000
 LOOPS = {"fused": True, "stepped": False}
@@ -26,8 +28,8 @@ def with_full_buffer(twin: bool, size: int) -> Loop:
     algo = ft.DDPG(hidden=(64, 64), batch_size=64, buffer_size=size, learning_starts=size)
     source = sources.open_source("Pendulum-v1")
     task = Task(*sources.spaces_of(source), 2 * size)
-    config = configuration.configure(algo, source, None, task, 0, Options(twin=twin), print)
-    loop = assembly.build(config, source, Clock())
+    config = configure(algo, task, source, None, 0, Options(twin=twin), print)
+    loop = build_loop(ResolvedRun(config, source), Clock())
     loop.begin(0)
     loop.advance(size)
     return loop

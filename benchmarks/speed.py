@@ -234,9 +234,9 @@ def peak_flops(precision: str = "float32") -> float:
     """
     import numpy as np
 
-    from fulltilt.diagnosis import machine
+    from fulltilt.training.autotune import timings
 
-    rates = [machine.peak.__wrapped__("cpu", precision) for _ in range(36)]
+    rates = [timings.peak_flops.__wrapped__("cpu", precision) for _ in range(36)]
     if precision == "float32":
         matrix = np.ones((2048, 2048), np.float32)
         rates.append(2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=36)))

@@ -5,8 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from fulltilt.core.errors import InputError, nearest
-from fulltilt.core.settings import Setting, fields, validate
+from fulltilt.core.settings import Setting, fields, from_keywords, validate
 
 MINARI_ID = r"([\w.-]+/)+[\w.-]+-v\d+"
 
@@ -84,10 +83,7 @@ class Reading:
     @classmethod
     def of(cls, given: dict[str, Any]) -> Self:
         """Builds the options from keywords, and refuses an unknown one with a suggestion."""
-        known = [field.name for field in fields(Reading)]
-        for name in given.keys() - known:
-            raise InputError(f"{name} is not a way to read a file.{nearest(name, known)}")
-        return cls(**given)
+        return from_keywords(cls, given)
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
