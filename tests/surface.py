@@ -11,8 +11,8 @@ from fulltilt import algos, cli, extend, types
 from fulltilt.core import settings
 from fulltilt.data.reading import Reading
 from fulltilt.ope.results import Estimating
-from fulltilt.runs.collection import Collecting
-from fulltilt.viz.video import Watching
+from fulltilt.runs.collection import CollectOptions
+from fulltilt.viz.video import WatchOptions
 
 # The user makes these.
 MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting"}
@@ -20,7 +20,12 @@ MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting"}
 INTERNAL = {"for_episodes_of", "predictions", "planning", "statistics", "holding", "torso"}
 INTERNAL |= {"unrolls", "raw_rewards", "expensive_acting", "early", "on_policy", "uses_replay"}
 # What a function's `**` stands for.
-KEYWORDS = {"collect": Collecting, "watch": Watching, "estimate": Estimating, "load": Reading}
+KEYWORDS = {
+    "collect": CollectOptions,
+    "watch": WatchOptions,
+    "estimate": Estimating,
+    "load": Reading,
+}
 
 
 def declared_names(owner):

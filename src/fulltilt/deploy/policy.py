@@ -109,7 +109,7 @@ class Policy:
     def probabilities(self, observation: Any) -> np.ndarray:
         """The probability of each discrete action, with an axis for each of its values."""
         window, single = self._window(observation)
-        probabilities = self.chances(window).reshape(-1, *self.task.actions.counts)
+        probabilities = self.choice_probabilities(window).reshape(-1, *self.task.actions.counts)
         return probabilities[0] if single else probabilities
 
     def q_values(self, observation: Any, action: Any) -> np.ndarray:
@@ -144,7 +144,7 @@ class Policy:
         arrays = inputs.info(self.required_info, info, len(window[0]))
         return self._for_any_batch(self.decide, self.weights, window, arrays)
 
-    def chances(self, window: Parts) -> np.ndarray:
+    def choice_probabilities(self, window: Parts) -> np.ndarray:
         """The probability of each combination of discrete values."""
         if self.task.actions.kind == "continuous":
             raise InputError("Only discrete actions have probabilities, and these are continuous.")
@@ -152,13 +152,13 @@ class Policy:
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
 
-    def acting_chances(
+    def acting_probabilities(
         self, window: Parts, info: Info = None, *, sample: bool, epsilon: float
     ) -> np.ndarray:
         """The probability of each choice, for the sampled or greedy policy made epsilon-greedy."""
         spec = self.task.actions
         if sample:
-            probabilities = self.chances(window)
+            probabilities = self.choice_probabilities(window)
         else:
             greedy = spec.to_choice(self.actions(window, info))
             probabilities = greedy[:, None] == np.arange(spec.choices)

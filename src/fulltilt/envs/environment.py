@@ -15,9 +15,9 @@ from fulltilt.envs.adapters import atari
 from fulltilt.envs.adapters.base import Adapter, required_space
 from fulltilt.envs.adapters.gymnasium_env import name_of
 from fulltilt.envs.adapters.selection import adapter_for
+from fulltilt.envs.batch import EnvBatch
 from fulltilt.envs.classic_control import port_of
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
-from fulltilt.envs.simulators import EnvBatch
 from fulltilt.envs.workers.worker import EnvFactory
 
 
@@ -73,10 +73,6 @@ class Environment:
         wrappers = sharing.normalisers(self.adapter.described)
         return type(wrappers[0]).__name__ if wrappers else None
 
-    @property
-    def game(self) -> atari.Game | None:
-        return self.adapter if isinstance(self.adapter, atari.Game) else None
-
     def compiled(self, use_port: bool) -> JaxEnv | BatchedJaxEnv | None:
         """The environment as JAX functions: itself, or with `use_port` a built-in port of its id.
 
@@ -95,8 +91,6 @@ class Environment:
             [self.adapter.open_batch(self.count or count, self.step_spec)]
         )
         return batch
-
-    simulators = open_batch
 
     def open_for_episodes(self, count: int, *, may_share: bool = False) -> Sequence[EnvBatch]:
         """Copies that play whole episodes, outside training.

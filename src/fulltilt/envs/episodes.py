@@ -10,7 +10,7 @@ from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import sharing
-from fulltilt.envs.simulators import EnvBatch, StepResult, where_rows
+from fulltilt.envs.batch import EnvBatch, StepResult, where_rows
 
 # Resuming replays an episode from a record of its actions, which is bounded by both of these.
 LONGEST_REPLAYED = 100_000

@@ -12,8 +12,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.core.step_spec import Info
 from fulltilt.envs import episodes
+from fulltilt.envs.batch import EnvBatch, EnvList, StepResult
 from fulltilt.envs.environment import Environment
-from fulltilt.envs.simulators import EnvBatch, EnvList, StepResult
 
 # The most copies of an environment that play side by side.
 MOST_COPIES = 16

@@ -26,7 +26,9 @@ class BehaviourPolicy:
                 lambda window, _: np.stack(saved.net(saved.scaler(encode(window))), axis=1)
             )
         else:
-            self._fitted = logged_steps.over_rows(lambda window, _: policy.chances(window))
+            self._fitted = logged_steps.over_rows(
+                lambda window, _: policy.choice_probabilities(window)
+            )
 
     def log_probabilities(self) -> np.ndarray:
         """The clone's log probability of each logged action."""

@@ -68,7 +68,7 @@ class LoggedSteps:
         def query(window: Parts, info: Info) -> np.ndarray:
             if self.continuous:
                 return policy.actions(window, info)
-            return policy.acting_chances(window, info, sample=sample, epsilon=epsilon)
+            return policy.acting_probabilities(window, info, sample=sample, epsilon=epsilon)
 
         self.columns = self.columns._replace(
             policy_output=self.over_rows(query),

@@ -47,9 +47,6 @@ class CollectOptions:
         validate(self)
 
 
-Collecting = CollectOptions
-
-
 def collect(
     run: Run | str | os.PathLike[str],
     env: Any = None,
@@ -158,7 +155,7 @@ class _BehaviourPolicy:
         earlier = self._frames or [observation] * policy.history
         self._frames = [*earlier[1:], observation]
         window = tuple(np.stack(parts, axis=1) for parts in zip(*self._frames, strict=True))
-        probabilities = policy.acting_chances(
+        probabilities = policy.acting_probabilities(
             window, info, sample=self._options.sample, epsilon=self._epsilon
         )
         choice = self._random.multinomial(1, probabilities).argmax(1)

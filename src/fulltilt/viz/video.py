@@ -41,9 +41,6 @@ class WatchOptions:
         validate(self)
 
 
-Watching = WatchOptions
-
-
 class _Video(NamedTuple):
     frames: list[Image.Image]
     frame_ms: int

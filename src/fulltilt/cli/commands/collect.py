@@ -6,7 +6,7 @@ import fulltilt as ft
 from fulltilt.cli.flags import Parser
 from fulltilt.cli.loading import taken_run
 from fulltilt.core import settings
-from fulltilt.runs.collection import Collecting
+from fulltilt.runs.collection import CollectOptions
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
     parser.add_argument("--out", metavar="FOLDER", required=True, help="The dataset to write.")
     parser.add_run()
-    parser.add_settings("the recording", settings.fields(Collecting))
+    parser.add_settings("the recording", settings.fields(CollectOptions))
     given = parser.parse(arguments)
 
     if given["path"] == "random" and given.keys() & {"best", "algo"}:

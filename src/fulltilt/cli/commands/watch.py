@@ -8,7 +8,7 @@ from fulltilt.cli.flags import Parser
 from fulltilt.cli.loading import taken_run
 from fulltilt.core import settings
 from fulltilt.core.figures import figure
-from fulltilt.viz.video import Watching
+from fulltilt.viz.video import WatchOptions
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
     parser.add_argument("--out", metavar="FILE", help="A .gif or .webp. Default: play.gif in DIR.")
     parser.add_run()
-    parser.add_settings("the video", settings.fields(Watching))
+    parser.add_settings("the video", settings.fields(WatchOptions))
     given = parser.parse(arguments)
 
     out = given.setdefault("out", Path(given["path"], "play.gif"))

@@ -14,7 +14,7 @@ from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs.adapters.atari_scores import RANDOM_AND_HUMAN
 from fulltilt.envs.adapters.base import MakeBatch
 from fulltilt.envs.adapters.custom import AdaptedBatch, BatchedEnvAdapter
-from fulltilt.envs.simulators import EnvBatch, StepResult, TrainingSignal
+from fulltilt.envs.batch import EnvBatch, StepResult, TrainingSignal
 from fulltilt.system.extras import install_command
 
 _FRAME_SKIP, _MAX_FRAMES = 4, 108_000

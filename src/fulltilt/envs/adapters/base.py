@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
-from fulltilt.envs.simulators import EnvBatch
+from fulltilt.envs.batch import EnvBatch
 
 if TYPE_CHECKING:
     from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv

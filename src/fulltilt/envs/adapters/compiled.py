@@ -11,9 +11,9 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, info
 from fulltilt.envs.adapters.base import Adapter, required_space
+from fulltilt.envs.batch import EnvBatch, StepResult
 from fulltilt.envs.jax_batch import BatchState, JaxStep, NativeBatch, batch_of, where_rows
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
-from fulltilt.envs.simulators import EnvBatch, StepResult
 
 # The copies' state, and a key for each from which its later keys are split.
 _Carry = tuple[BatchState, PRNGKeyArray]

@@ -10,7 +10,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, info
 from fulltilt.envs.adapters.base import Adapter, MakeBatch
-from fulltilt.envs.simulators import EnvBatch, EnvList, StepResult, TrainingSignal
+from fulltilt.envs.batch import EnvBatch, EnvList, StepResult, TrainingSignal
 
 
 class _SimulatorAdapter(Adapter):

@@ -11,7 +11,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import registry, sharing
 from fulltilt.envs.adapters.base import Adapter, MakeBatch, required_space
-from fulltilt.envs.simulators import EnvBatch, EnvList
+from fulltilt.envs.batch import EnvBatch, EnvList
 from fulltilt.system import memory
 
 

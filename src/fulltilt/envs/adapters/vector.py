@@ -14,7 +14,7 @@ from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, info, sharing
 from fulltilt.envs.adapters.base import required_space
 from fulltilt.envs.adapters.gymnasium_env import GymnasiumObjects, time_limit
-from fulltilt.envs.simulators import EnvBatch, EnvList, StepResult
+from fulltilt.envs.batch import EnvBatch, EnvList, StepResult
 
 # What Gymnasium 1, Gymnasium 0.29 and SuperSuit call an episode's last observation in `info`.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")

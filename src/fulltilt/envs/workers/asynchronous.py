@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fulltilt.envs import episodes
-from fulltilt.envs.simulators import StepResult
+from fulltilt.envs.batch import StepResult
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.worker import RESET, STEP
 

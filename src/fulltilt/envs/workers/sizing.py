@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.envs.simulators import EnvBatch
+from fulltilt.envs.batch import EnvBatch
 
 _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
 # Rough costs in seconds: of waking workers, of each one's messages, and of starting them.
@@ -31,10 +31,10 @@ class StepTime(NamedTuple):
 def time_and_close(batch: EnvBatch) -> StepTime:
     """Times a spare copy, so that the run's own environments are untouched."""
     with contextlib.closing(batch):
-        return time_simulators(batch, batch.spec.actions)
+        return time_batch(batch, batch.spec.actions)
 
 
-def time_simulators(batch: EnvBatch, actions: ActionSpec) -> StepTime:
+def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
     """Times random actions for a tenth of a second, or for a few steps if those take longer."""
     space, everyone = actions.space(), dict.fromkeys(range(batch.count), 0)
     space.seed(0)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from fulltilt.core.spaces import Parts
-from fulltilt.envs.simulators import EnvBatch, StepResult, TrainingSignal, where_rows
+from fulltilt.envs.batch import EnvBatch, StepResult, TrainingSignal, where_rows
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.shared_buffers import NO_SEED
 from fulltilt.envs.workers.worker import RESET, STEP

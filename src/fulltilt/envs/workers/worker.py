@@ -9,7 +9,7 @@ import numpy as np
 from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs.adapters.base import MakeBatch
-from fulltilt.envs.simulators import EnvBatch
+from fulltilt.envs.batch import EnvBatch
 from fulltilt.envs.workers.shared_buffers import NO_SEED, SharedBuffers
 
 # RESET starts an episode wherever there is a seed. STEP steps, and does so where an episode ended.

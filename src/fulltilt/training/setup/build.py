@@ -9,7 +9,7 @@ from fulltilt.engine.loops.fused import FusedLoop
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.envs import sharing
 from fulltilt.envs.environment import Environment
-from fulltilt.evaluation.evaluator import Evaluator, gives_mean_q
+from fulltilt.evaluation.evaluator import Evaluator, optional_metrics
 from fulltilt.evaluation.playing import require_fit
 from fulltilt.runs.config import Config
 from fulltilt.runs.folder import Summary
@@ -188,10 +188,6 @@ def _metric_names(
     names = list(loop.metric_names)
     if validates:
         names += [PREFIX + name for name in loop.metric_names]
-    if eval_env and eval_env.game:
-        names.append("eval_normalised")
-    if eval_env and gives_mean_q(config.algo, config.task):
-        names.append("eval_q")
-    if eval_env and config.task.planning:
-        names.append("eval_prediction_error")
+    if eval_env:
+        names += optional_metrics(config.algo, config.task, eval_env)
     return names

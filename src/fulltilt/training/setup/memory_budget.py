@@ -30,9 +30,9 @@ _NETWORKS = ("hidden", "width", "layers", "critic_hidden", "memory_size", "num_c
 _SIZES = ("batch_size", "minibatch_size", *_ROLLOUT, *_NETWORKS, *_BATCH, "buffer_size", "epochs")
 # Whole numbers that say when something happens, and so take no memory.
 _PERIODS = ("learning_starts", "target_period", "policy_delay", "warm_up")
-# About the least that each takes on the host, beside its data: a Gymnasium environment, an Atari
-# emulator, the arrays of one step of all environments, and a worker's process.
-_ENVIRONMENT_BYTES, _EMULATOR_BYTES, _STEP_BYTES, _WORKER_BYTES = 2_000, 1_000_000, 600, 5_000_000
+# About the least that each takes on the host, beside its data: the arrays of one step of all
+# environments, and a worker's process.
+_STEP_BYTES, _WORKER_BYTES = 600, 5_000_000
 # The training process holds a connection and a file for each worker.
 _FILES_PER_WORKER, _SPARE_FILES = 2, 30
 
@@ -92,7 +92,7 @@ def require_room_to_act(algo: Algorithm, task: Task, source: Source, options: Op
         return
     if not options.cluster:
         what = f"Making {plan.num_envs:,} environments"
-        size = plan.num_envs * (_EMULATOR_BYTES if source.game else _ENVIRONMENT_BYTES)
+        size = plan.num_envs * source.adapter.bytes_per_copy
         memory.require(size, host, what, lower(algo, ["num_envs"]))
         if options.workers:
             _require_room_for_workers(min(options.workers, plan.num_envs), host)

@@ -33,12 +33,12 @@ _in_a_loop = functools.partial(timings.in_a_loop, timer=timings.typical)
 
 def environment(env: Environment) -> EnvTiming:
     """Times the steps and resets of one copy."""
-    simulators = env.simulators(1)
+    batch = env.open_batch(1)
     # The first steps may compile or load something, once.
-    first = sizing.time_simulators(simulators, env.actions)
+    first = sizing.time_batch(batch, env.actions)
     with accounting.compiling() as compiled:
         started = time.perf_counter()
-        step = sizing.time_simulators(simulators, env.actions)
+        step = sizing.time_batch(batch, env.actions)
         compiling = compiled.seconds / (time.perf_counter() - started)
     return EnvTiming(step.wall, min(first.reset, step.reset), step.busy / step.wall, compiling)
 
