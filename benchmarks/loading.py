@@ -13,7 +13,6 @@ import pyarrow as pa
 from pyarrow import csv
 
 import fulltilt as ft
-from fulltilt.data import readers  # noqa: F401 (imported here, so that it is not timed)
 
 MILLION = 1_000_000
 

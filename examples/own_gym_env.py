@@ -14,7 +14,7 @@ class Tank(gym.Env):
     action_space = gym.spaces.Box(0.0, 30.0, (1,))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
-        # With all chance drawn from np_random, a resumed run is exact.
+        # With all randomness drawn from np_random, a resumed run is exact.
         super().reset(seed=seed)
         self.level = self.np_random.uniform(size=1)
         return self.level.astype(np.float32), {}

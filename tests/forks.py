@@ -6,7 +6,9 @@ from concurrent.futures import ProcessPoolExecutor
 import haste
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["forks", "toys", "fulltilt.training.api", "fulltilt.data.readers"])
+CONTEXT.set_forkserver_preload(
+    ["forks", "toys", "fulltilt.training.api", "fulltilt.data.io.detect"]
+)
 
 
 def started(function, *arguments):

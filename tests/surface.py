@@ -9,22 +9,25 @@ import re
 import fulltilt as ft
 from fulltilt import algos, cli, extend, types
 from fulltilt.core import settings
-from fulltilt.data.reading import Reading
-from fulltilt.ope.results import Estimating
+from fulltilt.data.io.options import ReadOptions
+from fulltilt.ope.results import OPEOptions
 from fulltilt.runs.collection import CollectOptions
 from fulltilt.viz.video import WatchOptions
 
 # The user makes these.
-MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting"}
-# Of `extend`'s classes, what only fulltilt's own algorithms may rely on.
-INTERNAL = {"for_episodes_of", "predictions", "planning", "statistics", "holding", "torso"}
-INTERNAL |= {"unrolls", "raw_rewards", "expensive_acting", "early", "on_policy", "uses_replay"}
+MADE = {"Group", "MLP", "FromReplay", "FromRollout", "Plan", "Setting", "Count", "Stage", "Adam"}
+MADE |= {"TransitionSampler", "SequenceSampler", "EpisodeSampler", "WholeBufferSampler", "Frozen"}
+MADE |= {"NetworkBuilder", "CustomEncoder", "RecurrentEncoder", "StochasticPolicy"}
+# Of `extend`'s classes, what only the engine may rely on.
+INTERNAL = {"to_stage", "always_runs", "samplers", "replay_samplers", "on_policy", "uses_replay"}
+INTERNAL |= {"shapes", "expiry", "holds", "oldest", "cut", "with_info", "empty_parts", "separate"}
+INTERNAL |= {"example", "from_json", "structure"}
 # What a function's `**` stands for.
 KEYWORDS = {
     "collect": CollectOptions,
     "watch": WatchOptions,
-    "estimate": Estimating,
-    "load": Reading,
+    "estimate": OPEOptions,
+    "load": ReadOptions,
 }
 
 

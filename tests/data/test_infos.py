@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import fulltilt as ft
 from fulltilt.data import infos
-from fulltilt.data.formats.minari_writer import Writer
+from fulltilt.data.io.formats.minari_writer import MinariWriter
 
 STEPS = np.arange(6)
 # Three steps that terminate, then three that time out.
@@ -74,7 +74,7 @@ def episode(start):
 
 
 def written(name, *episode_infos):
-    writer = Writer(Path(name), *SPACES)
+    writer = MinariWriter(Path(name), *SPACES)
     for number, values in enumerate(episode_infos):
         writer.add(number, chances=np.zeros(3), infos=values, **episode(10 * number))
     writer.finish(name, "test", None)

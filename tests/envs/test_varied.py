@@ -9,7 +9,7 @@ from planning_toys import task_of
 from toys import Counter
 
 import fulltilt as ft
-from fulltilt.algos.model_based.model import features_of, origin_of
+from fulltilt.algos.model_based.normaliser import prediction_origin, state_features
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.varied import rewards
 
@@ -125,9 +125,9 @@ def test_a_dead_leg_gets_no_torque(leg, motors):
 
 def test_the_cheetahs_speed_is_predicted_outright_and_its_pitch_is_an_angle():
     planning, state = task_of("VariedHalfCheetah-v0").planning, np.arange(1.0, 19)[None]
-    assert origin_of(planning, state).tolist() == [[0, *range(2, 19)]]
+    assert prediction_origin(planning, state).tolist() == [[0, *range(2, 19)]]
     expected = [[2, *range(4, 19), math.sin(3), math.cos(3)]]
-    np.testing.assert_allclose(features_of(planning, state), expected, rtol=1e-6)
+    np.testing.assert_allclose(state_features(planning, state), expected, rtol=1e-6)
 
 
 def rewarded(reward, **hints):

@@ -12,9 +12,9 @@ import fulltilt as ft
 from fulltilt import algos
 from fulltilt.core import settings
 from fulltilt.core.errors import DivergedError
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.engine.loops.host import HostLoop
-from fulltilt.ope.results import Estimating
+from fulltilt.ope.results import OPEOptions
 from fulltilt.system import memory
 from fulltilt.training.setup import memory_budget
 
@@ -102,7 +102,7 @@ def test_a_diverging_algorithm_is_not_told_to_lower_a_rate_that_it_lacks(monkeyp
         train(Tally(), Counter, 10)
 
 
-@pytest.mark.parametrize("owner", [*map(algos.named, algos.CLASSES), Estimating, Reading])
+@pytest.mark.parametrize("owner", [*map(algos.named, algos.CLASSES), OPEOptions, ReadOptions])
 def test_a_number_that_compiled_code_cannot_hold_is_refused_by_name(owner):
     for field in settings.fields(owner):
         listed = typing.get_origin(field.kind) is tuple

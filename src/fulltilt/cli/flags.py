@@ -10,7 +10,7 @@ from fulltilt.cli import COMMANDS
 from fulltilt.core import settings, spelling
 from fulltilt.core.errors import InputError
 from fulltilt.core.vocabulary import hint
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
 
 # Parsed flags, by the name of their keyword in Python.
 Keywords = dict[str, Any]
@@ -79,7 +79,7 @@ class Parser(argparse.ArgumentParser):
         self.add_algo()
 
     def add_reading(self) -> None:
-        self.add_settings("reading a dataset", settings.fields(Reading))
+        self.add_settings("reading a dataset", settings.fields(ReadOptions))
 
     def add_flags(self, **helps: str) -> None:
         """Adds switches that are off unless they are given."""

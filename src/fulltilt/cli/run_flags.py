@@ -11,7 +11,7 @@ from fulltilt.cli import loading
 from fulltilt.cli.flags import Keywords, Parser, number, taken
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.runs.options import SECTIONS, SEED, STEPS
 from fulltilt.sweeps.grid import MAX_PARALLEL, SEEDS, sweepable
 
@@ -92,7 +92,7 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Keywords:
         given["algo"] = algorithm.preset(given.pop("preset"), **chosen)
     else:
         given["algo"] = algorithm(**_inherited(given.get("start_from"), algorithm) | chosen)
-    if reading := taken(given, Reading):
+    if reading := taken(given, ReadOptions):
         name = "offline_data" if "offline_data" in given else "source"
         given[name] = ft.Dataset.load(given[name], **reading)
     return given

@@ -1,1 +1,1 @@
-"""Offline datasets. Readers in `io` give a `Log`, which `transitions` turns into a `Dataset`."""
+"""Offline datasets. Readers in `io` give a `RawLog`, which `transitions` turns into a `Dataset`."""

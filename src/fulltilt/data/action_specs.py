@@ -8,13 +8,13 @@ from gymnasium import spaces
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.data import arrays
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
 
 # More distinct whole numbers than this may as well be amounts as choices.
 _SURELY_DISCRETE = 100
 
 
-def by_type(actions: np.ndarray, reading: Reading, discrete: bool | None = None) -> ActionSpec:
+def by_type(actions: np.ndarray, reading: ReadOptions, discrete: bool | None = None) -> ActionSpec:
     """The space of an array: integers are discrete from 0, and floats span the logged range."""
     if discrete is None:
         discrete = actions.dtype.kind != "f"
@@ -25,7 +25,7 @@ def by_type(actions: np.ndarray, reading: Reading, discrete: bool | None = None)
     return _integer_range(low, actions.max(0).astype(np.int64), reading)
 
 
-def by_value(actions: np.ndarray, reading: Reading) -> ActionSpec:
+def by_value(actions: np.ndarray, reading: ReadOptions) -> ActionSpec:
     """The space of a table's columns, where 1 and 1.0 are alike: whole numbers are discrete."""
     # The first rows rule out most continuous actions cheaply.
     whole = bool((actions[:100] % 1 == 0).all() and (actions % 1 == 0).all())
@@ -48,19 +48,19 @@ def by_value(actions: np.ndarray, reading: Reading) -> ActionSpec:
 def labelled(labels: list[list]) -> ActionSpec:
     """A discrete space whose actions are indices into these labels, a list for each value."""
     counts = np.array([len(names) for names in labels])
-    spec = _integer_range(np.zeros_like(counts), counts - 1, Reading())
+    spec = _integer_range(np.zeros_like(counts), counts - 1, ReadOptions())
     fractions = any(isinstance(names[0], float) for names in labels)
     dtype = "float64" if fractions else spec.dtype
     return dataclasses.replace(spec, labels=tuple(map(tuple, labels)), dtype=dtype)
 
 
-def _is_discrete(reading: Reading, default: bool) -> bool:
+def _is_discrete(reading: ReadOptions, default: bool) -> bool:
     if reading.action_kind != "auto":
         return reading.action_kind == "discrete"
     return bool(reading.action_count) or (default and not reading.action_bounds)
 
 
-def _integer_range(low: np.ndarray, high: np.ndarray, reading: Reading) -> ActionSpec:
+def _integer_range(low: np.ndarray, high: np.ndarray, reading: ReadOptions) -> ActionSpec:
     if reading.action_count:
         low, high = np.zeros_like(low), np.full_like(high, reading.action_count - 1)
     if low.size == 1:
@@ -68,7 +68,7 @@ def _integer_range(low: np.ndarray, high: np.ndarray, reading: Reading) -> Actio
     return ActionSpec.of(spaces.MultiDiscrete(high - low + 1, start=low))
 
 
-def _continuous(actions: np.ndarray, reading: Reading) -> ActionSpec:
+def _continuous(actions: np.ndarray, reading: ReadOptions) -> ActionSpec:
     rows = actions.reshape(len(actions), *actions.shape[1:] or (1,))
     if not reading.action_bounds:
         flat = rows.reshape(len(rows), -1).T

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fulltilt.core.errors import InputError, nearest
-from fulltilt.data.reading import Reading, flag
+from fulltilt.data.io.options import ReadOptions, flag
 
 Content = Literal["number", "list", "text", "empty", "row number"]
 
@@ -113,7 +113,7 @@ def suggests_elapsed_time(name: str) -> bool:
     return bool(re.fullmatch(_ELAPSED, canonical(name)))
 
 
-def count_known_names(names: Sequence[str], reading: Reading) -> int:
+def count_known_names(names: Sequence[str], reading: ReadOptions) -> int:
     """How many of these cells are known column names, or ones that the user gave."""
     usual = "|".join(
         [_OBSERVATION, *(pattern for role in _KNOWN_NAMES.values() for pattern in role)]
@@ -125,7 +125,10 @@ def count_known_names(names: Sequence[str], reading: Reading) -> int:
 
 
 def assign(
-    names: Sequence[str], reading: Reading, content: Callable[[str], Content], noun: str = "column"
+    names: Sequence[str],
+    reading: ReadOptions,
+    content: Callable[[str], Content],
+    noun: str = "column",
 ) -> ColumnMapping:
     """Gives each column its role, or raises an InputError that asks where that is ambiguous.
 
@@ -229,7 +232,7 @@ def _flag(role: str) -> str:
     return flag(f"{role}_columns" if role in _SEVERAL else f"{role}_column")
 
 
-def _given(reading: Reading, role: str) -> Sequence[str]:
+def _given(reading: ReadOptions, role: str) -> Sequence[str]:
     one = getattr(reading, f"{role}_column", None)
     return [one] if one else getattr(reading, f"{role}_columns", ())
 

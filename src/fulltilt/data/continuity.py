@@ -3,7 +3,7 @@
 import numpy as np
 
 from fulltilt.data import arrays, storage
-from fulltilt.data.log import Log
+from fulltilt.data.raw_log import RawLog
 
 
 def jumps(observations: np.ndarray, next_observations: np.ndarray) -> np.ndarray:
@@ -17,7 +17,7 @@ def jumps(observations: np.ndarray, next_observations: np.ndarray) -> np.ndarray
     return differ
 
 
-def cut_at_jumps(log: Log, *, are_resets: bool = True) -> Log:
+def cut_at_jumps(log: RawLog, *, are_resets: bool = True) -> RawLog:
     """Truncates episodes at jumps. Unless they `are_resets`, rows are missing there."""
     observations, next_observations, rows = (
         log.observations,

@@ -16,8 +16,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.figures import figure
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data import alignment, episodes, frames, storage
-from fulltilt.data.log import Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
+from fulltilt.data.raw_log import RawLog
 from fulltilt.data.transitions import transitions
 
 
@@ -123,7 +123,7 @@ class Dataset:
             order = [name for name, _ in columns]
             next_observations, _ = frames.as_array("next_observations", next_observations, order)
         actions, action_columns = frames.as_array("actions", actions)
-        log = Log(
+        log = RawLog(
             observations=observations,
             actions=actions,
             rewards=rewards,
@@ -154,17 +154,17 @@ class Dataset:
         Example:
             >>> data = ft.Dataset.load("log.csv", reward_column="profit", endings="terminated")
         """
-        from fulltilt.data import readers
+        from fulltilt.data.io import detect
 
         if not isinstance(path, str | os.PathLike):
             raise InputError(
                 f"Dataset.load takes a path, not a {type(path).__name__}. Save a frame as Parquet "
                 "or CSV, or give its columns to Dataset.from_arrays."
             )
-        options = Reading.of(reading)
+        options = ReadOptions.of(reading)
         try:
-            found = readers.locate(path)
-            fields = transitions(readers.read(found, options), options)
+            found = detect.locate(path)
+            fields = transitions(detect.read(found, options), options)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
         except MemoryError as error:
@@ -221,8 +221,8 @@ class Dataset:
         return checksum
 
     @classmethod
-    def _of(cls, log: Log) -> Self:
-        return cls(**transitions(log, Reading()))
+    def _of(cls, log: RawLog) -> Self:
+        return cls(**transitions(log, ReadOptions()))
 
     @property
     def _ended(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fulltilt.data.reading import Endings
+from fulltilt.data.io.options import Endings
 
 
 def starts(ended: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 from fulltilt.data import continuity, episodes, last_rewards
 from fulltilt.data.column_mapping import listed
 from fulltilt.data.dataset import Dataset
-from fulltilt.data.reading import written
+from fulltilt.data.io.options import written
 from fulltilt.data.statistics import moments
 
 _QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}

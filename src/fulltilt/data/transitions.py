@@ -10,8 +10,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.data import action_specs, arrays, episodes, infos, last_rewards, row_numbers, storage
 from fulltilt.data.io import limits
-from fulltilt.data.log import Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
+from fulltilt.data.raw_log import RawLog
 
 
 class _Steps(NamedTuple):
@@ -30,7 +30,7 @@ class _Steps(NamedTuple):
     assumed_truncated: np.ndarray
 
 
-def transitions(log: Log, reading: Reading) -> dict[str, Any]:
+def transitions(log: RawLog, reading: ReadOptions) -> dict[str, Any]:
     """The fields of a `Dataset`. What is assumed on the way is added to the log's notes."""
     rewards = arrays.column("rewards", log.rewards).astype(np.float32)
     size = len(rewards)
@@ -79,7 +79,7 @@ def transitions(log: Log, reading: Reading) -> dict[str, Any]:
     }
 
 
-def _actions(log: Log, reading: Reading, size: int) -> tuple[np.ndarray, ActionSpec]:
+def _actions(log: RawLog, reading: ReadOptions, size: int) -> tuple[np.ndarray, ActionSpec]:
     actions = arrays.numeric("actions", log.actions, size)
     spec = log.action_spec or action_specs.by_type(actions, reading)
     actions = arrays.actions_within(actions, spec)
@@ -88,7 +88,7 @@ def _actions(log: Log, reading: Reading, size: int) -> tuple[np.ndarray, ActionS
     return actions, spec
 
 
-def _observations(log: Log, size: int) -> tuple[Parts, ObservationSpec]:
+def _observations(log: RawLog, size: int) -> tuple[Parts, ObservationSpec]:
     spec = log.observation_spec or ObservationSpec.of(arrays.observation_space_of(log.observations))
     parts = arrays.observation_parts("observations", log.observations, spec, size)
     if log.observation_columns and spec.parts[0].shape == (spec.size,):
@@ -102,7 +102,7 @@ def _observations(log: Log, size: int) -> tuple[Parts, ObservationSpec]:
     return parts, spec
 
 
-def _steps(log: Log, reading: Reading, rewards: np.ndarray) -> _Steps:
+def _steps(log: RawLog, reading: ReadOptions, rewards: np.ndarray) -> _Steps:
     """Separates steps from final observations, and decides how each episode ends."""
     size = len(rewards)
     terminated = arrays.flags("terminations", log.terminations, size)
@@ -147,7 +147,7 @@ def _steps(log: Log, reading: Reading, rewards: np.ndarray) -> _Steps:
     return _Steps(rows, rewards[rows], terminated, ended, cuts, has_next_row, assumed_truncated)
 
 
-def _check_last_rewards(log: Log, steps: _Steps) -> None:
+def _check_last_rewards(log: RawLog, steps: _Steps) -> None:
     """Warns, or refuses, if treating episodes as truncated loses what looks like their outcome."""
     has_result = steps.has_next_row | (log.next_observations is not None)
     assumed, others = steps.assumed_truncated, steps.rewards[~steps.ended]
@@ -159,7 +159,7 @@ def _check_last_rewards(log: Log, steps: _Steps) -> None:
         log.warnings += last_rewards.check_kept(steps.rewards[assumed & has_result], others)
 
 
-def _with_known_result(log: Log, steps: _Steps) -> np.ndarray:
+def _with_known_result(log: RawLog, steps: _Steps) -> np.ndarray:
     """The mask of the steps that can be kept from a log with no next observations."""
     kept = steps.has_next_row | steps.terminated
     if not kept.any():
@@ -188,7 +188,9 @@ def _select(spec: ObservationSpec, parts: Parts, rows: np.ndarray, *, in_place: 
     return spec.join(tuple(selected))
 
 
-def _infos(log: Log, steps: _Steps, kept: np.ndarray, size: int) -> tuple[infos.Infos, infos.Infos]:
+def _infos(
+    log: RawLog, steps: _Steps, kept: np.ndarray, size: int
+) -> tuple[infos.Infos, infos.Infos]:
     """The infos before and after each kept step."""
     if log.format == "arrays":
         before, after = infos.checked(log.infos, log.next_infos, size)

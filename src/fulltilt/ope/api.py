@@ -16,7 +16,7 @@ from fulltilt.ope import fqe, reliability
 from fulltilt.ope.behaviour_policy import BehaviourPolicy
 from fulltilt.ope.importance_sampling import ImportanceSampling, Resampled, ValuePredictions
 from fulltilt.ope.logged_steps import LoggedSteps
-from fulltilt.ope.results import Estimate, Estimating, Report
+from fulltilt.ope.results import Estimate, OPEOptions, Report
 from fulltilt.runs.run import Run, as_run
 from fulltilt.system import backend
 
@@ -49,7 +49,7 @@ def estimate(
         >>> run = ft.train(ft.IQL(), training, steps=100_000)
         >>> ft.estimate(run, held_out, gamma=0.99).estimates["fqe"]
     """
-    options, single = from_keywords(Estimating, settings), isinstance(runs, Run | str | os.PathLike)
+    options, single = from_keywords(OPEOptions, settings), isinstance(runs, Run | str | os.PathLike)
     listed: Any = [runs] if single else runs
     opened = [as_run(run) for run in listed]
     if not opened:
@@ -100,7 +100,7 @@ def _read_as_in_training(path: str | os.PathLike[str], run: Run) -> Dataset:
             raise error from None
 
 
-def _resolved(options: Estimating, run: Run, data: Dataset) -> Estimating:
+def _resolved(options: OPEOptions, run: Run, data: Dataset) -> OPEOptions:
     """The options with the discount, the horizon and FQE's number of updates filled in."""
     gamma = getattr(run.algo, "gamma", 0.99) if options.gamma is None else options.gamma
     horizon, longest = options.horizon, int(episodes.lengths(data._ended).max())
@@ -115,7 +115,7 @@ def _resolved(options: Estimating, run: Run, data: Dataset) -> Estimating:
     return dataclasses.replace(options, gamma=gamma, horizon=horizon, steps=steps)
 
 
-def _evaluate(run: Run, data: Dataset, options: Estimating) -> _Evaluated:
+def _evaluate(run: Run, data: Dataset, options: OPEOptions) -> _Evaluated:
     gamma, horizon, steps, seed = options.gamma, options.horizon, options.steps, options.seed
     assert gamma is not None and horizon is not None and steps is not None
     logged_steps = LoggedSteps(run.policy, data, sample=options.sample, epsilon=options.epsilon)

@@ -23,12 +23,14 @@ from fulltilt.data.statistics import statistics
 from fulltilt.engine.rng import key_for
 from fulltilt.maths.distributions import pick
 from fulltilt.maths.returns import returns_to_go
-from fulltilt.nets.encoders.builder import Builder
+from fulltilt.nets.encoders.builder import NetworkBuilder
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.ope.importance_sampling import ValuePredictions
 from fulltilt.ope.logged_steps import LoggedSteps, StepArrays
-from fulltilt.optim.train_state import Trained, track
+from fulltilt.optim.adam import Adam
+from fulltilt.optim.targets import polyak_update
+from fulltilt.optim.train_state import TrainState
 from fulltilt.system import backend, memory, processor, trees
 
 MEMBERS = 10
@@ -72,7 +74,7 @@ class FittedQEvaluation:
             steps,
         )
         task = Task(data.observation_spec, data.action_spec, steps, statistics(data))
-        self._task, self._build = task, Builder(task, hidden, logged_steps.history)
+        self._task, self._build = task, NetworkBuilder(task, hidden, logged_steps.history)
         self._continuous = task.actions.kind == "continuous"
         logged = np.asarray(
             jax.jit(functools.partial(returns_to_go, gamma=gamma))(data.rewards, data._ended),
@@ -99,7 +101,7 @@ class FittedQEvaluation:
         )
 
         networks = trees.size_in_bytes(
-            jax.eval_shape(lambda: Trained.of(self._network(jnp.uint32(0))))
+            jax.eval_shape(lambda: TrainState.of(self._network(jnp.uint32(0))))
         )
         what = f"Fitting {counted(workers, 'network')} at once"
         memory.require(
@@ -140,7 +142,7 @@ class FittedQEvaluation:
         """One member's target network, after training on the first `count` of `own_rows`."""
         initial = self._network(seed)
 
-        def update(step: Array, state: tuple[Trained[MLP], MLP]) -> tuple[Trained[MLP], MLP]:
+        def update(step: Array, state: tuple[TrainState[MLP], MLP]) -> tuple[TrainState[MLP], MLP]:
             (net, target), (row_key, horizon_key) = state, jax.random.split(key_for(seed, 1, step))
             rows = own_rows[jax.random.randint(row_key, (_BATCH,), 0, count)]
             steps_left = self._draw_steps_left(horizon_key)
@@ -158,10 +160,10 @@ class FittedQEvaluation:
                     (self._q(net, features, columns.action[rows], steps_left) - td_target) ** 2
                 ), None
 
-            net = net.descend(loss, _LEARNING_RATE * (1 - step / self._steps))[0]
-            return net, track(target, net.net, _TAU)
+            net = net.minimise(loss, Adam(_LEARNING_RATE * (1 - step / self._steps)))[0]
+            return net, polyak_update(target, net.net, _TAU)
 
-        return jax.lax.fori_loop(0, self._steps, update, (Trained.of(initial), initial))[1]
+        return jax.lax.fori_loop(0, self._steps, update, (TrainState.of(initial), initial))[1]
 
     def _draw_steps_left(self, key: PRNGKeyArray) -> Array:
         """Samples the steps left. A transition holds for any number, so each can teach them all."""

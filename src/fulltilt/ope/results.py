@@ -7,7 +7,7 @@ from fulltilt.core.settings import Count, Setting, validate
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimating:
+class OPEOptions:
     """The keywords of `estimate`, and the flags of `fulltilt ope`."""
 
     gamma: Annotated[

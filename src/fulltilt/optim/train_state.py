@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike
 from fulltilt.core.errors import InputError
 from fulltilt.optim.adam import Adam, adam_step
 from fulltilt.optim.frozen import trainable_part
-from fulltilt.optim.targets import track as track
 
 Net = TypeVar("Net")
 Aux = TypeVar("Aux")

@@ -18,7 +18,7 @@ from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Info
 from fulltilt.data.dataset import Dataset
-from fulltilt.data.formats.minari_writer import Writer
+from fulltilt.data.io.formats.minari_writer import MinariWriter
 from fulltilt.deploy.actor import Actor
 from fulltilt.deploy.policy import Policy
 from fulltilt.envs.environment import Environment
@@ -91,7 +91,7 @@ def collect(
             out.parent.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".", out.parent))
             folder = Path(scratch, "whole")
-            writer = Writer(folder, adapter.observation_space, adapter.action_space)
+            writer = MinariWriter(folder, adapter.observation_space, adapter.action_space)
             with contextlib.closing(writer):
                 _record(writer, environment, behaviour, options)
                 writer.finish(out.name, repr(trained or "random"), adapter.gym_spec)
@@ -183,7 +183,7 @@ class _BehaviourPolicy:
 
 
 def _record(
-    writer: Writer, env: Environment, behaviour: _BehaviourPolicy, options: CollectOptions
+    writer: MinariWriter, env: Environment, behaviour: _BehaviourPolicy, options: CollectOptions
 ) -> None:
     copies = 1
     if env.adapter.deterministic and env.time_limit:
@@ -200,7 +200,9 @@ def _record(
             if length := min(length, options.steps - writer.steps):
                 known = [row[copy] for row in behaviour.log_probabilities[:length]]
                 episode = _episode(steps[:length], copy, env)
-                writer.add(seeds[copy], chances=np.array(known) if known else None, **episode)
+                writer.add(
+                    seeds[copy], log_probabilities=np.array(known) if known else None, **episode
+                )
 
 
 def _episode(steps: list[PlayedStep], copy: int, env: Environment) -> dict[str, Any]:

@@ -156,7 +156,7 @@ class RunFolder:
         segments = list(its_segments)
         for path in kept[1:]:
             with contextlib.suppress(InputError):
-                segments += files.read_facts(path).get("sealed", [])
+                segments += files.read_metadata(path).get("sealed", [])
         patterns = (".*", f"{SEALED}*", "step-*.safetensors")
         ours = {path for pattern in patterns for path in self.checkpoints.glob(pattern)}
         for path in ours - {*kept, *map(self._segment_path, segments)}:

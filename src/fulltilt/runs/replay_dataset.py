@@ -7,7 +7,7 @@ from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
-from fulltilt.data.log import Log
+from fulltilt.data.raw_log import RawLog
 from fulltilt.replay import images
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.replay.checkpoints import PREFIX
@@ -41,7 +41,7 @@ def to_dataset(algo: Algorithm, task: Task, arrays: Arrays) -> Dataset:
     if compressed:
         stored.restore(arrays)
         rows = stored.decoded(rows, lambda _, shape: storage.allocate(shape, np.uint8))
-    log = Log(
+    log = RawLog(
         observations=spec.join(rows.observation),
         actions=task.actions.to_env(rows.action),
         rewards=rows.reward,

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt import algos
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
@@ -163,16 +162,6 @@ def load(path: str | os.PathLike[str], *, algo: GivenAlgorithm = None, env: Any 
         policy = Policy(config.algo, config.task, folder.read_policy())
     run = Run(config, folder.read_summary(), policy, folder.read_best(warnings.warn)[0], folder)
     return run if env is None else as_run(run, env)
-
-
-def load_for(path: str | os.PathLike[str], algo: Algorithm) -> Run:
-    """Loads a run with its recorded settings, or with `algo` if only that has the code it needs."""
-    return load(path, algo=algo if needs_own_code(algo) else None)
-
-
-def needs_own_code(algo: Algorithm) -> bool:
-    """Whether it is, or holds, code of the user's, which a run folder cannot record."""
-    return bool(getattr(algo, "encoder", None)) or algos.name_of(algo) not in algos.CLASSES
 
 
 def recorded_id(origin: Origin | None) -> str | None:

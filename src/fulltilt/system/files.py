@@ -111,7 +111,7 @@ def read_arrays(path: Path, remedy: str = RESTORE) -> tuple[Arrays, dict[str, An
         return arrays, json.loads(header["facts"])
 
 
-def read_facts(path: Path) -> dict[str, Any]:
+def read_metadata(path: Path) -> dict[str, Any]:
     """The metadata that `write_arrays` wrote, without reading the arrays."""
     with reading(path), safetensors.safe_open(path, "numpy") as file:
         return json.loads(file.metadata()["facts"])

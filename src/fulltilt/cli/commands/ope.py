@@ -10,8 +10,8 @@ from fulltilt.cli.loading import opened
 from fulltilt.cli.printing import print_list
 from fulltilt.core import settings
 from fulltilt.core.figures import figure
-from fulltilt.data.reading import Reading
-from fulltilt.ope.results import Estimate, Estimating, Report
+from fulltilt.data.io.options import ReadOptions
+from fulltilt.ope.results import Estimate, OPEOptions, Report
 
 _TITLES = {
     "fqe": "Fitted Q evaluation",
@@ -27,14 +27,14 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("data", metavar="FILE", help="The dataset, ideally one not trained on.")
     parser.add_run()
     parser.add_flags(json="Print the result as JSON.")
-    parser.add_settings("off-policy evaluation", settings.fields(Estimating))
+    parser.add_settings("off-policy evaluation", settings.fields(OPEOptions))
     parser.add_reading()
     given = parser.parse(arguments)
 
     runs = [opened(path, given) for path in given["paths"]]
-    reading = taken(given, Reading)
+    reading = taken(given, ReadOptions)
     data = ft.Dataset.load(given["data"], **reading) if reading else given["data"]
-    reports = ft.estimate(runs, data, **taken(given, Estimating))
+    reports = ft.estimate(runs, data, **taken(given, OPEOptions))
     if "json" in given:
         each = [dataclasses.asdict(report) for report in reports]
         print(json.dumps(each[0] | ({"runs": each} if len(each) > 1 else {})))

@@ -99,6 +99,3 @@ class NetworkBuilder:
             return None, size
         features = jax.eval_shape(lambda module: module(jnp.zeros((1, size))), encoder)
         return encoder, features.shape[-1]
-
-
-Builder, Own, Pictures = NetworkBuilder, CustomEncoder, ImageEncoder

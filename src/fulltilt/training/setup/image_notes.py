@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import jax
 
 from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.nets.encoders.builder import Own, Pictures
+from fulltilt.nets.encoders.builder import CustomEncoder, ImageEncoder
 
 
 def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
@@ -13,10 +13,10 @@ def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
     if not (parts := [part for part in task.observations.parts if part.looks_like_image]):
         return
     state = jax.eval_shape(lambda: algo.init(jax.random.key(0), task))
-    modules = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, Own | Pictures))
-    if any(isinstance(module, Own) for module in modules):
+    modules = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, CustomEncoder | ImageEncoder))
+    if any(isinstance(module, CustomEncoder) for module in modules):
         return
-    convolves = any(isinstance(module, Pictures) for module in modules)
+    convolves = any(isinstance(module, ImageEncoder) for module in modules)
     for part in parts:
         flattened = f"The {part.name} of shape {part.shape} is flattened, not convolved"
         if not part.is_image:

@@ -14,7 +14,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
-from fulltilt.data.reading import MINARI_ID
+from fulltilt.data.io.options import MINARI_ID
 from fulltilt.envs import registry
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.environment import Environment

@@ -9,8 +9,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.data import action_specs, arrays
 from fulltilt.data.io.formats import hdf5
 from fulltilt.data.io.formats.stacking import StoredEpisode, stacked
-from fulltilt.data.log import Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
+from fulltilt.data.raw_log import RawLog
 
 
 def is_v1(file: h5py.File) -> bool:
@@ -21,7 +21,7 @@ def is_v2(file: h5py.File) -> bool:
     return hdf5.has(file, "columns")
 
 
-def read_v1(file: h5py.File, reading: Reading) -> Log:
+def read_v1(file: h5py.File, reading: ReadOptions) -> RawLog:
     """Reads the flat arrays of d3rlpy 1.x."""
     rewards = arrays.column("rewards", hdf5.array(file, "rewards"))
     rows = len(rewards)
@@ -32,7 +32,7 @@ def read_v1(file: h5py.File, reading: Reading) -> Log:
     discrete = None
     if hdf5.has(file, "discrete_action"):
         discrete = bool(hdf5.array(file, "discrete_action").any())
-    log = Log(
+    log = RawLog(
         format="d3rlpy v1",
         observations=hdf5.array(file, "observations"),
         actions=actions,
@@ -49,7 +49,7 @@ def read_v1(file: h5py.File, reading: Reading) -> Log:
     return log
 
 
-def read_v2(file: h5py.File, reading: Reading) -> Log:
+def read_v2(file: h5py.File, reading: ReadOptions) -> RawLog:
     """Reads the arrays of d3rlpy 2.x, which has a set for each episode."""
     if not hdf5.has(file, "num_episodes"):
         raise InputError(

@@ -7,15 +7,15 @@ import numpy as np
 
 from fulltilt.data import arrays, continuity, infos, storage
 from fulltilt.data.io.formats import hdf5
-from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.io.options import ReadOptions
+from fulltilt.data.raw_log import UNUSABLE_PROBABILITIES, RawLog
 
 
-def read(file: h5py.File, reading: Reading) -> Log:
+def read(file: h5py.File, reading: ReadOptions) -> RawLog:
     def optional(path: str) -> np.ndarray | None:
         return hdf5.nested(file, path) if hdf5.has(file, path) else None
 
-    log = Log(
+    log = RawLog(
         format="D4RL",
         observations=hdf5.nested(file, "observations"),
         actions=hdf5.array(file, "actions"),
@@ -39,7 +39,7 @@ def read(file: h5py.File, reading: Reading) -> Log:
     return continuity.cut_at_jumps(log)
 
 
-def _add_infos(file: h5py.File, log: Log) -> None:
+def _add_infos(file: h5py.File, log: RawLog) -> None:
     stored = hdf5.info_arrays(file)
     stored.pop("action_log_probs", None)
     usable = {

@@ -20,9 +20,9 @@ from fulltilt.data import storage
 from fulltilt.data.io import limits
 from fulltilt.data.io.formats import hdf5, minari_spaces
 from fulltilt.data.io.formats.stacking import StoredEpisode, stacked
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import parquet
-from fulltilt.data.log import Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.raw_log import RawLog
 from fulltilt.system.extras import install_command
 
 HDF5_NAME = "main_data.hdf5"
@@ -61,7 +61,7 @@ def fetch(dataset_id: str) -> Path:
     return path
 
 
-def read_folder(folder: Path, reading: Reading) -> Log:
+def read_folder(folder: Path, reading: ReadOptions) -> RawLog:
     if (folder / HDF5_NAME).is_file():
         with hdf5.opened(folder / HDF5_NAME) as file:
             return read_hdf5(file, reading)
@@ -75,7 +75,7 @@ def read_folder(folder: Path, reading: Reading) -> Log:
     return _finished(stacked("Minari", episodes), spec, actions, reading)
 
 
-def read_hdf5(file: h5py.File, reading: Reading) -> Log:
+def read_hdf5(file: h5py.File, reading: ReadOptions) -> RawLog:
     spec, actions = minari_spaces.declared(Path(file.filename).parent, file.attrs)
     names = sorted((n for n in file if re.fullmatch(r"episode_\d+", n)), key=lambda n: int(n[8:]))
     if spec is None:
@@ -100,7 +100,9 @@ def read_hdf5(file: h5py.File, reading: Reading) -> Log:
     return _finished(stacked("Minari", map(episode, names)), spec, actions, reading)
 
 
-def _finished(log: Log, spec: ObservationSpec, actions: ActionSpec | None, reading: Reading) -> Log:
+def _finished(
+    log: RawLog, spec: ObservationSpec, actions: ActionSpec | None, reading: ReadOptions
+) -> RawLog:
     """Adds the declared spaces to a log, unless the user's options override the actions'."""
     log.observations, log.observation_spec = spec.join(log.observations), spec
     if actions is None or reading.given().keys() & {"action_kind", "action_count", "action_bounds"}:

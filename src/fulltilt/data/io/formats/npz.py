@@ -11,11 +11,11 @@ from numpy.lib import format as npy
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import arrays, column_mapping, continuity, storage
-from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
-from fulltilt.data.reading import Reading, flag
+from fulltilt.data.io.options import ReadOptions, flag
+from fulltilt.data.raw_log import UNUSABLE_PROBABILITIES, RawLog
 
 
-def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
+def read(archive: zipfile.ZipFile, reading: ReadOptions) -> RawLog:
     names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
     extras = {column_mapping.canonical(name): name for name in names}
     mapping = column_mapping.assign(names, reading, lambda name: "list", noun="array")
@@ -63,7 +63,7 @@ def read(archive: zipfile.ZipFile, reading: Reading) -> Log:
     return continuity.cut_at_jumps(log)
 
 
-def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> Log:
+def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> RawLog:
     """A log from flat arrays. `cuts` marks the ends of sequences, if there were two axes."""
     rewards = arrays.column("rewards", columns["rewards"])
     rows = len(rewards)
@@ -83,7 +83,7 @@ def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> 
         terminated, truncated, done, cuts, notes
     )
     ended[-1] = True
-    log = Log(
+    log = RawLog(
         format="npz",
         rewards=rewards,
         terminations=terminations,
@@ -107,7 +107,7 @@ def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> 
 
 
 def _flattened(
-    columns: dict[str, Any], padding: np.ndarray | None, reading: Reading
+    columns: dict[str, Any], padding: np.ndarray | None, reading: ReadOptions
 ) -> tuple[dict[str, Any], np.ndarray]:
     """Flattens two leading axes into rows. Also returns the mask of each sequence's last row."""
     shape = columns["rewards"].shape[:2]

@@ -10,7 +10,7 @@ import numpy as np
 from fulltilt.core.errors import InputError
 from fulltilt.data import infos, storage
 from fulltilt.data.io.formats import hdf5
-from fulltilt.data.log import UNUSABLE_PROBABILITIES, Log
+from fulltilt.data.raw_log import UNUSABLE_PROBABILITIES, RawLog
 
 
 class StoredEpisode(NamedTuple):
@@ -79,7 +79,7 @@ def _step_columns(episode: StoredEpisode) -> list[np.ndarray]:
     ]
 
 
-def stacked(name: str, episodes: Iterable[StoredEpisode]) -> Log:
+def stacked(name: str, episodes: Iterable[StoredEpisode]) -> RawLog:
     """One log of the format `name`, whose observations are a tuple of their parts."""
     parts: list[storage.SpillBuffer] = []
     columns: list[list[Any]] = []
@@ -112,7 +112,7 @@ def stacked(name: str, episodes: Iterable[StoredEpisode]) -> Log:
     kept_infos = info_stack.joined()
     if left_out := info_stack.keys_met - kept_infos.keys():
         notes.append(infos.left_out_note(left_out))
-    return Log(
+    return RawLog(
         format=name,
         observations=tuple(buffer.joined() for buffer in parts),
         actions=actions,

@@ -12,8 +12,8 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import episodes, last_rewards, storage
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables.column_reader import ColumnReader
-from fulltilt.data.reading import Reading
 
 
 class OrderedRows(NamedTuple):
@@ -66,7 +66,7 @@ def to_skip(
     values: dict[str, np.ndarray],
     rows: OrderedRows,
     reader: ColumnReader,
-    reading: Reading,
+    reading: ReadOptions,
     warnings: list[str],
 ) -> np.ndarray:
     """The mask of the ordered rows to skip.
@@ -136,7 +136,7 @@ def _empty(array: np.ndarray, reader: ColumnReader, role: str, name: str) -> np.
 
 
 def _loss(
-    bad: np.ndarray, rows: OrderedRows, values: dict[str, np.ndarray], reading: Reading
+    bad: np.ndarray, rows: OrderedRows, values: dict[str, np.ndarray], reading: ReadOptions
 ) -> SkipLoss:
     lost = bad.copy()
     if "next_observation" not in values:
@@ -166,7 +166,7 @@ def _remedy(
     values: dict[str, np.ndarray],
     rows: OrderedRows,
     reader: ColumnReader,
-    reading: Reading,
+    reading: ReadOptions,
 ) -> str:
     """What to do about a column, other than skipping rows."""
     is_blank, starts = name not in reader.faults, np.roll(rows.ends, 1)

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from fulltilt.core.errors import InputError
 from fulltilt.data.column_mapping import Content
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import rllib
-from fulltilt.data.reading import Reading
 
 MISSING_TEXTS = ("", "nan", "na", "n/a", "#n/a", "null", "<na>")
 _TRUE = "true|yes|y|t|on|wahr|vrai|verdadero"
@@ -98,7 +98,7 @@ def is_plain_number(sample: pa.Array, decimal: str | None) -> bool:
     return is_text(sample) and pc.all(pc.match_substring_regex(sample, pattern)).as_py() is True
 
 
-def decimal_mark(samples: Iterable[pa.Array], reading: Reading, separator: str) -> str | None:
+def decimal_mark(samples: Iterable[pa.Array], reading: ReadOptions, separator: str) -> str | None:
     """A CSV's decimal mark, or None if no number shows it.
 
     1,234 alone raises a question, since it may be a thousand or just over one.
@@ -136,7 +136,7 @@ class CellParser:
         self,
         place: Callable[[int], str],
         decimal: str | None,
-        reading: Reading,
+        reading: ReadOptions,
         faults: dict[str, str],
     ) -> None:
         self._place, self._decimal, self._reading, self._faults = place, decimal, reading, faults

@@ -15,10 +15,10 @@ from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.column_mapping import ColumnMapping
 from fulltilt.data.io import limits
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import cells
 from fulltilt.data.io.tables.cells import CellParser
 from fulltilt.data.io.tables.table import RowBatch, Table
-from fulltilt.data.reading import Reading
 
 _SINGLE = ("reward", "terminated", "truncated", "done", "log_probability", "probability")
 # A column with this many different texts has shown what it holds.
@@ -29,7 +29,7 @@ class ColumnReader:
     """Collects rows in the files' order, without blank ones. NaN stands for an empty cell."""
 
     def __init__(
-        self, mapping: ColumnMapping, first: Table, reading: Reading, unused: Sequence[str]
+        self, mapping: ColumnMapping, first: Table, reading: ReadOptions, unused: Sequence[str]
     ) -> None:
         """The `unused` columns have no role. They are kept unparsed, if every file has them."""
         self._reading = reading
@@ -181,7 +181,7 @@ def _read_ahead(batches: Iterator[RowBatch]) -> Iterator[RowBatch]:
             yield batch
 
 
-def _holds_labels(sample: pa.Array, reading: Reading) -> bool:
+def _holds_labels(sample: pa.Array, reading: ReadOptions) -> bool:
     if reading.action_kind == "continuous":
         return False
     return cells.content(sample, "true|false") == "text"

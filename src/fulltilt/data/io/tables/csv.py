@@ -17,10 +17,10 @@ from pyarrow import csv as arrow_csv
 from fulltilt.core.errors import InputError
 from fulltilt.data import column_mapping
 from fulltilt.data.io import limits
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import cells
 from fulltilt.data.io.tables.table import SAMPLE_ROWS, RowBatch, counted_from
 from fulltilt.data.io.tables.text import Text
-from fulltilt.data.reading import Reading
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
@@ -33,7 +33,7 @@ class CsvTable:
 
     format = "CSV"
 
-    def __init__(self, text: Text, reading: Reading) -> None:
+    def __init__(self, text: Text, reading: ReadOptions) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_BYTES))
         self._text, self.notes = text, list[str]()
         self._separator, header = _find_header(text.head, reading)
@@ -123,7 +123,7 @@ def _has_number(row: Row) -> bool:
     return any(re.match(r"[\s\[(+\-\u2212.,]*\d+(?![\d\s]*/)", cell) for cell in row)
 
 
-def _find_header(head: str, reading: Reading) -> tuple[str, int]:
+def _find_header(head: str, reading: ReadOptions) -> tuple[str, int]:
     """The separator and the index of the row with the most known names, or else the most cells."""
     best = (0, 0, 0, "")
     for separator in _SEPARATORS + " ":

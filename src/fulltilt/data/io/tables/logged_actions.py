@@ -9,15 +9,15 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.data import action_specs
 from fulltilt.data.column_mapping import listed
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables.column_reader import ColumnReader
-from fulltilt.data.reading import Reading
 
 
 def read(
     values: dict[str, np.ndarray],
     acted: np.ndarray,
     reader: ColumnReader,
-    reading: Reading,
+    reading: ReadOptions,
     notes: list[str],
 ) -> tuple[np.ndarray, ActionSpec, np.ndarray | None]:
     """The actions, their space, and their log probabilities if the table has them.
@@ -92,7 +92,7 @@ def _log_probabilities(
     idle: np.ndarray,
     spec: ActionSpec,
     reader: ColumnReader,
-    reading: Reading,
+    reading: ReadOptions,
     notes: list[str],
 ) -> np.ndarray | None:
     role = next((role for role in ("log_probability", "probability") if role in values), None)

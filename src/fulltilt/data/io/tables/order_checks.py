@@ -16,10 +16,10 @@ import pyarrow.compute as pc
 from fulltilt.core.errors import InputError
 from fulltilt.data import column_mapping, row_numbers
 from fulltilt.data.column_mapping import listed
+from fulltilt.data.io.options import ReadOptions, written
 from fulltilt.data.io.tables import cells, time_columns
 from fulltilt.data.io.tables.ordering import RowOrder, flags_end_groups, increments
 from fulltilt.data.io.tables.table import Table
-from fulltilt.data.reading import Reading, written
 
 _MAX_COLUMNS = 12
 # Names for what an episode belongs to. What is offered at each step, such as an item, is not that.
@@ -107,7 +107,7 @@ def check_units(
 
 
 def check_observed(
-    observed: Mapping[str, np.ndarray], rows: RowOrder, flagged: np.ndarray, reading: Reading
+    observed: Mapping[str, np.ndarray], rows: RowOrder, flagged: np.ndarray, reading: ReadOptions
 ) -> Iterator[str]:
     """Warns of observed columns that only number the rows or episodes. `flagged` is in order."""
     joined = ~rows.breaks & ~flagged
@@ -132,7 +132,7 @@ def check_order(
     candidates: Sequence[Candidate],
     rows: RowOrder,
     flagged: np.ndarray,
-    reading: Reading,
+    reading: ReadOptions,
     *,
     has_ids: bool,
 ) -> Iterator[str]:
@@ -187,7 +187,7 @@ def _conflict(
     flagged: np.ndarray,
     pairs: np.ndarray,
     run: np.ndarray,
-    reading: Reading,
+    reading: ReadOptions,
     *,
     confirmed: bool,
 ) -> OrderConflict | None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fulltilt.data import episodes
+from fulltilt.data.io.options import ReadOptions, written
 from fulltilt.data.io.tables.time_columns import DAY, TimeColumn
-from fulltilt.data.reading import Reading, written
 
 # A pause this many times the usual step means that rows are missing.
 _GAP = 3
@@ -40,7 +40,7 @@ def sort_rows(
     times: list[TimeColumn],
     flagged: np.ndarray,
     ids: Sequence[str],
-    reading: Reading,
+    reading: ReadOptions,
 ) -> RowOrder:
     """Groups the rows by episode, and sorts each group by the first time column that suits.
 

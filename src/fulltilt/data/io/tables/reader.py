@@ -11,6 +11,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.data import column_mapping, continuity, episodes, row_numbers, storage
 from fulltilt.data.column_mapping import listed
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import (
     bad_rows,
     cells,
@@ -21,10 +22,9 @@ from fulltilt.data.io.tables import (
 )
 from fulltilt.data.io.tables.column_reader import ColumnReader
 from fulltilt.data.io.tables.table import Table
-from fulltilt.data.log import Log
-from fulltilt.data.reading import Reading
+from fulltilt.data.raw_log import RawLog
 
-Shards = Mapping[str, Callable[[Reading], Table]]
+Shards = Mapping[str, Callable[[ReadOptions], Table]]
 
 _FLAGS = ("terminated", "truncated", "done")
 
@@ -35,7 +35,7 @@ class _Columns(NamedTuple):
     reader: ColumnReader
 
 
-def read(shards: Shards, reading: Reading) -> Log:
+def read(shards: Shards, reading: ReadOptions) -> RawLog:
     """Maps the columns, reads them, puts the rows in order and finds where episodes end.
 
     `shards` maps each file's name to a function that opens it.
@@ -122,7 +122,7 @@ def read(shards: Shards, reading: Reading) -> Log:
         terminated, truncated, done, breaks, assumptions
     )
     part = Part((), "real", (sum(width for _, width in columns),))
-    log = Log(
+    log = RawLog(
         format=f"{producer} {first.format}" if producer else first.format,
         observations=rows("observation"),
         next_observations=rows("next_observation") if mapping.next_observation else None,
@@ -159,7 +159,7 @@ def _order_rows(
     observed: dict[str, np.ndarray],
     finals: np.ndarray,
     flagged: np.ndarray,
-    reading: Reading,
+    reading: ReadOptions,
 ) -> ordering.RowOrder:
     """Puts the rows in order, and checks the result against the other columns."""
     unused = reader.unused()
@@ -224,7 +224,7 @@ def _time_column(
     return time
 
 
-def _read_numeric_columns(shards: Shards, reading: Reading) -> _Columns:
+def _read_numeric_columns(shards: Shards, reading: ReadOptions) -> _Columns:
     """Reads the columns, and again without any guessed observation that turns out to be text."""
     first, mapping, reader = _read_columns(shards, reading, ())
     if categories := reader.categories():
@@ -240,7 +240,7 @@ def _read_numeric_columns(shards: Shards, reading: Reading) -> _Columns:
     return _Columns(first, mapping, reader)
 
 
-def _read_columns(shards: Shards, reading: Reading, texts: Collection[str]) -> _Columns:
+def _read_columns(shards: Shards, reading: ReadOptions, texts: Collection[str]) -> _Columns:
     """Reads every shard. The first decides the mapping, in which `texts` count as text."""
     result = None
     for number, (name, opener) in enumerate(shards.items()):
@@ -256,7 +256,7 @@ def _read_columns(shards: Shards, reading: Reading, texts: Collection[str]) -> _
     return result
 
 
-def _map_columns(table: Table, reading: Reading, texts: Collection[str]) -> _Columns:
+def _map_columns(table: Table, reading: ReadOptions, texts: Collection[str]) -> _Columns:
     contents: dict[str, column_mapping.Content] = {}
 
     def content(name: str) -> column_mapping.Content:
@@ -284,7 +284,7 @@ def _map_columns(table: Table, reading: Reading, texts: Collection[str]) -> _Col
 
 
 def _flags(
-    role: str, values: np.ndarray, finals: np.ndarray, reader: ColumnReader, reading: Reading
+    role: str, values: np.ndarray, finals: np.ndarray, reader: ColumnReader, reading: ReadOptions
 ) -> np.ndarray:
     """A column of done flags as 0, 1 or NaN. Blanks are 0 if the column marks only the ends."""
     name, remedy = reader.column_of(role, 0), "Write 1 where an episode ends so, and 0 elsewhere."

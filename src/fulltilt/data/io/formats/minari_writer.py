@@ -18,7 +18,7 @@ from fulltilt.data.io.formats.minari import HDF5_NAME, LOG_PROBABILITY
 _MINARI_VERSION = "0.5.3"
 
 
-class Writer:
+class MinariWriter:
     """Writes a Minari folder, episode by episode. Call `finish`, and then `close`."""
 
     def __init__(
@@ -33,7 +33,7 @@ class Writer:
         self,
         seed: int,
         observations: Any,
-        chances: np.ndarray | None,
+        log_probabilities: np.ndarray | None,
         infos: Mapping[str, np.ndarray] | None = None,
         **columns: np.ndarray,
     ) -> None:
@@ -42,7 +42,7 @@ class Writer:
         Args:
             seed: The seed of its reset.
             observations: Nested as the space is, with a row for each step and a final one.
-            chances: The log probability of each action, if known.
+            log_probabilities: The log probability of each action, if known.
             infos: For each key, the value that came with each observation.
             **columns: The actions, rewards, terminations and truncations of each step.
         """
@@ -52,9 +52,9 @@ class Writer:
         group.update(columns)
         for key, values in (infos or {}).items():
             group[f"infos/{key}"] = values
-        if chances is not None:
+        if log_probabilities is not None:
             # The first row of an info belongs to the reset.
-            group[f"infos/{LOG_PROBABILITY}"] = np.append(0.0, chances)
+            group[f"infos/{LOG_PROBABILITY}"] = np.append(0.0, log_probabilities)
         self.episodes, self.steps = self.episodes + 1, self.steps + steps
 
     def finish(self, name: str, algorithm: str, env_spec: Any) -> None:

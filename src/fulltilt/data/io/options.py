@@ -14,7 +14,7 @@ Endings = Literal["auto", "terminated", "truncated", "by-length"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """The keywords of `Dataset.load`, and the flags of every command that reads a dataset."""
 
     observation_columns: Annotated[
@@ -87,7 +87,7 @@ class Reading:
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        values = {field: getattr(self, field.name) for field in fields(Reading)}
+        values = {field: getattr(self, field.name) for field in fields(ReadOptions)}
         return {field.name: value for field, value in values.items() if value != field.default}
 
     def ignoring(self, *names: str) -> str:

@@ -1,4 +1,4 @@
-"""`Log`, the unchecked rows that every reader returns."""
+"""`RawLog`, the unchecked rows that every reader returns."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ UNUSABLE_PROBABILITIES = (
 
 
 @dataclass(kw_only=True)
-class Log:
+class RawLog:
     """Rows in order, episode after episode, not yet checked. Specs that are None are inferred."""
 
     format: str = "arrays"

@@ -15,11 +15,11 @@ import pyarrow as pa
 
 from fulltilt.core.errors import InputError
 from fulltilt.data.io.formats import d3rlpy, d4rl, hdf5, minari, npz
+from fulltilt.data.io.options import MINARI_ID, ReadOptions, flag
 from fulltilt.data.io.tables import csv, json_lines, parquet, reader
 from fulltilt.data.io.tables.table import Table
 from fulltilt.data.io.tables.text import Text
-from fulltilt.data.log import Log
-from fulltilt.data.reading import MINARI_ID, Reading, flag
+from fulltilt.data.raw_log import RawLog
 
 _SHARDS = r"[^._].*\.(csv|tsv|json|jsonl|ndjson|parquet|pq|arrow|feather)(\.gz)?"
 _DECODING_ERRORS = (
@@ -46,7 +46,7 @@ def locate(given: str | os.PathLike[str]) -> Path:
     raise InputError("there is no such file. Check the path.")
 
 
-def read(path: Path, reading: Reading) -> Log:
+def read(path: Path, reading: ReadOptions) -> RawLog:
     """The rows of a file or a folder, in whichever format its content shows."""
     try:
         with contextlib.ExitStack() as stack:
@@ -59,7 +59,7 @@ def read(path: Path, reading: Reading) -> Log:
         ) from error
 
 
-def _read_folder(path: Path, reading: Reading) -> Log:
+def _read_folder(path: Path, reading: ReadOptions) -> RawLog:
     if folder := minari.data_folder(path):
         return minari.read_folder(folder, _for_arrays(reading))
     shards = [p for p in path.rglob("*") if re.fullmatch(_SHARDS, p.name.lower()) and p.is_file()]
@@ -70,7 +70,7 @@ def _read_folder(path: Path, reading: Reading) -> Log:
     return reader.read({name: functools.partial(_table, names[name]) for name in order}, reading)
 
 
-def _read(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Log:
+def _read(path: Path, reading: ReadOptions, stack: contextlib.ExitStack) -> RawLog:
     if not path.is_file():
         raise InputError("it is a pipe or a device. Save the data to a file first.")
     if _head(path).startswith(b"PK\x03\x04"):
@@ -85,7 +85,7 @@ def _read(path: Path, reading: Reading, stack: contextlib.ExitStack) -> Log:
     return (d3rlpy.read_v1 if d3rlpy.is_v1(file) else d4rl.read)(file, reading)
 
 
-def _read_zip(archive: zipfile.ZipFile, reading: Reading) -> Log:
+def _read_zip(archive: zipfile.ZipFile, reading: ReadOptions) -> RawLog:
     names = sorted(archive.namelist(), key=_by_number)
     if any(item.flag_bits & 1 for item in archive.infolist()):
         raise InputError("the archive has a password. Unpack it first.")
@@ -103,7 +103,7 @@ def _read_zip(archive: zipfile.ZipFile, reading: Reading) -> Log:
     return reader.read({n: functools.partial(_text_table, t) for n, t in texts.items()}, reading)
 
 
-def _table(path: Path, reading: Reading) -> Table:
+def _table(path: Path, reading: ReadOptions) -> Table:
     head = _head(path)
     if head.startswith((b"PAR1", b"ARROW1")):
         return parquet.ArrowTable(path, is_parquet=head.startswith(b"PAR1"))
@@ -111,7 +111,7 @@ def _table(path: Path, reading: Reading) -> Table:
     return _text_table(Text(functools.partial(opener, path, "rb"), path.stat().st_size), reading)
 
 
-def _text_table(text: Text, reading: Reading) -> Table:
+def _text_table(text: Text, reading: ReadOptions) -> Table:
     if re.match(r'\s*(\[\s*)?\{\s*"', text.head):
         return json_lines.JsonTable(text)
     if re.search(r'\n(\[\s*)?\{\s*"[^"\n]*"\s*:', text.head[:4096]):
@@ -129,7 +129,7 @@ def _by_number(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
-def _for_arrays(reading: Reading) -> Reading:
+def _for_arrays(reading: ReadOptions) -> ReadOptions:
     """The same options, after refusing any that only a table takes."""
     for name in reading.given().keys() - _OPTIONS_OF_ANY_FORMAT:
         raise InputError(f"{flag(name)} is for tables, and this format names its own arrays.")
