@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import jax
 
 from fulltilt.core.algorithm import Algorithm, Task
-from fulltilt.nets.encoders.builder import CustomEncoder, ImageEncoder
+from fulltilt.nets.encoders.builder import ImageEncoder
+from fulltilt.nets.encoders.custom import CustomEncoder
 
 
 def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
