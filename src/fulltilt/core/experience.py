@@ -4,14 +4,14 @@ Observations are in its `observation_format`, and continuous actions are scaled 
 fields by name, since a release may add more at the end.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from fulltilt.core.step_spec import Info
 
 # Flat features as one array, or arrays that are nested as the environment nests them.
-Observation = Any
+Observation: TypeAlias = PyTree
 
 
 class TimeStep(NamedTuple):
@@ -34,8 +34,8 @@ class Rollout(NamedTuple):
 
     step: TimeStep
     # The memory that `act` was given, and the extras that it returned.
-    memory: Any
-    extras: Any
+    memory: PyTree
+    extras: PyTree
     action: Array
     reward: Float[Array, "time env"]
     terminated: Bool[Array, "time env"]
@@ -59,7 +59,7 @@ class Sequences(NamedTuple):
     """Replayed unrolls, with leading axes (time, batch), each after the steps that led up to it."""
 
     # As it entered the first step of `burn_in` while acting.
-    memory: Any
+    memory: PyTree
     burn_in: TimeStep
     # Without `memory` and `extras`.
     rollout: Rollout
@@ -77,17 +77,17 @@ class Transitions(NamedTuple):
     discount: Float[Array, " batch"]
     next_observation: Observation
     # The rest is None unless it was asked for. An episode's last row has no next action.
-    next_action: Any = None
-    has_next_action: Any = None
+    next_action: Array | None = None
+    has_next_action: Bool[Array, " batch"] | None = None
     # Discounted, to the end of the logged episode. It is -inf in rows that are not a dataset's.
-    return_to_go: Any = None
+    return_to_go: Float[Array, " batch"] | None = None
     # In proportion to the probability with which the row was drawn.
-    priority: Any = None
+    priority: Float[Array, " batch"] | None = None
     # The declared keys of the `info` that came with each of the two observations.
     info: Info = None
     next_info: Info = None
     # What `act` returned beside the action.
-    extras: Any = None
+    extras: PyTree = None
 
 
 class EpisodeWindows(NamedTuple):
@@ -111,7 +111,7 @@ class BufferContents(NamedTuple):
     ended: Bool[Array, "row env"]
     # The rows after so many are padding, so that the shapes never change.
     rows: Int[Array, ""]
-    reward: Any = None
+    reward: Float[Array, "row env"] | None = None
     info: Info = None
     next_info: Info = None
 
@@ -120,7 +120,8 @@ class Predictions(NamedTuple):
     """What a model makes of `BufferContents` steps, with the same leading axes."""
 
     # Squared, in units of the standard deviation of what is predicted.
-    error: Any
+    error: Float[Array, "row env"]
     # The same, with the history of the environment before it at that row.
-    swapped_error: Any
-    context: Any
+    swapped_error: Float[Array, "row env"]
+    # None for a model that has no context.
+    context: PyTree

@@ -1,16 +1,14 @@
 """Frame stacking while an algorithm acts. Samplers rebuild the same stacks from replay."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.experience import TimeStep
 
 
-def init_memory(algo: Algorithm, task: Task, count: int) -> Any:
+def init_memory(algo: Algorithm, task: Task, count: int) -> PyTree:
     """The algorithm's own memory, after the earlier frames if it stacks any."""
     own, earlier, spec = algo.init_memory(task, count), algo.plan().history - 1, task.observations
     if not earlier:
@@ -21,8 +19,13 @@ def init_memory(algo: Algorithm, task: Task, count: int) -> Any:
 
 
 def act(
-    algo: Algorithm, policy: Any, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-) -> tuple[Array, Any, Any]:
+    algo: Algorithm,
+    policy: PyTree,
+    memory: PyTree,
+    step: TimeStep,
+    key: PRNGKeyArray,
+    explore: bool,
+) -> tuple[Array, PyTree, PyTree]:
     """`algo.act` on a stack. An episode's first observation stands in for those before it."""
     count = algo.plan().history - 1
     if not count:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import DEFAULT_STEPS
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Metrics = dict[str, Array]
 # From the algorithm's state, a batch and a key, to the next state and the metrics to log.
-Update = Callable[[Any, Any, PRNGKeyArray], tuple[Any, Metrics]]
+Update = Callable[[PyTree, PyTree, PRNGKeyArray], tuple[PyTree, Metrics]]
 
 # Under this name an update returns, among its metrics, a new priority for each row of its batch.
 PRIORITY = "priority"

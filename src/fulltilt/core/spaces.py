@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from fulltilt.core.errors import InputError
 
@@ -22,7 +23,7 @@ _SMALLEST_SIDE, _SMALLEST_FLOAT_SIDE = 8, 32
 _MOST_CHANNELS = 16
 
 
-def flat_tuple(values: Any) -> tuple[Any, ...]:
+def flat_tuple(values: ArrayLike) -> tuple[Any, ...]:
     return tuple(np.ravel(values).tolist())
 
 

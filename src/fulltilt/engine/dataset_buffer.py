@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import Info, Steps, StepSpec
@@ -96,7 +96,7 @@ class BatchChunks:
         iterations = first + jnp.arange(self.length)
         return jax.lax.map(lambda iteration: self._select(buffer, seed, iteration), iterations)
 
-    def _select(self, buffer: ReplayBuffer, seed: Any, iteration: Any) -> list[Any]:
+    def _select(self, buffer: ReplayBuffer, seed: ArrayLike, iteration: ArrayLike) -> list[Any]:
         """What each stage would select if the dataset were on the device."""
         selections = []
         for index, sampler in enumerate(self._samplers):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
@@ -45,7 +45,7 @@ class LearnerState(NamedTuple):
     """All that learning changes. The field names are part of the checkpoint format."""
 
     # The algorithm's own state.
-    state: Any
+    state: PyTree
     # The buffer that the plan's samplers read, if replay is on the device.
     replay: Any
     totals: tuple[Totals, ...]
@@ -60,9 +60,9 @@ class Observed(NamedTuple):
 
     # With the declared `info` at its end, as `StepSpec.parts` orders them.
     observation: Parts
-    last_action: Any
-    last_reward: Any
-    first: Any
+    last_action: Array
+    last_reward: Array
+    first: Array
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Program:
 
     # Acting
 
-    def init_memory(self) -> Any:
+    def init_memory(self) -> PyTree:
         return frame_stack.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
 
     def time_step(self, observed: Observed, tick: ArrayLike) -> TimeStep:
@@ -127,22 +127,27 @@ class Program:
         )
 
     def act(
-        self, policy: Any, memory: Any, given: Observed | TimeStep, tick: Array, key: PRNGKeyArray
-    ) -> tuple[Array, Any, Any]:
+        self,
+        policy: PyTree,
+        memory: PyTree,
+        given: Observed | TimeStep,
+        tick: Array,
+        key: PRNGKeyArray,
+    ) -> tuple[Array, PyTree, PyTree]:
         """Explores: at random while warming up, then as the algorithm does."""
         step = given if isinstance(given, TimeStep) else self.time_step(given, tick)
         observation, info = self.env_spec.separate(step.observation)
         step = step._replace(observation=self.env_spec.decode(observation), info=info)
         plan, like = self.schedule.plan, self.task.actions.empty(len(step.first))
 
-        def chosen() -> tuple[Array, Any, Any]:
+        def chosen() -> tuple[Array, PyTree, PyTree]:
             with self._as_acting():
                 action, next_memory, extras = frame_stack.act(
                     self.algo, policy, memory, step, key, True
                 )
             return action.astype(like.dtype).reshape(like.shape), next_memory, extras
 
-        def random() -> tuple[Array, Any, Any]:
+        def random() -> tuple[Array, PyTree, PyTree]:
             draw = jax.random.uniform(key, (len(like), self.task.actions.size))
             continuous = self.task.actions.kind == "continuous"
             draw = 2 * draw - 1 if continuous else draw * jnp.array([self.task.actions.counts])
@@ -161,13 +166,13 @@ class Program:
         """The sampler that lays replay out."""
         return self.schedule.plan.replay_samplers[0]
 
-    def replay_rows(self) -> Any:
+    def replay_rows(self) -> PyTree:
         """The shapes of all the rows that replay holds."""
         plan = self.schedule.plan
         steps_per_env = plan.buffer_size // plan.num_envs
         return self.replay_sampler.buffer_rows(self.spec, steps_per_env, plan.num_envs)
 
-    def empty_replay(self, rows: Any) -> Any:
+    def empty_replay(self, rows: PyTree) -> Any:
         asked = any(sampler.prioritised for sampler in self.schedule.plan.replay_samplers)
         prioritised = asked and not self.offline_share
         return self.replay_sampler.empty_buffer(rows, self.init_memory(), prioritised)
@@ -184,7 +189,12 @@ class Program:
         return rollout._replace(step=step, next_observation=next_observation, next_info=next_info)
 
     def sample(
-        self, index: int, replay: Any, data: ReplayBuffer | None, seed: Any, counter: Any
+        self,
+        index: int,
+        replay: Any,
+        data: ReplayBuffer | None,
+        seed: ArrayLike,
+        counter: ArrayLike,
     ) -> tuple[Any, Any]:
         """A stage's batch from replay, a dataset or both, and the slots that it came from."""
         sampler, key = self.schedule.stages[index].sampler, sampling_key(seed, index, counter)
@@ -229,27 +239,27 @@ class Program:
         return learner._replace(iteration=learner.iteration + 1)
 
     def step(
-        self, index: int, state: Any, batch: Any, seed: Any, counter: Any
-    ) -> tuple[Any, Metrics, Array | None]:
+        self, index: int, state: PyTree, batch: PyTree, seed: ArrayLike, counter: ArrayLike
+    ) -> tuple[PyTree, Metrics, Array | None]:
         """One call of a stage: the next state, the metrics to log, and any new priorities."""
         state, metrics = self.update(index, state, batch, seed, counter)
         logged = {k: v for k, v in metrics.items() if k not in (PRIORITY, BELLMAN_SCALE)}
         return state, logged, metrics.get(PRIORITY)
 
     def update(
-        self, index: int, state: Any, batch: Any, seed: Any, counter: Any
-    ) -> tuple[Any, Metrics]:
+        self, index: int, state: PyTree, batch: PyTree, seed: ArrayLike, counter: ArrayLike
+    ) -> tuple[PyTree, Metrics]:
         """Decodes a batch and calls the stage's update, which gives all of its metrics."""
         stage = self.schedule.stages[index]
         with self._as_learning():
             batch = stage.sampler.decode(batch, self.spec)
             return stage.update(state, batch, update_key(seed, index, counter))
 
-    def _run_stage(self, index: int, learner: LearnerState, given: Any) -> LearnerState:
+    def _run_stage(self, index: int, learner: LearnerState, given: PyTree) -> LearnerState:
         """Makes the calls that are due in this iteration, on the `given` batch or on drawn ones."""
         stage, replay, seed = self.schedule.stages[index], learner.replay, learner.seed
 
-        def call(counter: Array, carried: Any) -> Any:
+        def call(counter: Array, carried: PyTree) -> Any:
             state, totals, priorities = carried
             batch, slots = given, None
             if given is None:
@@ -294,7 +304,7 @@ class Program:
     # Shapes, found by tracing. Nothing is allocated.
 
     @functools.cached_property
-    def state_shapes(self) -> Any:
+    def state_shapes(self) -> PyTree:
         return jax.eval_shape(lambda: self.algo.init(jax.random.key(0), self.task))
 
     @property
@@ -320,7 +330,7 @@ class Program:
         row = self.row_shapes(count)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((length, *x.shape), x.dtype), row)
 
-    def batch_shapes(self, index: int) -> Any:
+    def batch_shapes(self, index: int) -> PyTree:
         """A stage's batch, before it is decoded."""
         schedule = self.schedule
         if schedule.stages[index].sampler.on_policy:
@@ -346,7 +356,7 @@ class Program:
     def _row(self) -> Rollout:
         count, spec = self.schedule.plan.num_envs, self.env_spec
 
-        def one_row(state: Any, parts: Parts, steps: Steps) -> Rollout:
+        def one_row(state: PyTree, parts: Parts, steps: Steps) -> Rollout:
             observed = Observed(parts, steps.action, steps.reward, first=steps.terminated)
             memory, tick, key = self.init_memory(), jnp.int32(0), jax.random.key(0)
             return Rollout(

@@ -1,12 +1,11 @@
 """Every random key of a run."""
 
 import enum
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 
 class Stream(enum.IntEnum):
@@ -17,7 +16,7 @@ class Stream(enum.IntEnum):
     STAGES = 5
 
 
-def key_for(seed: Array, stream: int, counter: Any = 0) -> PRNGKeyArray:
+def key_for(seed: ArrayLike, stream: int, counter: ArrayLike = 0) -> PRNGKeyArray:
     """The key of one stream at one counter. None comes from another, so a run can be cut anywhere.
 
     Philox is built to give unrelated numbers for any two keys, so the counters need no hashing.
@@ -28,9 +27,9 @@ def key_for(seed: Array, stream: int, counter: Any = 0) -> PRNGKeyArray:
     return jax.random.wrap_key_data(words, impl="philox4x32")
 
 
-def sampling_key(seed: Array, stage: int, counter: Any) -> PRNGKeyArray:
+def sampling_key(seed: ArrayLike, stage: int, counter: ArrayLike) -> PRNGKeyArray:
     return key_for(seed, Stream.STAGES + 2 * stage, counter)
 
 
-def update_key(seed: Array, stage: int, counter: Any) -> PRNGKeyArray:
+def update_key(seed: ArrayLike, stage: int, counter: ArrayLike) -> PRNGKeyArray:
     return key_for(seed, Stream.STAGES + 2 * stage + 1, counter)

@@ -2,11 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.core.experience import Rollout
 from fulltilt.core.plan import Metrics, Plan, Stage
@@ -26,7 +25,7 @@ def for_synchronous_envs(plan: Plan) -> Plan:
         return pieces.reshape(batches, plan.unrolls, length, *rest).swapaxes(1, 2)
 
     def in_batches(stage: Stage) -> Stage:
-        def update(state: Any, rollout: Rollout, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+        def update(state: PyTree, rollout: Rollout, key: PRNGKeyArray) -> tuple[PyTree, Metrics]:
             state, metrics = jax.lax.scan(
                 lambda state, row: stage.update(state, sharding.shard(row[0], axis=1), row[1]),
                 state,

@@ -4,11 +4,11 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from fulltilt.kernels import library
 from fulltilt.kernels.gradients import Differentiable, Tangents
@@ -16,6 +16,9 @@ from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
 from fulltilt.nets import activations, matmul
 from fulltilt.nets.encoders.patches import crop, patches
+
+if TYPE_CHECKING:
+    from fulltilt.nets.mlp import Layer
 
 # With fewer, XLA's own code is as quick.
 _FEWEST_ROWS = 8
@@ -52,12 +55,12 @@ class LayerSpec(NamedTuple):
         return (matmul.head_matmul if self.outputs_first else matmul.matmul)(x, weight)
 
 
-def is_native(layers: Sequence[Any]) -> bool:
+def is_native(layers: Sequence["Layer"]) -> bool:
     return library.for_arrays(_arrays(layers)) is not None
 
 
-def run(x: Float[Array, "row in"], layers: Sequence[Any], specs: Sequence[LayerSpec]) -> Array:
-    """Each layer has a `weight` and a `bias`. Images are flat, with their channels last."""
+def run(x: Float[Array, "row in"], layers: Sequence["Layer"], specs: Sequence[LayerSpec]) -> Array:
+    """Applies the layers in turn. Images are flat, with their channels last."""
     arrays = _arrays(layers)
     native = library.for_arrays(arrays)
     if native is None or x.dtype != jnp.float32 or not x.size:
@@ -69,7 +72,7 @@ def run(x: Float[Array, "row in"], layers: Sequence[Any], specs: Sequence[LayerS
     return _FusedLayers(native, tuple(specs), bfloat16)(x, *arrays)[0]
 
 
-def _arrays(layers: Sequence[Any]) -> list[Array]:
+def _arrays(layers: Sequence["Layer"]) -> list[Array]:
     return [array for layer in layers for array in (layer.weight, layer.bias)]
 
 
@@ -158,7 +161,7 @@ class _FusedLayers(Differentiable):
     def _returned(self, each_layer: list[Any]) -> list[Any]:
         return each_layer if self.saves_residuals else each_layer[-1:]
 
-    def _call(self, kernel: Kernel, arrays: Sequence[Array], shapes: Any) -> list[Array]:
+    def _call(self, kernel: Kernel, arrays: Sequence[Array], shapes: PyTree) -> list[Array]:
         settings, work = [len(self.specs)], 0
         for spec, bfloat16, weight in zip(self.specs, self.bfloat16, arrays[1::2], strict=False):
             settings += [list(activations.BY_NAME).index(spec.activation), bfloat16, *spec[1:]]

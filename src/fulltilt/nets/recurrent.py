@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.experience import Rollout, TimeStep
@@ -90,7 +90,7 @@ class RecurrentEncoder(eqx.Module):
         self.core = LSTM.of(keys[-1], inputs, memory_size) if memory_size else None
         self.size = memory_size + (widths[-1] if bypass or not memory_size else 0)
 
-    def __call__(self, memory: Any, step: TimeStep) -> tuple[Float[Array, "batch size"], Any]:
+    def __call__(self, memory: PyTree, step: TimeStep) -> tuple[Float[Array, "batch size"], Any]:
         """The features of one step, and the next recurrent state."""
         features = self.encode(step.observation)
         if self.core is None:
@@ -105,7 +105,9 @@ class RecurrentEncoder(eqx.Module):
             x = relu(layer(x))
         return x
 
-    def unroll(self, memory: Any, steps: TimeStep) -> tuple[Float[Array, "time batch size"], Any]:
+    def unroll(
+        self, memory: PyTree, steps: TimeStep
+    ) -> tuple[Float[Array, "time batch size"], Any]:
         """The features of each step of a sequence, and the recurrent state after each."""
         length, count = steps.first.shape
 
@@ -118,7 +120,7 @@ class RecurrentEncoder(eqx.Module):
         if self.core is None:
             return time_first(features), ()
 
-        def core_step(memory: Any, row: tuple[Array, Array]) -> tuple[Any, Any]:
+        def core_step(memory: PyTree, row: tuple[Array, Array]) -> tuple[Any, Any]:
             output, memory = self._core_step(memory, *row)
             return memory, (output, memory)
 
@@ -126,7 +128,7 @@ class RecurrentEncoder(eqx.Module):
         _, (outputs, memories) = jax.lax.scan(core_step, memory, (inputs, steps.first))
         return self._joined(time_first(features), outputs), memories
 
-    def next_features(self, rollout: Rollout, features: Array, memories: Any) -> Array:
+    def next_features(self, rollout: Rollout, features: Array, memories: PyTree) -> Array:
         """The features of each step's next observation, from what `unroll` gave, with no gradient.
 
         Most are the next row's. Only the last row, and one that was truncated, need another pass.
@@ -156,7 +158,7 @@ class RecurrentEncoder(eqx.Module):
             encoded = [(x == jnp.arange(count)[None]).astype(float) for x, count in pairs]
         return self.core.project(jnp.concatenate([features, reward, *encoded], axis=-1))
 
-    def _core_step(self, memory: Any, projected: Array, first: Array) -> tuple[Array, Any]:
+    def _core_step(self, memory: PyTree, projected: Array, first: Array) -> tuple[Array, Any]:
         assert self.core is not None
         cleared = jax.tree.map(lambda x: jnp.where(first[:, None], 0, x), memory)
         return self.core(cleared, projected)

@@ -29,7 +29,7 @@ class Frozen(eqx.Module):
         return eqx.combine(jax.lax.stop_gradient(arrays), rest)(*args, **kwargs)
 
 
-def is_frozen(node: Any) -> bool:
+def is_frozen(node: object) -> bool:
     return isinstance(node, Frozen)
 
 

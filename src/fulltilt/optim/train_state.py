@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from fulltilt.core.errors import InputError
 from fulltilt.optim.adam import Adam, adam_step
@@ -40,10 +40,10 @@ class TrainState(eqx.Module, Generic[Net]):
     # The state of an Optax optimiser.
     optimiser_state: optax.OptState = None
     # Any pytree that a loss may read and no optimiser changes, such as batch normalisation's.
-    statistics: Any = None
+    statistics: PyTree = None
 
     @classmethod
-    def of(cls, net: Net, optimiser: Optimiser | None = None, *, statistics: Any = None) -> Self:
+    def of(cls, net: Net, optimiser: Optimiser | None = None, *, statistics: PyTree = None) -> Self:
         """The state before the first step.
 
         Args:

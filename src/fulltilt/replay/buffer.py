@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Steps, StepSpec
 from fulltilt.replay.priorities import Priorities
 
 
-def read(columns: Any, rows: Any, env: Any) -> Any:
+def read(columns: PyTree, rows: PyTree, env: Any) -> Any:
     """`column[rows, env]` for each array of a pytree, in NumPy or in JAX. Indices must be valid."""
 
     def read_one(column: Any) -> Any:

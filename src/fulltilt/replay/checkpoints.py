@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.system import trees
 from fulltilt.system.files import Arrays
@@ -16,7 +17,7 @@ def to_arrays(buffer: Any) -> Arrays:
     return trees.to_arrays(buffer._replace(rows=rows), PREFIX)
 
 
-def from_arrays(shapes: Any, arrays: Arrays) -> Any:
+def from_arrays(shapes: PyTree, arrays: Arrays) -> Any:
     buffer = trees.from_arrays(shapes._replace(rows=_filled(shapes.rows, arrays)), arrays, PREFIX)
     spare = len(shapes.rows.reward) - int(buffer.filled)
 
@@ -26,6 +27,6 @@ def from_arrays(shapes: Any, arrays: Arrays) -> Any:
     return buffer._replace(rows=jax.tree.map(pad, buffer.rows))
 
 
-def _filled(shapes: Any, arrays: Arrays) -> Any:
+def _filled(shapes: PyTree, arrays: Arrays) -> Any:
     filled = int(arrays.get(f"{PREFIX}.filled", 0))
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct((filled, *x.shape[1:]), x.dtype), shapes)

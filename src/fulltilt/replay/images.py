@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.core.plan import Plan
 from fulltilt.core.spaces import ObservationSpec, Parts
@@ -42,13 +43,13 @@ class Images:
             sum(self._planned_fraction * part.size / stack_depth(part) for part in parts)
         )
 
-    def referring(self, shapes: Any) -> Any:
+    def referring(self, shapes: PyTree) -> Any:
         """The shapes of rows that hold references."""
         like = jax.ShapeDtypeStruct((*shapes.reward.shape, *REFERENCE.shape), REFERENCE.dtype)
         parts = tuple(like if i in self._frames else x for i, x in enumerate(shapes.observation))
         return shapes._replace(observation=parts, next_observation=parts)
 
-    def store(self, rows: Any, count: int) -> Any:
+    def store(self, rows: PyTree, count: int) -> Any:
         """Stores the images of steps, and returns references in their place.
 
         Rows past `count` are padding.
@@ -65,7 +66,7 @@ class Images:
             observation=tuple(observation), next_observation=tuple(next_observation)
         )
 
-    def decoded(self, rows: Any, allocate: Callable[[int, tuple[int, ...]], np.ndarray]) -> Any:
+    def decoded(self, rows: PyTree, allocate: Callable[[int, tuple[int, ...]], np.ndarray]) -> Any:
         """Steps or a batch with their images, decoded into what `allocate(part, shape)` gives."""
         observation, next_observation = list(rows.observation), list(rows.next_observation)
         for i, frames in self._frames.items():

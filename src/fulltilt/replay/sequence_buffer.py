@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Info, Steps
@@ -23,25 +23,25 @@ class Unrolls(NamedTuple):
     """
 
     observation: Parts
-    action: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
+    action: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
     next_observation: Parts
-    last_action: Any
-    last_reward: Any
-    first: Any
+    last_action: Array
+    last_reward: Array
+    first: Array
     info: Info = None
     next_info: Info = None
     # The buffer keeps none of the rest. New unrolls have these three for each step.
     env: Any = None
-    memory: Any = None
-    extras: Any = None
+    memory: PyTree = None
+    extras: PyTree = None
     # Sampled unrolls have one priority, environment and memory each.
     priority: Any = None
 
     @classmethod
-    def of(cls, steps: Steps, last_action: Any, last_reward: Any, first: Any) -> Self:
+    def of(cls, steps: Steps, last_action: Array, last_reward: Array, first: Array) -> Self:
         shared = {name: value for name, value in steps._asdict().items() if name in cls._fields}
         return cls(**shared, last_action=last_action, last_reward=last_reward, first=first)
 
@@ -66,7 +66,7 @@ class SequenceBuffer(NamedTuple):
 
     rows: Unrolls
     # The memory that enters each unroll's burn-in. The newest are of unrolls still to come.
-    memories: Any
+    memories: PyTree
     # The unrolls that each environment has given, and the rows in use in the fullest column.
     counts: Int[Array, " env"]
     filled: Array
@@ -74,7 +74,7 @@ class SequenceBuffer(NamedTuple):
     layout: SequenceLayout
 
     @classmethod
-    def empty(cls, shapes: Unrolls, memory: Any, layout: SequenceLayout) -> Self:
+    def empty(cls, shapes: Unrolls, memory: PyTree, layout: SequenceLayout) -> Self:
         """`memory` is that of every environment."""
         rows, envs = shapes.reward.shape
         held = layout.unrolls_in(rows)
@@ -94,7 +94,7 @@ class SequenceBuffer(NamedTuple):
         number = self.counts[env] + jnp.tril(env[:, None] == env[None], -1).sum(1)
         counts = self.counts.at[env].add(1)
 
-        def write(columns: Any, values: Any, place: Array, end: Array, size: int) -> Any:
+        def write(columns: PyTree, values: Any, place: Array, end: Array, size: int) -> Any:
             # What this very call would write over is left out.
             place = jnp.where(place >= end - size, place % size, size)
             column = jnp.broadcast_to(env, place.shape)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 from fulltilt.core.experience import Rollout
 from fulltilt.core.step_spec import Steps, StepSpec
@@ -50,11 +50,11 @@ class Sampler(ABC):
         """Chooses `size` items. Returns any pytree for `gather`, and the slot of each item."""
 
     @abstractmethod
-    def gather(self, steps: Any, selection: Any) -> Any:
+    def gather(self, steps: Any, selection: PyTree) -> PyTree:
         """Reads the batch from `buffer.rows`. The selection may have an extra leading axis."""
 
     @abstractmethod
-    def decode(self, batch: Any, spec: StepSpec) -> Any:
+    def decode(self, batch: PyTree, spec: StepSpec) -> PyTree:
         """The batch that the update is given."""
 
     def sample(
@@ -93,7 +93,7 @@ class Sampler(ABC):
         """The shapes of the rows that hold so many steps of each environment."""
         return ReplayBuffer.shapes(spec, steps_per_env, num_envs)
 
-    def empty_buffer(self, rows: Any, memory: Any, prioritised: bool) -> Any:
+    def empty_buffer(self, rows: PyTree, memory: PyTree, prioritised: bool) -> Any:
         """A buffer with rows of these shapes. `memory` is every environment's recurrent state."""
         return ReplayBuffer.empty(rows, prioritised=prioritised)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
 from fulltilt.core.step_spec import StepSpec
@@ -20,7 +20,7 @@ class Selection(NamedTuple):
     env: Int[Array, " batch"]
     # The burn-in, and then the unroll.
     rows: Int[Array, "time batch"]
-    memory: Any
+    memory: PyTree
     priority: Float[Array, " batch"]
 
 
@@ -118,7 +118,7 @@ class SequenceSampler(Sampler):
         steps = ReplayBuffer.shapes(spec, rows, num_envs)
         return Unrolls.of(steps, steps.action, steps.reward, first=steps.terminated)
 
-    def empty_buffer(self, rows: Unrolls, memory: Any, prioritised: bool) -> SequenceBuffer:
+    def empty_buffer(self, rows: Unrolls, memory: PyTree, prioritised: bool) -> SequenceBuffer:
         return SequenceBuffer.empty(rows, memory, SequenceLayout(self.length, self.burn_in))
 
     def add(self, buffer: SequenceBuffer, steps: Unrolls) -> SequenceBuffer:

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from fulltilt.core.experience import Transitions
 from fulltilt.core.plan import Stage, Update
@@ -129,7 +129,7 @@ class TransitionSampler(Sampler):
             batch = batch._replace(next_action=next_action, has_next_action=selection.continues)
         if self.return_to_go:
             known = read(steps.return_to_go, row, env)
-            unknown = np.full(row.shape, -np.inf, np.float32)
+            unknown: PyTree = np.full(row.shape, -np.inf, np.float32)
             batch = batch._replace(return_to_go=unknown if known is None else known)
         return batch
 

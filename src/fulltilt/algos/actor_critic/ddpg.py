@@ -1,11 +1,10 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016, arXiv:1509.02971)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import NumCritics, mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.deterministic import (
@@ -51,8 +50,8 @@ class DDPG(DeterministicSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         action = jnp.tanh(policy(step.observation))
         return noisy_action(action, self.exploration_noise, key, explore), memory, ()
 

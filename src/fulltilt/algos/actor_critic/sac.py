@@ -1,11 +1,11 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.gaussian_actors import squashed_action, state_dependent_gaussian
@@ -67,8 +67,8 @@ class SAC(MaxEntropySettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:

@@ -1,11 +1,10 @@
 """Twin delayed DDPG (Fujimoto et al., 2018, arXiv:1802.09477)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.deterministic import (
@@ -43,8 +42,8 @@ class TD3(DeterministicSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         action = jnp.tanh(policy(step.observation))
         return noisy_action(action, self.exploration_noise, key, explore), memory, ()
 

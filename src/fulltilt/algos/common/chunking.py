@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 
 def largest_divisor(count: int, most: int) -> int:
@@ -11,7 +12,7 @@ def largest_divisor(count: int, most: int) -> int:
     return max(n for n in range(1, max(1, min(count, most)) + 1) if count % n == 0)
 
 
-def chunked_vmap(function: Callable[[Any], Any], rows: Any, at_once: int) -> Any:
+def chunked_vmap(function: Callable[[Any], Any], rows: PyTree, at_once: int) -> Any:
     """What `vmap` gives, with no more than `at_once` rows worked on together."""
     count = len(jax.tree.leaves(rows)[0])
     size = largest_divisor(count, at_once)

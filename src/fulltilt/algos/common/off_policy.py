@@ -1,5 +1,6 @@
 """What algorithms that learn from sampled transitions share: settings, the plan and scaling."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
@@ -42,7 +43,7 @@ class Scaled(NamedTuple, Generic[Net]):
         return self.net(self.scaler(observation), *rest)  # type: ignore[operator]
 
 
-def replay_plan(algo: OffPolicySettings, update: Any, **batch_options: Any) -> Plan:
+def replay_plan(algo: OffPolicySettings, update: Callable, **batch_options: bool) -> Plan:
     """One stage on sampled transitions. `batch_options` go to `FromReplay`."""
     stage = FromReplay(
         update, algo.batch_size, algo.gamma, algo.updates_per_step, algo.n_step, **batch_options

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.model_based.history import Trajectories, Window
 from fulltilt.algos.model_based.normaliser import FORWARD, Normaliser
@@ -93,7 +93,7 @@ class Ensemble(eqx.Module):
     fits: Array
 
     @classmethod
-    def of(cls, state: Any) -> Self:
+    def of(cls, state: PyTree) -> Self:
         """The forward models of an algorithm's state."""
         members, bounds = state.nets.net
         forward_only = members._replace(dynamics=members.dynamics[:1])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.algos.model_based.ensemble import (
@@ -110,14 +110,14 @@ def _context_encoder(
 
 def fit(
     algo: ModelBasedSettings,
-    state: Any,
+    state: PyTree,
     steps: Trajectories,
     key: PRNGKeyArray,
-    gradient_step: Callable[..., tuple[Any, Metrics]],
+    gradient_step: Callable[..., tuple[PyTree, Metrics]],
     *,
     labels: Array | None = None,
     before_epoch: Callable[[Any, Trajectories], Array] | None = None,
-) -> tuple[Any, Metrics]:
+) -> tuple[PyTree, Metrics]:
     """One fit: new statistics, and then epochs of `gradient_step(state, batch)`.
 
     `labels` says which steps have the same dynamics. By default, those of one episode do. What
@@ -133,17 +133,17 @@ def fit(
         anchor, slot = locate(counts, examples)
         return make_batch(algo, normaliser, steps, anchor, slot, labels[anchor])
 
-    def for_epoch(state: Any) -> tuple[Array, ...]:
+    def for_epoch(state: PyTree) -> tuple[Array, ...]:
         return (before_epoch(state, steps),) if before_epoch else ()
 
-    def update(index: Array, state: Any, extra: tuple[Array, ...]) -> tuple[Any, Metrics]:
+    def update(index: Array, state: PyTree, extra: tuple[Array, ...]) -> tuple[PyTree, Metrics]:
         examples = draw_examples(algo, counts[-1], bootstrap_key, jax.random.fold_in(key, index))
         return gradient_step(state, shard(jax.vmap(batch)(examples), axis=1), *extra)
 
-    def run_epoch(number: Array, carried: tuple[Any, Metrics]) -> tuple[Any, Metrics]:
+    def run_epoch(number: Array, carried: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
         extra, first = for_epoch(carried[0]), number * epoch
 
-        def run_update(index: Array, carried: tuple[Any, Metrics]) -> tuple[Any, Metrics]:
+        def run_update(index: Array, carried: tuple[PyTree, Metrics]) -> tuple[PyTree, Metrics]:
             state, metrics = update(index, carried[0], extra)
             return state, jax.tree.map(jnp.add, carried[1], metrics)
 

@@ -116,7 +116,7 @@ class RIA(ModelBasedSettings):
 
     def act(
         self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Memory, Any]:
+    ) -> tuple[Array, Memory, tuple[()]]:
         action, memory = plan_action(self, policy, memory, step, key, explore)
         return action, memory, ()
 

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Self, TypeVar
+
+from jaxtyping import Array
 
 from fulltilt.algos.common import settings
 from fulltilt.extend import Count, InputError, Plan, Setting, Stage, WholeBufferSampler
@@ -21,6 +23,9 @@ PAPER = {
     "particles": 4,
 }
 Future = Annotated[int, Setting("Steps that are predicted from each history's context.", 1, 100)]
+
+# A count on the host, or in compiled code.
+Whole = TypeVar("Whole", int, Array)
 
 _USUAL_EPISODE = 200
 
@@ -88,11 +93,11 @@ class ModelBasedSettings(settings.CommonSettings):
         return dataclasses.replace(self, rollout_length=rollout_length)
 
 
-def updates_per_epoch(algo: ModelBasedSettings, stored_steps: Any) -> Any:
+def updates_per_epoch(algo: ModelBasedSettings, stored_steps: Whole) -> Whole:
     return (stored_steps * algo.future + algo.batch_size - 1) // algo.batch_size
 
 
-def updates_per_fit(algo: ModelBasedSettings, stored_steps: Any) -> Any:
+def updates_per_fit(algo: ModelBasedSettings, stored_steps: Whole) -> Whole | int:
     return algo.updates_per_iteration or algo.epochs * updates_per_epoch(algo, stored_steps)
 
 

@@ -1,10 +1,10 @@
 """Advantage-weighted actor-critic (Nair et al., 2020, arXiv:2006.09359)."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.gaussian_actors import BoundedGaussian, clipped_action
@@ -61,8 +61,8 @@ class AWAC(AdvantageWeightingSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         return clipped_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:

@@ -1,11 +1,11 @@
 """Behaviour cloning (Pomerleau, 1988)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.gaussian_actors import clipped_action
@@ -88,8 +88,13 @@ class BC(settings.CommonSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[Actor], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self,
+        policy: Scaled[Actor],
+        memory: PyTree,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
+    ) -> tuple[Array, PyTree, PyTree]:
         distribution = policy(step.observation)
         if isinstance(distribution, Categorical):
             choice = distribution.sample(key) if explore else distribution.mode()

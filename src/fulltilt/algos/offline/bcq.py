@@ -1,11 +1,11 @@
 """Discrete batch-constrained Q-learning (Fujimoto et al., 2019, arXiv:1910.01708)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.critics import CriticReduction, NumCritics, mean_q
@@ -89,8 +89,8 @@ class BCQ(OffPolicySettings):
         return Scaled(greedy, state.scaler)
 
     def act(
-        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         epsilon = self.epsilon if explore else 0
         return discrete_action(policy, step.observation, epsilon, key), memory, ()
 

@@ -2,11 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
 from fulltilt.algos.common.gaussian_actors import squashed_action
@@ -45,8 +44,8 @@ class CalQL(ConservativeSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -63,6 +62,7 @@ class CalQL(ConservativeSettings):
         # V^mu, the behaviour policy's value. It is -inf in rows from online replay.
         def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
             data_q, uniform_q, policy_q = score_proposals(critics, batch, proposals)
+            assert batch.return_to_go is not None
             policy_q = jnp.maximum(policy_q, batch.return_to_go[None, None])
             uniform_log_prob = -batch.action.shape[-1] * math.log(2)
             weighted = [uniform_q - uniform_log_prob, policy_q - proposals.log_prob[None]]

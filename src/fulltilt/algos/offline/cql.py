@@ -5,12 +5,11 @@ As in the paper, it is built on SAC for continuous actions and on double DQN for
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
 from fulltilt.algos.common.gaussian_actors import squashed_action
@@ -87,8 +86,8 @@ class CQL(ConservativeSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         if isinstance(policy.net, GreedyPolicy):
             epsilon = self.epsilon if explore else 0
             return discrete_action(policy, step.observation, epsilon, key), memory, ()

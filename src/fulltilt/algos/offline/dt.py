@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import make_optimiser
@@ -171,7 +171,7 @@ class DT(settings.CommonSettings):
         step: TimeStep,
         key: PRNGKeyArray,
         explore: bool,
-    ) -> tuple[Array, Any, Any]:
+    ) -> tuple[Array, PyTree, PyTree]:
         """The memory holds the newest step last. The model reads an episode's oldest first."""
         target = policy.scales.highest_return if self.target_return is None else self.target_return
         return_to_go = jnp.where(step.first, target, memory.return_to_go[:, -1] - step.last_reward)

@@ -1,11 +1,11 @@
 """Implicit Q-learning (Kostrikov et al., 2022, arXiv:2110.06169)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import (
     actor_optimiser,
@@ -80,8 +80,8 @@ class IQL(AdvantageWeightingSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         return clipped_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:

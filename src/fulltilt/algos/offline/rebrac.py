@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.deterministic import (
@@ -60,13 +60,14 @@ class ReBRAC(DeterministicSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         action = jnp.tanh(policy(step.observation))
         return noisy_action(action, self.exploration_noise, key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
+        assert batch.next_action is not None and batch.has_next_action is not None
 
         # The target is r + gamma * (min Q'(s', a') - beta_2 * |a' - dataset's next action| ** 2).
         next_action = jnp.tanh(state.target_actor(batch.next_observation))

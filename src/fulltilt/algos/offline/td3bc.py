@@ -1,11 +1,11 @@
 """TD3 with behaviour cloning (Fujimoto and Gu, 2021, arXiv:2106.06860)."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
@@ -48,8 +48,8 @@ class TD3BC(DeterministicSettings):
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         action = jnp.tanh(policy(step.observation))
         return noisy_action(action, self.exploration_noise, key, explore), memory, ()
 

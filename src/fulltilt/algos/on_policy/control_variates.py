@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.extend import trainable_part
 
@@ -21,7 +21,7 @@ def value_and_action_gradient(
     return value, vjp(jnp.ones_like(value))[0]
 
 
-def gradient_variance(objective: Callable[[Any, Any], Array], net: Any, rows: Any) -> Array:
+def gradient_variance(objective: Callable[[Any, Any], Array], net: PyTree, rows: PyTree) -> Array:
     """The variance of the gradient of a mean over `rows`, summed over the weights.
 
     Neighbouring steps share much of their noise, so it is taken between chunks of consecutive rows.
@@ -30,7 +30,7 @@ def gradient_variance(objective: Callable[[Any, Any], Array], net: Any, rows: An
     count = len(jax.tree.leaves(rows)[0])
     chunks, (weights, whole) = min(_CHUNKS, count), trainable_part(net)
 
-    def gradient_on(chunk: Any) -> Array:
+    def gradient_on(chunk: PyTree) -> Array:
         return ravel_pytree(jax.grad(lambda w: objective(whole(w), chunk))(weights))[0]
 
     chunked = jax.tree.map(

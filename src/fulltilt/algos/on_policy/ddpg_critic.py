@@ -1,12 +1,12 @@
 """A critic whose first layer sees only the observation, as in Lillicrap et al. (2016)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.extend import MLP, ActionSpec, Layer, pick, relu
 
@@ -50,7 +50,7 @@ class DDPGCritic(eqx.Module):
         """Q of every discrete choice."""
         return self.rest(self._features(observation))
 
-    def expected_q(self, observation: Array, policy: Any, noise: Array | None = None) -> Array:
+    def expected_q(self, observation: Array, policy: PyTree, noise: Array | None = None) -> Array:
         """Q under a policy: exact for discrete actions, and else at its mean or at one sample."""
         if self.actions.kind != "continuous":
             return jnp.sum(jax.nn.softmax(policy.logits) * self.table(observation), axis=-1)

@@ -9,11 +9,11 @@ weight becomes eta: `1 - nu` of it puts the control variate back, and `nu` is th
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.on_policy.control_variates import value_and_action_gradient
 from fulltilt.algos.on_policy.ddpg_critic import DDPGCritic
@@ -114,11 +114,11 @@ class IPG(OffPolicyCriticSettings):
     def act(
         self,
         policy: StochasticPolicy,
-        memory: Any,
+        memory: PyTree,
         step: TimeStep,
         key: PRNGKeyArray,
         explore: bool,
-    ) -> tuple[Array, Any, Any]:
+    ) -> tuple[Array, PyTree, PyTree]:
         distribution = policy(step.observation)
         return sample_or_mode(distribution, key, explore), memory, distribution
 
@@ -192,7 +192,7 @@ class IPG(OffPolicyCriticSettings):
         continuous = critic.actions.kind == "continuous"
         return critic(observation, action) if continuous else critic.table(observation)
 
-    def logits(self, policy: Any, observation: Array) -> Array:
+    def logits(self, policy: PyTree, observation: Array) -> Array:
         return policy(observation).logits
 
     def _noise(self, samples: Samples, key: PRNGKeyArray) -> Array | None:

@@ -4,11 +4,11 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import chunking, settings
 from fulltilt.algos.common.critics import bellman_loss
@@ -181,7 +181,11 @@ def step_policy(
 
 
 def variance_metrics(
-    objective: Callable, actor: StochasticPolicy, rows: Any, samples: Samples, residual_std: Array
+    objective: Callable,
+    actor: StochasticPolicy,
+    rows: PyTree,
+    samples: Samples,
+    residual_std: Array,
 ) -> Metrics:
     """The gradient's variance with the critic and without it, in the same units."""
     units = (residual_std / advantage_std(samples)) ** 2

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import make_optimiser
@@ -165,7 +165,7 @@ def surrogate(actor: StochasticPolicy, samples: Samples) -> Array:
     return jnp.mean(likelihood_ratio(actor(samples.observation), samples) * samples.advantage)
 
 
-def finish_iteration(state: Any, samples: Samples, times: Array) -> tuple[Any, Metrics]:
+def finish_iteration(state: PyTree, samples: Samples, times: Array) -> tuple[PyTree, Metrics]:
     """After the policy's step: floors its standard deviation, and fits the baseline."""
     if (log_std := state.actor.net.log_std) is not None:
         floored = jnp.maximum(log_std, _LEAST_LOG_STD)

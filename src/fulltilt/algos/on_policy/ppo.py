@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
@@ -68,7 +68,7 @@ class Samples(NamedTuple):
     advantage: Array
     value_target: Array
     # The recurrent state that enters each sequence.
-    memory: Any = ()
+    memory: PyTree = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,12 +201,12 @@ class PPO(settings.CommonSettings):
     def policy(self, state: State) -> Policy:
         return Policy(state.nets.net.actor, state.observation_moments, state.nets.net.torso)
 
-    def init_memory(self, task: Task, count: int) -> Any:
+    def init_memory(self, task: Task, count: int) -> PyTree:
         return LSTMState.empty(count, self.memory_size) if self.memory == "lstm" else ()
 
     def act(
-        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         observation = self._normalised(policy.observation_moments, step.observation)
         if self.memory == "lstm":
             features, memory = policy.torso(memory, step._replace(observation=observation))
@@ -364,7 +364,7 @@ def running_returns(
 
 
 def _values(
-    nets: Networks, memory: Any, step: TimeStep, next_step: TimeStep
+    nets: Networks, memory: PyTree, step: TimeStep, next_step: TimeStep
 ) -> tuple[Array, Array]:
     """The value of each row's observation, and of its next observation."""
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.on_policy.control_variates import value_and_action_gradient
 from fulltilt.algos.on_policy.ddpg_critic import DDPGCritic
@@ -77,11 +77,11 @@ class QProp(OffPolicyCriticSettings):
     def act(
         self,
         policy: StochasticPolicy,
-        memory: Any,
+        memory: PyTree,
         step: TimeStep,
         key: PRNGKeyArray,
         explore: bool,
-    ) -> tuple[Array, Any, Any]:
+    ) -> tuple[Array, PyTree, PyTree]:
         distribution = policy(step.observation)
         return sample_or_mode(distribution, key, explore), memory, distribution
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import if_finite, make_optimiser
@@ -231,8 +231,8 @@ class Stein(settings.CommonSettings):
         return Policy(state.actor.net, state.moments)
 
     def act(
-        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         gaussian = policy.actor(_scaled(policy.moments, step.observation))
         return sample_or_mode(gaussian, key, explore), memory, gaussian
 

@@ -1,9 +1,8 @@
 """Trust region policy optimisation (Schulman et al., 2015, arXiv:1502.05477)."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.on_policy import policy_steps
 from fulltilt.algos.on_policy.control_variates import gradient_variance
@@ -59,11 +58,11 @@ class TRPO(policy_steps.TrustRegionSettings):
     def act(
         self,
         policy: StochasticPolicy,
-        memory: Any,
+        memory: PyTree,
         step: TimeStep,
         key: PRNGKeyArray,
         explore: bool,
-    ) -> tuple[Array, Any, Any]:
+    ) -> tuple[Array, PyTree, PyTree]:
         distribution = policy(step.observation)
         return sample_or_mode(distribution, key, explore), memory, distribution
 
@@ -87,5 +86,5 @@ class TRPO(policy_steps.TrustRegionSettings):
             metrics["gradient_variance"] = gradient_variance(surrogate, state.actor.net, samples)
         return state._replace(actor=actor), metrics
 
-    def logits(self, policy: Any, observation: Array) -> Array:
+    def logits(self, policy: PyTree, observation: Array) -> Array:
         return policy(observation).logits

@@ -1,12 +1,12 @@
 """A natural-gradient step under a limit on the divergence (Schulman et al., 2015)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 Weights = TypeVar("Weights")
 
@@ -32,7 +32,7 @@ class LineSearch(NamedTuple):
 
 
 def fisher_vector_product(
-    distribution: Callable[[Array], Any], at: Array
+    distribution: Callable[[Array], PyTree], at: Array
 ) -> Callable[[Array], Array]:
     """Multiplies by the Hessian of the mean KL divergence from `distribution(at)`.
 
@@ -48,7 +48,7 @@ def fisher_vector_product(
 def maximise(
     weights: Weights,
     objective: Callable[[Weights], Array],
-    distribution: Callable[[Weights], Any],
+    distribution: Callable[[Weights], PyTree],
     region: Region,
 ) -> tuple[Weights, LineSearch]:
     """The longest step tried that raises the objective within the limit. With none, no change."""

@@ -1,9 +1,8 @@
 """The vanilla policy gradient (Williams, 1992), with a baseline and generalised advantages."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import make_optimiser
@@ -45,11 +44,11 @@ class VPG(PolicyGradientSettings):
     def act(
         self,
         policy: StochasticPolicy,
-        memory: Any,
+        memory: PyTree,
         step: TimeStep,
         key: PRNGKeyArray,
         explore: bool,
-    ) -> tuple[Array, Any, Any]:
+    ) -> tuple[Array, PyTree, PyTree]:
         distribution = policy(step.observation)
         return sample_or_mode(distribution, key, explore), memory, distribution
 
@@ -73,5 +72,5 @@ class VPG(PolicyGradientSettings):
             metrics["gradient_variance"] = gradient_variance(surrogate, state.actor.net, samples)
         return state._replace(actor=actor), metrics
 
-    def logits(self, policy: Any, observation: Array) -> Array:
+    def logits(self, policy: PyTree, observation: Array) -> Array:
         return policy(observation).logits

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import make_optimiser
@@ -96,12 +96,12 @@ class VTrace(ActorLearnerSettings):
     def policy(self, state: State) -> Policy:
         return state.nets.net.policy
 
-    def init_memory(self, task: Task, count: int) -> Any:
+    def init_memory(self, task: Task, count: int) -> PyTree:
         return first_memory(self, count)
 
     def act(
-        self, policy: Policy, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         features, memory = policy.trunk(memory, step)
         distribution = policy.actor(features)
         # The distribution is the extras, so that the learner knows the behaviour policy.

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
 from fulltilt.algos.value.q_learning import (
@@ -81,8 +81,13 @@ class DQN(QLearningSettings):
         return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)
 
     def act(
-        self, policy: Scaled[QPolicy], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self,
+        policy: Scaled[QPolicy],
+        memory: PyTree,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
+    ) -> tuple[Array, PyTree, PyTree]:
         q = policy(step.observation)
         if not explore:
             return jnp.argmax(q, axis=-1), memory, ()

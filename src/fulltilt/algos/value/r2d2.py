@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
@@ -81,7 +81,7 @@ def n_step_targets(
     return targets
 
 
-def burn_in(trunk: RecurrentEncoder, batch: Sequences) -> Any:
+def burn_in(trunk: RecurrentEncoder, batch: Sequences) -> PyTree:
     """The recurrent state that enters the first trained step. It has no gradient."""
     if trunk.core is None or not len(batch.burn_in.first):
         return batch.memory
@@ -191,12 +191,12 @@ class R2D2(UnrollSettings):
     def policy(self, state: State) -> Network:
         return state.online.net
 
-    def init_memory(self, task: Task, count: int) -> Any:
+    def init_memory(self, task: Task, count: int) -> PyTree:
         return first_memory(self, count)
 
     def act(
-        self, policy: Network, memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self, policy: Network, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
         features, memory = policy.trunk(memory, step)
         q = policy.q(features)
         action = epsilon_greedy(q, self.epsilons(step.env_index), key) if explore else q.argmax(-1)

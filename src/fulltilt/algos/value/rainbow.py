@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.off_policy import Scaled, replay_plan
@@ -201,8 +201,13 @@ class Rainbow(QLearningSettings):
         return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)
 
     def act(
-        self, policy: Scaled[QPolicy], memory: Any, step: TimeStep, key: PRNGKeyArray, explore: bool
-    ) -> tuple[Array, Any, Any]:
+        self,
+        policy: Scaled[QPolicy],
+        memory: PyTree,
+        step: TimeStep,
+        key: PRNGKeyArray,
+        explore: bool,
+    ) -> tuple[Array, PyTree, PyTree]:
         if explore and self.noisy:
             return jnp.argmax(policy(step.observation, key), axis=-1), memory, ()
         q = policy(step.observation)

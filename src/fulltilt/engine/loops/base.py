@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.core.plan import COUNT
 from fulltilt.deploy.policy import CRITIC
@@ -68,7 +69,7 @@ class Loop(ABC):
         self.learner = init(np.uint32(seed))
         self._load_data()
 
-    def start_from(self, state: Any) -> None:
+    def start_from(self, state: PyTree) -> None:
         """After `begin`, put another state in the place of the fresh one."""
         self.learner = self.learner._replace(state=state)
 
@@ -120,6 +121,6 @@ class Loop(ABC):
         with self.clock.phase("transfer"):
             self.learner = self.learner._replace(data=backend.place(self._data, self.device))
 
-    def _zeros(self, shapes: Any) -> Any:
+    def _zeros(self, shapes: PyTree) -> Any:
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         return jax.device_put(zeros, self.device)

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.engine.collectors.compiled import CompiledCollector, EnvState
 from fulltilt.engine.loops.base import BlockReport, Loop
-from fulltilt.engine.program import LearnerState, Program
+from fulltilt.engine.program import LearnerState, Program, Totals
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend, trees
@@ -86,7 +86,7 @@ class FusedLoop(Loop):
             self.device, self.block, self.carried_shapes, np.int32(0), donate=True
         )
 
-    def _reported(self, totals: Any, from_world: Any) -> BlockReport:
+    def _reported(self, totals: tuple[Totals, ...], from_world: PyTree) -> BlockReport:
         if self.source is None:
             return BlockReport(totals, np.zeros(3))
         self.source.raise_fault(from_world[1])

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors.base import Collector
@@ -108,7 +108,7 @@ class HostLoop(Loop):
         self.collector.begin()
         self._sync_policy()
 
-    def start_from(self, state: Any) -> None:
+    def start_from(self, state: PyTree) -> None:
         super().start_from(state)
         self._sync_policy()
 
@@ -155,7 +155,7 @@ class HostLoop(Loop):
         """On the host's thread: the work that `_learn` is given."""
         return rollouts
 
-    def _learn(self, work: Any, count: int) -> list[Array]:
+    def _learn(self, work: PyTree, count: int) -> list[Array]:
         self.learner, policy = self.compiled_block(self.learner, work, np.int32(count))
         return policy
 
@@ -163,11 +163,11 @@ class HostLoop(Loop):
         with self.clock.detail("learner_beside_seconds"):
             self.learner = jax.block_until_ready(self._compiled_early(self.learner))
 
-    def _learn_overlapped(self, work: Any, count: int, end: int) -> None:
+    def _learn_overlapped(self, work: PyTree, count: int, end: int) -> None:
         with self.clock.detail("learner_beside_seconds"):
             self._learn_and_publish(work, count, end)
 
-    def _learn_and_publish(self, work: Any, count: int, end: int) -> None:
+    def _learn_and_publish(self, work: PyTree, count: int, end: int) -> None:
         policy = jax.block_until_ready(self._learn(work, count))
         if end % self.round == 0:
             updates = self.program.schedule.updates_after(end)

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.core.experience import Rollout
 from fulltilt.core.plan import Plan
@@ -47,11 +47,13 @@ class CompressedHostLoop(HostLoop):
         self.replay = HostReplay(self.program, self.round, self._in_flight)
         return self.replay.batch_shapes
 
-    def block(self, learner: LearnerState, batches: Any, count: Array) -> tuple[LearnerState, Any]:
+    def block(
+        self, learner: LearnerState, batches: PyTree, count: Array
+    ) -> tuple[LearnerState, Any]:
         schedule, (stage,) = self.program.schedule, self.program.schedule.stages
         done, due = (schedule.calls_by(stage, learner.iteration + n) for n in (0, count))
 
-        def update(counter: Array, carried: Any) -> Any:
+        def update(counter: Array, carried: PyTree) -> Any:
             state, totals, priorities = carried
             batch = jax.tree.map(lambda x: x[counter - done], batches)
             state, metrics, new = self.program.step(0, state, batch, learner.seed, counter)
@@ -91,7 +93,7 @@ class CompressedHostLoop(HostLoop):
         with self.clock.phase("transfer"):
             return jax.device_put(batches, self.device), priorities
 
-    def _learn(self, work: Any, count: int) -> list[Array]:
+    def _learn(self, work: PyTree, count: int) -> list[Array]:
         batches, new_priorities = work
         self.learner, (policy, priorities) = self.compiled_block(
             self.learner, batches, np.int32(count)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.engine.program import Program
 from fulltilt.replay import checkpoints
 from fulltilt.replay.images import Images
+from fulltilt.replay.priorities import Priorities
 from fulltilt.system import backend, memory, trees
 from fulltilt.system.files import Arrays
 
@@ -81,7 +82,7 @@ class HostReplay:
         empty = backend.compile_for(self._device, self._empty, once=True)
         self._seed, self._buffer = np.uint32(seed), empty()
 
-    def feed(self, rows: Any, first: int, count: int) -> tuple[Any, np.ndarray]:
+    def feed(self, rows: PyTree, first: int, count: int) -> tuple[Any, np.ndarray]:
         """Stores `count` iterations. Gives their batches, and where to put their priorities."""
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
         number, within = divmod(first, self._round)
@@ -134,10 +135,12 @@ class HostReplay:
         one = (batch, slots, jax.ShapeDtypeStruct(slots.shape, np.uint32))
         return jax.tree.map(lambda x: jnp.zeros((self._updates_per_round, *x.shape), x.dtype), one)
 
-    def _add_and_draw(self, buffer: Any, rows: Any, seed: Array, first: Array, count: Array) -> Any:
+    def _add_and_draw(
+        self, buffer: Any, rows: PyTree, seed: Array, first: Array, count: Array
+    ) -> Any:
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
 
-        def iteration(index: Array, carried: Any) -> Any:
+        def iteration(index: Array, carried: PyTree) -> Any:
             new = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, index * length, length), rows
             )
@@ -149,7 +152,7 @@ class HostReplay:
                 schedule.calls_by(self._stage, first + n) for n in (0, index, index + 1)
             )
 
-            def draw(counter: Array, drawn: Any) -> Any:
+            def draw(counter: Array, drawn: PyTree) -> Any:
                 batch, slots = self._program.sample(0, buffer, None, seed, counter)
                 one = (batch, slots, buffer.expiry(slots, ticks))
                 return jax.tree.map(lambda x, y: x.at[counter - base].set(y), drawn, one)
@@ -162,7 +165,7 @@ class HostReplay:
     def _reprioritised(self, buffer: Any, feedback: Feedback, ticks: Array) -> Any:
         """A slot that was written again after it was drawn keeps the priority of its new step."""
 
-        def apply(priorities: Any, update: Feedback) -> tuple[Any, None]:
+        def apply(priorities: Priorities, update: Feedback) -> tuple[Priorities, None]:
             same = buffer.holds(update.slots, update.expiry, ticks)
             return priorities.set(update.slots, jnp.where(same, update.priorities, jnp.nan)), None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.engine.dataset_buffer import BatchChunks
 from fulltilt.engine.loops.base import BlockReport, Loop
@@ -32,7 +32,7 @@ class StreamedLoop(Loop):
         self._thread = ThreadPoolExecutor(1, "fulltilt-prefetch")
         self._fetched: dict[int, Future] = {}
 
-    def block(self, learner: LearnerState, chunk: Any, count: Array) -> LearnerState:
+    def block(self, learner: LearnerState, chunk: PyTree, count: Array) -> LearnerState:
         def iteration(_: Array, learner: LearnerState) -> LearnerState:
             batches = jax.tree.map(lambda x: x[learner.iteration % self.chunks.length], chunk)
             return self.program.learn(learner, None, batches)

@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTreeDef
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, PyTreeDef
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
@@ -33,7 +33,7 @@ class _Structure:
     shapes: tuple[tuple[int, ...], ...]
     # What nests those arrays, if the input is a tree.
     tree: ObservationSpec | None
-    static: Any = field(compare=False)
+    static: PyTree = field(compare=False)
     treedef: PyTreeDef = field(compare=False)
 
 
@@ -114,7 +114,7 @@ def _encoded_shape(part: Part) -> tuple[int, ...]:
     return part.shape if part.shape and part.kind != "discrete" else (part.size,)
 
 
-def _is_stateful(node: Any) -> bool:
+def _is_stateful(node: object) -> bool:
     return isinstance(node, eqx.nn.StateIndex)
 
 
