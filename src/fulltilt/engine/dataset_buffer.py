@@ -90,7 +90,7 @@ class BatchChunks:
 
     def _gather(self, steps: Steps, selections: list[Any]) -> list[Any]:
         pairs = zip(self._samplers, selections, strict=True)
-        return [sampler.gather(steps, selection) for sampler, selection in pairs]
+        return [sampler.gather(steps, selection, self._spec) for sampler, selection in pairs]
 
     def _select_chunk(self, buffer: ReplayBuffer, seed: Array, first: Array) -> list[Any]:
         iterations = first + jnp.arange(self.length)

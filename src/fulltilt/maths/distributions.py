@@ -11,7 +11,11 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Gaussian(NamedTuple):
-    """A normal distribution with a diagonal covariance."""
+    """A normal distribution with a diagonal covariance.
+
+    Example:
+        >>> action = Gaussian(mean, log_std).sample(key)
+    """
 
     mean: Float[Array, "batch action"]
     log_std: Float[Array, "batch action"]
@@ -44,7 +48,11 @@ class Gaussian(NamedTuple):
 
 
 class Categorical(NamedTuple):
-    """A distribution over one discrete choice."""
+    """A distribution over one discrete choice.
+
+    Example:
+        >>> log_prob = Categorical(logits).log_prob(batch.action)
+    """
 
     logits: Float[Array, "batch choice"]
 

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 @jax.custom_jvp
 def relu(x: Array) -> Array:
+    """`max(x, 0)`. Unlike `jax.nn.relu`, its gradient needs only its output to be kept."""
     return jnp.maximum(x, 0)
 
 

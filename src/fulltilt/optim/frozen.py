@@ -34,7 +34,15 @@ def is_frozen(node: object) -> bool:
 
 
 def trainable_part(net: Net) -> tuple[Net, Callable[[Net], Net]]:
-    """`net` with None for all that is not trained, and a function that puts that back."""
+    """`net` with None for all that is not trained, and a function that puts that back.
+
+    Args:
+        net: Any pytree of arrays.
+
+    Example:
+        >>> weights, whole = trainable_part(net)
+        >>> gradients = jax.grad(lambda weights: loss(whole(weights)))(weights)
+    """
     leaves, structure = jax.tree.flatten(net, is_leaf=is_frozen)
     trained = [eqx.is_inexact_array(leaf) or isinstance(leaf, float) for leaf in leaves]
     if all(trained):

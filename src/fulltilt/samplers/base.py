@@ -50,7 +50,7 @@ class Sampler(ABC):
         """Chooses `size` items. Returns any pytree for `gather`, and the slot of each item."""
 
     @abstractmethod
-    def gather(self, steps: Any, selection: PyTree) -> PyTree:
+    def gather(self, steps: Any, selection: PyTree, spec: StepSpec) -> PyTree:
         """Reads the batch from `buffer.rows`. The selection may have an extra leading axis."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Sampler(ABC):
     ) -> tuple[Any, Int[Array, " size"] | None]:
         """A batch that is not yet decoded, and its slots, from a buffer on the device."""
         selection, slots = self.select(buffer, spec, size, key)
-        return self.gather(buffer.rows, selection), slots
+        return self.gather(buffer.rows, selection, spec), slots
 
     @property
     def steps_per_item(self) -> int:

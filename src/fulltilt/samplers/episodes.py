@@ -47,7 +47,7 @@ class EpisodeSampler(Sampler):
         row, env = jnp.divmod(slots[:, None], buffer.rows.reward.shape[1])
         return Selection(env, *buffer.rows_from(row, env, self.length)), slots
 
-    def gather(self, steps: Steps, selection: Selection) -> EpisodeWindows:
+    def gather(self, steps: Steps, selection: Selection, spec: StepSpec) -> EpisodeWindows:
         columns = (steps.observation, steps.action, steps.return_to_go, steps.time, steps.info)
         observation, action, return_to_go, time, info = read(columns, selection.rows, selection.env)
         return EpisodeWindows(observation, action, return_to_go, time, selection.valid, info)

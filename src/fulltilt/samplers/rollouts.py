@@ -30,7 +30,7 @@ class RolloutSampler(Sampler):
     ) -> tuple[None, None]:
         return None, None
 
-    def gather(self, steps: Rollout, selection: None) -> Rollout:
+    def gather(self, steps: Rollout, selection: None, spec: StepSpec) -> Rollout:
         return steps
 
     def decode(self, batch: Rollout, spec: StepSpec) -> Rollout:

@@ -65,7 +65,7 @@ class SequenceSampler(Sampler):
         memory = jax.tree.map(lambda stored: stored[number % len(stored), env], buffer.memories)
         return Selection(env, rows, memory, buffer.priorities.of(slots)), slots
 
-    def gather(self, steps: Unrolls, selection: Selection) -> Unrolls:
+    def gather(self, steps: Unrolls, selection: Selection, spec: StepSpec) -> Unrolls:
         """Every column begins with the burn-in, except `next_observation`."""
         rows, env = selection.rows, selection.env[None]
         batch = jax.tree.map(lambda column: column[rows, env], steps._replace(next_observation=()))

@@ -102,7 +102,7 @@ class TransitionSampler(Sampler):
         )
         return selection, slots
 
-    def gather(self, steps: Steps, selection: Selection) -> Transitions:
+    def gather(self, steps: Steps, selection: Selection, spec: StepSpec) -> Transitions:
         env, last_stack = selection.env, selection.last_stack
         observation = read(steps.observation, selection.first_stack, env)
         next_observation = read(steps.next_observation, last_stack[..., -1:], env)
@@ -154,7 +154,7 @@ def with_return_to_go(steps: Steps, gamma: float) -> Steps:
 class FromReplay:
     """A stage that learns from `Transitions`, drawn from replay or from a dataset.
 
-    It is short for a `Stage` with a `TransitionSampler`, whose arguments these are.
+    It is short for a `Stage` with a `TransitionSampler`, and takes their commonest arguments.
 
     Example:
         >>> FromReplay(self.update, batch_size=256, gamma=0.99, n_step=3)

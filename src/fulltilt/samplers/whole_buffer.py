@@ -34,7 +34,9 @@ class WholeBufferSampler(Sampler):
     ) -> tuple[tuple[Array, Array], None]:
         return (buffer.head, buffer.filled), None
 
-    def gather(self, steps: Steps, selection: tuple[Array, Array]) -> BufferContents:
+    def gather(
+        self, steps: Steps, selection: tuple[Array, Array], spec: StepSpec
+    ) -> BufferContents:
         head, filled = selection
         steps = jax.tree.map(lambda column: jnp.roll(column, filled - head, axis=0), steps)
         return BufferContents(

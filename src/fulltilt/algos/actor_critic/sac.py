@@ -11,7 +11,7 @@ from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critic
 from fulltilt.algos.common.gaussian_actors import squashed_action, state_dependent_gaussian
 from fulltilt.algos.common.max_entropy import (
     MaxEntropySettings,
-    first_log_temperature,
+    init_log_temperature,
     tune_temperature,
 )
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
@@ -59,7 +59,7 @@ class SAC(MaxEntropySettings):
             actor=TrainState.of(networks.mlp(2 * task.actions.size, actor_key), optimiser),
             critics=TrainState.of(critics, optimiser),
             target_critics=critics,
-            log_temperature=first_log_temperature(self),
+            log_temperature=init_log_temperature(self),
             scaler=make_scaler(self, task),
         )
 

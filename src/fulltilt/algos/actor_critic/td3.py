@@ -11,7 +11,7 @@ from fulltilt.algos.common.deterministic import (
     DeterministicSettings,
     State,
     delayed_actor_update,
-    first_state,
+    init_state,
     noisy_action,
     smoothed_action,
 )
@@ -36,7 +36,7 @@ class TD3(DeterministicSettings):
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
         critics = Critics.of(networks, self.num_critics, critic_key)
-        return first_state(self, task, actor, critics)
+        return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:
         return Scaled(state.actor.net, state.scaler)

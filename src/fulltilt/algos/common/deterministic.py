@@ -44,7 +44,7 @@ class State(NamedTuple):
     actor_loss: Array
 
 
-def first_state(algo: DeterministicSettings, task: Task, actor: MLP, critics: Critics) -> State:
+def init_state(algo: DeterministicSettings, task: Task, actor: MLP, critics: Critics) -> State:
     """The targets start as copies."""
     optimiser = make_optimiser(algo)
     return State(

@@ -24,7 +24,7 @@ class MaxEntropySettings(ActorCriticSettings):
     ] = -1.0
 
 
-def first_log_temperature(algo: MaxEntropySettings) -> TrainState[Array]:
+def init_log_temperature(algo: MaxEntropySettings) -> TrainState[Array]:
     return TrainState.of(jnp.log(jnp.float32(algo.initial_temperature)), make_optimiser(algo))
 
 

@@ -29,5 +29,5 @@ def make_trunk(algo: UnrollSettings, task: Task, key: PRNGKeyArray) -> Recurrent
     return RecurrentEncoder(networks, algo.memory_size if algo.memory == "lstm" else 0, key)
 
 
-def first_memory(algo: UnrollSettings, count: int) -> LSTMState | tuple[()]:
+def initial_memory(algo: UnrollSettings, count: int) -> LSTMState | tuple[()]:
     return LSTMState.empty(count, algo.memory_size) if algo.memory == "lstm" else ()

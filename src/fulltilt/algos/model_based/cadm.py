@@ -17,14 +17,14 @@ from fulltilt.algos.model_based.fitting import (
     State,
     bounds_penalty,
     encoder_weight_decay,
-    first_state,
     fit,
     gaussian_loss,
+    init_state,
     model_weight_decay,
 )
 from fulltilt.algos.model_based.history import Trajectories
 from fulltilt.algos.model_based.normaliser import BACKWARD, FORWARD
-from fulltilt.algos.model_based.planner import Memory, first_memory, plan_action
+from fulltilt.algos.model_based.planner import Memory, initial_memory, plan_action
 from fulltilt.algos.model_based.shared_settings import (
     PAPER,
     Future,
@@ -73,13 +73,13 @@ class CaDM(ModelBasedSettings):
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         # The context is an input of the first layer.
-        return first_state(self, key, task, context_layer=0 if self.context else None)
+        return init_state(self, key, task, context_layer=0 if self.context else None)
 
     def policy(self, state: State) -> Ensemble:
         return Ensemble.of(state)
 
     def init_memory(self, task: Task, count: int) -> Memory:
-        return first_memory(self, task, count, task.observations.size)
+        return initial_memory(self, task, count, task.observations.size)
 
     def act(
         self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool

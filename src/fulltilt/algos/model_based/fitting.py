@@ -59,7 +59,7 @@ class Batch(NamedTuple):
     label: Array
 
 
-def first_state(
+def init_state(
     algo: ModelBasedSettings,
     key: PRNGKeyArray,
     task: Task,

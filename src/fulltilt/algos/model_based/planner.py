@@ -22,7 +22,7 @@ class Memory(NamedTuple):
     plans: cem.Plans
 
 
-def first_memory(algo: ModelBasedSettings, task: Task, count: int, state_size: int) -> Memory:
+def initial_memory(algo: ModelBasedSettings, task: Task, count: int, state_size: int) -> Memory:
     window = Window.empty(count, algo.context_steps, state_size, task.actions.size)
     return Memory(window, jnp.zeros((count, algo.horizon, task.actions.size)))
 

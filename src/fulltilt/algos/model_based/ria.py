@@ -17,14 +17,14 @@ from fulltilt.algos.model_based.fitting import (
     Networks,
     bounds_penalty,
     encoder_weight_decay,
-    first_state,
     fit,
+    init_state,
     model_weight_decay,
     prediction_losses,
 )
 from fulltilt.algos.model_based.history import Trajectories
 from fulltilt.algos.model_based.normaliser import Normaliser
-from fulltilt.algos.model_based.planner import Memory, first_memory, plan_action
+from fulltilt.algos.model_based.planner import Memory, initial_memory, plan_action
 from fulltilt.algos.model_based.shared_settings import PAPER, ModelBasedSettings, model_based_plan
 from fulltilt.extend import (
     MLP,
@@ -94,7 +94,7 @@ class RIA(ModelBasedSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         key, head_key = jax.random.split(key)
         # The context joins the last hidden layer, so that few layers run for each pair.
-        state = first_state(self, key, task, context_layer=-2, state_size=self._state_size(task))
+        state = init_state(self, key, task, context_layer=-2, state_size=self._state_size(task))
         if self.relation == "none":
             return State(*state)
 
@@ -112,7 +112,7 @@ class RIA(ModelBasedSettings):
         return Ensemble.of(state)
 
     def init_memory(self, task: Task, count: int) -> Memory:
-        return first_memory(self, task, count, self._state_size(task))
+        return initial_memory(self, task, count, self._state_size(task))
 
     def act(
         self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool

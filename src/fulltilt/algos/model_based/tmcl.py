@@ -16,15 +16,15 @@ from fulltilt.algos.model_based.fitting import (
     Networks,
     State,
     bounds_penalty,
-    first_state,
     fit,
+    init_state,
     make_batch,
     model_weight_decay,
     prediction_losses,
 )
 from fulltilt.algos.model_based.history import Trajectories
 from fulltilt.algos.model_based.normaliser import BACKWARD, FORWARD
-from fulltilt.algos.model_based.planner import Memory, first_memory, plan_action
+from fulltilt.algos.model_based.planner import Memory, initial_memory, plan_action
 from fulltilt.algos.model_based.shared_settings import PAPER, ModelBasedSettings, model_based_plan
 from fulltilt.extend import (
     BufferContents,
@@ -67,13 +67,13 @@ class TMCL(ModelBasedSettings):
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         # The context is an input of the heads.
-        return first_state(self, key, task, context_layer=-1, heads=self.heads)
+        return init_state(self, key, task, context_layer=-1, heads=self.heads)
 
     def policy(self, state: State) -> Ensemble:
         return Ensemble.of(state)
 
     def init_memory(self, task: Task, count: int) -> Memory:
-        return first_memory(self, task, count, task.observations.size)
+        return initial_memory(self, task, count, task.observations.size)
 
     def act(
         self, policy: Ensemble, memory: Memory, step: TimeStep, key: PRNGKeyArray, explore: bool

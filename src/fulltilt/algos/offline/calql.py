@@ -13,7 +13,7 @@ from fulltilt.algos.common.off_policy import Scaled, replay_plan
 from fulltilt.algos.offline.conservative import (
     ConservativeSettings,
     State,
-    first_state,
+    init_state,
     penalty_weight,
     propose_actions,
     score_proposals,
@@ -38,7 +38,7 @@ class CalQL(ConservativeSettings):
         return replay_plan(self, self.update, return_to_go=True)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        return first_state(self, key, task)
+        return init_state(self, key, task)
 
     def policy(self, state: State) -> Scaled[MLP]:
         return Scaled(state.actor.net, state.scaler)
@@ -53,7 +53,8 @@ class CalQL(ConservativeSettings):
         proposals = propose_actions(self, state.actor.net, batch, key)
         weight = penalty_weight(self, state.log_multiplier)
 
-        # The backup has no entropy term: it is r + gamma * min Q'(s', a').
+        # The backup is r + gamma * min Q'(s', a'), with no entropy term. a' is the policy's mean
+        # action or, with `max_backup`, the best of those proposed.
         next_q = state.target_critics(batch.next_observation, proposals.next_actions)
         next_value = reduce_critics(next_q, self.critic_reduction).max(0)
         target = batch.reward + batch.discount * next_value

@@ -13,7 +13,7 @@ from fulltilt.algos.common.gaussian_actors import state_dependent_gaussian
 from fulltilt.algos.common.max_entropy import (
     InitialTemperature,
     MaxEntropySettings,
-    first_log_temperature,
+    init_log_temperature,
     tune_temperature,
 )
 from fulltilt.algos.common.off_policy import make_networks, make_scaler
@@ -62,7 +62,7 @@ class State(NamedTuple):
     log_multiplier: TrainState[Array]
 
 
-def first_state(algo: ConservativeSettings, key: PRNGKeyArray, task: Task) -> State:
+def init_state(algo: ConservativeSettings, key: PRNGKeyArray, task: Task) -> State:
     actor_key, critic_key = jax.random.split(key)
     networks, optimiser = make_networks(algo, task), make_optimiser(algo)
     critics = Critics.of(networks, algo.num_critics, critic_key)
@@ -70,7 +70,7 @@ def first_state(algo: ConservativeSettings, key: PRNGKeyArray, task: Task) -> St
         actor=TrainState.of(networks.mlp(2 * task.actions.size, actor_key), optimiser),
         critics=TrainState.of(critics, optimiser),
         target_critics=critics,
-        log_temperature=first_log_temperature(algo),
+        log_temperature=init_log_temperature(algo),
         scaler=make_scaler(algo, task),
         log_multiplier=TrainState.of(jnp.zeros(()), optimiser),
     )

@@ -1,6 +1,7 @@
 """Conservative Q-learning (Kumar et al., 2020, arXiv:2006.04779).
 
-As in the paper, it is built on SAC for continuous actions and on double DQN for discrete ones.
+For continuous actions it is built on SAC, as in the paper. For discrete ones it is built on double
+DQN, as in d3rlpy, where the paper has QR-DQN.
 """
 
 import math
@@ -18,7 +19,7 @@ from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.algos.offline.conservative import (
     ConservativeSettings,
     State,
-    first_state,
+    init_state,
     penalty_weight,
     propose_actions,
     score_proposals,
@@ -70,7 +71,7 @@ class CQL(ConservativeSettings):
 
     def init(self, key: PRNGKeyArray, task: Task) -> State | DiscreteState:
         if task.actions.kind == "continuous":
-            return first_state(self, key, task)
+            return init_state(self, key, task)
         critics = Critics.of(make_networks(self, task), self.num_critics, key)
         return DiscreteState(
             critics=TrainState.of(critics, make_optimiser(self)),
@@ -107,13 +108,16 @@ class CQL(ConservativeSettings):
         proposals = propose_actions(self, state.actor.net, batch, key)
         weight = penalty_weight(self, state.log_multiplier)
 
-        # The backup has no entropy term: it is r + gamma * min Q'(s', a').
+        # The backup is r + gamma * min Q'(s', a'), with no entropy term. a' is the policy's mean
+        # action or, with `max_backup`, the best of those proposed.
         next_q = state.target_critics(batch.next_observation, proposals.next_actions)
         next_value = reduce_critics(next_q, self.critic_reduction).max(0)
         target = batch.reward + batch.discount * next_value
 
         # CQL(H) adds weight * (log sum_a exp Q(s, a) - Q(s, dataset's a)) to the Bellman error.
-        # The sum is estimated by importance sampling: exp Q over each proposal's density.
+        # The sum is estimated by importance sampling, from N actions each of the uniform
+        # distribution, pi(. | s) and pi(. | s'). The estimate's constant, -log(3N), is left out.
+        # The Bellman error has no factor of 1/2, so `weight` is twice the paper's alpha.
         def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
             data_q, uniform_q, policy_q = score_proposals(critics, batch, proposals)
             uniform_log_prob = -batch.action.shape[-1] * math.log(2)
@@ -136,7 +140,7 @@ class CQL(ConservativeSettings):
         policy = GreedyPolicy(state.critics.net, state.actions)
         target = double_q_target(policy, state.target_critics, batch, self.critic_reduction)
 
-        # The same penalty, where the sum over actions is exact.
+        # The sum over actions is exact. The penalty is taken once, on the critics' mean.
         def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
             table = critics.table(batch.observation)
             q = table.mean(0)

@@ -101,8 +101,8 @@ def evaluate_unrolls(
     nets: Networks, popart: PopArt, rollout: Rollout
 ) -> tuple[Distribution, Array, Array]:
     """Each step's policy, value and next value, in the reward's units. The last is a constant."""
-    trunk, first_memory = nets.policy.trunk, jax.tree.map(lambda x: x[0], rollout.memory)
-    features, memories = trunk.unroll(first_memory, rollout.step)
+    trunk, initial_memory = nets.policy.trunk, jax.tree.map(lambda x: x[0], rollout.memory)
+    features, memories = trunk.unroll(initial_memory, rollout.step)
     next_features = trunk.next_features(rollout, features, memories)
     value = popart.unnormalise(nets.critic(features)[..., 0])
     next_value = popart.unnormalise(nets.critic(next_features)[..., 0])

@@ -21,9 +21,8 @@ from fulltilt.algos.on_policy.off_policy_critic import (
     OffPolicyCriticSettings,
     State,
     after_policy_step,
-    control_variate_weight,
     critic_stage,
-    first_state_with_critic,
+    init_state_with_critic,
     plan_with_critic,
     step_policy,
     variance_metrics,
@@ -37,6 +36,7 @@ from fulltilt.algos.on_policy.policy_gradient import (
     standardised,
     surrogate,
 )
+from fulltilt.algos.on_policy.qprop import control_variate_weight
 from fulltilt.extend import (
     FromReplay,
     FromRollout,
@@ -102,7 +102,7 @@ class IPG(OffPolicyCriticSettings):
                 f"IPG's reparameterised critic takes continuous actions, not {task.actions}. "
                 "Leave reparameterised out: the sum over discrete actions is exact."
             )
-        state = first_state_with_critic(self, key, task)
+        state = init_state_with_critic(self, key, task)
         if self.states == "on-policy":
             return state
         states = jnp.zeros((self.num_envs * self.rollout_length, task.observations.size))

@@ -1,4 +1,4 @@
-"""What Q-Prop and IPG share: a critic that learns from replay, and the weight eta on it."""
+"""What Q-Prop and IPG share: a critic that learns from replay, and the policy's step."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from fulltilt.algos.on_policy.policy_gradient import (
     Samples,
     advantage_std,
     custom_encoder,
-    first_state,
+    init_state,
     standardised,
     surrogate,
 )
@@ -105,12 +105,12 @@ class State(NamedTuple):
     critic: CriticState
 
 
-def first_state_with_critic(algo: OffPolicyCriticSettings, key: PRNGKeyArray, task: Task) -> State:
+def init_state_with_critic(algo: OffPolicyCriticSettings, key: PRNGKeyArray, task: Task) -> State:
     critic_key, initialiser = jax.random.fold_in(key, 2), jax.nn.initializers.glorot_uniform()
     encoder, size = custom_encoder(algo, task, critic_key)
     net = DDPGCritic.of(size, algo.critic_hidden, task.actions, critic_key, initialiser, encoder)
     critic = CriticState(TrainState.of(net, make_optimiser(algo)), net, net, jnp.zeros(()))
-    return State(*first_state(algo, key, task), critic)
+    return State(*init_state(algo, key, task), critic)
 
 
 def critic_stage(algo: OffPolicyCriticSettings) -> FromReplay:
@@ -156,17 +156,6 @@ def fit_critic(
     (trained, target_net), metrics = jax.lax.scan(update, first, rows)
     critic = state.critic._replace(trained=trained, target=target_net)
     return state._replace(critic=critic), jax.tree.map(jnp.mean, metrics)
-
-
-def control_variate_weight(kind: str, advantage: Array, variate: Array, best_eta: Array) -> Array:
-    """Q-Prop's eta for each sample, from the sampled advantage and the critic's."""
-    agreement = jnp.sign(advantage * variate)
-    return {
-        "standard": jnp.ones_like(agreement),
-        "conservative": jnp.maximum(agreement, 0),
-        "aggressive": agreement,
-        "adaptive": jnp.full_like(agreement, best_eta),
-    }[kind]
 
 
 def step_policy(

@@ -92,7 +92,7 @@ def custom_encoder(
     return NetworkBuilder(task, (), encoder=algo.encoder).features(key)
 
 
-def first_state(algo: PolicyGradientSettings, key: PRNGKeyArray, task: Task) -> State:
+def init_state(algo: PolicyGradientSettings, key: PRNGKeyArray, task: Task) -> State:
     refuse_images(algo, task)
     actor_key, baseline_key = jax.random.split(key)
     encoder, size = custom_encoder(algo, task, actor_key)

@@ -1,7 +1,8 @@
 """Q-Prop (Gu et al., 2017, arXiv:1611.02247), and its bias (Tucker et al., arXiv:1802.10031).
 
-An off-policy critic Q is expanded to first order about the policy's mean action mu(s). That is
-the control variate B, and its expectation's gradient is added back:
+A critic Q learns from replay by regressing on `r + gamma * Q'(s', mu(s'))`, where mu is the
+policy's mean action. Its first-order expansion about mu(s) is the control variate B, and the
+gradient of B's expectation is added back:
 
     B(s, a)  = grad_a Q(s, mu(s)) . (a - mu(s))
     gradient = E[grad log pi(a | s) * (A - eta * B)] + E[eta * grad_a Q(s, mu(s)) * grad mu(s)]
@@ -22,9 +23,8 @@ from fulltilt.algos.on_policy.off_policy_critic import (
     OffPolicyCriticSettings,
     State,
     after_policy_step,
-    control_variate_weight,
     critic_stage,
-    first_state_with_critic,
+    init_state_with_critic,
     plan_with_critic,
     step_policy,
     variance_metrics,
@@ -41,6 +41,21 @@ from fulltilt.algos.on_policy.policy_gradient import (
 from fulltilt.extend import FromRollout, Metrics, Plan, Rollout, StochasticPolicy, Task, TimeStep
 
 
+def control_variate_weight(kind: str, advantage: Array, variate: Array, best_eta: Array) -> Array:
+    """Each sample's eta, from the sampled advantage A and the control variate B.
+
+    The paper's adaptive eta is Cov(A, B) / Var(B) in each state. One sample of that is badly
+    biased, so here it is one number, `<A, B> / <B, B>` over the rollout before.
+    """
+    agreement = jnp.sign(advantage * variate)
+    return {
+        "standard": jnp.ones_like(agreement),
+        "conservative": jnp.maximum(agreement, 0),
+        "aggressive": agreement,
+        "adaptive": jnp.full_like(agreement, best_eta),
+    }[kind]
+
+
 @dataclass(frozen=True, kw_only=True)
 class QProp(OffPolicyCriticSettings):
     """TRPO with an off-policy critic as its control variate, for continuous actions.
@@ -48,7 +63,8 @@ class QProp(OffPolicyCriticSettings):
     Q-Prop's published gain comes from a bias in its released code, which standardises the sampled
     term and not the critic's, and so mostly follows the critic. The default is that preset,
     `released`, because it is the one that learns faster than TRPO. `rescaled` puts both terms on
-    one scale, and `unbiased` also removes two smaller biases.
+    one scale. `unbiased` also takes an eta that does not look at the sampled action, and one critic
+    for both terms.
 
     Example:
         >>> run = ft.train(ft.QProp.preset("unbiased"), "HalfCheetah-v5", steps=1_000_000)
@@ -69,7 +85,7 @@ class QProp(OffPolicyCriticSettings):
         return plan_with_critic(self, critic_stage(self), FromRollout(self.update))
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        return first_state_with_critic(self, key, task)
+        return init_state_with_critic(self, key, task)
 
     def policy(self, state: State) -> StochasticPolicy:
         return state.actor.net
@@ -112,8 +128,9 @@ class QProp(OffPolicyCriticSettings):
         residual = samples._replace(advantage=samples.advantage - eta * variate)
         residual_std, signal = advantage_std(residual), standardised(residual)
 
-        # The gradient of this is the one above. It is unbiased only if the critic's term is
-        # divided by the same standard deviation as the signal.
+        # The surrogate is mean(pi / pi_old * signal). With `rescale`, this objective's gradient is
+        # the one above, over the residual's standard deviation. Without, only its first term is
+        # divided, which is the released code's bias.
         def objective(actor: StochasticPolicy, rows: tuple[Samples, Array]) -> Array:
             signal, weight = rows
             q = critic(signal.observation, actor(signal.observation).mode())
@@ -127,6 +144,7 @@ class QProp(OffPolicyCriticSettings):
         if self.gradient_variance:
             metrics |= variance_metrics(objective, state.actor.net, rescaled, samples, residual_std)
         critic_state = after_policy_step(state.critic, samples.advantage, variate)
+        # A step that was not finite has been undone and counted, so it must not end the run.
         return state._replace(actor=actor, critic=critic_state), jax.tree.map(
             jnp.nan_to_num, metrics
         )

@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import make_optimiser
-from fulltilt.algos.common.unrolls import first_memory
+from fulltilt.algos.common.unrolls import initial_memory
 from fulltilt.algos.on_policy.actor_learner import (
     ActorLearnerSettings,
     Networks,
@@ -37,8 +37,8 @@ from fulltilt.extend import (
     periodic_update,
 )
 
-# A Lagrange multiplier is exp(_SPEED * u), so that it moves quickly enough at the networks'
-# learning rate. It stays between 1e-6 and 1e6.
+# The paper trains each Lagrange multiplier directly. Here it is exp(_SPEED * u), so that it moves
+# quickly enough at the networks' learning rate. It stays between 1e-6 and 1e6.
 _SPEED = 10
 _LARGEST_U = math.log(1e6) / _SPEED
 
@@ -132,7 +132,7 @@ class VMPO(ActorLearnerSettings):
         return state.target
 
     def init_memory(self, task: Task, count: int) -> PyTree:
-        return first_memory(self, count)
+        return initial_memory(self, count)
 
     def act(
         self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
@@ -157,8 +157,9 @@ class VMPO(ActorLearnerSettings):
     def loss(
         self, parameters: Parameters, popart: PopArt, rollout: Rollout
     ) -> tuple[Array, tuple[Metrics, Array]]:
-        """`L_pi + L_eta + L_alpha + L_V`. It also returns the value targets."""
+        """`L_pi + L_eta + L_alpha + value_weight * L_V`. It also returns the value targets."""
         new, value, next_value = evaluate_unrolls(parameters.nets, popart, rollout)
+        # The target policy as it was when it acted. With policy lag, it is an older copy.
         old = rollout.extras
         temperature, alpha, alpha_std = jnp.exp(_SPEED * parameters.multipliers)
 
@@ -182,7 +183,8 @@ class VMPO(ActorLearnerSettings):
         critic_loss = 0.5 * jnp.mean(((targets - value) / popart.spread) ** 2)
         total = actor_loss + temperature_loss + self.value_weight * critic_loss
 
-        # The trust region. A Gaussian's mean and covariance each have their own.
+        # The trust region. A Gaussian's mean and covariance each have their own. Unlike the
+        # paper's, the covariance is the same in every state.
         if isinstance(new, Gaussian):
             kl = old.kl(old._replace(mean=new.mean)).mean()
             std_kl = old.kl(old._replace(log_std=new.log_std)).mean()

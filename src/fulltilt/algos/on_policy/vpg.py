@@ -14,7 +14,7 @@ from fulltilt.algos.on_policy.policy_gradient import (
     State,
     estimate_advantages,
     finish_iteration,
-    first_state,
+    init_state,
     sample_or_mode,
     standardised,
     surrogate,
@@ -36,7 +36,7 @@ class VPG(PolicyGradientSettings):
         return Plan((FromRollout(self.update),), self.num_envs, self.rollout_length)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        return first_state(self, key, task)
+        return init_state(self, key, task)
 
     def policy(self, state: State) -> StochasticPolicy:
         return state.actor.net

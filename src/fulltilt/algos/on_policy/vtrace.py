@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import make_optimiser
-from fulltilt.algos.common.unrolls import first_memory
+from fulltilt.algos.common.unrolls import initial_memory
 from fulltilt.algos.on_policy.actor_learner import (
     ActorLearnerSettings,
     Networks,
@@ -97,7 +97,7 @@ class VTrace(ActorLearnerSettings):
         return state.nets.net.policy
 
     def init_memory(self, task: Task, count: int) -> PyTree:
-        return first_memory(self, count)
+        return initial_memory(self, count)
 
     def act(
         self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool

@@ -14,7 +14,7 @@ from fulltilt.algos.value.q_learning import (
     QPolicy,
     State,
     duelling_q,
-    first_state,
+    init_state,
     restart_schedules,
     scheduled_epsilon,
     step_online_and_target,
@@ -75,7 +75,7 @@ class DQN(QLearningSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         outputs = task.actions.choices + 1 if self.duelling else task.actions.choices
         q = QNetwork(make_networks(self, task).mlp(outputs, key), self.duelling)
-        return first_state(self, task, q)
+        return init_state(self, task, q)
 
     def policy(self, state: State) -> Scaled[QPolicy]:
         return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)

@@ -76,7 +76,7 @@ class QPolicy(NamedTuple):
         return self.q(observation, *noise_key)
 
 
-def first_state(algo: QLearningSettings, task: Task, q: Any) -> State:
+def init_state(algo: QLearningSettings, task: Task, q: Any) -> State:
     return State(
         online=TrainState.of(q, make_optimiser(algo)),
         target=q,

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
-from fulltilt.algos.common.unrolls import UnrollSettings, first_memory, make_trunk
+from fulltilt.algos.common.unrolls import UnrollSettings, initial_memory, make_trunk
 from fulltilt.extend import (
     MLP,
     PRIORITY,
@@ -192,7 +192,7 @@ class R2D2(UnrollSettings):
         return state.online.net
 
     def init_memory(self, task: Task, count: int) -> PyTree:
-        return first_memory(self, count)
+        return initial_memory(self, count)
 
     def act(
         self, policy: Network, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool

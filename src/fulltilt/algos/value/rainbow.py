@@ -22,7 +22,7 @@ from fulltilt.algos.value.q_learning import (
     QPolicy,
     State,
     duelling_q,
-    first_state,
+    init_state,
     restart_schedules,
     scheduled_epsilon,
     step_online_and_target,
@@ -195,7 +195,7 @@ class Rainbow(QLearningSettings):
         streams = (advantages, stream(1, 1)) if self.duelling else (advantages,)
         low, high = self.value_range
         support = (low, high, atoms) if self.distributional else None
-        return first_state(self, task, RainbowNetwork(encoder, streams, support))
+        return init_state(self, task, RainbowNetwork(encoder, streams, support))
 
     def policy(self, state: State) -> Scaled[QPolicy]:
         return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)
