@@ -3,7 +3,6 @@
 import argparse
 import typing
 from collections.abc import Sequence
-from typing import Any
 
 import fulltilt as ft
 from fulltilt import algos
@@ -98,7 +97,7 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Keywords:
     return given
 
 
-def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, list[Any]]:
+def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, list[object]]:
     """The grid that the values of `--sweep` describe."""
     fields = sweepable(algorithm)
     over = {}
@@ -115,7 +114,7 @@ def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, 
     return over
 
 
-def _value(text: str, kind: Any) -> Any:
+def _value(text: str, kind: object) -> object:
     """One swept value. What cannot be read stays text, for the setting to refuse."""
     if typing.get_origin(kind) is tuple:
         return [_value(item, typing.get_args(kind)[0]) for item in text.lower().split("x")]

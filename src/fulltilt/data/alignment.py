@@ -56,7 +56,7 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
         raise _beyond_the_policy("actions", f"only the actions {choices}") from error
 
 
-def _relabelled(indices: np.ndarray, have: tuple, want: tuple) -> list[Any]:
+def _relabelled(indices: np.ndarray, have: tuple, want: tuple) -> list[int]:
     """Indices into the labels `have`, as indices into `want`."""
     position = {str(label).casefold(): n for n, label in enumerate(want)}
     converted = {n: position.get(str(label).casefold(), label) for n, label in enumerate(have)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,7 +12,7 @@ from fulltilt.core.spaces import ObservationSpec, Part, Parts
 from fulltilt.data import frames, storage
 
 
-def numeric(name: str, values: Any, rows: int | None = None) -> np.ndarray:
+def numeric(name: str, values: object, rows: int | None = None) -> np.ndarray:
     """`values` as an array of numbers that are finite in float32."""
     try:
         array = frames.plain_array(values)
@@ -49,7 +48,7 @@ def refuse_rows(
             )
 
 
-def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
+def column(name: str, values: object, rows: int | None = None) -> np.ndarray:
     """`values` as a flat array with one number for each step."""
     array = numeric(name, values, rows)
     if array.size != len(array):
@@ -57,14 +56,14 @@ def column(name: str, values: Any, rows: int | None = None) -> np.ndarray:
     return array.reshape(-1)
 
 
-def flags(name: str, values: Any, rows: int) -> np.ndarray:
+def flags(name: str, values: object, rows: int) -> np.ndarray:
     """`values`, which must be 0 or 1, as a flat array of booleans."""
     array = column(name, values, rows)
     refuse_rows(name, array, lambda x: (x != 0) & (x != 1), "neither 0 nor 1")
     return array.astype(bool)
 
 
-def observation_space_of(observations: Any) -> spaces.Space:
+def observation_space_of(observations: object) -> spaces.Space:
     """The unbounded space that fits these observations. `uint8` is taken for pixels."""
     if isinstance(observations, Mapping):
         return spaces.Dict({key: observation_space_of(v) for key, v in observations.items()})
@@ -80,7 +79,7 @@ def observation_space_of(observations: Any) -> spaces.Space:
     return spaces.Box(-np.inf, np.inf, array.shape[1:], np.float32)
 
 
-def observation_parts(name: str, values: Any, spec: ObservationSpec, rows: int) -> Parts:
+def observation_parts(name: str, values: object, spec: ObservationSpec, rows: int) -> Parts:
     """The arrays of nested observations, each checked against its part of `spec`."""
     try:
         given = spec.split(values)

@@ -144,7 +144,7 @@ class Dataset:
         return cls._of(log)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **reading: Any) -> Self:
+    def load(cls, path: str | os.PathLike[str], **reading: object) -> Self:
         """Reads a dataset, whose format is recognised by its content. Nothing in a file is run.
 
         Args:

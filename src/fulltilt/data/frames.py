@@ -4,7 +4,7 @@ No library of frames is imported, so pandas, polars and Arrow are recognised by 
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ def column(value: Any, name: Any) -> np.ndarray:
     return plain_array(value.struct.field(name) if is_struct else value[name])
 
 
-def plain_array(value: Any) -> np.ndarray:
+def plain_array(value: object) -> np.ndarray:
     """Like `np.asarray`, but a masked value is NaN, and cells that hold lists are stacked."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(np.ma.getmaskarray(value), np.nan, value.data)
@@ -53,10 +53,10 @@ def plain_array(value: Any) -> np.ndarray:
     return np.array(array.tolist()) if array.dtype == object else array
 
 
-def matched(wanted: Sequence[str], present: Sequence[Any], what: str) -> list[Any]:
+def matched(wanted: Sequence[str], present: Sequence[Hashable], what: str) -> list[Hashable]:
     """For each wanted name, the present one: the same, or the same but for case and spaces."""
-    exact: dict[Any, list[Any]] = {}
-    loose: dict[str, list[Any]] = {}
+    exact: dict[Hashable, list[Hashable]] = {}
+    loose: dict[str, list[Hashable]] = {}
     for name in present:
         exact.setdefault(name, []).append(name)
         loose.setdefault(_loosely(name), []).append(name)
@@ -114,12 +114,12 @@ def row_warnings(given: Mapping[str, Any]) -> list[str]:
     return []
 
 
-def _loosely(name: Any) -> str:
+def _loosely(name: object) -> str:
     # NumPy's savetxt puts a # before the first name in a header.
     return str(name).lstrip("#").strip().casefold()
 
 
-def _numbers(field: str, frame: Any, name: str) -> np.ndarray:
+def _numbers(field: str, frame: object, name: str) -> np.ndarray:
     """One column of a frame as numbers, with axes (row, value)."""
     problem = (
         f"column {name!r} of {field} holds text, a missing value, or lists of different lengths. "

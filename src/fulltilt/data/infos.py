@@ -18,7 +18,7 @@ _FREE_BYTES = 256_000_000
 MAX_FILE_KEYS = 16
 
 
-def checked(infos: Any, next_infos: Any, rows: int) -> tuple[Infos, Infos | None]:
+def checked(infos: object, next_infos: object, rows: int) -> tuple[Infos, Infos | None]:
     """A caller's `infos` and `next_infos` as finite arrays with matching keys and shapes."""
     before = {} if infos is None else _as_arrays("infos", infos, rows)
     if next_infos is None:

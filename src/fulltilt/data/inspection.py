@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ class Inspection:
     infos: dict[str, str] = field(default_factory=dict)
 
 
-def inspect(data: Dataset | str | os.PathLike[str], **reading: Any) -> Inspection:
+def inspect(data: Dataset | str | os.PathLike[str], **reading: object) -> Inspection:
     """Summarises a dataset, lists what its reader assumed, and warns of likely faults.
 
     Args:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.spaces import ObservationSpec
@@ -26,7 +27,7 @@ class RawLog:
     next_observations: Any = None
     # The mask of rows that hold only a final observation. Their other values are fillers.
     finals: np.ndarray | None = None
-    log_probabilities: Any = None
+    log_probabilities: ArrayLike | None = None
     # For each key, the `info` that came with each row's observation, and with its next one.
     infos: Any = None
     next_infos: Any = None

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from typing import Any
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
@@ -13,7 +12,7 @@ from fulltilt.data.dataset import Dataset
 
 def as_trained_on(
     path: str | os.PathLike[str],
-    reading: dict[str, Any],
+    reading: dict[str, object],
     observations: ObservationSpec,
     checksum: int | None,
 ) -> Dataset:
@@ -22,8 +21,8 @@ def as_trained_on(
     An earlier release may have observed a column that is now left out, or have guessed at
     terminations that are now asked about. Its runs go on with the data that they began with.
     """
-    columns: list[dict[str, Any]] = [{}]
-    endings: list[dict[str, Any]] = [{}]
+    columns: list[dict[str, object]] = [{}]
+    endings: list[dict[str, object]] = [{}]
     try:
         today = Dataset.load(path, **reading)
     except InputError:

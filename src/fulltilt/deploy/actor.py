@@ -39,7 +39,11 @@ class Actor:
         self._tick = 0
 
     def step(
-        self, observation: Any, reward: ArrayLike = 0.0, *, info: Mapping[str, Any] | None = None
+        self,
+        observation: object,
+        reward: ArrayLike = 0.0,
+        *,
+        info: Mapping[str, object] | None = None,
     ) -> Any:
         """The next action, in the environment's units and without exploration.
 
@@ -75,7 +79,7 @@ class Actor:
     def _next(
         self,
         observation: Parts,
-        reward: Any,
+        reward: ArrayLike,
         info: Info = None,
         *,
         seed: int | None = None,

@@ -4,11 +4,10 @@ An algorithm may declare a key only for learning, such as a cost or a privileged
 policy then acts without that key.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
@@ -23,7 +22,7 @@ def info_read_by_act(algo: Algorithm, task: Task) -> tuple[InfoPart, ...]:
         return ()
     observation, info = spec.separate(spec.empty_parts(1))
 
-    def act(info: dict[str, Any], policy: Any) -> Any:
+    def act(info: dict[str, jax.Array], policy: PyTree) -> tuple[jax.Array, PyTree]:
         step = TimeStep(
             observation=spec.decode(tuple(map(jnp.asarray, observation))),
             last_action=jnp.asarray(task.actions.empty(1)),

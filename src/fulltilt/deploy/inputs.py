@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from fulltilt.data import frames
 from fulltilt.envs import info as env_info
 
 
-def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[Parts, bool]:
+def observations(spec: ObservationSpec, given: object, history: int = 1) -> tuple[Parts, bool]:
     """An observation or a batch of them, split and checked.
 
     Returns its arrays with leading axes (batch, history), and whether it was a single one.
@@ -58,7 +57,7 @@ def observations(spec: ObservationSpec, given: Any, history: int = 1) -> tuple[P
 
 
 def info(
-    required: Sequence[InfoPart], given: Any, count: int, *, after_reset: bool = False
+    required: Sequence[InfoPart], given: object, count: int, *, after_reset: bool = False
 ) -> Info:
     """The `required` keys of `given`, checked, with a row for each of `count` observations.
 
@@ -91,7 +90,7 @@ def info(
     return arrays
 
 
-def _by_name(columns: frames.Columns, given: Any) -> Any:
+def _by_name(columns: frames.Columns, given: object) -> object:
     """The policy's columns from a frame, a row or a list of rows. A bare array is unchanged."""
     if (present := frames.names(given)) is None:
         if isinstance(given, list | tuple) and not all(map(np.isscalar, given)):
@@ -111,7 +110,7 @@ def _by_name(columns: frames.Columns, given: Any) -> Any:
     return np.concatenate(arrays, axis=-1)
 
 
-def actions(spec: ActionSpec, given: Any, count: int) -> np.ndarray:
+def actions(spec: ActionSpec, given: object, count: int) -> np.ndarray:
     """`count` actions, from the dataset's or the environment's own units to an algorithm's."""
     expected = f"Give one action for each observation. The policy has {spec}"
     present = frames.names(given) if len(spec.columns) == spec.size else None

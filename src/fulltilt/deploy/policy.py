@@ -3,12 +3,12 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
@@ -20,6 +20,8 @@ from fulltilt.deploy import inputs
 from fulltilt.deploy.info_use import info_read_by_act
 from fulltilt.system import forks, trees
 from fulltilt.system.files import Arrays
+
+Tree = TypeVar("Tree")
 
 # In a policy's file, the names of the critic's arrays begin with this.
 CRITIC = "q_values"
@@ -90,7 +92,7 @@ class Policy:
         forks.require_unforked()
         return info_read_by_act(self.algo, self.task)
 
-    def __call__(self, observation: Any, *, info: Mapping[str, Any] | None = None) -> Any:
+    def __call__(self, observation: object, *, info: Mapping[str, object] | None = None) -> Any:
         """The action for one observation, or the actions for a batch, without exploration.
 
         Args:
@@ -106,13 +108,13 @@ class Policy:
         action = self.task.actions.labelled(self.actions(window, info))
         return action[0] if single else action
 
-    def probabilities(self, observation: Any) -> np.ndarray:
+    def probabilities(self, observation: object) -> np.ndarray:
         """The probability of each discrete action, with an axis for each of its values."""
         window, single = self._window(observation)
         probabilities = self.choice_probabilities(window).reshape(-1, *self.task.actions.counts)
         return probabilities[0] if single else probabilities
 
-    def q_values(self, observation: Any, action: Any) -> np.ndarray:
+    def q_values(self, observation: object, action: object) -> np.ndarray:
         """As `Run.q_values`."""
         (window, single), spec = self._window(observation), self.task.actions
         count, discrete = len(window[0]), spec.kind != "continuous"
@@ -139,7 +141,7 @@ class Policy:
         """The errors of the algorithm's dynamics model on these steps."""
         return jax.device_get(self.compiled(self._predictions)(self.weights, stored))
 
-    def actions(self, window: Parts, info: Mapping[str, Any] | None = None) -> np.ndarray:
+    def actions(self, window: Parts, info: Mapping[str, object] | None = None) -> np.ndarray:
         """The greedy actions, in the algorithm's units."""
         arrays = inputs.info(self.required_info, info, len(window[0]))
         return self._for_any_batch(self.decide, self.weights, window, arrays)
@@ -188,7 +190,7 @@ class Policy:
             self._programs[method.__name__] = jax.jit(method, **options)
         return self._programs[method.__name__]
 
-    def _for_any_batch(self, method: Callable, weights: list[Array], *batch: Any) -> np.ndarray:
+    def _for_any_batch(self, method: Callable, weights: list[Array], *batch: PyTree) -> np.ndarray:
         """Calls a pure method. JAX compiles for each size, so a batch is padded to a power of 2."""
         program, count = self.compiled(method), len(batch[0][0])
         if count == padded_size(count) <= _LARGEST_BATCH:
@@ -201,8 +203,13 @@ class Policy:
         return np.concatenate(results)
 
     def act(
-        self, weights: list[Array], memory: Any, given: ActorInput, key_data: Array, explore: bool
-    ) -> tuple[Array, Any]:
+        self,
+        weights: list[Array],
+        memory: PyTree,
+        given: ActorInput,
+        key_data: Array,
+        explore: bool,
+    ) -> tuple[Array, PyTree]:
         """The pure function behind `Actor`: the next actions, and the next memory."""
         step = self._time_step(self.spec.decode(given.observation), given)
         key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
@@ -211,20 +218,20 @@ class Policy:
         return action, memory
 
     def act_separately(
-        self, weights: list[Array], memory: Any, given: ActorInput, key_data: Array, only: Array
-    ) -> tuple[Array, Any]:
+        self, weights: list[Array], memory: PyTree, given: ActorInput, key_data: Array, only: Array
+    ) -> tuple[Array, PyTree]:
         """`act` for each row of the mask `only`, as a batch of its own. Other rows cost nothing.
 
         Rounding and a planner's random numbers depend on the size of a batch. Without this, an
         episode's return would depend on how many others were played beside it.
         """
 
-        def act_in_row(row: tuple[Array, Any]) -> Any:
+        def act_in_row(row: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
             wanted, arrays = row
             memory, given = jax.tree.map(lambda x: x[None], arrays)
             unchanged = (given.last_action, memory)
 
-            def acted() -> Any:
+            def acted() -> tuple[Array, PyTree]:
                 result = self.act(weights, memory, given, key_data, False)
                 return jax.tree.map(lambda x, like: x.astype(like.dtype), result, unchanged)
 
@@ -260,19 +267,19 @@ class Policy:
             info=defaults | (given.info or {}) if defaults else None,
         )
 
-    def _window(self, observation: Any) -> tuple[Parts, bool]:
+    def _window(self, observation: object) -> tuple[Parts, bool]:
         self.require_no_memory("Act with run.actor(), which carries it.")
         return inputs.observations(self.task.observations, observation, self.history)
 
-    def tree(self, which: int, weights: list[Array]) -> Any:
+    def tree(self, which: int, weights: list[Array]) -> PyTree:
         """Weights as the algorithm's own pytree: the policy if `which` is 0, the critic if 1."""
         return jax.tree.unflatten(jax.tree.structure(self._shapes[which]), weights)
 
     @functools.cached_property
-    def _shapes(self) -> tuple[Any, Any]:
+    def _shapes(self) -> tuple[PyTree, PyTree]:
         """The shapes of the policy's arrays, and those of the critic's."""
 
-        def fresh() -> tuple[Any, Any]:
+        def fresh() -> tuple[PyTree, PyTree]:
             state = self.algo.init(jax.random.key(0), self.task)
             return self.algo.policy(state), self.algo.critic(state)
 
@@ -292,7 +299,7 @@ def padded_size(count: int) -> int:
     return 1 << (count - 1).bit_length() if count else 0
 
 
-def padded(batch: Any, start: int, count: int) -> Any:
+def padded(batch: Tree, start: int, count: int) -> Tree:
     """`count` rows from `start`, with the last one repeated up to the next power of two."""
     rows = start + np.minimum(np.arange(padded_size(count)), count - 1)
     return jax.tree.map(lambda x: x[rows], batch)

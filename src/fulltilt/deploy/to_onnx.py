@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from fulltilt.core.errors import InputError
@@ -38,16 +39,18 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
 
-    def input(self, name: str, traced: Any, dtype: Any) -> tuple[str, Any]:
+    def input(
+        self, name: str, traced: jax.ShapeDtypeStruct, dtype: DTypeLike
+    ) -> tuple[str, jax.ShapeDtypeStruct]:
         """Declares an input of `dtype`, cast to that of `traced`. `call` takes the result."""
         self._inputs.append(_declared(name, dtype, traced.shape[1:]))
         return name if dtype == traced.dtype else self.cast(name, traced.dtype), traced
 
-    def output(self, name: str, value: str, dtype: Any, shape: Sequence[int]) -> None:
+    def output(self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
         self._nodes.append(helper.make_node("Identity", [value], [name]))
         self._outputs.append(_declared(name, dtype, shape))
 
-    def call(self, function: Callable, inputs: list[tuple[str, Any]]) -> str:
+    def call(self, function: Callable, inputs: list[tuple[str, jax.ShapeDtypeStruct]]) -> str:
         """Adds the nodes of a JAX function with one output, and returns that output."""
         names, shapes = zip(*inputs, strict=True)
         return self._run(jax.make_jaxpr(function)(*shapes), names)[0]
@@ -65,7 +68,7 @@ class Graph:
         self._nodes.append(helper.make_node(operator, names, [name], label, **attributes))
         return name
 
-    def cast(self, value: Value, dtype: Any) -> str:
+    def cast(self, value: Value, dtype: DTypeLike) -> str:
         return self.node("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def _name(self, value: Value) -> str:
@@ -83,7 +86,7 @@ class Graph:
         variables = [*jaxpr.constvars, *jaxpr.invars]
         known = dict(zip(variables, [*constants, *arguments], strict=True))
 
-        def read(atom: Any) -> Value:
+        def read(atom: Jaxpr) -> Value:
             return known[atom] if is_variable(atom) else np.asarray(atom.val, atom.aval.dtype)
 
         # What the action does not need, such as a value or a random key, is left out.
@@ -97,7 +100,7 @@ class Graph:
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, equation: Any, operands: list[Value]) -> list[Value]:
+    def _apply(self, equation: Jaxpr, operands: list[Value]) -> list[Value]:
         """Translates one equation, or computes it now if its operands are all constants."""
         primitive, params = equation.primitive, equation.params
         if primitive.name in ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"):
@@ -117,7 +120,7 @@ class Graph:
             return [self.node("Gather", *operands, i, axis=params["axis"]) for i in indices]
         return [self._translated(equation, *operands)]
 
-    def _translated(self, equation: Any, *operands: Value) -> str:
+    def _translated(self, equation: Jaxpr, *operands: Value) -> str:
         name, params, node = equation.primitive.name, equation.params, self.node
         x, after = operands[0] if operands else None, equation.outvars[0].aval
         one = np.ones((), after.dtype)
@@ -199,7 +202,7 @@ class Graph:
         batch = self.node("Shape", self._inputs[0].name, end=1)
         return self.node("Add", self.node("Mul", batch, multiples), fixed)
 
-    def _fixed_slice(self, equation: Any, x: Value, indices: np.ndarray) -> str:
+    def _fixed_slice(self, equation: Jaxpr, x: Value, indices: np.ndarray) -> str:
         """When the batch's size is unknown, JAX writes `x[:, 2:3]` as a gather of one slice."""
         sizes, starts = equation.params["slice_sizes"], [0] * equation.invars[0].aval.ndim
         axes = equation.params["dimension_numbers"].start_index_map
@@ -209,7 +212,7 @@ class Graph:
         shape = self._shape(equation.outvars[0].aval.shape)
         return self.node("Reshape", self.node("Slice", x, starts, ends), shape, allowzero=1)
 
-    def _matmul(self, equation: Any, left: Value, right: Value) -> str:
+    def _matmul(self, equation: Jaxpr, left: Value, right: Value) -> str:
         summed, shared = equation.params["dimension_numbers"]
         ranks = [variable.aval.ndim for variable in equation.invars]
         if ranks == [2, 2] and len(summed[0]) == 1 and not shared[0]:
@@ -243,6 +246,6 @@ def _depends_on_batch(size: Any) -> bool:
     return jax.export.is_symbolic_dim(size)
 
 
-def _declared(name: str, dtype: Any, shape: Sequence[int]) -> onnx.ValueInfoProto:
+def _declared(name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.ValueInfoProto:
     kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, kind, ["batch", *shape])

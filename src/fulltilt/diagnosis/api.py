@@ -8,9 +8,10 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.diagnosis import from_folder, from_trials
 from fulltilt.diagnosis.result import Diagnosis
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.progress import Display
-from fulltilt.training.request import DataLike, EnvLike, RunRequest
+from fulltilt.training.request import DataLike, RunRequest
 
 
 def doctor(

@@ -9,6 +9,7 @@ import numpy as np
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, info
+from fulltilt.envs.interfaces import Steppable
 from fulltilt.system import memory
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
@@ -76,7 +77,7 @@ class EnvList(EnvBatch):
         self._plain_dtypes = (first.dtype, np.dtype(float if first.kind == "real" else first.dtype))
 
     @classmethod
-    def made_by(cls, make: Callable[[], Any], count: int, spec: StepSpec) -> Self:
+    def made_by(cls, make: Callable[[], Steppable], count: int, spec: StepSpec) -> Self:
         return cls(memory.copies(make, count), spec, owned=True)
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:

@@ -15,6 +15,7 @@ import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
+from fulltilt.envs.interfaces import Steppable, Wrapping
 
 # One row of a batch, or several.
 Rows = int | slice
@@ -34,7 +35,9 @@ _CORRECT_THE_SPACE = (
 )
 
 
-def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Rows, **arguments: Any) -> Any:
+def reset(
+    env: Steppable, spec: ObservationSpec, into: Parts, rows: Rows, **arguments: object
+) -> object:
     """Resets a single or a vector environment, and returns its `info`.
 
     The observation is copied into `rows` of `into`.
@@ -56,7 +59,7 @@ def reset(env: Any, spec: ObservationSpec, into: Parts, rows: Rows, **arguments:
     return result[1]
 
 
-def step(env: Any, action: Any) -> Any:
+def step(env: Steppable, action: object) -> Any:
     """Steps a single or a vector environment, and returns its five values."""
     try:
         result = env.step(action)
@@ -68,7 +71,7 @@ def step(env: Any, action: Any) -> Any:
     return result
 
 
-def copy_observation(spec: ObservationSpec, observation: Any, into: Parts, rows: Rows) -> None:
+def copy_observation(spec: ObservationSpec, observation: object, into: Parts, rows: Rows) -> None:
     """Copies an observation into `rows` of `into`, since environments may reuse their arrays."""
     into = into[: len(spec.parts)]
     try:
@@ -106,7 +109,7 @@ def unrepresentable(env: str, field: str, kind: str, example: str) -> InputError
     )
 
 
-def rewards(env: Any, value: Any, count: int) -> np.ndarray:
+def rewards(env: Wrapping, value: object, count: int) -> np.ndarray:
     """The reward, as one float32 for each of `count` copies."""
     if (numbers := _numbers(value, count)) is None:
         raise InputError(
@@ -116,7 +119,7 @@ def rewards(env: Any, value: Any, count: int) -> np.ndarray:
     return numbers
 
 
-def flags(env: Any, name: str, value: Any, count: int) -> np.ndarray:
+def flags(env: Wrapping, name: str, value: object, count: int) -> np.ndarray:
     """`terminated` or `truncated`, as one boolean for each of `count` copies. None is False."""
     if type(value) is np.ndarray and value.shape == (count,) and value.dtype == bool:
         return value.copy()
@@ -129,7 +132,7 @@ def flags(env: Any, name: str, value: Any, count: int) -> np.ndarray:
     return numbers == 1
 
 
-def training_signal(env: Any, result: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+def training_signal(env: Wrapping, result: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     """What an adapter's `training_signal` returned, as arrays for `count` copies."""
     is_pair = isinstance(result, _SEQUENCES) and len(result) == 2
     reward, terminated = result if is_pair else (None, None)
@@ -154,7 +157,7 @@ def _numbers(value: Any, count: int) -> np.ndarray | None:
         return None
 
 
-def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
+def _explain_old_interface(env: Wrapping, method: str, error: Exception) -> None:
     """Raises an InputError if the call's arguments did not fit, or a wrapper could not unpack.
 
     An error from inside the environment's own code is left as it is, with its traceback.
@@ -179,7 +182,7 @@ def _explain_old_interface(env: Any, method: str, error: Exception) -> None:
         raise _broken(env, method, f"does not take Gymnasium's arguments ({text})") from error
 
 
-def _broken(env: Any, method: str, fault: str) -> InputError:
+def _broken(env: Wrapping, method: str, fault: str) -> InputError:
     remedy = _CONTRACTS[method]
     if method == "reset" and not isinstance(env, gym.Env | gym.vector.VectorEnv):
         # An adapter's reset has arguments of its own.
@@ -187,12 +190,12 @@ def _broken(env: Any, method: str, fault: str) -> InputError:
     return InputError(f"{name_of(env)}.{method} {fault}. {remedy}")
 
 
-def name_of(env: Any) -> str:
+def name_of(env: Wrapping) -> str:
     """The class of the innermost environment, for messages."""
     return type(env.unwrapped).__name__
 
 
-def _described(result: Any) -> str:
+def _described(result: object) -> str:
     if isinstance(result, tuple | list):
         return f"{len(result)} values"
     return "nothing" if result is None else f"a single {type(result).__name__}"

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
@@ -17,6 +16,7 @@ from fulltilt.envs.adapters.gymnasium_env import name_of
 from fulltilt.envs.adapters.selection import adapter_for
 from fulltilt.envs.batch import EnvBatch
 from fulltilt.envs.classic_control import port_of
+from fulltilt.envs.interfaces import GymEnv
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 from fulltilt.envs.workers.worker import EnvFactory
 
@@ -36,7 +36,7 @@ class Environment:
     evaluation_info: tuple[InfoPart, ...] = ()
 
     def __init__(
-        self, source: Any, rules: atari.Rules | None = None, *, render: bool = False
+        self, source: object, rules: atari.Rules | None = None, *, render: bool = False
     ) -> None:
         adapter = adapter_for(source, rules, render=render)
         self.adapter = adapter = adapter.for_video() if render else adapter
@@ -63,7 +63,7 @@ class Environment:
         return self.adapter.makes_copies
 
     @property
-    def in_use(self) -> list[Any]:
+    def in_use(self) -> list[GymEnv]:
         """The Gymnasium objects in its open batches."""
         return list(self.adapter.envs_in_use)
 

@@ -15,7 +15,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import InfoPart, StepSpec
 
 
-def copy_one(env: str, spec: StepSpec, info: Any, into: Parts, row: int, *, reset: bool) -> None:
+def copy_one(env: str, spec: StepSpec, info: object, into: Parts, row: int, *, reset: bool) -> None:
     """Copies the `info` of one environment, which is named `env`, into a row of `into`."""
     for part, stored in _info_arrays(spec, into):
         if isinstance(info, Mapping) and part.key in info:
@@ -46,12 +46,12 @@ def copy_batch(env: str, spec: StepSpec, info: Any, into: Parts, *, reset: np.nd
         copy_one(env, spec, info_of_copy(info, row), into, row, reset=reset[row])
 
 
-def info_of_copy(info: Any, copy: int) -> dict[str, Any]:
+def info_of_copy(info: Any, copy: int) -> dict[str, object]:
     """One copy's own `info`, from a vector environment's."""
     if not isinstance(info, Mapping):
         is_list = isinstance(info, list | tuple | np.ndarray) and copy < len(info)
         return dict(info[copy]) if is_list and isinstance(info[copy], Mapping) else {}
-    own = {}
+    own: dict[str, object] = {}
     for key, column in info.items():
         is_mask = str(key).startswith("_") and key[1:] in info
         if is_mask or (f"_{key}" in info and not info[f"_{key}"][copy]):
@@ -66,7 +66,7 @@ def info_of_copy(info: Any, copy: int) -> dict[str, Any]:
     return own
 
 
-def checked(env: str, part: InfoPart, value: Any, *leading: int) -> np.ndarray:
+def checked(env: str, part: InfoPart, value: object, *leading: int) -> np.ndarray:
     """A key's value as an array of its declared shape, or an error that says what is wrong."""
     shape = (*leading, *part.shape)
     try:
@@ -92,7 +92,7 @@ def require_shape(env: str, part: InfoPart, got: tuple[int, ...], wanted: tuple[
         raise misfit(env, part, f"shape {got} in place of {wanted}")
 
 
-def missing_key(env: str, part: InfoPart, info: Any) -> InputError:
+def missing_key(env: str, part: InfoPart, info: object) -> InputError:
     found = ", ".join(map(repr, info)) if isinstance(info, Mapping) else ""
     return InputError(
         f"The algorithm declares {part.name}, but the info that {env}.step returned has "
@@ -112,7 +112,7 @@ def _info_arrays(spec: StepSpec, parts: Parts) -> "zip[tuple[InfoPart, np.ndarra
     return zip(spec.info, parts[len(spec.observations.parts) :], strict=True)
 
 
-def _is_whole_column(info: Any, key: str) -> bool:
+def _is_whole_column(info: object, key: str) -> bool:
     """Whether every copy reported the key, in one array of numbers."""
     if not isinstance(info, Mapping) or key not in info:
         return False

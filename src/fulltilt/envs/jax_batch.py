@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from numpy.typing import ArrayLike
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
@@ -14,11 +15,13 @@ from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import info
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 
+Tree = TypeVar("Tree")
+
 
 class BatchState(NamedTuple):
     """The state of every copy. The field names are part of the checkpoint format."""
 
-    state: Any
+    state: PyTree
     # The length of each copy's episode so far.
     steps: Int[Array, " env"]
 
@@ -68,12 +71,12 @@ class JaxBatch(ABC):
                 changed.append(part.flatten(cast[-1] != value).any(-1))
         return tuple(cast), jnp.stack(changed, axis=1)
 
-    def _first_state(self, state: Any, count: int) -> BatchState:
+    def _first_state(self, state: PyTree, count: int) -> BatchState:
         # A state made of Python numbers is weakly typed, which its successors would not be.
         state = jax.tree.map(lambda x: jax.lax.convert_element_type(x, jnp.result_type(x)), state)
         return BatchState(state, jnp.zeros(count, jnp.int32))
 
-    def _next_state(self, envs: BatchState, state: Any) -> BatchState:
+    def _next_state(self, envs: BatchState, state: PyTree) -> BatchState:
         before, after = (jax.tree.map(jax.typeof, tree) for tree in (envs.state, state))
         if jax.tree.map(_layout, before) != jax.tree.map(_layout, after):
             raise InputError(
@@ -82,7 +85,7 @@ class JaxBatch(ABC):
             )
         return BatchState(state, envs.steps + 1)
 
-    def _unpack(self, method: str, result: Any, *names: str) -> tuple[Any, ...]:
+    def _unpack(self, method: str, result: object, *names: str) -> tuple[Any, ...]:
         """The named values and then `info`, which the environment may leave out."""
         if isinstance(result, tuple | list):
             if len(result) == len(names):
@@ -95,7 +98,7 @@ class JaxBatch(ABC):
             f"after those.{time_limit if method == 'step' else ''}"
         )
 
-    def _declared(self, env_info: Mapping[str, Any], *, reset: bool) -> dict[str, Array]:
+    def _declared(self, env_info: Mapping[str, ArrayLike], *, reset: bool) -> dict[str, Array]:
         """The declared keys that are present, as arrays. The rest of `info` may be anything."""
         arrays = {}
         for part in self.spec.info:
@@ -108,7 +111,7 @@ class JaxBatch(ABC):
                 raise info.missing_key(self._name, part, env_info)
         return arrays
 
-    def _parts(self, observation: Any, declared: Mapping[str, Array], count: int) -> Parts:
+    def _parts(self, observation: PyTree, declared: Mapping[str, Array], count: int) -> Parts:
         spec, remedy = self.spec.observations, "Correct its observation_space."
         try:
             parts = list(spec.split(observation))
@@ -134,7 +137,7 @@ class JaxBatch(ABC):
             parts.append(value.reshape(shape))
         return tuple(parts)
 
-    def _per_copy(self, name: str, value: Any, count: int, dtype: Any) -> Array:
+    def _per_copy(self, name: str, value: object, count: int, dtype: jax.typing.DTypeLike) -> Array:
         if not isinstance(value, jax.Array) or value.size != count:
             raise InputError(f"{self._name}.step must give one value as {name}, for each copy.")
         return value.reshape(count).astype(dtype)
@@ -144,7 +147,7 @@ class VmappedBatch(JaxBatch):
     """Copies of a `JaxEnv` under `jax.vmap`, with its time limit."""
 
     def reset(self, keys: PRNGKeyArray) -> tuple[BatchState, Parts]:
-        def reset_one(key: PRNGKeyArray) -> Any:
+        def reset_one(key: PRNGKeyArray) -> tuple[PyTree, ...]:
             *values, env_info = self._unpack("reset", self.env.reset(key), "state", "observation")
             return *values, self._declared(env_info, reset=True)
 
@@ -154,7 +157,7 @@ class VmappedBatch(JaxBatch):
     def step(
         self, envs: BatchState, action: Array, keys: PRNGKeyArray
     ) -> tuple[BatchState, JaxStep]:
-        def step_one(state: Any, action: Array, key: PRNGKeyArray) -> Any:
+        def step_one(state: PyTree, action: Array, key: PRNGKeyArray) -> tuple[PyTree, ...]:
             names = ("state", "observation", "reward", "terminated")
             *values, env_info = self._unpack("step", self.env.step(state, action, key), *names)
             return *values, self._declared(env_info, reset=False)
@@ -232,14 +235,14 @@ def batch_of(env: JaxEnv | BatchedJaxEnv, spec: StepSpec) -> JaxBatch:
     return NativeBatch(env, spec) if isinstance(env, BatchedJaxEnv) else VmappedBatch(env, spec)
 
 
-def where_rows(mask: Bool[Array, " env"], new: Any, old: Any) -> Any:
+def where_rows(mask: Bool[Array, " env"], new: Tree, old: Tree) -> Tree:
     """For each copy, its rows of the pytree `new` where the mask is set, and of `old` elsewhere."""
 
-    def select(take_new: Array, new_row: Any, old_row: Any) -> Any:
+    def select(take_new: Array, new_row: Tree, old_row: Tree) -> Tree:
         return jax.tree.map(lambda a, b: jax.lax.select(take_new, a, b), new_row, old_row)
 
     return jax.vmap(select)(mask, new, old)
 
 
-def _layout(array: Any) -> str:
+def _layout(array: jax.ShapeDtypeStruct) -> str:
     return f"{array.dtype}{array.shape}"

@@ -1,10 +1,9 @@
 """Environments written in JAX, which the engine compiles together with learning."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import gymnasium as gym
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 
 class JaxEnv(ABC):
@@ -40,11 +39,11 @@ class JaxEnv(ABC):
     max_episode_steps: int | None = None
 
     @abstractmethod
-    def reset(self, key: PRNGKeyArray) -> tuple[Any, ...]:
+    def reset(self, key: PRNGKeyArray) -> tuple[PyTree, ...]:
         """Returns (state, observation), or (state, observation, info) with a dict of arrays."""
 
     @abstractmethod
-    def step(self, state: Any, action: Array, key: PRNGKeyArray) -> tuple[Any, ...]:
+    def step(self, state: PyTree, action: Array, key: PRNGKeyArray) -> tuple[PyTree, ...]:
         """Returns (state, observation, reward, terminated), and optionally `info` after those."""
 
 
@@ -84,11 +83,11 @@ class BatchedJaxEnv(ABC):
     num_envs: int | None = None
 
     @abstractmethod
-    def reset(self, key: PRNGKeyArray, num_envs: int) -> tuple[Any, ...]:
+    def reset(self, key: PRNGKeyArray, num_envs: int) -> tuple[PyTree, ...]:
         """Returns (state, observation), or (state, observation, info), for `num_envs` copies."""
 
     @abstractmethod
-    def step(self, state: Any, action: Array, key: PRNGKeyArray) -> tuple[Any, ...]:
+    def step(self, state: PyTree, action: Array, key: PRNGKeyArray) -> tuple[PyTree, ...]:
         """Returns (state, observation, reward, terminated, truncated, info).
 
         This is Gymnasium's same-step autoreset. Where an episode ended, the observation and `info`

@@ -6,13 +6,13 @@ import os
 import reprlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
 
 from fulltilt.core.errors import InputError
+from fulltilt.envs.interfaces import Renderer
 from fulltilt.system.extras import install_command
 
 _REMEDY = (
@@ -48,7 +48,7 @@ def offscreen() -> Iterator[None]:
 class Camera:
     """Takes an environment's frames as uint8 arrays of shape (height, width, 3)."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Renderer | None) -> None:
         """`env` has Gymnasium's `render` and `unwrapped`. None is refused, with advice."""
         if env is None:
             raise InputError(f"The environment renders no frames. {_REMEDY}")
@@ -74,7 +74,7 @@ class Camera:
             return _on_white(frame)
         return np.repeat(frame, 3, axis=2) if frame.shape[2] == 1 else frame
 
-    def _with_channels_last(self, rendered: Any) -> np.ndarray:
+    def _with_channels_last(self, rendered: object) -> np.ndarray:
         if isinstance(rendered, Image.Image):
             rendered = rendered.convert("RGBA")
         try:
@@ -91,7 +91,7 @@ class Camera:
             return frame.transpose(1, 2, 0)
         raise self._refusal(f"an array of shape {frame.shape}")
 
-    def _rendered(self) -> Any:
+    def _rendered(self) -> object:
         try:
             return self._env.render()
         except gym.error.DependencyNotInstalled as error:

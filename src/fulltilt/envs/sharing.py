@@ -4,25 +4,26 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from fulltilt.core.errors import InputError
+from fulltilt.envs.interfaces import GymEnv
 
 # The environments in which a run has episodes in progress, as a set of their `id`s for each run.
 _in_training: list[set[int]] = []
 
 
-def steppers(holder: Any) -> dict[int, Any]:
+def steppers(holder: object) -> dict[int, object]:
     """Everything with a `step` and a `reset` inside an object or a list of them, by `id`.
 
     `unwrapped` is not enough: a vector environment holds a list, and a user's wrapper may be a
     plain class that keeps the environment in any attribute.
     """
-    found: dict[int, Any] = {}
+    found: dict[int, object] = {}
     waiting = list(holder) if isinstance(holder, list) else [holder]
     while waiting:
         value = waiting.pop()
@@ -37,7 +38,7 @@ def steppers(holder: Any) -> dict[int, Any]:
     return found
 
 
-def _steps_or_forwards(item: Any) -> bool:
+def _steps_or_forwards(item: object) -> bool:
     """Whether it can step, or is a wrapper that forwards every method with `__getattr__`."""
     if _can_step(item):
         return True
@@ -45,20 +46,20 @@ def _steps_or_forwards(item: Any) -> bool:
     return any(map(_can_step, attributes.values()))
 
 
-def _can_step(item: Any) -> bool:
+def _can_step(item: object) -> bool:
     # Asking the class runs none of the object's own code.
     return hasattr(type(item), "step") and hasattr(type(item), "reset")
 
 
-def layers(holder: Any) -> dict[int, Any]:
+def layers(holder: object) -> dict[int, GymEnv]:
     """Every Gymnasium environment and wrapper inside an object or a list of them, by `id`."""
     found = steppers(holder).items()
     return {key: item for key, item in found if isinstance(item, gym.Env | VectorEnv)}
 
 
-def captured_by(function: Any) -> dict[int, Any]:
+def captured_by(function: object) -> dict[int, GymEnv]:
     """The environments that a function already refers to, as `lambda: Wrapper(env)` does."""
-    values: list[Any] = []
+    values: list[object] = []
     if isinstance(function, functools.partial):
         values = [*function.args, *function.keywords.values()]
     elif inspect.isfunction(function):
@@ -71,7 +72,7 @@ def captured_by(function: Any) -> dict[int, Any]:
 
 
 @contextlib.contextmanager
-def training_in(envs: list[Any]) -> Iterator[None]:
+def training_in(envs: Sequence[object]) -> Iterator[None]:
     """Marks these environments as having a run's episodes in progress."""
     keys = set(layers(envs))
     _in_training.append(keys)
@@ -81,7 +82,7 @@ def training_in(envs: list[Any]) -> Iterator[None]:
         _in_training.remove(keys)
 
 
-def require_not_in_training(env: Any) -> None:
+def require_not_in_training(env: object) -> None:
     """Refuses to play in an environment that a run is training in, as a callback might try."""
     keys = layers(env).keys()
     if any(keys & used for used in list(_in_training)):
@@ -91,13 +92,13 @@ def require_not_in_training(env: Any) -> None:
         )
 
 
-def normalisers(holder: Any) -> list[Any]:
+def normalisers(holder: object) -> list[Any]:
     """The wrappers inside it that keep running statistics, such as `NormalizeObservation`."""
     return [layer for layer in layers(holder).values() if hasattr(layer, "update_running_mean")]
 
 
 @contextlib.contextmanager
-def frozen_statistics(holder: Any) -> Iterator[None]:
+def frozen_statistics(holder: object) -> Iterator[None]:
     """Keeps the steps that are taken meanwhile out of the normalising wrappers' statistics."""
     wrappers = normalisers(holder)
     # `NormalizeReward` keeps a running return whether or not it updates its statistics.

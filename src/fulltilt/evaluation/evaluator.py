@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ from fulltilt.deploy.policy import Policy
 from fulltilt.envs import sharing
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EVALUATION, episode_seed
+from fulltilt.envs.interfaces import GymEnv
 from fulltilt.evaluation import model_error
 from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, play, require_fit
 
@@ -117,7 +118,7 @@ class Evaluator:
         episodes: int,
         seed: int,
         max_steps: int | None = None,
-        training_envs: Sequence[Any] = (),
+        training_envs: Sequence[GymEnv] = (),
     ) -> None:
         require_fit(task, env)
         self.env, self._episodes, self._seed = env, episodes, seed

@@ -29,7 +29,9 @@ class _Evaluated(NamedTuple):
 
 
 def estimate(
-    runs: RunOrPath | Sequence[RunOrPath], data: Dataset | str | os.PathLike[str], **settings: Any
+    runs: RunOrPath | Sequence[RunOrPath],
+    data: Dataset | str | os.PathLike[str],
+    **settings: object,
 ) -> Any:
     """Off-policy evaluation: estimates a policy's discounted return from a dataset alone.
 

@@ -33,7 +33,7 @@ class StepArrays(NamedTuple):
     policy_output: Any = None
     next_policy_output: Any = None
 
-    def windows(self, rows: Any) -> tuple[Parts, Parts]:
+    def windows(self, rows: AnyArray | slice) -> tuple[Parts, Parts]:
         """The stacked observations before and after these steps, from NumPy or JAX arrays."""
         before = tuple(part[self.history_rows[rows]] for part in self.observation)
         after = tuple(

@@ -4,9 +4,11 @@ import contextlib
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import pynvml
+
+Answer = TypeVar("Answer")
 
 # These mean a machine without NVIDIA's driver, which is nothing to report.
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
@@ -29,7 +31,7 @@ class Gpus(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.problems: list[str] = []
-        self._busy: list[tuple[Any, list[float]]] = []
+        self._busy: list[tuple[object, list[float]]] = []
 
     def __enter__(self) -> Self:
         try:
@@ -61,7 +63,7 @@ class Gpus(contextlib.ExitStack):
             found.append(Gpu(name, busy, used, total))
         return found
 
-    def _ask(self, whom: str, question: Callable[..., Any], *arguments: Any) -> Any:
+    def _ask(self, whom: str, question: Callable[..., Answer], *arguments: object) -> Answer | None:
         try:
             return question(*arguments)
         except pynvml.NVMLError as error:

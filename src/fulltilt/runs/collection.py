@@ -21,6 +21,7 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.formats.minari_writer import MinariWriter
 from fulltilt.deploy.actor import Actor
 from fulltilt.deploy.policy import Policy
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import COLLECTION, episode_seed
 from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, play, require_fit
@@ -49,10 +50,10 @@ class CollectOptions:
 
 def collect(
     run: Run | str | os.PathLike[str],
-    env: Any = None,
+    env: EnvLike | None = None,
     *,
     out: str | os.PathLike[str],
-    **settings: Any,
+    **settings: object,
 ) -> Dataset:
     """Plays a policy in the real environment, and writes its steps as a Minari dataset.
 

@@ -19,6 +19,7 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.data.reloading import as_trained_on
 from fulltilt.envs import varied
 from fulltilt.runs.options import SEED, STEPS, ResolvedOptions
+from fulltilt.system.json_values import Json
 
 FORMAT = 1
 
@@ -41,7 +42,7 @@ class Origin:
     path: str | None = None
     checksum: int | None = None
     # How the file was read: the keywords of `Dataset.load`.
-    reading: dict[str, Any] = dataclasses.field(default_factory=dict)
+    reading: dict[str, object] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         texts = (self.name, self.id or "", self.path or "")
@@ -78,7 +79,7 @@ class Config:
     start: str | None = None
     offline_data: Origin | None = None
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Json]:
         libraries = ("jax", "jaxlib", "equinox", "optax", "gymnasium", "numpy")
         return {
             "format": FORMAT,
@@ -133,7 +134,7 @@ class Config:
         )
 
 
-def require_format(data: dict[str, Any]) -> None:
+def require_format(data: dict[str, Json]) -> None:
     if data["format"] != FORMAT:
         raise InputError(
             f"The run has format {data['format']}, and this version reads format {FORMAT}. "
@@ -190,7 +191,7 @@ def needs_own_code(algo: Algorithm) -> bool:
     return any(getattr(algo, field.name) is not field.default for field in others)
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Json:
     """A setting as JSON. Code is recorded by its name alone, which is the same in any process."""
     if isinstance(value, tuple | list):
         return [_as_json(item) for item in value]

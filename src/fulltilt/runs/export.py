@@ -4,10 +4,11 @@ import functools
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fulltilt import __version__
 from fulltilt.core.actions import ActionSpec
@@ -67,7 +68,7 @@ def _graph(policy: Policy) -> "Graph":
     parts, info, spec = policy.task.observations.parts, policy.required_info, policy.task.actions
     history = (policy.history,) if policy.history > 1 else ()
 
-    def act(*arrays: Any) -> Any:
+    def act(*arrays: jax.Array) -> jax.Array:
         pairs = zip(arrays[: len(parts)], parts, strict=True)
         window = tuple(x.reshape(BATCH, policy.history, *part.shape) for x, part in pairs)
         given = {part.key: x for part, x in zip(info, arrays[len(parts) :], strict=True)}
@@ -121,7 +122,9 @@ def _failing_if_any(graph: "Graph", counts: list[str], action: str) -> str:
     return graph.node("Gather", graph.node("Unsqueeze", action, [0]), total, label=_INVALID_INPUT)
 
 
-def _labelled(graph: "Graph", action: str, spec: ActionSpec, dtype: Any) -> tuple[str, Any]:
+def _labelled(
+    graph: "Graph", action: str, spec: ActionSpec, dtype: DTypeLike
+) -> tuple[str, DTypeLike]:
     """The action as the labels of the table that it was learned from, if any, and its dtype."""
     action = graph.cast(action, dtype)
     if not spec.labels:

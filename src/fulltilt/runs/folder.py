@@ -134,7 +134,7 @@ class RunFolder:
         # A folder that cannot be written to cannot be locked either.
         return os.access(self.path, os.W_OK)
 
-    def write_checkpoint(self, steps: int, arrays: files.Arrays, facts: dict[str, Any]) -> None:
+    def write_checkpoint(self, steps: int, arrays: files.Arrays, facts: dict[str, object]) -> None:
         """Writes a checkpoint, and deletes old ones.
 
         Each immutable segment of replay has a file of its own, which checkpoints share.

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
@@ -167,7 +166,7 @@ class Recorder:
             "replay_bytes": self._replay_bytes(),
         }
 
-    def _keep(self, policy: files.Arrays, facts: dict[str, Any]) -> None:
+    def _keep(self, policy: files.Arrays, facts: Mapping[str, object]) -> None:
         self._best = policy
         self.summary |= facts
         if self.folder:

@@ -16,6 +16,7 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.deploy.actor import Actor
 from fulltilt.deploy.policy import Policy
 from fulltilt.envs import sharing
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.evaluation.evaluator import Evaluation, Evaluator, info_for_evaluation
@@ -49,7 +50,7 @@ class Run:
         best: files.Arrays | None,
         store: RunFolder | files.Arrays,
         data: Dataset | None = None,
-        env: Any = None,
+        env: object = None,
     ) -> None:
         """`store` holds the last checkpoint, and `data` is the dataset that the run learned from.
 
@@ -61,7 +62,7 @@ class Run:
         self._config, self._best, self._store, self._data = config, best, store, data
         self._env = env
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Keeps the environment only if it is an id, since a live one need not pickle."""
         return vars(self) | {"_env": self._env if isinstance(self._env, str) else None}
 
@@ -78,7 +79,7 @@ class Run:
         """
         return Actor(self.policy)
 
-    def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
+    def q_values(self, observation: object, action: object = None) -> np.ndarray:
         """The critics' mean estimate of the discounted return, in the reward's own units.
 
         Args:
@@ -91,7 +92,7 @@ class Run:
         """
         return self.policy.q_values(observation, action)
 
-    def action_probabilities(self, observation: Any) -> np.ndarray:
+    def action_probabilities(self, observation: object) -> np.ndarray:
         """The probability of each discrete action. A Q-learner gives a softmax of scaled values.
 
         Args:
@@ -139,7 +140,9 @@ def read_config(folder: RunFolder, algo: GivenAlgorithm) -> Config:
             raise InputError(f"{folder.config}: {error}") from error
 
 
-def load(path: str | os.PathLike[str], *, algo: GivenAlgorithm = None, env: Any = None) -> Run:
+def load(
+    path: str | os.PathLike[str], *, algo: GivenAlgorithm = None, env: EnvLike | None = None
+) -> Run:
     """Opens a run folder.
 
     For safety, loading never imports code that the folder names.
@@ -171,7 +174,7 @@ def recorded_id(origin: Origin | None) -> str | None:
 
 def evaluate(
     run: Run | str | os.PathLike[str],
-    env: Any = None,
+    env: EnvLike | None = None,
     *,
     episodes: int = 10,
     seed: int = 0,
@@ -205,7 +208,7 @@ def evaluate(
             return evaluator.with_test_sets(run.policy)
 
 
-def as_run(run: Run | str | os.PathLike[str], env: Any = None) -> Run:
+def as_run(run: Run | str | os.PathLike[str], env: EnvLike | None = None) -> Run:
     """A run from itself or its folder, ready to act.
 
     An algorithm that needs a reward function takes it from `env`, or else from the recorded id.
@@ -220,7 +223,7 @@ def as_run(run: Run | str | os.PathLike[str], env: Any = None) -> Run:
     return run._with(Policy(run.algo, replace(config.task, planning=planning), run.policy.arrays))
 
 
-def source_for(run: Run, env: Any) -> Any:
+def source_for(run: Run, env: object) -> object:
     """`env`, or else the environment that the run was evaluated or trained in."""
     origin = run._config.evaluation or run._config.source
     env = run._env if env is None else env
@@ -232,7 +235,7 @@ def source_for(run: Run, env: Any) -> Any:
     return env
 
 
-def environment_for(run: Run, env: Any, *, render: bool = False) -> Environment:
+def environment_for(run: Run, env: EnvLike | None, *, render: bool = False) -> Environment:
     """`source_for`, opened with the run's own settings and ready to evaluate its policy."""
     environment = Environment(source_for(run, env), run._config.options.atari, render=render)
     environment.evaluation_info = info_for_evaluation(run.algo, run.policy.task)

@@ -9,6 +9,7 @@ from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, Interrupted
 from fulltilt.core.keywords import checking_keywords
 from fulltilt.core.settings import checked
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.workers import cluster
 from fulltilt.runs.config import needs_own_code
 from fulltilt.runs.folder import RunFolder
@@ -23,7 +24,7 @@ from fulltilt.sweeps.progress import SweepProgress
 from fulltilt.sweeps.specification import SweepSpec
 from fulltilt.system import files, watchdog
 from fulltilt.training.interrupts import Interrupts
-from fulltilt.training.request import DataLike, EnvLike, ResumeRequest, RunRequest
+from fulltilt.training.request import DataLike, ResumeRequest, RunRequest
 
 
 @checking_keywords(at_once=MAX_PARALLEL.aliases)
@@ -33,7 +34,7 @@ def sweep(
     *,
     out: str | os.PathLike[str],
     seeds: int = 1,
-    over: Mapping[str, Sequence[Any]] | None = None,
+    over: Mapping[str, Sequence[object]] | None = None,
     at_once: int | None = None,
     vectorise: bool | None = None,
     quiet: bool = False,

@@ -45,7 +45,7 @@ class Grid:
 
     first_seed: int
     seeds: int
-    over: Mapping[str, Sequence[Any]]
+    over: Mapping[str, Sequence[object]]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", checked("seeds", self.seeds, int, SEEDS))

@@ -11,9 +11,10 @@ from fulltilt.sweeps.folder import GroupFolder
 from fulltilt.sweeps.grid import MAX_PARALLEL
 
 if TYPE_CHECKING:
+    from fulltilt.envs.adapters.selection import EnvLike
     from fulltilt.runs.config import GivenAlgorithm
     from fulltilt.runs.run import Run
-    from fulltilt.training.request import DataLike, EnvLike
+    from fulltilt.training.request import DataLike
 
 
 class Group:

@@ -47,7 +47,7 @@ def interval(values: np.ndarray) -> np.ndarray:
 
 
 def rank(
-    settings: Sequence[tuple[Mapping[str, Any], Sequence[Rows]]], errors: Sequence[str] = ()
+    settings: Sequence[tuple[Mapping[str, object], Sequence[Rows]]], errors: Sequence[str] = ()
 ) -> list[RankEntry]:
     """Ranks combinations by return, or else by the first of `errors` that was logged.
 

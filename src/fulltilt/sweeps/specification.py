@@ -13,13 +13,14 @@ from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.vocabulary import hint
 from fulltilt.data.dataset import Dataset
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.runs import config
 from fulltilt.runs.config import GivenAlgorithm, Origin
 from fulltilt.runs.options import Options
 from fulltilt.runs.run import Run
 from fulltilt.sweeps.grid import Grid, Member, sweepable
 from fulltilt.system import backend
-from fulltilt.training.request import DataLike, EnvLike, ResumeRequest, RunRequest
+from fulltilt.training.request import DataLike, ResumeRequest, RunRequest
 from fulltilt.training.setup import loop_choice, memory_budget, sources
 from fulltilt.training.setup.resume import recorded_source
 from fulltilt.training.setup.sources import Source
@@ -44,7 +45,7 @@ class SweepSpec:
         cls,
         request: RunRequest,
         seeds: int,
-        over: Mapping[str, Sequence[Any]],
+        over: Mapping[str, Sequence[object]],
         vectorise: bool | None,
     ) -> Self:
         """A new sweep. Mistakes that every run would meet are found here, before any starts."""
@@ -76,7 +77,7 @@ class SweepSpec:
             vectorise = fused and not on_cpu
         return cls(request, grid, origins, files, vectorise)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         request = self.request
         return {
             "format": config.FORMAT,
@@ -145,7 +146,7 @@ def _require_room(request: RunRequest, source: Source) -> None:
     memory_budget.require_room_to_act(algo, task, source, request.options)
 
 
-def _checked(over: object, algo: Algorithm) -> dict[str, list[Any]]:
+def _checked(over: object, algo: Algorithm) -> dict[str, list[object]]:
     """The grid, with each setting under its own name and each value as the setting stores it."""
     if not isinstance(over, Mapping):
         raise InputError(f'over is {over!r}. Give a dict, such as {{"gamma": [0.9, 0.99]}}.')

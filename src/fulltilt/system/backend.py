@@ -2,16 +2,19 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
+from jaxtyping import PyTree
 
 from fulltilt.core.errors import InputError
 from fulltilt.system import cache, jax_internals, memory, processor
 from fulltilt.system.extras import install_command
 from fulltilt.system.once import once_per_process
+
+Tree = TypeVar("Tree")
 
 _CACHE_BYTES = 2_000_000_000
 
@@ -65,8 +68,12 @@ def available_bytes(device: jax.Device) -> int:
 
 
 def compile_for(
-    device: Any, function: Callable, *examples: Any, donate: bool = False, once: bool = False
-) -> Any:
+    device: jax.Device | Sharding,
+    function: Callable,
+    *examples: PyTree,
+    donate: bool = False,
+    once: bool = False,
+) -> jax.stages.Compiled:
     """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
 
     `device` may be a sharding over several. With `donate`, the first argument's buffers are written
@@ -96,6 +103,6 @@ def compile_for(
     return compiled
 
 
-def place(tree: Any, device: Any) -> Any:
+def place(tree: Tree, device: jax.Device | Sharding) -> Tree:
     """Copies host arrays to a device. On a CPU, `device_put` alone may share their memory."""
     return jax.tree.map(lambda x: jax.device_put(np.array(x), device), tree)

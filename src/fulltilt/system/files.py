@@ -72,7 +72,7 @@ def reading(path: Path, remedy: str = RESTORE) -> Iterator[None]:
         raise DamageError(f"{path} is damaged or is not fulltilt's ({reason}). {remedy}") from error
 
 
-def write_json(path: Path, data: Mapping[str, Any]) -> None:
+def write_json(path: Path, data: Mapping[str, object]) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(data, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -82,7 +82,7 @@ def read_json(path: Path, remedy: str = RESTORE) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
 
 
-def write_arrays(path: Path, arrays: Arrays, metadata: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, arrays: Arrays, metadata: Mapping[str, object]) -> None:
     """Atomically writes a safetensors file with checksums, and `metadata` as JSON."""
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(metadata)

@@ -19,7 +19,7 @@ from fulltilt.system import fallbacks
 # A closed jaxpr, an open one, or a variable of one. JAX moves and merges these classes.
 Jaxpr = Any
 
-CPU_OPTIONS: dict[str, Any] = {
+CPU_OPTIONS: dict[str, bool | int | str] = {
     "xla_cpu_prefer_vector_width": 512,
     # Without this, weights that are read and then stepped in place get copied on every update.
     "xla_cpu_copy_insertion_use_region_analysis": True,
@@ -28,10 +28,13 @@ CPU_OPTIONS: dict[str, Any] = {
 }
 _VERSION = tuple(map(int, re.findall(r"\d+", jax.__version__)[:3]))
 # XLA's older code generator compiles sooner. It is gone from JAX 0.11.2 on.
-OLDER_GENERATOR: dict[str, Any] = (
+OLDER_GENERATOR: dict[str, bool | int | str] = (
     {"xla_cpu_use_fusion_emitters": False} if _VERSION < (0, 11, 2) else {}
 )
-QUICK_CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 0, **OLDER_GENERATOR}
+QUICK_CPU_OPTIONS: dict[str, bool | int | str] = {
+    "xla_backend_optimization_level": 0,
+    **OLDER_GENERATOR,
+}
 
 _POOL_SIZE = "PJRT_NPROC"
 _pool_size_lock = threading.Lock()
@@ -77,7 +80,7 @@ def has_started() -> bool:
     return False
 
 
-def new_cpu_device(threads: int) -> Any:
+def new_cpu_device(threads: int) -> jax.Device:
     """A CPU device with its own pool of `threads`, on which a call runs in the caller's thread."""
     # JAX's own client reads the same variable, so it must exist before that is changed.
     shared = jax.devices("cpu")[0]
@@ -157,13 +160,13 @@ def inner_jaxprs(equation: Jaxpr) -> Iterator[Jaxpr]:
 def define_primitive(
     name: str,
     *,
-    plain: Callable[..., Sequence[Any]],
-    on_cpu: Callable[..., Sequence[Any]],
+    plain: Callable[..., Sequence[jax.Array]],
+    on_cpu: Callable[..., Sequence[jax.Array]],
     shapes: Callable[..., Sequence[tuple[int, ...]]],
-    jvp: Callable[..., tuple[Any, Any]],
-    transpose: Callable[..., Sequence[Any]],
-    batch: Callable[..., tuple[Any, Any]],
-) -> Callable[..., list[Any]]:
+    jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[jax.Array]]],
+    transpose: Callable[..., Sequence[jax.Array | None]],
+    batch: Callable[..., tuple[Sequence[jax.Array], Sequence[int | None]]],
+) -> Callable[..., list[jax.Array]]:
     """Register a primitive with several results, and return the function that applies it.
 
     Every rule also takes the primitive's parameters as keywords, and sees only public types.
@@ -182,14 +185,18 @@ def define_primitive(
         UnavailableError: JAX has changed how primitives are defined.
     """
 
-    def abstract_rule(*inputs: Any, **params: Any) -> list[Any]:
+    def abstract_rule(*inputs: jax.ShapeDtypeStruct, **params: object) -> list[object]:
         found = shapes(*(x.shape for x in inputs), **params)
         return [ShapedArray(shape, inputs[0].dtype) for shape in found]
 
-    def jvp_rule(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    def jvp_rule(
+        primals: Sequence[jax.Array], tangents: Sequence[object], **params: object
+    ) -> tuple[object, object]:
         return jvp(primals, [None if isinstance(x, Zero) else x for x in tangents], **params)
 
-    def transpose_rule(cotangents: Any, *inputs: Any, **params: Any) -> list[Any]:
+    def transpose_rule(
+        cotangents: Sequence[object], *inputs: Any, **params: object
+    ) -> list[jax.Array | None]:
         linear = list(map(is_undefined_primal, inputs))
         given = [
             jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if unknown else x
@@ -198,7 +205,9 @@ def define_primitive(
         found = iter(transpose(list(map(instantiate_zeros, cotangents)), *given, **params))
         return [next(found) if unknown else None for unknown in linear]
 
-    def batch_rule(_: Any, arrays: Any, axes: Any, **params: Any) -> tuple[Any, Any]:
+    def batch_rule(
+        _: object, arrays: Sequence[jax.Array], axes: Sequence[int | None], **params: object
+    ) -> tuple[object, object]:
         return batch(arrays, axes, **params)
 
     with relied_on():

@@ -1,12 +1,14 @@
 """Shards a batch over the devices that an update is being compiled for."""
 
 import contextvars
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fulltilt.core.context import Scope, holding
+
+Tree = TypeVar("Tree")
 
 AXIS = "batch"
 
@@ -18,7 +20,7 @@ def over(mesh: Mesh | None) -> Scope:
     return holding(_mesh, mesh)
 
 
-def shard(batch: Any, axis: int = 0) -> Any:
+def shard(batch: Tree, axis: int = 0) -> Tree:
     """Splits a batch's axis over the devices. Values are unchanged, and XLA sums the gradients."""
     if (mesh := _mesh.get()) is None:
         return batch

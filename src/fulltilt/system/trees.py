@@ -1,28 +1,31 @@
 """Pytrees as named arrays. An array's name is its path through the tree."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.core.errors import InputError
 from fulltilt.system.files import Arrays
 
+Tree = TypeVar("Tree")
 
-def _name(prefix: str, path: Any) -> str:
+
+def _name(prefix: str, path: jax.tree_util.KeyPath) -> str:
     return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".strip(".")
 
 
-def to_arrays(tree: Any, prefix: str = "") -> Arrays:
+def to_arrays(tree: PyTree, prefix: str = "") -> Arrays:
     """A pytree's leaves by name. On a CPU they are views: drop them before donating the tree."""
     return {_name(prefix, path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def from_arrays(shapes: Any, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Any:
+def from_arrays(shapes: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
     """The inverse of `to_arrays`, for a tree with the structure and the leaves of `shapes`."""
 
-    def find(path: Any, shape: Any) -> np.ndarray:
+    def find(path: jax.tree_util.KeyPath, shape: jax.ShapeDtypeStruct) -> np.ndarray:
         array = arrays.get(_name(prefix, path))
         if array is None or (array.shape, array.dtype) != (shape.shape, shape.dtype):
             raise InputError(
@@ -34,5 +37,5 @@ def from_arrays(shapes: Any, arrays: Mapping[str, np.ndarray], prefix: str = "")
     return jax.tree.map_with_path(find, shapes)
 
 
-def size_in_bytes(tree: Any) -> int:
+def size_in_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

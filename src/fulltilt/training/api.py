@@ -6,13 +6,14 @@ from typing import Any
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.keywords import checking_keywords, require_options
 from fulltilt.core.settings import fields, from_keywords, spellings
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Kernels, Limits, Options
 from fulltilt.runs.progress import Display
 from fulltilt.runs.run import Run
 from fulltilt.system import watchdog
-from fulltilt.training.request import DataLike, EnvLike, PathLike, ResumeRequest, RunRequest
+from fulltilt.training.request import DataLike, PathLike, ResumeRequest, RunRequest
 from fulltilt.training.setup.build import build
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.resolve import resolve

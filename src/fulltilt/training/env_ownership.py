@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -17,7 +16,7 @@ _owners: dict[int, int] = {}
 
 
 @contextlib.contextmanager
-def claimed(*sources: Any) -> Iterator[None]:
+def claimed(*sources: object) -> Iterator[None]:
     """Holds the environment objects among `sources`, and all that they wrap, for this thread."""
     objects = [source for source in sources if isinstance(source, gym.Env | VectorEnv)]
     layers, thread = sharing.layers(objects), threading.get_ident()

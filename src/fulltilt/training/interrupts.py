@@ -2,8 +2,9 @@
 
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 # Windows has no SIGHUP.
 _HANGUP = getattr(signal, "SIGHUP", None)
@@ -19,7 +20,9 @@ class Interrupts:
     def __init__(self) -> None:
         self.received = False
         self._requests = 0
-        self._previous: dict[signal.Signals, Any] = {}
+        self._previous: dict[
+            signal.Signals, Callable[[int, FrameType | None], object] | int | None
+        ] = {}
 
     @property
     def insisted(self) -> bool:

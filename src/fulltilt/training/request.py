@@ -2,36 +2,21 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
-
-import gymnasium as gym
-from gymnasium.vector import VectorEnv
 
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
 from fulltilt.core.settings import checked, from_keywords, spellings
 from fulltilt.data.dataset import Dataset
-from fulltilt.envs.adapters.custom import BatchedEnvAdapter, EnvAdapter
-from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
 from fulltilt.runs.run import Run
 
 PathLike = str | os.PathLike[str]
-# An id, an environment, or a function that makes one.
-EnvLike = (
-    str
-    | gym.Env
-    | VectorEnv
-    | JaxEnv
-    | BatchedJaxEnv
-    | EnvAdapter
-    | BatchedEnvAdapter
-    | Callable[[], Any]
-)
 DataLike = PathLike | Dataset
 
 # The keywords of `train` that decide a run and are not among its options.

@@ -3,12 +3,12 @@
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fulltilt.core import settings
 from fulltilt.runs.options import SECTIONS
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _WIDTH = 96
 

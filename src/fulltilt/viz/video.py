@@ -5,7 +5,7 @@ import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -15,6 +15,7 @@ from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Info
 from fulltilt.envs import rendering
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EVALUATION, episode_seed
 from fulltilt.evaluation.playing import play, require_fit
@@ -49,10 +50,10 @@ class _Video(NamedTuple):
 
 def watch(
     run: Run | str | os.PathLike[str],
-    env: Any = None,
+    env: EnvLike | None = None,
     *,
     out: str | os.PathLike[str],
-    **settings: Any,
+    **settings: object,
 ) -> float:
     """Records one episode as a GIF or an animated WebP, and returns the sum of its rewards.
 

@@ -3,7 +3,7 @@
 import math
 import shlex
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from fulltilt.core.settings import Setting, fields, from_keywords, validate
 
@@ -81,11 +81,11 @@ class ReadOptions:
         validate(self)
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> Self:
+    def of(cls, given: dict[str, object]) -> Self:
         """Builds the options from keywords, and refuses an unknown one with a suggestion."""
         return from_keywords(cls, given)
 
-    def given(self) -> dict[str, Any]:
+    def given(self) -> dict[str, object]:
         """The options that differ from their defaults."""
         values = {field: getattr(self, field.name) for field in fields(ReadOptions)}
         return {field.name: value for field, value in values.items() if value != field.default}

@@ -1,11 +1,11 @@
 """Collecting a rollout from a compiled environment, inside the compiled training program."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.experience import Rollout
@@ -24,7 +24,7 @@ class EnvState(NamedTuple):
     # What each environment's next action is chosen from.
     seen: Observed
     # The policy's recurrent state.
-    memory: Any
+    memory: PyTree
     # The return so far of each episode in progress.
     open_returns: Float[Array, " env"]
     # The number of finished episodes, the sum of their returns and of their lengths.

@@ -1,7 +1,6 @@
 """Choosing actions for environments on the host, in NumPy where that is quicker than XLA."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors import to_numpy
 from fulltilt.engine.program import Program
 from fulltilt.engine.rng import Stream, key_for
+from fulltilt.envs.interfaces import Shaped
 from fulltilt.system import backend, fallbacks
 from fulltilt.system.jax_internals import UnavailableError
 
@@ -48,7 +48,12 @@ class PolicyRunner:
     """
 
     def __init__(
-        self, program: Program, row: Rollout, seed: int, steps_per_policy: int, device: Any = None
+        self,
+        program: Program,
+        row: Rollout,
+        seed: int,
+        steps_per_policy: int,
+        device: jax.Device | None = None,
     ) -> None:
         self.program = program
         self._seed = np.array(seed, np.uint32)
@@ -72,7 +77,7 @@ class PolicyRunner:
             self._compiled = backend.compile_for(device, self.act, weights, np.uint32(0), inputs)
         self._device = device
 
-    def _in_numpy(self, weights: list[Any], inputs: list[Any]) -> to_numpy.Split | None:
+    def _in_numpy(self, weights: list[Shaped], inputs: list[Shaped]) -> to_numpy.Split | None:
         slower = "Acting calls XLA on each step, which is slower than NumPy for a small policy."
         try:
             return to_numpy.Split(self.act, weights, inputs)
@@ -92,7 +97,9 @@ class PolicyRunner:
         action, next_memory, extras = self.program.act(policy, memory, observed, tick, key)
         return [action, *jax.tree.leaves((next_memory, extras))]
 
-    def __call__(self, policy: list[np.ndarray], tick: int, inputs: Sequence[Any]) -> list[Any]:
+    def __call__(
+        self, policy: list[np.ndarray], tick: int, inputs: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
         """From the leaves of (observed, memory) to those of (action, next memory, extras)."""
         changed, self._policy = policy is not self._policy, policy
         if self.split is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.engine.collectors.base import Collector, Weights
@@ -40,7 +41,7 @@ class SynchronousCollector(Collector):
         clock: Clock,
         round_length: int,
         in_flight: int,
-        device: Any = None,
+        device: jax.Device | None = None,
     ) -> None:
         self.program, self.episodes, self.clock, self.seed = program, episodes, clock, episodes.seed
         self._round, self._in_flight, plan = round_length, in_flight, program.schedule.plan
@@ -108,7 +109,7 @@ class SynchronousCollector(Collector):
             step = TimeStep(**rollout.step._asdict(), env_index=index, elapsed=elapsed)
             return rollout._replace(step=step)
 
-    def _step(self, policy: Weights) -> list[Any]:
+    def _step(self, policy: Weights) -> list[np.ndarray]:
         """One step of every environment, as the leaves of a `Rollout`."""
         episodes, seconds, started = self.episodes, self.clock.seconds, time.perf_counter()
         inputs = [*episodes.observation, episodes.last_action, episodes.last_reward, episodes.first]
@@ -122,7 +123,7 @@ class SynchronousCollector(Collector):
         seconds["environment"] += time.perf_counter() - acted
         return [*inputs, *extras, action, reward, terminated, truncated, *next_observation]
 
-    def _aligned_step(self, policy: Weights) -> list[Any]:
+    def _aligned_step(self, policy: Weights) -> list[np.ndarray]:
         """Like `_step`, for a vector environment that may spend a step on an autoreset."""
         assert self._aligner is not None
         while not self._aligner.ready():
@@ -130,7 +131,7 @@ class SynchronousCollector(Collector):
             self._aligner.push(self._step(policy), resetting)
         return self._aligner.pop()
 
-    def _start_acting(self, memory: Any) -> None:
+    def _start_acting(self, memory: PyTree) -> None:
         self._memory = [np.asarray(leaf) for leaf in jax.tree.leaves(memory)]
         if not self.episodes.batch.takes_seeds:
             truncated = [x is self._row.truncated for x in self._columns].index(True)

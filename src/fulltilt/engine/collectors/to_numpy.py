@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fulltilt.envs.interfaces import Shaped
 from fulltilt.system import jax_internals
 
 # Past this many operations, one call into XLA is the cheaper way.
@@ -61,9 +62,11 @@ class Split:
         inputs: Likewise.
     """
 
-    step: Callable[[Sequence[np.ndarray], Sequence[np.ndarray], int, Sequence[Any]], list[Any]]
+    step: Callable[
+        [Sequence[np.ndarray], Sequence[np.ndarray], int, Sequence[np.ndarray]], list[np.ndarray]
+    ]
 
-    def __init__(self, function: Callable, weights: list[Any], inputs: list[Any]) -> None:
+    def __init__(self, function: Callable, weights: list[Shaped], inputs: list[Shaped]) -> None:
         counter = jax.ShapeDtypeStruct((), np.uint32)
         self._jaxpr = jax.make_jaxpr(function)(weights, counter, inputs)
         self._names = [f"x{i}" for i in range(len(inputs))]
@@ -74,14 +77,18 @@ class Split:
         exec(self.source, namespace)
         self.step = namespace["step"]
 
-    def ahead(self, weights: list[Any], counters: Any) -> tuple[list[Any], list[Any]]:
+    def ahead(
+        self, weights: list[jax.Array], counters: jax.Array
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         """The values that need no inputs: `fixed` ones, and ones `varying` with each counter.
 
         They are for `step(fixed, varying, index into counters, inputs)`.
         """
         return jax.vmap(self._translate, in_axes=(None, 0), out_axes=(None, 0))(weights, counters)
 
-    def _translate(self, weights: list[Any], counter: Any) -> tuple[list[Any], list[Any]]:
+    def _translate(
+        self, weights: list[jax.Array], counter: jax.Array
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
         writer = _Writer()
         arguments = [Operand(Needs.WEIGHTS, weight) for weight in weights]
         arguments += [
@@ -121,7 +128,7 @@ class _Writer:
         jaxpr, constants = closed.jaxpr, [Operand(Needs.WEIGHTS, c) for c in closed.consts]
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-        def read(atom: Any) -> Operand:
+        def read(atom: jax_internals.Jaxpr) -> Operand:
             if jax_internals.is_variable(atom):
                 return known[atom]
             return Operand(Needs.WEIGHTS, np.asarray(atom.val, atom.aval.dtype))
@@ -131,7 +138,7 @@ class _Writer:
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, equation: Any, operands: list[Operand]) -> list[Operand]:
+    def _apply(self, equation: jax_internals.Jaxpr, operands: list[Operand]) -> list[Operand]:
         primitive, params = equation.primitive, equation.params
         needs = max((operand.needs for operand in operands), default=Needs.WEIGHTS)
         if primitive.name in _CALLS:
@@ -150,7 +157,13 @@ class _Writer:
             self._emit(f"{', '.join(names)} = {_expression(equation, *map(self.name, operands))}")
         return [Operand(Needs.INPUTS, name) for name in names]
 
-    def _branch(self, branches: Any, index: str, operands: list[Operand], names: list[str]) -> None:
+    def _branch(
+        self,
+        branches: Sequence[jax_internals.Jaxpr],
+        index: str,
+        operands: list[Operand],
+        names: list[str],
+    ) -> None:
         outer = self._indent
         for number, branch in enumerate(branches):
             self._emit(f"{'elif' if number else 'if'} {index} == {number}:")
@@ -163,7 +176,7 @@ class _Writer:
         self.lines.append(self._indent + line)
 
 
-def _expression(equation: Any, x: str, *rest: str) -> str:
+def _expression(equation: jax_internals.Jaxpr, x: str, *rest: str) -> str:
     """NumPy source for one equation, whose operands have the names `x` and `rest`."""
     name, params = equation.primitive.name, equation.params
     before, after = equation.invars[0].aval, equation.outvars[0].aval

@@ -46,7 +46,7 @@ class InferenceServer(Collector):
     )
 
     def __init__(
-        self, program: Program, actors: AsynchronousWorkers, clock: Clock, device: Any
+        self, program: Program, actors: AsynchronousWorkers, clock: Clock, device: jax.Device | None
     ) -> None:
         self.program, self.actors, self.clock, self.seed = program, actors, clock, actors.seed
         plan, groups = program.schedule.plan, actors.envs_of

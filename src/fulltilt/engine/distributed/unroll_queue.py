@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 class UnrollQueue:
@@ -19,11 +20,11 @@ class UnrollQueue:
     def __len__(self) -> int:
         return len(self._finished)
 
-    def start_rows(self, envs: np.ndarray, values: Sequence[Any]) -> None:
+    def start_rows(self, envs: np.ndarray, values: Sequence[ArrayLike]) -> None:
         """Writes the first columns: what is known before the step."""
         self._write(self._in_progress[: len(values)], envs, values)
 
-    def finish_rows(self, envs: np.ndarray, values: Sequence[Any]) -> None:
+    def finish_rows(self, envs: np.ndarray, values: Sequence[ArrayLike]) -> None:
         """Writes the last columns: what the step gave."""
         self._write(self._in_progress[-len(values) :], envs, values)
         self._rows[envs] += 1
@@ -41,7 +42,9 @@ class UnrollQueue:
         unrolls = [self._finished.popleft() for _ in range(count)]
         return [np.stack(column, axis=1) for column in zip(*unrolls, strict=True)]
 
-    def _write(self, columns: list[np.ndarray], envs: np.ndarray, values: Sequence[Any]) -> None:
+    def _write(
+        self, columns: list[np.ndarray], envs: np.ndarray, values: Sequence[ArrayLike]
+    ) -> None:
         rows = self._rows[envs]
         for column, value in zip(columns, values, strict=True):
             column[envs, rows] = value

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.core.settings import Setting, validate
@@ -87,7 +88,9 @@ class Game(BatchedEnvAdapter):
         colour_env = self._vector_env(num_envs, **_COLOUR_SCREEN) if self._renders else None
         return _Emulators(self._vector_env(num_envs), colour_env)
 
-    def reset(self, simulator: _Emulators, seeds: Mapping[int, int]) -> tuple[Any, Any]:
+    def reset(
+        self, simulator: _Emulators, seeds: Mapping[int, int]
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         mask = np.isin(np.arange(simulator.env.num_envs), list(seeds))
         arguments = {
             "seed": np.array([seeds[i] for i in sorted(seeds)]),
@@ -99,7 +102,9 @@ class Game(BatchedEnvAdapter):
             simulator.colour_frames = simulator.colour_env.reset(**arguments)[0]
         return frames, info
 
-    def step(self, simulator: _Emulators, action: np.ndarray) -> tuple[Any, Any, Any, Any, Any]:
+    def step(
+        self, simulator: _Emulators, action: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         frames, reward, terminated, truncated, info = simulator.env.step(action)
         lives = info["lives"]
         simulator.lost_life, simulator.lives = (lives < simulator.lives) & (lives > 0), lives
@@ -108,8 +113,12 @@ class Game(BatchedEnvAdapter):
         return frames, reward, terminated, truncated, info
 
     def training_signal(
-        self, simulator: _Emulators, reward: Any, terminated: Any, info: Mapping[str, Any]
-    ) -> tuple[Any, Any]:
+        self,
+        simulator: _Emulators,
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        info: Mapping[str, object],
+    ) -> tuple[np.ndarray, np.ndarray]:
         if self.rules.clip_rewards:
             reward = reward.clip(-1, 1)
         if self.rules.life_loss:
@@ -137,7 +146,7 @@ class Game(BatchedEnvAdapter):
         rendering._renders = True
         return rendering
 
-    def _vector_env(self, count: int, **screen: Any) -> Any:
+    def _vector_env(self, count: int, **screen: Any) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
 
         try:

@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs.batch import EnvBatch
+from fulltilt.envs.interfaces import GymEnv, Renderer
 
 if TYPE_CHECKING:
     from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
@@ -61,10 +62,10 @@ class Adapter(ABC):
     # The sets of dynamics that it has beside the one for training.
     num_test_sets = 0
     # The Gymnasium objects that `open_batch` has handed out.
-    envs_in_use: Sequence[Any] = ()
+    envs_in_use: Sequence[GymEnv] = ()
 
     @property
-    def described(self) -> Any:
+    def described(self) -> object:
         """The user's own object, whose attributes and class describe the environment."""
         return self
 
@@ -105,7 +106,7 @@ class Adapter(ABC):
         """The adapter whose copies `renderer` can draw."""
         return self
 
-    def renderer(self, batch: EnvBatch) -> Any:
+    def renderer(self, batch: EnvBatch) -> Renderer | None:
         """The object whose `render()` draws the first copy of `batch`, or None if there is none."""
         return None
 
@@ -120,7 +121,7 @@ class Adapter(ABC):
         return (score - random) / (expert - random)
 
 
-def required_space(env: Any, name: str) -> gym.Space:
+def required_space(env: object, name: str) -> gym.Space:
     space = getattr(env, name, None)
     if not isinstance(space, gym.Space):
         raise InputError(

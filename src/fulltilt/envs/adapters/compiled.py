@@ -1,7 +1,6 @@
 """A `JaxEnv` or a `BatchedJaxEnv`. Training compiles it, and evaluation steps it from the host."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +29,7 @@ class JaxAdapter(Adapter):
         self.num_envs = env.num_envs if isinstance(env, BatchedJaxEnv) else None
 
     @property
-    def described(self) -> Any:
+    def described(self) -> JaxEnv | BatchedJaxEnv:
         return self._env
 
     def compiled_env(self) -> JaxEnv | BatchedJaxEnv:

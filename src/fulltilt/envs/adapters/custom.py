@@ -11,6 +11,7 @@ from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, info
 from fulltilt.envs.adapters.base import Adapter, MakeBatch
 from fulltilt.envs.batch import EnvBatch, EnvList, StepResult, TrainingSignal
+from fulltilt.envs.interfaces import Renderer
 
 
 class _SimulatorAdapter(Adapter):
@@ -92,7 +93,7 @@ class EnvAdapter(_SimulatorAdapter):
         kind = _ListWithTrainingSignal if self._has_training_signal else EnvList
         return kind.made_by(lambda: _OneSimulator(self, self.make()), count, spec)
 
-    def renderer(self, batch: EnvBatch) -> Any:
+    def renderer(self, batch: EnvBatch) -> Renderer | None:
         assert isinstance(batch, EnvList)
         return batch.envs[0]
 
@@ -142,12 +143,12 @@ class BatchedEnvAdapter(_SimulatorAdapter):
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
         return AdaptedBatch(self, count, spec)
 
-    def renderer(self, batch: EnvBatch) -> Any:
+    def renderer(self, batch: EnvBatch) -> Renderer | None:
         assert isinstance(batch, AdaptedBatch)
         return batch.env
 
 
-def _has_five_values(result: Any) -> bool:
+def _has_five_values(result: object) -> bool:
     """Any other result of a step is passed on as it is, for `contract.step` to refuse."""
     return isinstance(result, tuple | list) and len(result) == 5
 
@@ -155,23 +156,23 @@ def _has_five_values(result: Any) -> bool:
 class _OpenSimulator:
     """An adapter and one of its simulators, with the methods of a Gymnasium environment."""
 
-    def __init__(self, adapter: Any, simulator: Any) -> None:
+    def __init__(self, adapter: Any, simulator: object) -> None:
         # As with Gymnasium's wrappers, messages name the class of `unwrapped`.
         self.unwrapped, self.simulator = adapter, simulator
         self._last_info: Any = None
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         result = self.unwrapped.step(self.simulator, action)
         if _has_five_values(result):
             self._last_info = result[-1]
         return result
 
-    def training_signal(self, reward: Any, terminated: Any, count: int) -> TrainingSignal:
+    def training_signal(self, reward: object, terminated: object, count: int) -> TrainingSignal:
         """For the last step, with a row for each of `count` copies."""
         result = self.unwrapped.training_signal(self.simulator, reward, terminated, self._last_info)
         return TrainingSignal(*contract.training_signal(self, result, count))
 
-    def render(self) -> Any:
+    def render(self) -> object:
         return self.unwrapped.render(self.simulator)
 
     def close(self) -> None:
@@ -179,11 +180,11 @@ class _OpenSimulator:
 
 
 class _OneSimulator(_OpenSimulator):
-    def reset(self, *, seed: int) -> Any:
+    def reset(self, *, seed: int) -> object:
         self._steps = 0
         return self.unwrapped.reset(self.simulator, seed)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> Any:
         result = super().step(action)
         self._steps += 1
         if self._steps == self.unwrapped.max_episode_steps and _has_five_values(result):
@@ -193,7 +194,7 @@ class _OneSimulator(_OpenSimulator):
 
 
 class _BatchedSimulator(_OpenSimulator):
-    def reset(self, *, seeds: Mapping[int, int]) -> Any:
+    def reset(self, *, seeds: Mapping[int, int]) -> object:
         return self.unwrapped.reset(self.simulator, seeds)
 
 

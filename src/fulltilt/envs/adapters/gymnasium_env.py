@@ -3,23 +3,27 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import gymnasium as gym
+from gymnasium.vector import VectorEnv
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import registry, sharing
 from fulltilt.envs.adapters.base import Adapter, MakeBatch, required_space
 from fulltilt.envs.batch import EnvBatch, EnvList
+from fulltilt.envs.interfaces import Renderer
 from fulltilt.system import memory
+
+Env = TypeVar("Env", gym.Env, VectorEnv)
 
 
 class OneInstanceError(InputError):
     """A second copy of the environment could not be made while the first was open."""
 
 
-class GymnasiumObjects(Adapter):
+class GymnasiumObjects(Adapter, Generic[Env]):
     """The Gymnasium objects of one source, single or vector.
 
     It closes those that it made, and never one that it was handed.
@@ -30,16 +34,19 @@ class GymnasiumObjects(Adapter):
         env_id: The source, if it is an id.
     """
 
-    def __init__(self, first: Any, make: Callable[[], Any] | None, env_id: str | None) -> None:
+    _first: Env
+    _make: Callable[[], Env] | None
+
+    def __init__(self, first: Env, make: Callable[[], Env] | None, env_id: str | None) -> None:
         self._first, self._make, self._id = first, make, env_id
-        self._made: list[Any] = [first] if make else []
+        self._made: list[Env] = [first] if make else []
         # What a function only wraps or returns is the user's, like an object that was handed in.
         self._users_own = sharing.captured_by(make)
-        self.envs_in_use: list[Any] = []
+        self.envs_in_use: list[Env] = []
         self.makes_copies, self.gym_spec = make is not None, first.spec
 
     @property
-    def described(self) -> Any:
+    def described(self) -> Env:
         return self._first
 
     def open_for_episodes(self, count: int, spec: StepSpec, *, may_share: bool) -> list[EnvBatch]:
@@ -55,10 +62,10 @@ class GymnasiumObjects(Adapter):
             if not sharing.layers(env).keys() & self._users_own:
                 env.close()
 
-    def _batch_of(self, env: Any, spec: StepSpec) -> EnvBatch:
+    def _batch_of(self, env: Env, spec: StepSpec) -> EnvBatch:
         return EnvList([env], spec)
 
-    def _take(self) -> Any:
+    def _take(self) -> Env:
         """The first object if it is still unused, and otherwise a new one."""
         env = self._first
         if self.envs_in_use and self._make:
@@ -67,7 +74,7 @@ class GymnasiumObjects(Adapter):
         self.envs_in_use.append(env)
         return env
 
-    def _another_copy(self) -> Any:
+    def _another_copy(self) -> Env:
         """A new object beside those that are open. The caller closes it."""
         assert self._make is not None
         remedy = "If there can be only one instance, set num_envs to 1."
@@ -86,10 +93,12 @@ class GymnasiumObjects(Adapter):
         return env
 
 
-class GymnasiumAdapter(GymnasiumObjects):
+class GymnasiumAdapter(GymnasiumObjects[gym.Env]):
     """A single Gymnasium environment, of which a batch holds several."""
 
-    def __init__(self, first: gym.Env, make: Callable[[], Any] | None, env_id: str | None) -> None:
+    def __init__(
+        self, first: gym.Env, make: Callable[[], gym.Env] | None, env_id: str | None
+    ) -> None:
         super().__init__(first, make, env_id)
         self.observation_space = required_space(first, "observation_space")
         self.action_space = required_space(first, "action_space")
@@ -128,19 +137,19 @@ class GymnasiumAdapter(GymnasiumObjects):
             for env in envs:
                 env.set_wrapper_attr("test_set", 0)
 
-    def renderer(self, batch: EnvBatch) -> Any:
+    def renderer(self, batch: EnvBatch) -> Renderer | None:
         assert isinstance(batch, EnvList)
         return batch.envs[0] if batch.envs[0].render_mode == "rgb_array" else None
 
 
-def name_of(env: Any) -> str:
+def name_of(env: object) -> str:
     """The id under which an environment was registered, or else the name of its class."""
     if isinstance(spec := getattr(env, "spec", None), gym.envs.registration.EnvSpec):
         return spec.id
     return type(getattr(env, "unwrapped", env)).__name__
 
 
-def time_limit(env: Any) -> int | None:
+def time_limit(env: gym.Env) -> int | None:
     """The most steps in an episode. The wrappers come first, since a `spec` may be out of date."""
     declared = getattr(env.spec or env, "max_episode_steps", None)
     limits = []

@@ -1,9 +1,10 @@
 """Whole rows of real transitions, from vector environments that spend a step on each reset."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+
+from fulltilt.envs.interfaces import Shaped
 
 DEPTH = 64
 
@@ -15,7 +16,7 @@ class AutoresetAligner:
     dropped, and the gap is marked as a time limit would be, so that no return reaches across it.
     """
 
-    def __init__(self, columns: Sequence[Any], truncated: int) -> None:
+    def __init__(self, columns: Sequence[Shaped], truncated: int) -> None:
         """`columns` have the shapes of a row's leaves, and `truncated` is that flag's index."""
         self._queues = [np.zeros((DEPTH, *x.shape), x.dtype) for x in columns]
         self._truncated = self._queues[truncated]
@@ -25,7 +26,7 @@ class AutoresetAligner:
         """Whether every environment has a transition waiting."""
         return self._pushed.min() > self._popped
 
-    def push(self, row: Sequence[Any], resetting: np.ndarray | None) -> None:
+    def push(self, row: Sequence[np.ndarray], resetting: np.ndarray | None) -> None:
         """Queues one step, but for the environments that spent it on a reset."""
         real = np.ones(len(self._pushed), bool) if resetting is None else ~resetting
         full = self._pushed - self._popped == DEPTH

@@ -12,9 +12,22 @@ from fulltilt.envs import registry
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.adapters.base import Adapter
 from fulltilt.envs.adapters.compiled import JaxAdapter
+from fulltilt.envs.adapters.custom import BatchedEnvAdapter, EnvAdapter
 from fulltilt.envs.adapters.gymnasium_env import GymnasiumAdapter
 from fulltilt.envs.adapters.vector import VectorAdapter
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+
+# An id, an environment, or a function that makes one.
+EnvLike = (
+    str
+    | gym.Env
+    | VectorEnv
+    | JaxEnv
+    | BatchedJaxEnv
+    | EnvAdapter
+    | BatchedEnvAdapter
+    | Callable[[], object]
+)
 
 # For each kind of object: from it, the function that made it and its id, to its adapter.
 _ADAPTERS: dict[type, Callable[[Any, Callable[[], Any] | None, str | None], Adapter]] = {
@@ -26,7 +39,9 @@ _ADAPTERS: dict[type, Callable[[Any, Callable[[], Any] | None, str | None], Adap
 }
 
 
-def adapter_for(source: Any, rules: atari.Rules | None = None, *, render: bool = False) -> Adapter:
+def adapter_for(
+    source: object, rules: atari.Rules | None = None, *, render: bool = False
+) -> Adapter:
     """The adapter of an id, an environment, or a function that makes one.
 
     Args:
@@ -34,6 +49,7 @@ def adapter_for(source: Any, rules: atari.Rules | None = None, *, render: bool =
         rules: The settings for an id that names an Atari game.
         render: Whether an id is made so that it can draw frames.
     """
+    make: Callable[[], object] | None
     env_id, make = None, None
     if isinstance(source, str):
         if atari.names_a_game(source):
@@ -49,7 +65,7 @@ def adapter_for(source: Any, rules: atari.Rules | None = None, *, render: bool =
     raise InputError(f"A {type(env).__name__} is not an environment. {_remedy(env)}")
 
 
-def _remedy(given: Any) -> str:
+def _remedy(given: object) -> str:
     if hasattr(given, "num_envs"):
         return (
             "For a vector environment of another library, give the function that makes one copy, "

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -25,11 +24,11 @@ _GIVE_ONE = "Or give a function that makes one environment, and set num_envs."
 _ENDED_LAST = weakref.WeakKeyDictionary[AsyncVectorEnv, np.ndarray]()
 
 
-class VectorAdapter(GymnasiumObjects):
+class VectorAdapter(GymnasiumObjects[VectorEnv]):
     """A vector environment, which has its own number of copies."""
 
     def __init__(
-        self, first: VectorEnv, make: Callable[[], Any] | None, env_id: str | None
+        self, first: VectorEnv, make: Callable[[], VectorEnv] | None, env_id: str | None
     ) -> None:
         super().__init__(first, make, env_id)
         _require_conventions(first)
@@ -40,7 +39,7 @@ class VectorAdapter(GymnasiumObjects):
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
         return self._batch_of(self._take(), spec)
 
-    def _batch_of(self, env: Any, spec: StepSpec) -> EnvBatch:
+    def _batch_of(self, env: VectorEnv, spec: StepSpec) -> EnvBatch:
         # Stepping its copies directly is quicker, and checks each before its values are cast.
         return EnvList(env.envs, spec) if type(env) is SyncVectorEnv else VectorBatch(env, spec)
 
@@ -131,7 +130,7 @@ class VectorBatch(EnvBatch):
             if self.mode == AutoresetMode.NEXT_STEP:
                 self.resetting = mask
             return self._latest
-        arguments: dict[str, Any] = {"seed": [seeds.get(i) for i in range(self.count)]}
+        arguments: dict[str, object] = {"seed": [seeds.get(i) for i in range(self.count)]}
         if not self._is_gymnasiums:
             # Only Gymnasium's own classes take a seed for each copy.
             arguments["seed"] = seeds[0] if mask.all() else None
@@ -182,7 +181,7 @@ class VectorBatch(EnvBatch):
                 f"others. {_GIVE_ONE}"
             )
 
-    def _before_resets(self, parts: Parts, ended: np.ndarray, env_info: Any) -> Parts:
+    def _before_resets(self, parts: Parts, ended: np.ndarray, env_info: object) -> Parts:
         """What the step led to. In SAME_STEP mode, an episode's last values are in `info`."""
         finals = {i: _final_observation(env_info, i) for i in np.flatnonzero(ended).tolist()}
         given, name = [final is not None for final in finals.values()], self._name
@@ -206,7 +205,7 @@ class VectorBatch(EnvBatch):
                 info.copy_one(name, self.spec, self._final_info(env_info, i), parts, i, reset=False)
         return parts
 
-    def _final_info(self, env_info: Any, copy: int) -> Any:
+    def _final_info(self, env_info: object, copy: int) -> object:
         if (final := info.info_of_copy(env_info, copy).get("final_info")) is None:
             raise InputError(
                 f"{self._name}.step resets in the step that ends an episode, and does not give "
@@ -216,7 +215,7 @@ class VectorBatch(EnvBatch):
         return final
 
 
-def _final_observation(env_info: Any, copy: int) -> Any:
+def _final_observation(env_info: object, copy: int) -> object:
     """From a dict with an array for each key, or from a list with a dict for each copy."""
     for key in _FINAL_KEYS:
         if isinstance(env_info, Mapping) and key in env_info:

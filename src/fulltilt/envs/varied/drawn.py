@@ -1,9 +1,10 @@
 """An environment that samples its physical parameters at each reset."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import gymnasium as gym
+import numpy as np
 
 from fulltilt.core.errors import InputError
 
@@ -29,12 +30,14 @@ class VariedEnv(gym.Env):
         self.test_set = test_set
         self.parameters: dict[str, float] = {}
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         super().reset(seed=seed)
         choices = (self.training_set, *self.test_sets)[self.test_set]
         self.parameters = {k: self.np_random.choice(v).item() for k, v in choices.items()}
         return self.begin(), {}
 
-    def begin(self) -> Any:
+    def begin(self) -> np.ndarray:
         """Applies the parameters, and returns the first observation."""
         raise NotImplementedError

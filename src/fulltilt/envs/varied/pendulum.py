@@ -57,7 +57,7 @@ class Pendulum(VariedEnv):
         self.state = np.array([*start, self.parameters["mass"], self.parameters["length"]])
         return observe(self.state).astype(np.float32)
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         action = np.clip(action, -1, 1)
         reward, self.state = (
             rewards.pendulum(observe(self.state), action, None),
@@ -65,7 +65,7 @@ class Pendulum(VariedEnv):
         )
         return observe(self.state).astype(np.float32), float(reward), False, False, {}
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray | None:
         self._renderer.state, self._renderer.last_u = self.state[:2], None
         return self._renderer.render()
 

@@ -69,7 +69,7 @@ class Robot(VariedEnv):
         self._observation = self.observe()
         return self._observation.copy()
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         action, before, x = (
             np.clip(action, -1, 1) * self._motor_works,
             self._observation,

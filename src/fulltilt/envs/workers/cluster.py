@@ -6,8 +6,8 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from types import ModuleType
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class _Connection:
         self._users = 0
 
     @contextlib.contextmanager
-    def shared(self, address: str) -> Iterator[Any]:
+    def shared(self, address: str) -> Iterator[ModuleType]:
         """Yields the `ray` module. The last user to leave closes a connection made here."""
         with self._lock:
             if self._address not in (None, address):
@@ -72,7 +72,7 @@ def connected(address: str) -> Iterator[int]:
         yield int(ray.cluster_resources().get("CPU", 0))
 
 
-def _import_ray(address: str) -> Any:
+def _import_ray(address: str) -> ModuleType:
     os.environ.update(_PRIVATE | (_LOOPBACK if address == LOCAL else {}))
     try:
         import ray
@@ -92,7 +92,7 @@ def _import_ray(address: str) -> Any:
     return ray
 
 
-def _join(ray: Any, address: str) -> None:
+def _join(ray: ModuleType, address: str) -> None:
     own = {"_node_ip_address": "127.0.0.1", "include_dashboard": False} if address == LOCAL else {}
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(ray.shutdown)
@@ -116,7 +116,7 @@ class _RemoteWorker:
 
     def execute(
         self, command: bytes, action: np.ndarray, seed: np.ndarray, factory: EnvFactory | None
-    ) -> Any:
+    ) -> WorkerFailure | dict[str, np.ndarray]:
         # A first command brings the factory. Ray may fail to restart an actor made with one.
         if factory:
             self._worker = Worker(factory, SharedBuffers.private(factory.spec, len(seed)))
@@ -141,7 +141,7 @@ class RayPool(Pool):
         import ray
 
         super().__init__(config)
-        self._ray: Any = ray
+        self._ray: ModuleType = ray
         self._factory, self.buffers = factory, SharedBuffers.private(factory.spec, config.envs)
         self._rows = [self.buffers.rows(group) for group in self.groups]
         # The pool counts restarts, of every kind, so Ray need not.
@@ -153,7 +153,7 @@ class RayPool(Pool):
             runtime_env={"env_vars": ENVIRONMENT},
         )(_RemoteWorker)
         self._actors = [kind.remote() for _ in self._rows]
-        self._calls: dict[Any, int] = {}
+        self._calls: dict[Hashable, int] = {}
 
     def close(self) -> None:
         closing = [actor.close.remote() for actor in self._actors]
@@ -177,7 +177,7 @@ class RayPool(Pool):
             worker: self._reply(worker, call) for worker, call in zip(workers, ready, strict=True)
         }
 
-    def _reply(self, worker: int, call: Any) -> WorkerFailure | None:
+    def _reply(self, worker: int, call: Hashable) -> WorkerFailure | None:
         try:
             reply = self._ray.get(call)
         except self._ray.exceptions.RayError as error:

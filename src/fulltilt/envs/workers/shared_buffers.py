@@ -1,9 +1,11 @@
 """The arrays through which the learner and the workers talk. A row is an environment."""
 
 import math
-from typing import Any, NamedTuple, Self
+import mmap
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fulltilt.core.step_spec import StepSpec
 
@@ -15,7 +17,7 @@ class _Column(NamedTuple):
     """The shape and the dtype of one environment's value."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
 
 
 def _columns(spec: StepSpec) -> dict[str, _Column]:
@@ -56,7 +58,7 @@ class SharedBuffers:
         return sum(_padded_bytes(column, count) for column in _columns(spec).values())
 
     @classmethod
-    def over(cls, memory: Any, spec: StepSpec, count: int) -> Self:
+    def over(cls, memory: mmap.mmap | np.ndarray, spec: StepSpec, count: int) -> Self:
         """Views of a block of memory that is at least `size` bytes long."""
         arrays, offset = {}, 0
         for name, column in _columns(spec).items():

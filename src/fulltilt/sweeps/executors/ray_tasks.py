@@ -1,6 +1,6 @@
 """A Ray task for each run. The group's folder must be one that every node can write to."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from fulltilt.core.errors import counted
@@ -18,7 +18,7 @@ def run(jobs: Sequence[Job], cores: int, max_parallel: int | None, note: Note) -
     note(f"{counted(len(jobs), 'run')}, {count} at once on Ray (--max-parallel N).")
     # A run that is tried again, because its node was lost, goes on from its checkpoint.
     remote: Any = ray.remote(num_cpus=quota.cores, num_gpus=int(options.device == "gpu"))
-    task, running = remote(run_packed), dict[Any, str]()
+    task, running = remote(run_packed), dict[Hashable, str]()
 
     def outcome(call: Any) -> Failure | None:
         try:

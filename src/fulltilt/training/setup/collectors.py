@@ -1,7 +1,8 @@
 """Connecting a program to its environments, through the collector that suits them."""
 
 from collections.abc import Callable
-from typing import Any
+
+import jax
 
 from fulltilt.engine.collectors.base import Collector
 from fulltilt.engine.collectors.compiled import CompiledCollector
@@ -28,8 +29,8 @@ def on_host(
     pool: Pool | None,
     seed: int,
     clock: Clock,
-    acting_device: Any,
-    inference_device: Any,
+    acting_device: jax.Device | None,
+    inference_device: jax.Device | None,
 ) -> Callable[[int, int], Collector]:
     """Opens the environments. The result makes their collector, as `HostLoop` expects."""
     plan = program.schedule.plan

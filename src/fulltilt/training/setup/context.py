@@ -4,6 +4,7 @@ import contextlib
 
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import cluster
 from fulltilt.profiling.clock import Clock
@@ -12,7 +13,7 @@ from fulltilt.runs.options import Options
 from fulltilt.runs.progress import Display
 from fulltilt.system import backend, forks, processor
 from fulltilt.training import env_ownership
-from fulltilt.training.request import DataLike, EnvLike
+from fulltilt.training.request import DataLike
 from fulltilt.training.setup import sources
 from fulltilt.training.setup.sources import Source
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from typing import Any
 
 from fulltilt.core.errors import InputError
 from fulltilt.envs.workers.cluster import LOCAL
@@ -10,6 +9,7 @@ from fulltilt.runs.config import Config, Origin, algorithm_to_json
 from fulltilt.runs.options import ResolvedOptions
 from fulltilt.runs.progress import Display, Note
 from fulltilt.runs.run import read_config, recorded_id
+from fulltilt.system.json_values import Json
 from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import kernel_choice
 from fulltilt.training.request import ResumeRequest
@@ -62,7 +62,7 @@ def recorded_source(argument: str, origin: Origin) -> str:
     return value
 
 
-def _warn_of_changed_settings(recorded: dict[str, Any], config: Config, display: Display) -> None:
+def _warn_of_changed_settings(recorded: dict[str, Json], config: Config, display: Display) -> None:
     for name, now in algorithm_to_json(config.algo)["settings"].items():
         if (then := recorded.get(name, now)) != now:
             display.warn(f"{name} was {then} and is now {now}, as the algorithm given has it.")

@@ -17,6 +17,7 @@ from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.options import MINARI_ID
 from fulltilt.envs import registry
 from fulltilt.envs.adapters import atari
+from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.evaluation.evaluator import info_for_evaluation
@@ -25,7 +26,9 @@ from fulltilt.runs.config import Origin
 Source = Dataset | Environment
 
 
-def open_source(source: Any, rules: atari.Rules | None = None) -> Source:
+def open_source(
+    source: EnvLike | os.PathLike[str] | Dataset, rules: atari.Rules | None = None
+) -> Source:
     """A dataset or an environment, from a path, an id or an object. `rules` are for Atari."""
     if isinstance(source, Dataset):
         return source

@@ -70,7 +70,7 @@ class Downscaling:
             divisor *= 2
         return cls(divisor, caps)
 
-    def changes(self, algo: Algorithm) -> dict[str, Any]:
+    def changes(self, algo: Algorithm) -> dict[str, object]:
         """The smaller settings, without any that the algorithm refuses."""
         made: dict[str, Any] = {}
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fulltilt.data.dataset import Dataset
 from fulltilt.envs.environment import Environment
@@ -81,7 +81,7 @@ class Experiment:
         return workload.with_workload(profile, config, baseline.program, config.steps)
 
     def forecasts(
-        self, changes: Sequence[Mapping[str, Any]], seconds: float, deadline: float
+        self, changes: Sequence[Mapping[str, object]], seconds: float, deadline: float
     ) -> list[Forecast]:
         """Tries the run with each of `changes`, until `deadline` and for at least `seconds`."""
         requests = [self._prepared.request.changed(**change) for change in changes]

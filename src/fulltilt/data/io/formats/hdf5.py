@@ -36,7 +36,7 @@ def has(group: h5py.Group, path: str) -> bool:
     return not rest or has(item(group, name), rest)
 
 
-def item(group: h5py.Group, path: str) -> Any:
+def item(group: h5py.Group, path: str) -> h5py.HLObject:
     """A group or an array that is stored in the file itself."""
     name, _, rest = path.partition("/")
     if not has(group, name):
@@ -49,7 +49,7 @@ def item(group: h5py.Group, path: str) -> Any:
     return item(found, rest) if rest else found
 
 
-def _open_stored(group: h5py.Group, name: bytes) -> Any:
+def _open_stored(group: h5py.Group, name: bytes) -> h5py.HLObject | None:
     """Like `group[name]`, but None for a link or for an array whose data is in another file.
 
     Minari has several arrays for each episode, and h5py's low-level calls open them much sooner.
@@ -71,7 +71,7 @@ def _full_name(group: h5py.Group, name: str) -> str:
     return f"{group.name}/{name}".lstrip("/")
 
 
-def numbers(found: Any) -> h5py.Dataset:
+def numbers(found: h5py.HLObject) -> h5py.Dataset:
     """The same item, once it is known to be an array of numbers that the file really stores."""
     if not isinstance(found, h5py.Dataset) or found.shape is None or found.dtype.kind not in "biuf":
         held = getattr(found, "dtype", "a group")

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +119,7 @@ def _finished(
     return log
 
 
-def _stored_parts(found: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
+def _stored_parts(found: h5py.HLObject, path: tuple[str | int, ...]) -> Iterator[Part]:
     """The observation's parts as the file's arrays show them, where no space is declared."""
     limits.require_shallow(len(path))
     if not isinstance(found, h5py.Group):
@@ -131,7 +131,7 @@ def _stored_parts(found: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
         yield from _stored_parts(hdf5.item(found, keys[key]), (*path, key))
 
 
-def _decoded(frames: Any, part: Part) -> np.ndarray:
+def _decoded(frames: h5py.Dataset | Sequence[bytes], part: Part) -> np.ndarray:
     """Decodes JPEG frames."""
     images = storage.allocate((len(frames), *part.shape), np.uint8)
     for row, frame in enumerate(frames):
@@ -151,7 +151,7 @@ def _decoded(frames: Any, part: Part) -> np.ndarray:
 def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> StoredEpisode:
     """Reads one episode. Its last row has the final observation, and padding elsewhere."""
 
-    def values(column: Any, shape: tuple[int, ...]) -> np.ndarray:
+    def values(column: pa.Array, shape: tuple[int, ...]) -> np.ndarray:
         rows = len(column)
         while pa.types.is_nested(column.type):
             column = column.flatten()

@@ -12,6 +12,7 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import MALFORMED, InputError
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.io import limits
+from fulltilt.system.json_values import Json
 
 
 def declared(
@@ -62,9 +63,9 @@ def _space(data: dict[str, Any], depth: int) -> spaces.Space:
     )
 
 
-def described(space: spaces.Space) -> dict[str, Any]:
+def described(space: spaces.Space) -> dict[str, Json]:
     """A space as the JSON object that Minari stores."""
-    data: dict[str, Any]
+    data: dict[str, Json]
     match space:
         case spaces.Box():
             data = {"shape": space.shape, "low": space.low.tolist(), "high": space.high.tolist()}

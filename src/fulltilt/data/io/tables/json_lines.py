@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,7 @@ from fulltilt.data.io import limits
 from fulltilt.data.io.tables import records, rllib
 from fulltilt.data.io.tables.table import SAMPLE_ROWS, RowBatch
 from fulltilt.data.io.tables.text import Text
+from fulltilt.system.json_values import Json
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -39,7 +39,7 @@ class JsonTable:
                 places, objects = zip(*rows, strict=True)
                 yield RowBatch(records.columns(objects, names), places.__getitem__)
 
-    def _records(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _records(self) -> Iterator[tuple[str, dict[str, Json]]]:
         """Each object, with its place in the file in words."""
         chunks = map(str.encode, self._text.chunks(limits.JSON_LINE_BYTES))
         if re.match(r"\s*(\[|\{\s*[\r\n])", self._text.head):
@@ -60,7 +60,7 @@ class JsonTable:
             yield place, record
 
 
-def _parsed(data: bytes, first_line: int) -> Any:
+def _parsed(data: bytes, first_line: int) -> Json:
     """Parses JSON, after checking that it is not nested too deeply."""
     if data.count(b"[") + data.count(b"{") > limits.NESTING:
         brackets = re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", data).translate(None, _NOT_BRACKETS)

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 
 from fulltilt.data.io import limits
+from fulltilt.system.json_values import Json
 
 
-def leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(record: dict[str, Json], prefix: str = "") -> Iterator[tuple[str, Json]]:
     """An object's values, with nested ones named like `parent.key`."""
     for name, value in record.items():
         if isinstance(value, dict):
@@ -18,7 +18,7 @@ def leaves(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
             yield prefix + name, value
 
 
-def columns(objects: Iterable[dict[str, Any]], names: Sequence[str]) -> dict[str, pa.Array]:
+def columns(objects: Iterable[dict[str, Json]], names: Sequence[str]) -> dict[str, pa.Array]:
     """These columns of the objects, or every column if none is named."""
     rows = [dict(leaves(record)) for record in objects]
     names = names or list(dict.fromkeys(name for row in rows for name in row))
@@ -26,7 +26,7 @@ def columns(objects: Iterable[dict[str, Any]], names: Sequence[str]) -> dict[str
     return {name: column([row.get(name) for row in rows]) for name in names}
 
 
-def column(values: list[Any]) -> pa.Array:
+def column(values: list[Json]) -> pa.Array:
     """Values as an Arrow array. Mixed types become text, which is later parsed cell by cell."""
     try:
         return pa.array(values)

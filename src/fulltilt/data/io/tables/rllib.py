@@ -15,6 +15,7 @@ from fulltilt.data.column_mapping import listed
 from fulltilt.data.io import limits
 from fulltilt.data.io.tables import records
 from fulltilt.data.io.tables.table import RowBatch, counted_from
+from fulltilt.system.json_values import Json
 
 # The first bytes of an LZ4 frame, in base64.
 PACKED = "BCJNG"
@@ -23,7 +24,7 @@ _ARRAY_WORDS = (
 )
 
 
-def is_batch(record: dict[str, Any]) -> bool:
+def is_batch(record: dict[str, Json]) -> bool:
     """Whether a record holds many steps, with a list for each column."""
     rewards = record.get("rewards", record.get("reward"))
     kinds = ("SampleBatch", "MultiAgentBatch")
@@ -35,7 +36,7 @@ def holds_batches(columns: Mapping[str, pa.Array]) -> bool:
     return kinds == ["SampleBatch"]
 
 
-def batch(record: dict[str, Any], place: str, names: Sequence[str] = ()) -> RowBatch:
+def batch(record: dict[str, Json], place: str, names: Sequence[str] = ()) -> RowBatch:
     """The steps of one record: these columns, or every column if none is named."""
     if record.get("type") == "MultiAgentBatch":
         policies = record.get("policy_batches")
