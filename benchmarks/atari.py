@@ -13,7 +13,7 @@ import pages
 from training import score, summary, trained
 
 import fulltilt as ft
-from fulltilt.envs.adapters.atari import Game, Rules
+from fulltilt.envs.adapters.atari import AtariOptions, Game
 from fulltilt.envs.adapters.atari_scores import RANDOM_AND_HUMAN
 from fulltilt.replay.frames import Frames
 
@@ -42,7 +42,7 @@ def seeded(title: str, seed: int, steps: int = 100_000) -> Path:
 
 def learn(title: str) -> None:
     env, runs = f"ALE/{title}-v5", [seeded(title, seed) for seed in range(len(PRECISIONS))]
-    scores, game = [score(run, env, EPISODES) for run in runs], Game(env, Rules())
+    scores, game = [score(run, env, EPISODES) for run in runs], Game(env, AtariOptions())
     mean, size = statistics.mean(scores), max(summary(run)["replay_bytes"] for run in runs)
     row = [
         title,

@@ -86,7 +86,7 @@ def test_an_early_stage_runs_while_the_rollout_is_collected_and_never_sees_it():
 
 
 def test_a_lag_shorter_than_one_round_of_updates_is_refused():
-    with pytest.raises(ft.InputError, match="Use 0 for the strict order, or at least 8"):
+    with pytest.raises(ft.InputError, match="Use 0 to act and learn in turn, or at least 8"):
         train(Tally(rollout_length=8), Counter, 10, lag=3)
 
 

@@ -13,7 +13,7 @@ from fulltilt.envs.episodes import EpisodeTracker
 
 def one_game(env_id, **rules):
     """Random play: what the learner is trained on at each step, and the game's totals."""
-    env = Environment(env_id, atari.Rules(**rules))
+    env = Environment(env_id, atari.AtariOptions(**rules))
     episodes = EpisodeTracker(env_id, env.open_batch(1), 0)
     episodes.begin()
     rng, trained_on = np.random.default_rng(0), []

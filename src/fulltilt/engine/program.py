@@ -313,7 +313,7 @@ class Program:
         return dataclasses.replace(self, kernels=None) if self.kernels else self
 
     @property
-    def size_of_work(self) -> int:
+    def update_cost(self) -> int:
         """A rough cost of an update that needs no tracing: its rows times the state's bytes."""
         return self.schedule.rows(self.schedule.busiest) * trees.size_in_bytes(self.state_shapes)
 

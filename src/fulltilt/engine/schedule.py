@@ -126,8 +126,8 @@ class Schedule:
         """
         if lag < self.least_lag:
             raise InputError(
-                f"max_policy_lag is {lag}, but one rollout is followed by {self.least_lag} updates. "
-                f"Use 0 to act and learn in turn, or at least {self.least_lag}."
+                f"max_policy_lag is {lag}, but one rollout is followed by {self.least_lag} "
+                f"updates. Use 0 to act and learn in turn, or at least {self.least_lag}."
             )
         return math.floor((lag / self._most_updates_per_iteration + 1) / 2)
 

@@ -36,7 +36,7 @@ class Environment:
     evaluation_info: tuple[InfoPart, ...] = ()
 
     def __init__(
-        self, source: object, rules: atari.Rules | None = None, *, render: bool = False
+        self, source: object, rules: atari.AtariOptions | None = None, *, render: bool = False
     ) -> None:
         adapter = adapter_for(source, rules, render=render)
         self.adapter = adapter = adapter.for_video() if render else adapter

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from fulltilt.core import settings
 from fulltilt.core.settings import LARGEST_COUNT, Choice, Setting, validate
-from fulltilt.envs.adapters.atari import Rules
+from fulltilt.envs.adapters.atari import AtariOptions
 
 Device = Literal["auto", "cpu", "gpu"]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -97,7 +97,7 @@ class WorkerOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationOptions:
+class MonitoringOptions:
     eval_every: Annotated[
         int | None,
         Setting(
@@ -142,15 +142,17 @@ class OfflineOptions:
 
 # A dataclass lists the fields of its last base first.
 @dataclass(frozen=True, kw_only=True)
-class Options(Rules, OfflineOptions, EvaluationOptions, WorkerOptions, HardwareOptions):
+class Options(AtariOptions, OfflineOptions, MonitoringOptions, WorkerOptions, HardwareOptions):
     """The options as the user gave them. None and "auto" leave a choice to fulltilt."""
 
     def __post_init__(self) -> None:
         validate(self)
 
     @property
-    def atari(self) -> Rules:
-        return Rules(**{x.name: getattr(self, x.name) for x in dataclasses.fields(Rules)})
+    def atari(self) -> AtariOptions:
+        return AtariOptions(
+            **{x.name: getattr(self, x.name) for x in dataclasses.fields(AtariOptions)}
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -220,8 +222,8 @@ class Limits:
 SECTIONS: Mapping[str, type] = {
     "hardware": HardwareOptions,
     "environments and workers": WorkerOptions,
-    "evaluation, logs and checkpoints": EvaluationOptions,
+    "evaluation, logs and checkpoints": MonitoringOptions,
     "datasets and replay": OfflineOptions,
-    "Atari": Rules,
+    "Atari": AtariOptions,
     "stopping early": Limits,
 }

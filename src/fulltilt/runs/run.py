@@ -217,7 +217,7 @@ def as_run(run: Run | str | os.PathLike[str], env: EnvLike | None = None) -> Run
     config, planning = run._config, run._config.task.planning
     if planning is None or (env is None and (planning.reward or not recorded_id(config.source))):
         return run
-    with contextlib.closing(Environment(env or config.source.id)) as environment:
+    with contextlib.closing(Environment(config.source.id if env is None else env)) as environment:
         require_fit(config.task, environment)
         planning = replace(planning, reward=planning_of(environment).reward)
     return run._with(Policy(run.algo, replace(config.task, planning=planning), run.policy.arrays))

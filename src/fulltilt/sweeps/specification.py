@@ -135,13 +135,13 @@ def _open(source: EnvLike | DataLike, options: Options, stack: contextlib.ExitSt
 
 
 def _loop_of(request: RunRequest, source: Source) -> str:
-    plan = sources.fit(request.algo, source, lambda _: None).plan()
+    plan = sources.adapt_to_source(request.algo, source, lambda _: None).plan()
     return loop_choice.loop_name(source, plan, request.options)
 
 
 def _require_room(request: RunRequest, source: Source) -> None:
     """Refuses seeds that cannot fit once, here, and not in each of their processes."""
-    algo = sources.fit(request.algo, source, lambda _: None)
+    algo = sources.adapt_to_source(request.algo, source, lambda _: None)
     task = Task(*sources.spaces_of(source), algo.plan().steps)
     memory_budget.require_room_to_act(algo, task, source, request.options)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import PyTree
 
 from fulltilt.core.plan import COUNT
@@ -46,7 +47,11 @@ class Loop(ABC):
     learner: LearnerState
 
     def __init__(
-        self, program: Program, device: Any, clock: Clock, data: ReplayBuffer | None
+        self,
+        program: Program,
+        device: jax.Device | Sharding,
+        clock: Clock,
+        data: ReplayBuffer | None,
     ) -> None:
         """`data` is a dataset on the host, for the learner to hold on the device."""
         self.program, self.device, self.clock, self._data = program, device, clock, data

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
 from fulltilt.engine.collectors.compiled import CompiledCollector, EnvState
@@ -24,7 +25,7 @@ class FusedLoop(Loop):
     def __init__(
         self,
         program: Program,
-        device: Any,
+        device: jax.Device | Sharding,
         clock: Clock,
         data: ReplayBuffer | None,
         source: CompiledCollector | None,

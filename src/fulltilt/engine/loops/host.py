@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
 from fulltilt.core.experience import Rollout
@@ -35,7 +36,7 @@ class HostLoop(Loop):
     def __init__(
         self,
         program: Program,
-        device: Any,
+        device: jax.Device | Sharding,
         clock: Clock,
         data: ReplayBuffer | None,
         make_collector: Callable[[int, int], Collector],

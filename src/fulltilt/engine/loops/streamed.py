@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
 from fulltilt.engine.dataset_buffer import BatchChunks
@@ -22,7 +23,12 @@ class StreamedLoop(Loop):
     """Learns from a dataset whose batches are gathered on the host."""
 
     def __init__(
-        self, program: Program, device: Any, clock: Clock, data: ReplayBuffer, seed: int
+        self,
+        program: Program,
+        device: jax.Device | Sharding,
+        clock: Clock,
+        data: ReplayBuffer,
+        seed: int,
     ) -> None:
         super().__init__(program, device, clock, None)
         self.chunks, self._seed = BatchChunks(program, data), seed

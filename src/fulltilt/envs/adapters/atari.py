@@ -23,7 +23,7 @@ _COLOUR_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stac
 
 
 @dataclass(frozen=True)
-class Rules:
+class AtariOptions:
     """The settings of an Atari game. The last two change only what the learner is trained on."""
 
     sticky_actions: Annotated[
@@ -75,7 +75,7 @@ class Game(BatchedEnvAdapter):
     preset = "atari"
     render_fps = 15
 
-    def __init__(self, env_id: str, rules: Rules) -> None:
+    def __init__(self, env_id: str, rules: AtariOptions) -> None:
         self.rom, self.rules = _rom_of(env_id), rules
         self.reference_scores = RANDOM_AND_HUMAN.get(self.rom)
         # With 0, ale-py chooses the number of threads.

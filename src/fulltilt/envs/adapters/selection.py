@@ -40,7 +40,7 @@ _ADAPTERS: dict[type, Callable[[Any, Callable[[], Any] | None, str | None], Adap
 
 
 def adapter_for(
-    source: object, rules: atari.Rules | None = None, *, render: bool = False
+    source: object, rules: atari.AtariOptions | None = None, *, render: bool = False
 ) -> Adapter:
     """The adapter of an id, an environment, or a function that makes one.
 
@@ -53,7 +53,7 @@ def adapter_for(
     env_id, make = None, None
     if isinstance(source, str):
         if atari.names_a_game(source):
-            return atari.Game(source, rules or atari.Rules())
+            return atari.Game(source, rules or atari.AtariOptions())
         env_id = source
         make = functools.partial(registry.make_rendering if render else registry.make, source)
     elif callable(source) and not isinstance(source, tuple(_ADAPTERS)):

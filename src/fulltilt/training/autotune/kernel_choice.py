@@ -21,7 +21,7 @@ _LITTLE = 0.05
 
 
 def are_worthwhile(program: Program) -> bool:
-    return program.schedule.plan.expensive_acting or program.size_of_work >= _LEAST_WORK
+    return program.schedule.plan.expensive_acting or program.update_cost >= _LEAST_WORK
 
 
 def choose(asked: str, program: Program, note: Note) -> ResolvedKernels:

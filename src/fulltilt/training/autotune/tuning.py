@@ -47,7 +47,7 @@ class Place(NamedTuple):
 
 def is_small(program: Program) -> bool:
     """Whether a second thread, or rounding to bfloat16, would cost an update more than it gains."""
-    return not program.schedule.plan.expensive_acting and program.size_of_work < _SMALL_WORK
+    return not program.schedule.plan.expensive_acting and program.update_cost < _SMALL_WORK
 
 
 def precision_at(place: Place, program: Program, options: Options) -> str:

@@ -17,12 +17,14 @@ def _loop(run: ResolvedRun) -> str:
     if isinstance(source, Dataset):
         return f"{'streamed' if options.stream else 'fused'} loop over {len(source):,} transitions"
     if run.config.loop == "compiled":
-        return "fused loop on its JAX port (--no-jax-env: off)" if source.id else "fused loop"
+        return (
+            "fused loop on its JAX port (disable with --no-jax-env)" if source.id else "fused loop"
+        )
     if run.config.loop == "actors":
-        return "actors loop (--max-policy-lag N: synchronous)"
+        return "actors loop (--max-policy-lag N makes it synchronous)"
     if options.lag:
         lag = counted(options.lag, "update")
-        return f"host loop, with a policy lag of at most {lag} (--max-policy-lag 0: none)"
+        return f"host loop, with a policy lag of at most {lag} (see --max-policy-lag)"
     return "host loop, with no policy lag"
 
 

@@ -54,7 +54,7 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
     if context.folder:
         context.folder.require_unused()
     source, env = context.open_sources(request.source, request.env, options)
-    algo = sources.fit(request.algo, source, display.note)
+    algo = sources.adapt_to_source(request.algo, source, display.note)
     steps = _planned_steps(algo, request.steps)
 
     task, earlier = Task(*sources.spaces_of(source), steps), None

@@ -114,6 +114,6 @@ def _with_same_source(config: Config, source: Source, note: Note) -> Config:
         raise InputError(message)
     if origin.path:
         config = dataclasses.replace(config, source=origin)
-    algo = sources.fit(config.algo, source, note)
+    algo = sources.adapt_to_source(config.algo, source, note)
     task = dataclasses.replace(config.task, planning=sources.planning_for(algo, source))
     return dataclasses.replace(config, algo=algo, task=task)

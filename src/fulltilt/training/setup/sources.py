@@ -27,7 +27,7 @@ Source = Dataset | Environment
 
 
 def open_source(
-    source: EnvLike | os.PathLike[str] | Dataset, rules: atari.Rules | None = None
+    source: EnvLike | os.PathLike[str] | Dataset, rules: atari.AtariOptions | None = None
 ) -> Source:
     """A dataset or an environment, from a path, an id or an object. `rules` are for Atari."""
     if isinstance(source, Dataset):
@@ -81,7 +81,7 @@ def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
             source.info, source.evaluation_info = declared, info_for_evaluation(algo, task)
 
 
-def fit(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
+def adapt_to_source(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
     """The algorithm adjusted to the source, or an error that says why it cannot learn from it."""
     name, actions = type(algo).__name__, spaces_of(source)[1]
     source_name = source.name if isinstance(source, Environment) else "the dataset"

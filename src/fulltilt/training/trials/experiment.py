@@ -107,7 +107,7 @@ def _prepare(request: RunRequest) -> _Prepared:
             request = dataclasses.replace(request, source=source)
         else:
             stack.callback(source.close)
-        algo = sources.fit(request.algo, source, lambda _: None)
+        algo = sources.adapt_to_source(request.algo, source, lambda _: None)
         request = dataclasses.replace(request, algo=algo, steps=request.steps or algo.plan().steps)
 
         training_env, has_jax_port, step_seconds = None, False, 0.0
