@@ -51,14 +51,15 @@ def test_an_encoder_is_trained_by_an_optax_optimiser_but_for_its_frozen_part(nam
     run = ft.resume("run", steps=96, source=source, algo=algo, quiet=True)
     after = checkpoint("run")
 
-    def moved(shape_ends_with):
+    def moved(size):
+        """Whether each bias of this size, in an encoder that is being trained, has changed."""
         names = [
             name
             for name, array in before.items()
-            if ".weights." in name and ".net." in name and array.shape[-1:] == (shape_ends_with,)
+            if ".weights." in name and ".net." in name and array.shape[-1:] == (size,)
         ]
-        # The weight of the trained layer ends with the frozen layer's size too.
-        names = [name for name in names if ("module" in name) == (shape_ends_with == FROZEN)]
+        # The trained layer's weight ends with the frozen layer's size too.
+        names = [name for name in names if before[name].shape[-2:] != (TRAINED, FROZEN)]
         assert names
         return {not np.array_equal(before[name], after[name]) for name in names}
 
@@ -119,18 +120,84 @@ def test_actors_and_critics_have_their_own_learning_rates(name):
     assert largest_move(state.critics.net, after.critics.net) == pytest.approx(0.01, rel=1e-3)
 
 
-def test_ppos_actor_and_critic_have_their_own_learning_rates():
+@pytest.mark.parametrize("shared_rate", [1e-12, 3e-4])
+def test_ppos_actor_and_critic_have_their_own_learning_rates(shared_rate):
     one_step = {"epochs": 1, "minibatch_size": 16, "max_grad_norm": 0}
     algo, weights = small("ppo", **one_step), []
     for rates in (
         {"learning_rate": 1e-12},
-        {"actor_learning_rate": 0.1, "critic_learning_rate": 0.01},
+        {"learning_rate": shared_rate, "actor_learning_rate": 0.1, "critic_learning_rate": 0.01},
     ):
         train(small("ppo", **one_step, **rates), source_for(algo), 16, out=str(len(weights)))
         weights.append(checkpoint(str(len(weights))))
     for part, rate in (("actor", 0.1), ("critic", 0.01)):
         before, after = ([x for k, x in y.items() if f"nets.net.{part}" in k] for y in weights)
         assert largest_move(before, after) == pytest.approx(rate, rel=1e-2)
+
+
+def first_move(optimiser, **settings):
+    algo = small("sac", optimiser=optimiser, **settings)
+    state = start(algo, box(1, -1, 1))
+    after, _ = jax.jit(algo.update)(state, batch_of([0.3]), KEY)
+    return largest_move(state.actor.net, after.actor.net)
+
+
+@pytest.mark.parametrize(
+    "optimiser",
+    [
+        optax.inject_hyperparams(optax.adam),
+        lambda rate: optax.adam(optax.warmup_cosine_decay_schedule(rate, 2 * rate, 5, 50)),
+        lambda rate: optax.MultiSteps(optax.adam(rate), 1),
+    ],
+    ids=["rate in the state", "schedule from the rate", "not a tuple"],
+)
+@pytest.mark.every(2)
+def test_any_optax_optimiser_steps_at_the_rate_that_is_set(optimiser):
+    assert first_move(optimiser, actor_learning_rate=0.02) == pytest.approx(0.02, rel=1e-3)
+
+
+def test_annealing_reaches_an_optax_optimiser():
+    algo = small("dqn", optimiser=optax.adam, learning_rate=0.1, updates_per_step=1)
+    state = start(algo, spaces.Discrete(2))
+    halfway = eqx.tree_at(lambda x: x.online.steps, state, jnp.int32(500))
+    after, _ = jax.jit(algo.update)(halfway, batch_of(0), KEY)
+    assert largest_move(state.online.net, after.online.net) == pytest.approx(0.051, rel=1e-3)
+
+
+def linear_encoder(shape, key):
+    return eqx.nn.Linear(shape[0], TRAINED, key=key)
+
+
+@pytest.mark.every(2)
+def test_fine_tuning_can_change_the_optimiser_and_freeze_the_encoder():
+    data = log_of(ACTIONS["Box"])
+    train(small("bc", encoder=linear_encoder), data, 4, out="first")
+    frozen = small("bc", encoder=lambda *x: Frozen(linear_encoder(*x)), optimiser=optax.sgd)
+    train(frozen, data, 4, start_from="first", out="second")
+    first, second = checkpoint("first"), checkpoint("second")
+    encoder, head = (f"learner.state.actor.net.mlp.{x}" for x in ("torso.weights.0", "head.weight"))
+    np.testing.assert_array_equal(first[encoder], second[encoder])
+    assert 0 < abs(first[head] - second[head]).max() < 0.01
+
+
+def test_fine_tuning_refuses_to_drop_a_layer():
+    data = log_of(ACTIONS["Box"])
+    deeper = train(small("bc", hidden=(8, 8)), data, 1)
+    with pytest.raises(ft.InputError, match="networks of other shapes"):
+        train(small("bc", hidden=(8,)), data, 1, start_from=deeper)
+
+
+def test_a_run_acts_without_its_optimiser_and_resumes_only_with_it():
+    data = log_of(ACTIONS["Box"])
+    run = train(small("bc", optimiser=optax.adam(0.1)), data, 2, out="run")
+    np.testing.assert_array_equal(ft.load("run").policy([1, 2]), run.policy([1, 2]))
+    with pytest.raises(ft.InputError, match="has its own optimiser"):
+        ft.resume("run", source=data, steps=4)
+
+
+def test_an_override_that_nothing_calls_is_warned_of():
+    with pytest.warns(UserWarning, match="actor_loss, which the built-in update does not call"):
+        type("Mine", (ft.TD3,), {"actor_loss": lambda self: 0})
 
 
 def test_adams_betas_reach_the_optimiser():
@@ -146,6 +213,16 @@ def test_adams_betas_reach_the_optimiser():
     ("make", "message"),
     [
         (lambda: ft.SAC(optimiser="adam"), "such as optax.radam"),
+        (lambda: ft.SAC(optimiser=optax.scale_by_adam), "such as optax.radam"),
+        (lambda: ft.SAC(optimiser=optax.identity), "such as optax.radam"),
+        (lambda: first_move(optax.lbfgs), "no line search"),
+        (lambda: ft.Rainbow.preset("canonical", optimiser=optax.sgd), "Set adam_epsilon=1e-08"),
+        (lambda: ft.PPO(encoder=eqx.nn.Identity()), "give lambda shape, key: module"),
+        (lambda: start(ft.PPO(encoder=lambda *_: eqx.nn.Dropout()), box(1)), "no key and no state"),
+        (
+            lambda: ft.sweep(ft.SAC(), "Pendulum-v1", over={"optimiser": [None]}, out="x"),
+            "holds code",
+        ),
         (lambda: ft.SAC(optimiser=optax.sgd(0.1), actor_learning_rate=1), "has its own rate"),
         (lambda: ft.DQN(optimiser=optax.sgd, adam_epsilon=0.1), "setting of the built-in Adam"),
         (lambda: ft.SAC(adam_betas=(0.9,)), "Give two"),
@@ -171,5 +248,5 @@ def test_an_algorithm_has_its_own_functions_and_inherits_only_settings(name):
     for base in kind.__mro__[1 : kind.__mro__.index(Algorithm)]:
         (node,) = ast.parse(inspect.getsource(base)).body
         methods = {x.name for x in node.body if isinstance(x, ast.FunctionDef)}
-        # These two check settings, and fill one in.
-        assert methods <= {"__post_init__", "for_episodes_of"}
+        # These check settings, and fill one in.
+        assert methods <= {"__post_init__", "__init_subclass__", "for_episodes_of"}

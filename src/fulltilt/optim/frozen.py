@@ -1,19 +1,25 @@
 """Parts of a network that are never trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 
+from fulltilt.system.trees import Unnamed
+
 Net = TypeVar("Net")
 
 
-class Frozen(eqx.Module):
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True)
+class Frozen:
     """A module whose weights no optimiser, weight decay or target update changes.
 
-    Put it anywhere in a network or an encoder. It is saved with the rest, and is called as the
-    module is. Arrays of integers or booleans need no wrapper: they are never trained.
+    Put it anywhere in a network or an encoder. It is called as the module is, and saved under the
+    same names, so fine-tuning can freeze or thaw a part. Arrays of integers or booleans need no
+    wrapper: they are never trained.
 
     Args:
         module: Any Equinox module or pytree of arrays, such as a pretrained encoder.
@@ -27,6 +33,13 @@ class Frozen(eqx.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays, rest = eqx.partition(self.module, eqx.is_array)
         return eqx.combine(jax.lax.stop_gradient(arrays), rest)(*args, **kwargs)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Unnamed, Any]], None]:
+        return [(Unnamed.KEY, self.module)], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "Frozen":
+        return cls(*children)
 
 
 def is_frozen(node: object) -> bool:

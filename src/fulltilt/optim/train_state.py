@@ -61,6 +61,10 @@ class TrainState(eqx.Module, Generic[Net]):
         """A copy with other values of these fields, such as `net` or `statistics`."""
         return dataclasses.replace(self, **fields)
 
+    def holding(self, net: Net) -> Self:
+        """Short for `replace(net=net)`."""
+        return self.replace(net=net)
+
     def minimise(
         self, loss: Callable[[Net], tuple[Array, Aux]], optimiser: Optimiser
     ) -> tuple[Self, Aux]:

@@ -105,7 +105,9 @@ class Config:
         }
 
     @classmethod
-    def from_json(cls, data: dict[str, Any], algo: GivenAlgorithm) -> Self:
+    def from_json(
+        cls, data: dict[str, Any], algo: GivenAlgorithm, *, to_train: bool = True
+    ) -> Self:
         require_format(data)
         task = Task(
             ObservationSpec.from_json(data["observations"]),
@@ -118,7 +120,7 @@ class Config:
             task = dataclasses.replace(task, planning=planning)
         if data["loop"] not in get_args(LoopName):
             raise ValueError(f"{data['loop']!r} is not the name of a loop")
-        algorithm = algorithm_from_json(data, algo)
+        algorithm = algorithm_from_json(data, algo, to_train=to_train)
         expensive_acting = algorithm.plan().expensive_acting
         return cls(
             algo=algorithm,
@@ -142,8 +144,13 @@ def require_format(data: dict[str, Json]) -> None:
         )
 
 
-def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorithm:
-    """The recorded algorithm. A setting that the record lacks has its default."""
+def algorithm_from_json(
+    data: dict[str, Any], given: GivenAlgorithm, *, to_train: bool = True
+) -> Algorithm:
+    """The recorded algorithm. A setting that the record lacks has its default.
+
+    Unless it is `to_train`, it may go without code that only training needs, such as an optimiser.
+    """
     if isinstance(given, Algorithm):
         return given
     if given is None and data["algorithm"] not in algos.CLASSES:
@@ -167,7 +174,8 @@ def algorithm_from_json(data: dict[str, Any], given: GivenAlgorithm) -> Algorith
         )
     # Only a field that is not a declared setting can hold code.
     for name in values.keys() - declared:
-        if data["settings"][name] == _as_json(defaults[name]):
+        spare = not to_train and kind.__dataclass_fields__[name].metadata.get("only_for_training")
+        if spare or data["settings"][name] == _as_json(defaults[name]):
             del values[name]
         elif isinstance(values[name], str) and not isinstance(defaults[name], str):
             raise InputError(
@@ -193,6 +201,9 @@ def needs_own_code(algo: Algorithm) -> bool:
 
 def _as_json(value: object) -> Json:
     """A setting as JSON. Code is recorded by its name alone, which is the same in any process."""
+    if isinstance(value, tuple) and hasattr(value, "update"):
+        # An Optax transformation is a named tuple of functions.
+        return type(value).__name__
     if isinstance(value, tuple | list):
         return [_as_json(item) for item in value]
     if isinstance(value, bool | int | float | str | None):

@@ -130,12 +130,12 @@ class Run:
         return store.read_checkpoint(warnings.warn)[0] if isinstance(store, RunFolder) else store
 
 
-def read_config(folder: RunFolder, algo: GivenAlgorithm) -> Config:
+def read_config(folder: RunFolder, algo: GivenAlgorithm, *, to_train: bool = False) -> Config:
     """A folder's config.json, with errors that name the file."""
     data = folder.read_config()
     with files.reading(folder.config):
         try:
-            return Config.from_json(data, algo)
+            return Config.from_json(data, algo, to_train=to_train)
         except InputError as error:
             raise InputError(f"{folder.config}: {error}") from error
 

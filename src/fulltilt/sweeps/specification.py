@@ -153,6 +153,10 @@ def _checked(over: object, algo: Algorithm) -> dict[str, list[object]]:
     known = sweepable(type(algo))
     found = {}
     for name, values in over.items():
+        if name not in known and name in type(algo).__dataclass_fields__:
+            raise InputError(
+                f"{name} holds code, which a sweep's folder cannot record. Make a sweep for each."
+            )
         if name not in known:
             raise InputError(
                 f"{type(algo).__name__} has no setting {name!r} to sweep."

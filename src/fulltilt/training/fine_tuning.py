@@ -4,14 +4,18 @@ import dataclasses
 import os
 import reprlib
 
+import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine.loops.base import Loop
 from fulltilt.evaluation.playing import require_fit
+from fulltilt.optim.train_state import TrainState
 from fulltilt.runs.config import Config, Origin, needs_own_code
+from fulltilt.runs.progress import Note
 from fulltilt.runs.run import Run, load
 from fulltilt.system import backend, trees
 from fulltilt.training.request import DataLike
@@ -20,8 +24,7 @@ from fulltilt.training.setup.sources import Source, origin_of
 
 def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
     """The run to fine-tune. `load_state` checks later that its arrays fit `algo`'s state."""
-    own_code = algo if needs_own_code(algo) else None
-    earlier = given if isinstance(given, Run) else load(given, algo=own_code)
+    earlier = given if isinstance(given, Run) else _load_for(given, algo)
     then, now = type(earlier.algo), type(algo)
     same_family = now.state_family is not None and now.state_family == then.state_family
     if not (same_family or issubclass(then, now) or issubclass(now, then)):
@@ -29,6 +32,16 @@ def earlier_run(given: Run | str | os.PathLike[str], algo: Algorithm) -> Run:
             f"The run to start from is {then.__name__}, not {now.__name__}. Use the same algorithm."
         )
     return earlier
+
+
+def _load_for(path: str | os.PathLike[str], algo: Algorithm) -> Run:
+    """The run with its recorded settings or, if it needs code that only `algo` has, with that."""
+    try:
+        return load(path)
+    except InputError:
+        if not needs_own_code(algo):
+            raise
+    return load(path, algo=algo)
 
 
 def in_spaces_of(task: Task, source: Source) -> Source:
@@ -132,14 +145,36 @@ def _opened(config: Config, origin: Origin | None, given: DataLike | None) -> Da
     return given._aligned(config.task.observations, config.task.actions)
 
 
-def load_state(loop: Loop, earlier: Run) -> None:
+def load_state(loop: Loop, earlier: Run, note: Note) -> None:
     """Replaces the loop's initial state with the earlier run's last one."""
-    fresh = loop.learner.state
+    fresh, saved, restarted = loop.learner.state, earlier._saved(), []
+
+    def loaded(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
+        name = trees.name_of("learner.state", path)
+        if not isinstance(node, TrainState):
+            return trees.from_arrays(node, saved, name)
+        names, theirs = _names(node, name), {x for x in saved if x.startswith(f"{name}.")}
+        if any(x.startswith(f"{name}.net.") for x in theirs - names):
+            raise InputError(f"{name} has more layers.")
+        if names == theirs:
+            return trees.from_arrays(node, saved, name)
+        restarted.append(name)
+        return node.replace(
+            net=trees.from_arrays(node.net, saved, f"{name}.net"),
+            statistics=trees.from_arrays(node.statistics, saved, f"{name}.statistics"),
+        )
+
     try:
-        state = trees.from_arrays(fresh, earlier._saved(), "learner.state")
+        state = jax.tree.map_with_path(loaded, fresh, is_leaf=lambda x: isinstance(x, TrainState))
     except InputError as error:
         raise InputError(
             "The run to start from has networks of other shapes. Keep its settings of shape, such "
-            "as hidden, history and num_critics."
+            "as hidden, history, encoder and num_critics."
         ) from error
+    if restarted:
+        note("The optimiser, or what is frozen, has changed. So the optimiser's state starts anew.")
     loop.start_from(backend.place(loop.program.algo.carry_over(state, fresh), loop.device))
+
+
+def _names(tree: PyTree, prefix: str) -> set[str]:
+    return {trees.name_of(prefix, path) for path, _ in jax.tree.leaves_with_path(tree)}

@@ -196,7 +196,9 @@ class Trainer:
         if evaluate and self.validator:
             values |= self._validate(self.validator)
             options = self.config.options
-            waited = self.steps - self.recorder.summary["best_validation_steps"]
+            # A stage that has yet to start cannot have improved.
+            all_started = max(stage.start for stage in self.schedule.stages)
+            waited = self.steps - max(self.recorder.summary["best_validation_steps"], all_started)
             if options.patience and waited >= options.patience * options.eval_every:
                 stop = "stopped improving"
         row = self.recorder.log(self._counts(), values)

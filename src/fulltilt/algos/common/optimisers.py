@@ -5,10 +5,10 @@ from typing import TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
-from fulltilt.algos.common.settings import CommonSettings
-from fulltilt.extend import Adam, linear_schedule
+from fulltilt.algos.common.settings import CommonSettings, is_transformation
+from fulltilt.extend import Adam, InputError, linear_schedule
 
 Optimiser: TypeAlias = Adam | optax.GradientTransformation
 Tree = TypeVar("Tree")
@@ -21,26 +21,59 @@ def make_optimiser(
     settings: CommonSettings,
     learning_rate: ArrayLike = 1.0,
     *,
+    factor: ArrayLike | None = None,
     max_norm: float = 0.0,
     epsilon: float = 1e-8,
     weight_decay: float = 0.0,
 ) -> Optimiser:
     """The fused Adam, or the user's Optax optimiser. Either comes after any gradient clipping.
 
-    The rate does not matter to `TrainState.of`, so it may be left out there.
+    `factor` is where an annealing or warm-up schedule has got to. The rate does not matter to
+    `TrainState.of`, so it may be left out there.
     """
     given = settings.optimiser
     if given is None:
         return Adam(
-            learning_rate,
+            learning_rate if factor is None else jnp.multiply(learning_rate, factor),
             betas=settings.adam_betas,
             epsilon=epsilon,
             weight_decay=weight_decay,
             max_norm=max_norm,
         )
     clipping = optax.clip_by_global_norm(max_norm) if max_norm else optax.identity()
-    has_own_rate = isinstance(given, optax.GradientTransformation)
-    return optax.chain(clipping, given if has_own_rate else given(jnp.float32(learning_rate)))
+    if is_transformation(given):
+        return optax.chain(clipping, _checked(given))
+    # The function gets a plain number, from which it can build a schedule of its own.
+    scaling = optax.scale(1.0 if factor is None else factor)
+    return optax.chain(clipping, _checked(given(learning_rate)), scaling)
+
+
+def _checked(given: optax.GradientTransformation) -> optax.GradientTransformation:
+    """The transformation, kept to the rate that it was made with, and with a clear error."""
+
+    def is_injected(node: object) -> bool:
+        return hasattr(node, "hyperparams")
+
+    def update(gradients: PyTree, state: PyTree, weights: PyTree) -> tuple[PyTree, PyTree]:
+        # `optax.inject_hyperparams` keeps the rate in its state, which was made with another.
+        if any(map(is_injected, jax.tree.leaves(state, is_leaf=is_injected))):
+            state = jax.tree.map(
+                lambda old, new: (
+                    old._replace(hyperparams=new.hyperparams) if is_injected(old) else old
+                ),
+                state,
+                given.init(weights),
+                is_leaf=is_injected,
+            )
+        try:
+            return given.update(gradients, state, weights)
+        except TypeError as error:
+            raise InputError(
+                f"The optimiser cannot step from gradients and weights alone ({error}). Use one "
+                "that needs no loss value and no line search."
+            ) from error
+
+    return optax.GradientTransformation(given.init, update)
 
 
 def annealing_factor(anneal: bool, elapsed: ArrayLike, length: ArrayLike) -> Array:

@@ -1,10 +1,12 @@
 """Settings that several algorithms have. One idea has one name, one range and one help text."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import equinox as eqx
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
@@ -62,6 +64,11 @@ RolloutLength = Annotated[int, Count("Steps in each environment between rounds o
 UnrollLength = Annotated[int, Count("Steps in each unroll.", low=1)]
 UnrollBatchSize = Annotated[int, Count("Unrolls in each update.", low=1)]
 
+# Steps of an update that were methods in the first release. Nothing calls an override of one.
+_FORMER_METHODS = (
+    *("acting_net", "actor_loss", "ascend", "calibrate", "choose", "cloning_loss", "descend"),
+    *("errors", "eta_of", "fit_critics", "improve", "next_value", "reduce", "terms", "variate"),
+)
 _OF_ADAM = ("adam_betas", "adam_epsilon", "weight_decay")
 
 
@@ -79,42 +86,72 @@ class CommonSettings(Algorithm):
     encoder: Callable[[Any, PRNGKeyArray], Any] | None = None
     optimiser: (
         Callable[[ArrayLike], optax.GradientTransformation] | optax.GradientTransformation | None
-    ) = None
+    ) = dataclasses.field(default=None, metadata={"only_for_training": True})
     adam_betas: Annotated[
         tuple[float, ...], Setting("Decay rates of Adam's two moments.", high=0.999999)
     ] = (0.9, 0.999)
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        unused = sorted(name for name in _FORMER_METHODS if callable(vars(cls).get(name)))
+        if unused and "update" not in vars(cls):
+            warnings.warn(
+                f"{cls.__name__} defines {unused[0]}, which the built-in update does not call. "
+                "Override update itself.",
+                stacklevel=3,
+            )
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.encoder is not None and not callable(self.encoder):
-            raise InputError("encoder takes a function of (shape, key) that returns a module.")
+        if self.encoder is not None and (
+            isinstance(self.encoder, eqx.Module) or not callable(self.encoder)
+        ):
+            raise InputError(
+                "encoder takes a function of (shape, key) that returns a module. For a "
+                "module that you have made, give lambda shape, key: module."
+            )
         if len(self.adam_betas) != 2:
             raise InputError(f"adam_betas is {self.adam_betas}. Give two, such as (0.9, 0.999).")
         if self.optimiser is not None:
             _require_usable_optimiser(self)
 
 
+def is_transformation(given: object) -> bool:
+    """Whether it is an optimiser itself, such as `optax.adam(1e-3)`, and no function of a rate."""
+    return hasattr(given, "init") and hasattr(given, "update") and not isinstance(given, type)
+
+
+def _is_function_of_a_rate(given: object) -> bool:
+    if not callable(given):
+        return False
+    try:
+        # Optax's other functions, such as `scale_by_adam`, would take the rate for something else.
+        of_optax = getattr(given, "__module__", "").startswith("optax")
+        return is_transformation(given(learning_rate=1.0) if of_optax else given(1.0))
+    except TypeError:
+        return False
+
+
 def _require_usable_optimiser(settings: CommonSettings) -> None:
     """Refuses what is no Optax optimiser, and settings that the optimiser would override."""
     given = settings.optimiser
-    has_own_rate = isinstance(given, optax.GradientTransformation)
-    if not has_own_rate and not (
-        callable(given) and isinstance(given(1.0), optax.GradientTransformation)
-    ):
+    has_own_rate = is_transformation(given)
+    if not has_own_rate and not _is_function_of_a_rate(given):
         raise InputError(
             f"optimiser is {given!r}. Give a function from a learning rate to an Optax "
             "transformation, such as optax.radam, or a transformation."
         )
     for field in dataclasses.fields(settings):
-        if getattr(settings, field.name) == field.default:
+        if (value := getattr(settings, field.name)) == field.default:
             continue
+        changed = f"{field.name} is {value}, from you or from a preset,"
         if field.name in _OF_ADAM:
             raise InputError(
-                f"{field.name} is a setting of the built-in Adam, which optimiser replaces. Leave "
-                f"it at {field.default}, and give the value to your optimiser."
+                f"{changed} but is a setting of the built-in Adam, which optimiser replaces. Set "
+                f"{field.name}={field.default}, and give the value to your optimiser."
             )
         if has_own_rate and field.name.endswith("learning_rate"):
             raise InputError(
-                f"{field.name} would have no effect, since the optimiser given has its own rate. "
-                "Give a function of the rate, such as optimiser=optax.radam, or leave it out."
+                f"{changed} but the optimiser given has its own rate. Give a function of the rate, "
+                f"such as optimiser=optax.radam, or set {field.name}={field.default}."
             )

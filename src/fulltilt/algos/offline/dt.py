@@ -201,9 +201,13 @@ class DT(settings.CommonSettings):
             error = errors.mean(where=batch.valid)
             return error, {"cloning_loss": error}
 
-        rate = linear_schedule(0.0, self.learning_rate, state.model.steps + 1, self.warm_up)
+        factor = linear_schedule(0.0, 1.0, state.model.steps + 1, self.warm_up)
         optimiser = make_optimiser(
-            self, rate, max_norm=self.max_grad_norm, weight_decay=self.weight_decay
+            self,
+            self.learning_rate,
+            factor=factor,
+            max_norm=self.max_grad_norm,
+            weight_decay=self.weight_decay,
         )
         model, metrics = state.model.minimise(loss, optimiser)
         return state._replace(model=model), metrics

@@ -111,7 +111,7 @@ def evaluate_unrolls(
 
 def annealed_optimiser(algo: ActorLearnerSettings, rollout: Rollout, planned: Array) -> Optimiser:
     factor = annealing_factor(algo.anneal_learning_rate, rollout.step.elapsed[0, 0], planned)
-    return make_optimiser(algo, algo.learning_rate * factor, max_norm=algo.max_grad_norm)
+    return make_optimiser(algo, algo.learning_rate, factor=factor, max_norm=algo.max_grad_norm)
 
 
 def policy_logits(policy: Policy, observation: Array) -> Array:

@@ -224,7 +224,7 @@ class PPO(settings.CommonSettings):
         elapsed = rollout.step.elapsed[0, 0]
         factor = annealing_factor(self.anneal_learning_rate, elapsed, state.planned_steps)
         optimiser = make_optimiser(
-            self, self.learning_rate * factor, max_norm=self.max_grad_norm, epsilon=1e-5
+            self, self._largest_rate, factor=factor, max_norm=self.max_grad_norm, epsilon=1e-5
         )
 
         def gradient_step(nets: TrainState, index: Array) -> tuple[TrainState, Metrics]:
@@ -332,18 +332,29 @@ class PPO(settings.CommonSettings):
         state = state._replace(return_moments=moments, open_returns=open_returns)
         return state, rollout._replace(reward=reward)
 
-    def _at_own_rates(self, old: Networks, new: Networks) -> Networks:
-        """Stretches the actor's and the critic's parts of a step to their own learning rates.
+    @property
+    def _own_rates(self) -> dict[str, float]:
+        """The learning rate of each part of the networks, if any part has its own."""
+        given = {"actor": self.actor_learning_rate, "critic": self.critic_learning_rate}
+        own = {part: rate for part, rate in given.items() if rate is not None}
+        return dict.fromkeys(Networks._fields, self.learning_rate) | own if own else {}
 
-        One optimiser serves both, so that their gradient is clipped as one.
+    @property
+    def _largest_rate(self) -> ArrayLike:
+        rates = list(self._own_rates.values()) or [self.learning_rate]
+        # In a vectorised sweep, a rate is an array.
+        return max(rates) if all(isinstance(x, float) for x in rates) else jnp.stack(rates).max()
+
+    def _at_own_rates(self, old: Networks, new: Networks) -> Networks:
+        """Shortens each part of a step at the largest learning rate to that part's own rate.
+
+        One optimiser serves all parts, so that their gradient is clipped as one.
         """
-        if self.actor_learning_rate is not None:
-            stretch = self.actor_learning_rate / self.learning_rate
-            new = new._replace(actor=polyak_update(old.actor, new.actor, stretch))
-        if self.critic_learning_rate is not None:
-            stretch = self.critic_learning_rate / self.learning_rate
-            new = new._replace(critic=polyak_update(old.critic, new.critic, stretch))
-        return new
+        shortened = {
+            part: polyak_update(getattr(old, part), getattr(new, part), rate / self._largest_rate)
+            for part, rate in self._own_rates.items()
+        }
+        return new._replace(**shortened)
 
 
 def running_returns(

@@ -115,7 +115,11 @@ def step_online_and_target(
     planned_updates = state.updates_per_step * state.planned_steps
     factor = annealing_factor(algo.anneal_learning_rate, state.online.steps, planned_updates)
     optimiser = make_optimiser(
-        algo, algo.learning_rate * factor, max_norm=algo.max_grad_norm, epsilon=algo.adam_epsilon
+        algo,
+        algo.learning_rate,
+        factor=factor,
+        max_norm=algo.max_grad_norm,
+        epsilon=algo.adam_epsilon,
     )
     online, metrics = state.online.minimise(loss, optimiser)
     target = periodic_update(state.target, online.net, online.steps, algo.target_period)

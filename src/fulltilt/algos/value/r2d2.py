@@ -225,7 +225,8 @@ class R2D2(UnrollSettings):
         factor = annealing_factor(self.anneal_learning_rate, state.online.steps, planned_updates)
         optimiser = make_optimiser(
             self,
-            self.learning_rate * factor,
+            self.learning_rate,
+            factor=factor,
             max_norm=self.max_grad_norm,
             epsilon=self.adam_epsilon,
         )

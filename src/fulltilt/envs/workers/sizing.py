@@ -7,8 +7,11 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from fulltilt.core.actions import ActionSpec
+from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import InfoPart
 from fulltilt.envs.batch import EnvBatch
 
 _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
@@ -34,6 +37,20 @@ def time_and_close(batch: EnvBatch) -> StepTime:
         return time_batch(batch, batch.spec.actions)
 
 
+def may_be_action_mask(part: InfoPart, actions: ActionSpec) -> bool:
+    """Whether a declared key of `info` has one value for each discrete action."""
+    return actions.kind == "discrete" and part.shape == actions.counts
+
+
+def _random_actions(batch: EnvBatch, space: spaces.Space, reported: Parts) -> np.ndarray:
+    """An action for each copy. Timing must not send one that a declared mask rules out."""
+    spec = batch.spec
+    pairs = zip(spec.info, reported[len(spec.observations.parts) :], strict=True)
+    masks = [array != 0 for part, array in pairs if may_be_action_mask(part, spec.actions)]
+    allowed = np.all(masks, axis=0).astype(np.int8) if masks else [None] * batch.count
+    return np.asarray([space.sample(mask) for mask in allowed], spec.actions.dtype)
+
+
 def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
     """Times random actions for a tenth of a second, or for a few steps if those take longer."""
     space, everyone = actions.space(), dict.fromkeys(range(batch.count), 0)
@@ -44,14 +61,15 @@ def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
     ):
         if ended:
             started = time.perf_counter()
-            batch.reset(everyone)
+            reported = batch.reset(everyone)
             resets.append(time.perf_counter() - started)
-        action = np.asarray([space.sample() for _ in everyone], actions.dtype)
+        action = _random_actions(batch, space, reported)
         # Of all threads, since an emulator steps on one of its own.
         started, used = time.perf_counter(), time.process_time()
-        ended = batch.step(action).any_ended
+        result = batch.step(action)
         busy += time.process_time() - used
         walls.append(time.perf_counter() - started)
+        reported, ended = result.observation, result.any_ended
     wall = statistics.median(walls)
     seconds = (wall, min(wall, busy / len(walls)), min(resets))
     return StepTime(*(x / batch.count for x in seconds))

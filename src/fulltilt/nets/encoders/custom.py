@@ -1,7 +1,10 @@
 """The user's own encoder, which is written for one example, as a module over a batch."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree, PyTreeDef
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
-from fulltilt.optim.frozen import is_frozen
+from fulltilt.optim.frozen import Frozen, is_frozen
 
 # From the shape of one input and a key, to an Equinox module that maps such an input to features.
 # One whose `observation_format` attribute is "tree" gets shapes and inputs that are nested as the
@@ -50,7 +53,7 @@ class CustomEncoder(eqx.Module):
         >>> features = CustomEncoder(self.encoder, task.observations, key)(step.observation)
     """
 
-    weights: list[Any]
+    weights: list[Array | Frozen]
     structure: _Structure = eqx.field(static=True)
 
     def __init__(
@@ -63,7 +66,9 @@ class CustomEncoder(eqx.Module):
         stack = (history,) if history > 1 else ()
         shapes, tree = _input_shapes(encoder, inputs)
         stacked = tuple((*stack, *shape) for shape in shapes)
-        module = encoder(tree.join(stacked) if tree else stacked[0], key)
+        shape = tree.join(stacked) if tree else stacked[0]
+        with _blaming_the_encoder(shape):
+            module = encoder(shape, key)
         if any(map(_is_stateful, jax.tree.leaves(module, is_leaf=_is_stateful))):
             raise InputError(
                 "The encoder has a layer with running statistics, such as BatchNorm, and an "
@@ -71,11 +76,13 @@ class CustomEncoder(eqx.Module):
                 "keeps the statistics in its TrainState."
             )
         arrays, static = eqx.partition(module, eqx.is_array)
-        # Only a frozen part's arrays are kept, since its own structure may hold fresh functions.
-        self.weights = [_as_arrays(weight) for weight in jax.tree.leaves(arrays, is_leaf=is_frozen)]
+        self.weights = _leaves_keeping_frozen(arrays)
         self.structure = _Structure(
             encoder, stack, shapes, tree, static, jax.tree.structure(arrays)
         )
+        with _blaming_the_encoder(shape):
+            row = jnp.zeros((1, sum(map(math.prod, stacked))))
+            jax.eval_shape(type(self).__call__, self, row)
 
     def __call__(self, x: Float[Array, "*batch feature"]) -> Float[Array, "*batch output"]:
         structure = self.structure
@@ -99,7 +106,8 @@ def _input_shapes(
     encoder: Encoder, inputs: tuple[int, ...] | ObservationSpec
 ) -> tuple[tuple[tuple[int, ...], ...], ObservationSpec | None]:
     """The shape of each array of one input, and what nests them if the encoder wants a tree."""
-    wanted = getattr(encoder, "observation_format", "flat")
+    declaring = encoder.func if isinstance(encoder, functools.partial) else encoder
+    wanted = getattr(declaring, "observation_format", "flat")
     if wanted not in ("flat", "tree"):
         raise InputError(f"The encoder's observation_format is {wanted!r}. Use 'flat' or 'tree'.")
     if not isinstance(inputs, ObservationSpec):
@@ -118,5 +126,23 @@ def _is_stateful(node: object) -> bool:
     return isinstance(node, eqx.nn.StateIndex)
 
 
-def _as_arrays(weight: Any) -> Any:
-    return type(weight)(jax.tree.leaves(weight)) if is_frozen(weight) else weight
+def _leaves_keeping_frozen(arrays: PyTree) -> list[Array | Frozen]:
+    """Every array in order. Each one from inside a `Frozen` is in a `Frozen` of its own."""
+    leaves: list[Array | Frozen] = []
+    for node in jax.tree.leaves(arrays, is_leaf=is_frozen):
+        leaves += map(Frozen, jax.tree.leaves(node)) if is_frozen(node) else [node]
+    return leaves
+
+
+@contextlib.contextmanager
+def _blaming_the_encoder(shape: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The encoder raised {error!r} for inputs of shape {shape}. Its module is called on "
+            "one input alone, with no key and no state. For nested inputs, set observation_format "
+            '= "tree" on the very function or class that is given as encoder.'
+        ) from error

@@ -142,7 +142,7 @@ def _initialise(context: RunContext, loop: Loop, run: ResolvedRun) -> None:
     """Gives a new run its first state, and only then claims its folder."""
     loop.begin(run.config.seed)
     if run.start_from:
-        fine_tuning.load_state(loop, run.start_from)
+        fine_tuning.load_state(loop, run.start_from, context.display.note)
     if context.folder:
         context.enter_context(context.folder.locked())
         context.folder.require_unused()

@@ -77,6 +77,9 @@ def _program(run: ResolvedRun, data: Dataset | None) -> Program:
     if config.start:
         # A trained policy needs no random warm-up.
         plan = dataclasses.replace(plan, random_steps=0)
+    if run.all_stages_at_once:
+        stages = (dataclasses.replace(x.to_stage(), start=0, stop=None) for x in plan.stages)
+        plan = dataclasses.replace(plan, stages=tuple(stages))
     return Program(
         config.algo,
         task,

@@ -34,6 +34,8 @@ class ResolvedRun:
     # The initial state is this run's, or the folder's latest checkpoint, or else new.
     start_from: Run | None = None
     from_checkpoint: bool = False
+    # For a short trial: run every stage from the start, whatever its own `start` and `stop`.
+    all_stages_at_once: bool = False
 
     @functools.cached_property
     def placement(self) -> Placement:

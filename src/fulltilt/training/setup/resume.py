@@ -25,7 +25,7 @@ def resolve_saved(context: RunContext, request: ResumeRequest) -> ResolvedRun:
     assert folder is not None
     record = folder.read_config()
     context.enter_context(folder.locked())
-    config = read_config(folder, request.algo)
+    config = read_config(folder, request.algo, to_train=True)
     if request.algo:
         _warn_of_changed_settings(record["settings"], config, display)
     with context.clock.phase("compile"):

@@ -112,13 +112,13 @@ def _prepare(request: RunRequest) -> _Prepared:
 
         training_env, has_jax_port, step_seconds = None, False, 0.0
         if isinstance(source, Environment):
-            training_env = probes.environment(source)
+            training_env = probes.environment(source, algo)
             has_jax_port = source.compiled(True) is not None
             step_seconds = 0 if source.compiled(options.twin) else training_env.step_seconds
         eval_env = training_env
         if request.env is not None:
             env = stack.enter_context(contextlib.closing(Environment(request.env, options.atari)))
-            eval_env = probes.environment(env)
+            eval_env = probes.environment(env, algo)
         peak = timings.peak_flops(backend.find_devices(options.device)[0].platform, "float32")
         downscaling = Downscaling.of(algo, source, options, step_seconds, peak)
     return _Prepared(request, downscaling, training_env, eval_env, has_jax_port, loading_seconds)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fulltilt.engine import flops
+from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import Schedule
 from fulltilt.profiling import shares
 from fulltilt.profiling.clock import PHASES
@@ -43,8 +45,9 @@ def _training_seconds(trial: Trial, iterations: int) -> dict[str, float]:
     warm_up_steps = min(steps, schedule.first_replay_iteration * schedule.steps_per_iteration)
     if schedule.plan.on_policy:
         warm_up_steps = 0
-    tried_rows = _rows(tried, steady.last) - _rows(tried, steady.first)
-    by_rows = _rows(schedule, iterations) / tried_rows if tried_rows else 0
+    costs = _row_costs(trial.program)
+    tried_rows = _rows(tried, steady.last, costs) - _rows(tried, steady.first, costs)
+    by_rows = _rows(schedule, iterations, costs) / tried_rows if tried_rows else 0
     by_steps = (steps - warm_up_steps) / tried_steps
 
     measured = _with_fused_parts(trial)
@@ -108,9 +111,21 @@ def _filled_bytes(trial: Trial) -> int:
     return int(fraction * memory_budget.replay_bytes(trial.program))
 
 
-def _rows(schedule: Schedule, iterations: int) -> int:
-    """The rows of all batches in the first `iterations`."""
-    return sum(schedule.updates_by(x, iterations) * schedule.rows(x) for x in schedule.stages)
+def _row_costs(program: Program) -> list[float]:
+    """The relative cost of a row in each stage. It matters if stages run at different times."""
+    schedule = program.schedule
+    if all(stage.always_runs for stage in schedule.stages):
+        return [1.0] * len(schedule.stages)
+    return [
+        max(1.0, flops.of_stage(program, index) / (stage.gradient_steps * schedule.rows(stage)))
+        for index, stage in enumerate(schedule.stages)
+    ]
+
+
+def _rows(schedule: Schedule, iterations: int, costs: list[float]) -> float:
+    """The rows of all batches in the first `iterations`, each weighted by its stage's cost."""
+    stages = zip(schedule.stages, costs, strict=True)
+    return sum(schedule.updates_by(x, iterations) * schedule.rows(x) * cost for x, cost in stages)
 
 
 def _with_fused_parts(trial: Trial) -> dict[str, float]:

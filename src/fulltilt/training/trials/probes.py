@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.deploy.actor import Actor
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop
@@ -31,8 +32,10 @@ _LONGEST_CALL_REPEATED = 3.0
 _in_a_loop = functools.partial(timings.in_a_loop, timer=timings.typical)
 
 
-def environment(env: Environment) -> EnvTiming:
-    """Times the steps and resets of one copy."""
+def environment(env: Environment, algo: Algorithm) -> EnvTiming:
+    """Times the steps and resets of one copy, under any action mask that `algo` declares."""
+    declared = step_spec(algo, Task(env.observations, env.actions, algo.plan().steps)).info
+    env.info = tuple(part for part in declared if sizing.may_be_action_mask(part, env.actions))
     batch = env.open_batch(1)
     # The first steps may compile or load something, once.
     first = sizing.time_batch(batch, env.actions)

@@ -103,7 +103,7 @@ class _TrialRun:
         changes = downscaling.changes(request.algo)
         self._full_size = {name: getattr(request.algo, name) for name in changes}
         self._resolved = resolve(context, request.changed(**changes), total=int(STEPS.high))
-        self.trainer = build(context, self._resolved)
+        self.trainer = build(context, dataclasses.replace(self._resolved, all_stages_at_once=True))
         # Ctrl-C has nothing to save here, so no handler is installed for it.
         self._blocks = self.trainer.blocks(Interrupts(), evaluating=False)
         self._start, self._turns = self._so_far(), list[Span]()

@@ -24,17 +24,20 @@ def with_workload(profile: Profile, config: Config, program: Program, steps: int
     """`profile` with the costs of an update, of an action, and of the `steps` that it covers."""
     return dataclasses.replace(
         profile,
-        update=_update_cost(program),
+        update=_update_cost(program, steps),
         acting=None if program.schedule.offline else _acting_cost(program),
         flops=flops.of_run(program, steps),
         notes=[*profile.notes, *_faster_kernels(config, program)],
     )
 
 
-def _update_cost(program: Program) -> UpdateCost:
-    stage = program.schedule.busiest
-    per_call = flops.of_stage(program, program.schedule.stages.index(stage))
-    return UpdateCost(per_call / stage.gradient_steps, program.schedule.rows(stage))
+def _update_cost(program: Program, steps: int) -> UpdateCost:
+    """The cost of one update of the stage that does the most arithmetic over the run."""
+    schedule = program.schedule
+    iterations = schedule.iterations_for(steps)
+    costs = [(stage, flops.of_stage(program, i)) for i, stage in enumerate(schedule.stages)]
+    stage, per_call = max(costs, key=lambda x: x[1] * schedule.calls_by(x[0], iterations))
+    return UpdateCost(per_call / stage.gradient_steps, schedule.rows(stage))
 
 
 def _acting_cost(program: Program) -> ActingCost:
