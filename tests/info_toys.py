@@ -37,13 +37,14 @@ class InfoAuditor(Algorithm):
     unrolls: int = 0
     history: int = 1
     reads_info: bool = True
+    replays: bool = True
 
     def info_spaces(self, task):
         return INFO
 
     def plan(self):
         replay = Stage(self.from_replay, TransitionSampler(16, 1.0, extras=True))
-        stages = (FromRollout(self.from_rollout), replay)
+        stages = (FromRollout(self.from_rollout), *[replay] * self.replays)
         return Plan(
             stages, self.num_envs, 4, buffer_size=400, unrolls=self.unrolls, history=self.history
         )

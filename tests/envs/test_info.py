@@ -1,6 +1,7 @@
 """Declared `info` keys, observations as trees, and stored extras, through every collector."""
 
 import functools
+import json
 
 import gymnasium as gym
 import jax
@@ -36,7 +37,7 @@ def audited(algo, source, steps=96, **options):
     rows = []
     run = train(algo, source, steps, callback=rows.append, **options)
     assert sum(row.get("ended_count", 0) for row in rows) >= steps // 6
-    for name in ("wrong_count", "wrong_in_replay_count"):
+    for name in ("wrong_count", *["wrong_in_replay_count"] * algo.replays):
         assert {row[name] for row in rows if name in row} == {0}
     return run
 
@@ -66,9 +67,14 @@ def test_info_comes_from_an_async_vector_environment(mode):
     env.close()
 
 
-@pytest.mark.parametrize("unrolls", [0, 2], ids=["synchronous", "asynchronous"])
-def test_info_and_trees_cross_shared_memory(unrolls):
-    audited(TreeAuditor(unrolls=unrolls, history=2), NestedReporter, workers=2)
+@pytest.mark.parametrize(
+    ("unrolls", "replays", "loop"),
+    [(0, True, "stepped"), (2, False, "actors"), (2, True, "stepped")],
+)
+def test_info_and_trees_cross_shared_memory(unrolls, replays, loop):
+    algo = TreeAuditor(unrolls=unrolls, replays=replays, history=2)
+    run = audited(algo, NestedReporter, workers=2, out="run")
+    assert json.loads((run.path / "config.json").read_text())["loop"] == loop
 
 
 @pytest.mark.parametrize("source", [NestedReporter, NestedJaxReporter()], ids=["host", "compiled"])

@@ -104,7 +104,8 @@ class Plan:
         random_steps: For this many steps, actions are uniformly random and extras are zero.
         history: Frame stacking: how many consecutive observations the algorithm is shown at once.
         unrolls: For an algorithm that tolerates policy lag: how many rollouts, of any copies, it
-            learns from at a time. Workers may then step asynchronously. It has no `random_steps`.
+            learns from at a time. Workers may then step asynchronously, unless it also replays
+            single steps. It has no `random_steps`.
         raw_rewards: Learn from the environment's own rewards and terminations, even where it
             offers clipped rewards or earlier terminations for training.
         expensive_acting: Choosing an action takes as much hardware as learning, as a search does.
