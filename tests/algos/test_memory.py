@@ -10,6 +10,7 @@ from gymnasium import spaces
 from toys import Constant, box, train
 
 import fulltilt as ft
+from fulltilt.algos.value.r2d2 import unrolled_q
 
 pytestmark = pytest.mark.learns
 
@@ -69,7 +70,7 @@ class Examined(ft.R2D2):
         asked = unseen & (rollout.reward > 0)
 
         def right(memory):
-            q = self.values(state.online.net, batch._replace(memory=memory))[0]
+            q = unrolled_q(state.online.net, batch._replace(memory=memory))[0]
             return jnp.sum(asked & (q.argmax(-1) == rollout.action))
 
         blank = jax.tree.map(jnp.zeros_like, batch.memory)

@@ -76,7 +76,7 @@ def episode(start):
 def written(name, *episode_infos):
     writer = MinariWriter(Path(name), *SPACES)
     for number, values in enumerate(episode_infos):
-        writer.add(number, chances=np.zeros(3), infos=values, **episode(10 * number))
+        writer.add(number, log_probabilities=np.zeros(3), infos=values, **episode(10 * number))
     writer.finish(name, "test", None)
     writer.close()
     return ft.Dataset.load(name)

@@ -1,7 +1,7 @@
 import pytest
 
 from fulltilt.kernels import instructions, library
-from fulltilt.nets import matmul
+from fulltilt.nets import fused, matmul
 from fulltilt.system import processor
 
 RUNNABLE = instructions.runnable()
@@ -22,7 +22,7 @@ def path(request):
         for module, name in (
             (library, "_WORK_OF_A_THREAD"),
             (library, "_FEWEST_WEIGHTS"),
-            (chain, "_FEWEST_ROWS"),
+            (fused, "_FEWEST_ROWS"),
             (matmul, "_SMALLEST_BFLOAT16"),
             (matmul, "_SLIM"),
         ):

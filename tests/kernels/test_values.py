@@ -101,7 +101,7 @@ def test_convolutions(path, images, channels, filters, stride, tiles, threads, b
         kernel,
         stride,
     )
-    specs = [first, LayerSpec("tanh", True, *first.result, 3, 1)]
+    specs = [first, LayerSpec("tanh", True, *first.output_size, 3, 1)]
     shapes = [(filters, kernel**2 * channels), (5, 9 * filters)]
     arguments = (
         *drawn((images, first.height * first.width * channels)),
@@ -163,7 +163,7 @@ def test_a_reduced_product_rounds_its_operands_to_the_nearest(path):
     np.testing.assert_allclose(found, rounded(x) @ rounded(weight), atol=1e-5)
 
 
-@pytest.mark.parametrize("reduced", [False, True])
+@pytest.mark.parametrize("bfloat16", [False, True])
 def test_what_is_not_finite_stays_in_its_row(path, bfloat16):
     (x,), layers = drawn((9, 5)), layers_of((5, 19), (19, 3), (3, 4), outputs_first=[False] * 3)
     x[1, 4], x[4, 0] = np.nan, np.inf
