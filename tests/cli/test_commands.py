@@ -91,6 +91,7 @@ def test_help_lists_every_setting(name, capsys):
         fulltilt(f"train {name} --help")
     text = capsys.readouterr().out
     assert all(f"--{f.name.replace('_', '-')}" in text for f in settings.fields(algos.named(name)))
+    assert ">>>" not in text
     assert name in algos.SUMMARIES
 
 

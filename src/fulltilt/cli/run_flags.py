@@ -28,7 +28,9 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         )
     algorithm = loading.algorithm(arguments[0])
 
-    parser = Parser(command, description=algorithm.__doc__, usage="%(prog)s SOURCE [flags]")
+    # The docstring's example is in Python.
+    description = (algorithm.__doc__ or "").partition("Example:")[0]
+    parser = Parser(command, description=description, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
     parser.add_argument("source", metavar="SOURCE", help=_SOURCE_HELP)
     steps = f"{settings.DEFAULT_STEPS}, unless the algorithm has its own length"

@@ -164,9 +164,9 @@ class IPG(OffPolicyCriticSettings):
         if self.gradient_variance:
             metrics |= variance_metrics(objective, state.actor.net, rescaled, samples, residual_std)
         critic_state = after_policy_step(state.critic, samples.advantage, variate)
-        return state._replace(actor=actor, critic=critic_state), jax.tree.map(
-            jnp.nan_to_num, metrics
-        )
+        # A step that was not finite has been undone and counted, so it must not end the run.
+        metrics = jax.tree.map(jnp.nan_to_num, metrics)
+        return state._replace(actor=actor, critic=critic_state), metrics
 
     def critic_advantage(self, critic: DDPGCritic, samples: Samples, key: PRNGKeyArray) -> Array:
         """The control variate B: `Q(s, a) - E Q(s, pi)`, or Q-Prop's first-order form of it."""

@@ -145,9 +145,8 @@ class QProp(OffPolicyCriticSettings):
             metrics |= variance_metrics(objective, state.actor.net, rescaled, samples, residual_std)
         critic_state = after_policy_step(state.critic, samples.advantage, variate)
         # A step that was not finite has been undone and counted, so it must not end the run.
-        return state._replace(actor=actor, critic=critic_state), jax.tree.map(
-            jnp.nan_to_num, metrics
-        )
+        metrics = jax.tree.map(jnp.nan_to_num, metrics)
+        return state._replace(actor=actor, critic=critic_state), metrics
 
     def critic(self, state: State) -> DDPGCritic:
         return state.critic.trained.net
