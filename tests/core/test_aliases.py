@@ -66,6 +66,12 @@ def test_a_setting_is_given_and_read_by_any_of_its_names():
     assert not hasattr(algo, "coefficient")
 
 
+def test_a_plan_takes_raw_games_for_raw_rewards():
+    plan = ft.DQN().plan()
+    assert not plan.raw_rewards
+    assert dataclasses.replace(plan, raw_games=True).raw_rewards
+
+
 def test_flags_have_the_same_names_and_the_alias_leads(capsys):
     assert parsed("--coef=2", "--dueling", "--no-jax-env", "--kernels", "xla") == {
         "weight": 2,

@@ -110,6 +110,7 @@ class Plan:
             offers clipped rewards or earlier terminations for training.
         expensive_acting: Choosing an action takes as much hardware as learning, as a search does.
         steps: The length of a run, unless the user gives one.
+        raw_games: Another name for `raw_rewards`.
 
     Example:
         >>> Plan((FromReplay(self.update, 256, 0.99),), buffer_size=100_000, learning_starts=1_000)
@@ -126,8 +127,10 @@ class Plan:
     raw_rewards: bool = False
     expensive_acting: bool = False
     steps: int = DEFAULT_STEPS
+    raw_games: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "raw_rewards", self.raw_rewards or self.raw_games)
         if not self.stages or not all(hasattr(stage, "to_stage") for stage in self.stages):
             raise InputError(
                 f"A plan's stages are {self.stages!r}. Give a tuple of one or more Stage, "
