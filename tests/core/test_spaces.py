@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 import fulltilt as ft
 from fulltilt.core.actions import ActionSpec
-from fulltilt.core.spaces import ObservationSpec
+from fulltilt.core.spaces import ObservationSpec, without_text
 
 NESTED = spaces.Dict(
     {
@@ -64,7 +64,23 @@ def test_discrete_actions_keep_their_start_and_shape():
 
 
 def test_other_spaces_are_refused():
-    with pytest.raises(ft.InputError, match="Text are not supported"):
+    with pytest.raises(ft.InputError, match="Sequence are not supported"):
+        ObservationSpec.of(spaces.Sequence(spaces.Discrete(2)))
+    with pytest.raises(ft.InputError, match="is only text"):
         ObservationSpec.of(spaces.Dict({"words": spaces.Text(5)}))
-    with pytest.raises(ft.InputError, match="MultiBinary"):
-        ActionSpec.of(spaces.MultiBinary(3))
+    with pytest.raises(ft.InputError, match="Text"):
+        ActionSpec.of(spaces.Text(5))
+
+
+def test_text_is_left_out_and_the_other_parts_keep_their_places():
+    text, coin = spaces.Text(5), spaces.Discrete(2)
+    space = spaces.Dict(
+        after=spaces.Tuple([text, coin]), before=spaces.Tuple([coin, text]), words=text
+    )
+    spec = through_json(ObservationSpec.of(space))
+    names = ("observation['after'][0]", "observation['before'][1]", "observation['words']")
+    assert spec.left_out == names
+    kept = spec.join(spec.split({"after": ("a", 1), "before": (0, "b"), "words": "c"}))
+    assert kept == {"after": {1: 1}, "before": (0,)}
+    assert kept in without_text(space)
+    assert ObservationSpec.of(without_text(space)) == spec

@@ -16,6 +16,8 @@ from fulltilt.core.errors import InputError
 
 # An observation as it is stored: one array for each part of the space.
 Parts = tuple[Any, ...]
+# The keys and positions that lead to a part through Dict and Tuple spaces.
+Path = tuple[str | int, ...]
 
 _STORED_AS = {"real": "float32", "pixels": "uint8", "binary": "uint8", "discrete": "int32"}
 # The shortest side of an image of bytes, and of one of floats, which is more often a plain matrix.
@@ -31,11 +33,15 @@ def tuples(value: Any) -> Any:
     return tuple(map(tuples, value)) if isinstance(value, list) else value
 
 
+def name_at(path: Path) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
 @dataclass(frozen=True)
 class Part:
-    """One array of an observation. `path` leads to it through Dict and Tuple spaces."""
+    """One array of an observation."""
 
-    path: tuple[str | int, ...]
+    path: Path
     kind: Literal["real", "pixels", "binary", "discrete"]
     shape: tuple[int, ...]
     starts: tuple[int, ...] = ()
@@ -54,7 +60,7 @@ class Part:
 
     @property
     def name(self) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+        return name_at(self.path)
 
     @property
     def size(self) -> int:
@@ -122,34 +128,59 @@ def _holds_frames(shape: tuple[int, ...], smallest_side: int) -> bool:
     return min(sides) >= smallest_side and channels <= _MOST_CHANNELS
 
 
-def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> list[Part]:
+def leaves(space: spaces.Space, path: Path = ()) -> list[tuple[Path, spaces.Space]]:
+    """Each space inside any Dicts and Tuples, after its path. Keys are in sorted order."""
+    if isinstance(space, spaces.Dict):
+        # NumPy's integers cannot be written to JSON, and numbers do not sort among text.
+        keys = [int(key) if isinstance(key, np.integer) else key for key in space]
+        keys.sort(key=lambda key: (isinstance(key, str), key))
+        return [leaf for key in keys for leaf in leaves(space[key], (*path, key))]
+    if isinstance(space, spaces.Tuple):
+        return [leaf for i, item in enumerate(space) for leaf in leaves(item, (*path, i))]
+    return [(path, space)]
+
+
+def _is_text(space: spaces.Space) -> bool:
+    """Whether it is Gymnasium's Text, or a package's own space of strings, as MiniGrid's is."""
+    return space.dtype is not None and space.dtype.kind in "US"
+
+
+def without_text(space: spaces.Space) -> spaces.Space:
+    """The space of what `ObservationSpec.join` gives, in which text is left out."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return space
+    items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    kept = {
+        key: without_text(item)
+        for key, item in items
+        if not all(_is_text(leaf) for _, leaf in leaves(item))
+    }
+    # The items of a Tuple that come after text keep their positions, as keys.
+    if isinstance(space, spaces.Tuple) and list(kept) == list(range(len(kept))):
+        return spaces.Tuple(kept.values())
+    return spaces.Dict(list(kept.items()))
+
+
+def _part(space: spaces.Space, path: Path) -> Part:
     match space:
-        case spaces.Dict():
-            # NumPy's integers cannot be written to JSON, and numbers do not sort among text.
-            keys = [int(key) if isinstance(key, np.integer) else key for key in space]
-            keys.sort(key=lambda key: (isinstance(key, str), key))
-            return [part for key in keys for part in _parts(space[key], (*path, key))]
-        case spaces.Tuple():
-            return [part for i, item in enumerate(space) for part in _parts(item, (*path, i))]
         case spaces.Box():
             if 0 in space.shape:
-                return [Part(path, "real", space.shape)]
+                return Part(path, "real", space.shape)
             if space.dtype == np.uint8 and space.high.max() == 255:
                 stacked = len(space.shape) == 4 and _holds_frames(space.shape, _SMALLEST_SIDE)
-                return [Part(path, "pixels", space.shape, stacked_or_float_image=stacked)]
+                return Part(path, "pixels", space.shape, stacked_or_float_image=stacked)
             scaled = np.issubdtype(space.low.dtype, np.floating) and (
                 space.low.min() >= -1 and space.high.max() <= 1
             )
             is_image = bool(scaled) and _holds_frames(space.shape, _SMALLEST_FLOAT_SIDE)
-            return [Part(path, "real", space.shape, stacked_or_float_image=is_image)]
+            return Part(path, "real", space.shape, stacked_or_float_image=is_image)
         case spaces.MultiBinary():
-            return [Part(path, "binary", tuple(map(int, space.shape)))]
+            return Part(path, "binary", tuple(map(int, space.shape)))
         case spaces.Discrete():
-            return [Part(path, "discrete", (), flat_tuple(space.start), flat_tuple(space.n))]
+            return Part(path, "discrete", (), flat_tuple(space.start), flat_tuple(space.n))
         case spaces.MultiDiscrete():
-            return [
-                Part(path, "discrete", space.shape, flat_tuple(space.start), flat_tuple(space.nvec))
-            ]
+            starts, sizes = flat_tuple(space.start), flat_tuple(space.nvec)
+            return Part(path, "discrete", space.shape, starts, sizes)
     raise InputError(
         f"Observations of type {type(space).__name__} are not supported. Wrap the environment to "
         "give a Box, Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
@@ -163,19 +194,29 @@ class ObservationSpec:
     parts: tuple[Part, ...]
     # For a table: the name and the width of each column that makes up the one part.
     columns: tuple[tuple[str, int], ...] = field(default=(), compare=False)
+    # The names of the parts of the space that are text. No network reads those.
+    left_out: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, space: spaces.Space) -> Self:
-        if not (parts := _parts(space, ())):
+        found = leaves(space)
+        parts = tuple(_part(leaf, path) for path, leaf in found if not _is_text(leaf))
+        left_out = tuple(name_at(path) for path, leaf in found if _is_text(leaf))
+        if left_out and not parts:
+            raise InputError(
+                "The observation is only text, which the networks cannot read. Encode it as "
+                "numbers, such as with gymnasium.wrappers.TransformObservation."
+            )
+        if not parts:
             raise InputError(
                 "The observation is an empty Dict or Tuple. Give it at least one array."
             )
-        return cls(tuple(parts))
+        return cls(parts, left_out=left_out)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         parts = (Part(**{k: tuples(v) for k, v in part.items()}) for part in data["parts"])
-        spec = cls(tuple(parts), tuples(data.get("columns", [])))
+        spec = cls(tuple(parts), tuples(data.get("columns", [])), tuples(data.get("left_out", [])))
         spec.join(spec.empty(0))
         if spec.columns and sum(width for _, width in spec.columns) != spec.size:
             raise ValueError("its columns do not add up to an observation")
@@ -210,7 +251,7 @@ class ObservationSpec:
     def join(self, parts: Parts) -> Any:
         """The inverse of `split`."""
 
-        def nest(items: list[tuple[tuple[str | int, ...], Any]]) -> Any:
+        def nest(items: list[tuple[Path, Any]]) -> Any:
             if not items[0][0]:
                 return items[0][1]
             keys = dict.fromkeys(path[0] for path, _ in items)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,21 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from fulltilt.core.errors import InputError, nearest
 from fulltilt.system.extras import install_command
+
+# Packages that register their ids when they are imported, each with the beginnings of those ids.
+# The list is fixed because an id may come from a run folder, which must not name code to run.
+_PACKAGES = {
+    "minigrid": ("MiniGrid-", "BabyAI-"),
+    "gymnasium_robotics": (
+        "PointMaze_",
+        "AntMaze_",
+        "Fetch",
+        "HandReach",
+        "HandManipulate",
+        "AdroitHand",
+        "FrankaKitchen",
+    ),
+}
 
 
 def refuse_code_file(text: str) -> None:
@@ -27,6 +43,7 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
     """`gymnasium.make`, with errors that say what to do."""
     refuse_code_file(env_id)
     try:
+        _import_package_of(env_id)
         # Its checks only warn, and the ones that matter here are made on every step.
         return gym.make(env_id, disable_env_checker=True, **arguments)
     except gym.error.DependencyNotInstalled as error:
@@ -55,6 +72,22 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
             f"There is no environment {env_id!r}.{nearest(env_id.split(':')[-1], gym.registry)} "
             "For one that a package registers, write module:Id."
         ) from error
+
+
+def _import_package_of(env_id: str) -> None:
+    """Imports the known package whose ids begin as this one does, unless it is registered."""
+    if ":" in env_id or env_id in gym.registry:
+        return
+    for module, beginnings in _PACKAGES.items():
+        if not env_id.startswith(beginnings):
+            continue
+        if importlib.util.find_spec(module) is None:
+            package = module.replace("_", "-")
+            raise InputError(
+                f"{env_id} is not registered. Such ids come from the package {package}, which is "
+                f"not installed: pip install {package}"
+            )
+        importlib.import_module(module)
 
 
 def make_rendering(env_id: str) -> gym.Env:

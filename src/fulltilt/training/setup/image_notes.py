@@ -1,4 +1,4 @@
-"""Telling the user when an observation looks like an image and is not convolved."""
+"""Telling the user of parts of an observation that are left out, or are not convolved."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,12 @@ from fulltilt.nets.encoders.custom import CustomEncoder
 
 
 def flattened_images(algo: Algorithm, task: Task) -> Iterator[str]:
-    """A note for each part of the observation that looks like an image and is flattened."""
+    """A note for each part that is text, or that looks like an image and is flattened."""
+    for name in task.observations.left_out:
+        yield (
+            f"The {name} is text, and is left out. If the task depends on it, encode it as numbers "
+            "with a wrapper."
+        )
     if not (parts := [part for part in task.observations.parts if part.looks_like_image]):
         return
     state = jax.eval_shape(lambda: algo.init(jax.random.key(0), task))
