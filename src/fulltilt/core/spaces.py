@@ -150,7 +150,7 @@ def without_text(space: spaces.Space) -> spaces.Space:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return space
     items = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    kept = {
+    kept: dict[Any, spaces.Space] = {
         key: without_text(item)
         for key, item in items
         if not all(_is_text(leaf) for _, leaf in leaves(item))
@@ -158,7 +158,7 @@ def without_text(space: spaces.Space) -> spaces.Space:
     # The items of a Tuple that come after text keep their positions, as keys.
     if isinstance(space, spaces.Tuple) and list(kept) == list(range(len(kept))):
         return spaces.Tuple(kept.values())
-    return spaces.Dict(list(kept.items()))
+    return spaces.Dict(kept)
 
 
 def _part(space: spaces.Space, path: Path) -> Part:
