@@ -25,6 +25,7 @@ from .algos.value.dqn import DQN as DQN
 from .algos.value.r2d2 import R2D2 as R2D2
 from .algos.value.rainbow import Rainbow as Rainbow
 from .core.errors import InputError as InputError
+from .core.schedule import Schedule as Schedule
 from .data.dataset import Dataset as Dataset
 from .data.inspection import inspect as inspect
 from .diagnosis.api import doctor as doctor

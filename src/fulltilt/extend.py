@@ -15,7 +15,7 @@ from fulltilt.core.experience import (
     TimeStep,
     Transitions,
 )
-from fulltilt.core.plan import PRIORITY, Metrics, Plan, Stage
+from fulltilt.core.plan import PRIORITY, Hindsight, Metrics, Plan, Stage
 from fulltilt.core.planning import Planning
 from fulltilt.core.settings import Count, Setting
 from fulltilt.core.step_spec import Steps, StepSpec
@@ -66,6 +66,7 @@ __all__ = [
     "FromRollout",
     "Frozen",
     "Gaussian",
+    "Hindsight",
     "InputError",
     "LSTMState",
     "Layer",

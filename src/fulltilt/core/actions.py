@@ -1,7 +1,10 @@
 """Action spaces, and the maps between their units and an algorithm's, for NumPy or JAX arrays."""
 
 import functools
+import itertools
 import math
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -15,15 +18,33 @@ from fulltilt.core.spaces import flat_tuple, tuples
 MOST_CHOICES = 10_000
 
 
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ActionPart:
+    """One array of a Dict or Tuple action. `path` leads to it by names and positions."""
+
+    path: Path
+    spec: "ActionSpec"
+
+    def of(self, nested: Any) -> Any:
+        """Its value in something that is nested as the action is."""
+        return functools.reduce(lambda value, key: value[key], self.path, nested)
+
+
 @dataclass(frozen=True)
 class ActionSpec:
     """An action space, and the map between its units and an algorithm's.
 
     Algorithms act with flat vectors in [-1, 1], or with indices that count from 0.
     `low` and `high` are inclusive, and None where a continuous action has no bound.
+
+    A Dict or Tuple is laid out as one vector, with its discrete values first. If it has both kinds
+    of value it is "hybrid", and the indices are held as floats.
     """
 
-    kind: Literal["continuous", "discrete", "multi-discrete"]
+    kind: Literal["continuous", "discrete", "multi-discrete", "hybrid"]
     shape: tuple[int, ...]
     dtype: str
     low: tuple[float | None, ...]
@@ -32,9 +53,13 @@ class ActionSpec:
     # label that is a number is the action in the environment's units. For text, its index is.
     labels: tuple[tuple[str | float, ...], ...] = ()
     columns: tuple[str, ...] = field(default=(), compare=False)
+    # For a Dict or Tuple: its arrays, in the order of the vector.
+    parts: tuple[ActionPart, ...] = ()
 
     @classmethod
     def of(cls, space: spaces.Space) -> Self:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            return cls._of_parts(_parts(space, ()))
         dtype = str(space.dtype)
         match space:
             case spaces.Box() if np.issubdtype(dtype, np.floating):
@@ -50,17 +75,40 @@ class ActionSpec:
             case spaces.MultiDiscrete():
                 high = flat_tuple(space.start + space.nvec - 1)
                 return cls("multi-discrete", space.shape, dtype, flat_tuple(space.start), high)
+            case spaces.MultiBinary():
+                shape, size = tuple(map(int, space.shape)), math.prod(space.shape)
+                return cls("multi-discrete", shape, dtype, (0,) * size, (1,) * size)
+            case spaces.Box() if (space.high.astype(float) - space.low).max() < MOST_CHOICES:
+                low, high = (flat_tuple(x.astype(int)) for x in (space.low, space.high))
+                return cls("multi-discrete", space.shape, dtype, low, high)
         raise InputError(
             f"The action space {space} is not supported. Wrap the environment to take a Box of "
-            "floats, a Discrete or a MultiDiscrete."
+            "floats, a Discrete, a MultiDiscrete, a MultiBinary, or a Dict or Tuple of those."
         )
 
     @classmethod
+    def _of_parts(cls, parts: list[ActionPart]) -> Self:
+        parts = sorted(parts, key=lambda part: part.spec.kind == "continuous")
+        low = tuple(bound for part in parts for bound in part.spec.low)
+        high = tuple(bound for part in parts for bound in part.spec.high)
+        floats = [part.spec.dtype for part in parts if part.spec.kind == "continuous"]
+        if not floats:
+            return cls("multi-discrete", (len(low),), "int64", low, high, parts=tuple(parts))
+        kind: Any = "continuous" if len(floats) == len(parts) else "hybrid"
+        dtype = str(np.result_type(np.float32, *floats))
+        return cls(kind, (len(low),), dtype, low, high, parts=tuple(parts))
+
+    @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        spec = cls(**{name: tuples(value) for name, value in data.items()})
+        values = {name: tuples(value) for name, value in data.items()}
+        values["parts"] = tuple(
+            ActionPart(tuple(part["path"]), cls.from_json(part["spec"]))
+            for part in data.get("parts", ())
+        )
+        spec = cls(**values)
         rebuilt, labelled = cls.of(spec.space()), tuple(map(len, spec.labels))
         same = (rebuilt.kind, rebuilt.shape) == (spec.kind, spec.shape)
-        if not same or (labelled and labelled != spec.counts):
+        if not same or (labelled and labelled != spec.counts) or (spec.parts and rebuilt != spec):
             raise ValueError("its actions contradict themselves")
         return spec
 
@@ -69,19 +117,31 @@ class ActionSpec:
         """The number of values in one action."""
         return len(self.low)
 
+    @functools.cached_property
+    def discrete_size(self) -> int:
+        """How many of those values are discrete. They come first."""
+        if self.kind == "hybrid":
+            return sum(part.spec.discrete_size for part in self.parts)
+        return 0 if self.kind == "continuous" else self.size
+
+    @property
+    def continuous_size(self) -> int:
+        return self.size - self.discrete_size
+
     @property
     def width(self) -> int:
         """The length of an action as features, or of the logits that choose it."""
-        return self.size if self.kind == "continuous" else sum(self.counts)
+        return sum(self.counts) + self.continuous_size
 
     @property
     def bounded(self) -> bool:
         return None not in self.low + self.high
 
-    @property
+    @functools.cached_property
     def counts(self) -> tuple[int, ...]:
-        """The number of choices for each value of a discrete action."""
-        return flat_tuple(np.array(self.high, int) - np.array(self.low, int) + 1)
+        """The number of choices for each discrete value."""
+        low, high = (np.array(x[: self.discrete_size], int) for x in (self.low, self.high))
+        return flat_tuple(high - low + 1)
 
     @property
     def choices(self) -> int:
@@ -121,24 +181,33 @@ class ActionSpec:
     def __str__(self) -> str:
         if self.kind == "continuous":
             return f"continuous actions of shape {self.shape}"
-        return f"{self.kind} actions with {' x '.join(map(str, self.counts))} choices"
+        text = f"{self.kind} actions with {' x '.join(map(str, self.counts))} choices"
+        return f"{text} and {self.continuous_size} continuous" if self.continuous_size else text
 
     def space(self) -> spaces.Space:
+        if self.parts:
+            leaves = {part.path: part.spec.space() for part in self.parts}
+            return _nest(leaves, spaces.Dict, spaces.Tuple)
         low, high = (bounds.reshape(self.shape) for bounds in self.bounds)
         dtype = np.dtype(self.dtype).type
         if self.kind == "continuous":
             return spaces.Box(low, high, dtype=dtype)
         if self.kind == "discrete":
             return spaces.Discrete(self.counts[0], start=int(low))
+        if self.dtype == "int8" and set(self.low) == {0} and set(self.high) == {1}:
+            return spaces.MultiBinary(self.shape[0] if len(self.shape) == 1 else self.shape)
         return spaces.MultiDiscrete(np.reshape(self.counts, self.shape), start=low)
 
     def empty(self, *leading: int) -> np.ndarray:
         """Zero actions, as an algorithm sees them."""
         trailing = () if self.kind == "discrete" else (self.size,)
-        return np.zeros((*leading, *trailing), "float32" if self.kind == "continuous" else "int32")
+        return np.zeros((*leading, *trailing), "float32" if self.continuous_size else "int32")
 
     def to_env(self, action: Any) -> Any:
-        """A batch of actions in the environment's units, shape and dtype, within its bounds."""
+        """A batch of actions in the environment's units, shape and dtype, within its bounds.
+
+        A Dict or Tuple is still one vector, which `nested` takes apart.
+        """
         low, high = self.bounds
         on_host = isinstance(action, np.ndarray)
         flat = action[:, None] if self.kind == "discrete" else action
@@ -146,7 +215,7 @@ class ActionSpec:
         if self.labels:
             columns = [xp.asarray(values)[flat[:, i]] for i, values in enumerate(self.values)]
             flat = xp.stack(columns, axis=-1)
-        elif self.kind == "continuous":
+        elif self.kind in ("continuous", "hybrid"):
             flat = flat * self._scale[1] + self._scale[0] if self._scaled else flat
             flat = xp.minimum(xp.maximum(flat, low), high)
         else:
@@ -161,13 +230,111 @@ class ActionSpec:
         if self.labels:
             found = [np.searchsorted(values, flat[:, i]) for i, values in enumerate(self.values)]
             flat = np.stack(found, axis=-1)
-        elif self.kind == "continuous":
+        elif self.kind in ("continuous", "hybrid"):
             centre, radius = self._scale
             flat = (flat - centre) / np.where(radius > 0, radius, 1)
         else:
             flat = flat - self.bounds[0]
         like = self.empty(0)
         return flat.astype(like.dtype).reshape(-1, *like.shape[1:])
+
+    def nested(self, action: Any) -> Any:
+        """What `to_env` gives, with any leading axes, as the Dict or Tuple of the space."""
+        if not self.parts:
+            return action
+        leaves, start = {}, 0
+        for part in self.parts:
+            spec, dtype = part.spec, part.spec.dtype
+            if not isinstance(action, np.ndarray):
+                dtype = "float32" if spec.kind == "continuous" else "int32"
+            value = action[..., start : start + spec.size].astype(dtype)
+            value = value.reshape((*action.shape[:-1], *spec.shape))
+            # Gymnasium gives one Discrete action as a scalar, which can be a key or an index.
+            leaves[part.path] = value[()] if spec.kind == "discrete" else value
+            start += spec.size
+        return _nest(leaves, dict, tuple)
+
+    def flattened(self, action: Any) -> Any:
+        """The inverse of `nested`, for NumPy arrays."""
+        if not self.parts:
+            return action
+        columns = []
+        for part in self.parts:
+            value = np.asarray(part.of(action), self.dtype)
+            leading = value.shape[: value.ndim - len(part.spec.shape)]
+            columns.append(value.reshape(*leading, part.spec.size))
+        return np.concatenate(columns, axis=-1)
+
+    # Action masks. A mask has a flag for each choice of each discrete value, end to end, along its
+    # last axis. A flag that is set allows the choice.
+
+    @property
+    def mask_size(self) -> int:
+        return sum(self.counts)
+
+    def joined_mask(self, given: Any) -> np.ndarray:
+        """One mask as uint8, from any usual form. A ValueError says what is wrong with it.
+
+        The forms are the flags end to end, a sequence with the flags of each value, and the nesting
+        of a Dict or Tuple action, in which continuous parts are left out or None.
+        """
+        discrete = [part for part in self.parts if part.spec.discrete_size]
+        nested = isinstance(given, list | tuple) and any(map(_is_mask_or_none, given))
+        if isinstance(given, Mapping) or (nested and discrete):
+            try:
+                pieces = [part.spec.joined_mask(part.of(given)) for part in discrete]
+            except (LookupError, TypeError) as error:
+                raise ValueError("it is not nested as the action is") from error
+            given = np.concatenate(pieces) if pieces else []
+        elif nested:
+            given = np.concatenate([np.ravel(piece) for piece in given])
+        flags = np.ravel(given)
+        if flags.size != self.mask_size:
+            raise ValueError(f"it has {flags.size} flags, and {self} need {self.mask_size}")
+        if flags.dtype != bool and not ((flags == 0) | (flags == 1)).all():
+            raise ValueError("it holds values other than 0 and 1, or True and False")
+        return flags.astype(np.uint8)
+
+    def split_mask(self, mask: Any) -> list[Any]:
+        """The boolean flags of each discrete value."""
+        edges = itertools.pairwise(itertools.accumulate(self.counts, initial=0))
+        return [mask[..., start:stop] != 0 for start, stop in edges]
+
+    def allows_any(self, mask: Any) -> Any:
+        """Whether each mask leaves a choice for every value."""
+        return functools.reduce(operator.and_, (x.any(-1) for x in self.split_mask(mask)))
+
+    def allows(self, mask: Any, action: Any) -> Any:
+        """Whether each mask allows its action, which is in the algorithm's units."""
+        action = action[..., None] if self.kind == "discrete" else action
+        allowed = []
+        for i, flags in enumerate(self.split_mask(mask)):
+            choices = np.arange(flags.shape[-1]).reshape((1,) * (action.ndim - 1) + (-1,))
+            allowed.append((flags & (action[..., i : i + 1] == choices)).any(-1))
+        return functools.reduce(operator.and_, allowed)
+
+    def choice_mask(self, mask: Any) -> Any:
+        """A boolean for each of the indices of `to_choice`. No mask gives None."""
+        if mask is None:
+            return None
+        joint, *others = self.split_mask(mask)
+        for flags in others:
+            joint = (joint[..., :, None] & flags[..., None, :]).reshape(*mask.shape[:-1], -1)
+        return joint
+
+    def random_allowed(self, uniform: Any, mask: Any) -> Any:
+        """Uniformly random allowed indices, from a draw in [0, 1) for each discrete value.
+
+        Args:
+            uniform: Of shape (..., discrete_size).
+            mask: Of shape (..., mask_size).
+        """
+        indices = [
+            allowed_index(uniform[..., i], flags) for i, flags in enumerate(self.split_mask(mask))
+        ]
+        if self.kind == "discrete":
+            return indices[0]
+        return mask.__array_namespace__().stack(indices, axis=-1)
 
     @functools.cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -197,4 +364,44 @@ class ActionSpec:
         low, high = self.bounds
         bounded = np.isfinite(low) & np.isfinite(high)
         low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-        return np.asarray((high + low) / 2, "float32"), np.asarray((high - low) / 2, "float32")
+        centre, radius = (high + low) / 2, (high - low) / 2
+        # An index is only shifted, by its value's lowest choice.
+        discrete = np.arange(self.size) < self.discrete_size
+        centre, radius = np.where(discrete, low, centre), np.where(discrete, 1, radius)
+        return centre.astype("float32"), radius.astype("float32")
+
+
+def allowed_index(uniform: Any, allowed: Any) -> Any:
+    """The index of a uniformly random flag that is set, from one draw in [0, 1) for each row."""
+    allowed_so_far = allowed.astype("int32").cumsum(-1)
+    total = allowed_so_far[..., -1]
+    # Rounding can carry the product of a draw just below 1 up to the total.
+    rank = (uniform * total).astype("int32").clip(max=total - 1)
+    return (allowed_so_far <= rank[..., None]).sum(-1).astype("int32")
+
+
+def _is_mask_or_none(item: object) -> bool:
+    return item is None or isinstance(item, Mapping | list | tuple) or np.ndim(item) > 0  # type: ignore[arg-type]
+
+
+def _parts(space: spaces.Space, path: Path) -> list[ActionPart]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [ActionPart(path, ActionSpec.of(space))]
+    keys: list[Any] = list(space) if isinstance(space, spaces.Dict) else list(range(len(space)))
+    if not keys or (isinstance(space, spaces.Dict) and not all(isinstance(k, str) for k in keys)):
+        raise InputError(
+            f"The action space {space} is empty, or has a key that is not text. Give each Dict "
+            "and Tuple at least one part, and name a Dict's parts with text."
+        )
+    return [part for key in sorted(keys) for part in _parts(space[key], (*path, key))]
+
+
+def _nest(leaves: Mapping[Path, Any], as_dict: Callable, as_tuple: Callable) -> Any:
+    """Nests values by their paths, in which text is a key and a number is a position."""
+    if () in leaves:
+        return leaves[()]
+    children = {}
+    for key in sorted({path[0] for path in leaves}):
+        below = {path[1:]: value for path, value in leaves.items() if path[0] == key}
+        children[key] = _nest(below, as_dict, as_tuple)
+    return as_tuple(list(children.values())) if 0 in children else as_dict(children)

@@ -45,6 +45,7 @@ class Task:
         statistics: The dataset's statistics, if the run has a dataset.
         planning: The environment's reward function, if the algorithm `needs_reward_function`.
         offline: Whether the run learns from a dataset, where a step is one update of each stage.
+        masked: Whether each observation comes with an action mask.
 
     Example:
         >>> def init(self, key, task):
@@ -57,6 +58,7 @@ class Task:
     statistics: Statistics | None = None
     planning: Planning | None = None
     offline: bool = False
+    masked: bool = False
 
 
 class _AcceptingAliases(ABCMeta):
@@ -112,9 +114,12 @@ class Algorithm(metaclass=_AcceptingAliases):
         ...         return state | {"mean": mean}, {"mean_reward": mean}
     """
 
-    # The kinds of action space that the algorithm supports.
+    # The kinds of action space that the algorithm supports. There is also "hybrid".
     action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "multi-discrete")
     needs_bounded_actions: ClassVar[bool] = False
+    # Whether `act` and the updates obey the `action_mask` of a step or a batch. A source's masks
+    # are given only to an algorithm that does.
+    supports_action_masks: ClassVar[bool] = False
     # Whether it can learn only offline.
     needs_dataset: ClassVar[bool] = False
     # Whether `Task.planning` must hold the environment's reward function.
@@ -126,6 +131,8 @@ class Algorithm(metaclass=_AcceptingAliases):
     validation_metric: ClassVar[str | None] = None
     # Algorithms that name the same family can fine-tune each other's runs, with `start_from`.
     state_family: ClassVar[str | None] = None
+    # Its settings that are floats may be given as a `Schedule`.
+    takes_schedules: ClassVar[bool] = True
     # Named groups of settings, for `preset` and `--preset`.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
@@ -194,7 +201,7 @@ class Algorithm(metaclass=_AcceptingAliases):
 
         Example:
             >>> def info_spaces(self, task):
-            ...     return {"action_mask": MultiBinary(task.actions.counts[0])}
+            ...     return {"cost": Box(0, np.inf, ())}
         """
         return {}
 
@@ -251,4 +258,5 @@ def step_spec(algo: Algorithm, task: Task) -> StepSpec:
         observation_format=algo.observation_format,
         history=algo.plan().history,
     )
-    return spec.with_info(algo.info_spaces(task))
+    spec = spec.with_info(algo.info_spaces(task))
+    return spec.with_mask() if task.masked else spec

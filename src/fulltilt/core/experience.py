@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from fulltilt.core.step_spec import Info
+from fulltilt.core.step_spec import ACTION_MASK, Info
 
 # Flat features as one array, or arrays that are nested as the environment nests them.
 Observation: TypeAlias = PyTree
@@ -28,6 +28,11 @@ class TimeStep(NamedTuple):
     # The declared keys of the `info` that came with the observation.
     info: Info = None
 
+    @property
+    def action_mask(self) -> Array | None:
+        """Booleans that are set for the allowed choices, or None if the task has no masks."""
+        return _mask_in(self.info)
+
 
 class Rollout(NamedTuple):
     """Consecutive steps, with leading axes (time, environment). Every row is a real transition."""
@@ -43,6 +48,11 @@ class Rollout(NamedTuple):
     # What each step led to, before any reset.
     next_observation: Observation
     next_info: Info = None
+
+    @property
+    def next_action_mask(self) -> Array | None:
+        """The mask that came with `next_observation`."""
+        return _mask_in(self.next_info)
 
     def next_step(self) -> TimeStep:
         """What would be known after each step if its episode went on."""
@@ -89,6 +99,16 @@ class Transitions(NamedTuple):
     # What `act` returned beside the action.
     extras: PyTree = None
 
+    @property
+    def action_mask(self) -> Array | None:
+        """Booleans that are set for the allowed choices, or None if the task has no masks."""
+        return _mask_in(self.info)
+
+    @property
+    def next_action_mask(self) -> Array | None:
+        """The mask that came with `next_observation`."""
+        return _mask_in(self.next_info)
+
 
 class EpisodeWindows(NamedTuple):
     """Consecutive steps, with leading axes (batch, step). Padding follows an episode's end."""
@@ -100,6 +120,11 @@ class EpisodeWindows(NamedTuple):
     time: Int[Array, "batch step"]
     valid: Bool[Array, "batch step"]
     info: Info = None
+
+    @property
+    def action_mask(self) -> Array | None:
+        """Booleans that are set for the allowed choices, or None if the task has no masks."""
+        return _mask_in(self.info)
 
 
 class BufferContents(NamedTuple):
@@ -125,3 +150,7 @@ class Predictions(NamedTuple):
     swapped_error: Float[Array, "row env"]
     # None for a model that has no context.
     context: PyTree
+
+
+def _mask_in(info: Info) -> Array | None:
+    return info[ACTION_MASK] != 0 if info and ACTION_MASK in info else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
@@ -92,6 +92,23 @@ class StageLike(Protocol):
 
 
 @dataclass(frozen=True)
+class Hindsight:
+    """Hindsight experience replay (Andrychowicz et al., 2017, arXiv:1707.01495).
+
+    Args:
+        goals: Transitions with a new goal, for each one that keeps its own.
+        strategy: The step of the same episode whose achieved goal is the new one: any from the
+            transition's own to the last ("future"), the last ("final"), or any at all ("episode").
+
+    Example:
+        >>> Plan((FromReplay(self.update, 256, 0.98),), buffer_size=100_000, hindsight=Hindsight())
+    """
+
+    goals: int = 4
+    strategy: Literal["future", "final", "episode"] = "future"
+
+
+@dataclass(frozen=True)
 class Plan:
     """One iteration of training: `rollout_length` steps in each environment, then each stage.
 
@@ -111,6 +128,9 @@ class Plan:
         expensive_acting: Choosing an action takes as much hardware as learning, as a search does.
         steps: The length of a run, unless the user gives one.
         raw_games: Another name for `raw_rewards`.
+        hindsight: Replace the goals of replayed transitions with goals that were achieved.
+        noise_hold_steps: `act` is given the same key for this many consecutive steps, so that
+            whatever it draws to explore is held for as long.
 
     Example:
         >>> Plan((FromReplay(self.update, 256, 0.99),), buffer_size=100_000, learning_starts=1_000)
@@ -128,6 +148,8 @@ class Plan:
     expensive_acting: bool = False
     steps: int = DEFAULT_STEPS
     raw_games: bool = False
+    hindsight: Hindsight | None = None
+    noise_hold_steps: int = 1
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "raw_rewards", self.raw_rewards or self.raw_games)

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from fulltilt.core import spelling
 from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
+from fulltilt.core.schedule import Schedule
 
 DEFAULT_STEPS = 100_000
 # Compiled code counts in int32.
@@ -74,6 +75,8 @@ class Field(NamedTuple):
     optional: bool
     default: Any
     setting: Setting
+    # Whether it takes a `Schedule`, as the floats of an algorithm do.
+    schedulable: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -84,7 +87,13 @@ class Field(NamedTuple):
         """`value` as the field stores it. An error calls the field what was `written`."""
         if value is None and self.optional:
             return None
-        return checked(written or self.name, value, self.kind, self.setting)
+        name = written or self.name
+        if (
+            self.schedulable
+            and (schedule := _checked_schedule(name, value, self.setting)) is not None
+        ):
+            return schedule
+        return checked(name, value, self.kind, self.setting)
 
 
 @functools.cache
@@ -97,7 +106,8 @@ def fields(owner: type) -> tuple[Field, ...]:
             kind, setting = typing.get_args(hints[field.name])[:2]
             optional = typing.get_origin(kind) in (types.UnionType, typing.Union)
             kind = typing.get_args(kind)[0] if optional else kind
-            found.append(Field(field.name, kind, optional, field.default, setting))
+            schedulable = kind is float and getattr(owner, "takes_schedules", False)
+            found.append(Field(field.name, kind, optional, field.default, setting, schedulable))
     return tuple(found)
 
 
@@ -140,6 +150,11 @@ def validate(settings: Any) -> None:
         object.__setattr__(settings, field.name, field.checked(getattr(settings, field.name)))
 
 
+def schedules(settings: object) -> dict[str, Schedule]:
+    """The settings whose value is a schedule."""
+    return {name: value for name, value in vars(settings).items() if isinstance(value, Schedule)}
+
+
 def unchecked_replace(settings: Owner, values: Mapping[str, Any]) -> Owner:
     """`dataclasses.replace` without validation, for values that JAX is tracing."""
     replaced = copy.copy(settings)
@@ -170,6 +185,25 @@ def checked(name: str, value: Any, kind: Any, setting: Setting) -> Any:
     return str(value) if kind is str else value
 
 
+def _checked_schedule(name: str, value: object, setting: Setting) -> Schedule | None:
+    """`value` as a schedule whose ends are in range, or None if it is not meant as one."""
+    schedule = Schedule.parse(value) if isinstance(value, str) else value
+    if callable(value) or (schedule is None and ":" in str(value)):
+        raise InputError(
+            f"{name} is {value!r}. Give a number or a schedule, such as ft.Schedule(0.001, 0) or "
+            "the text linear:0.001:0."
+        )
+    if not isinstance(schedule, Schedule):
+        return None
+    # A rate that must be above 0 may still fall to 0.
+    ends = dataclasses.replace(setting, low=0) if 0 < setting.low <= 1e-12 else setting
+    _checked_number(f"The start of {name}", schedule.start, float, setting)
+    _checked_number(f"The end of {name}", schedule.end, float, ends)
+    if schedule.warmup_fraction:
+        _checked_number(f"{name} at the start of its warm-up", 0.0, float, ends)
+    return schedule
+
+
 def _checked_tuple(name: str, value: Any, items: tuple[Any, ...], setting: Setting) -> tuple:
     if isinstance(value, str) and items[0] is str:
         return (value,)
@@ -184,7 +218,7 @@ def _checked_tuple(name: str, value: Any, items: tuple[Any, ...], setting: Setti
 
 
 def _checked_number(name: str, value: Any, kind: type, setting: Setting) -> int | float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool | Schedule)
     if is_number and isinstance(value, int) and abs(value) > sys.float_info.max:
         # No float holds it, and Python may refuse even to print it.
         value = math.inf if value > 0 else -math.inf

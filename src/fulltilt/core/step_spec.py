@@ -21,6 +21,8 @@ from fulltilt.core.spaces import ObservationSpec, Part, Parts
 ObservationFormat = Literal["flat", "tree"]
 # The array of each declared `info` key, or None where the algorithm declares none.
 Info = dict[str, Any] | None
+# The key under which a task's action mask travels with the declared `info`.
+ACTION_MASK = "action_mask"
 
 
 class Steps(NamedTuple):
@@ -80,6 +82,27 @@ class InfoPart(Part):
 
 
 @dataclass(frozen=True)
+class MaskPart(InfoPart):
+    """A task's action mask, in the layout that `ActionSpec` describes.
+
+    It is stored like a key of `info`, wherever the environment or the dataset keeps it.
+    """
+
+    @classmethod
+    def for_actions(cls, actions: ActionSpec) -> Self:
+        return cls((ACTION_MASK,), "binary", (actions.mask_size,))
+
+    @property
+    def name(self) -> str:
+        return "action mask"
+
+    @property
+    def default(self) -> np.ndarray:
+        """It allows every action."""
+        return np.ones(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
 class StepSpec:
     """The shapes and dtypes of one step, and the form in which an algorithm is shown it."""
 
@@ -105,6 +128,15 @@ class StepSpec:
             )
         info = sorted(map(InfoPart.of, declared, declared.values()), key=lambda part: part.key)
         return dataclasses.replace(self, info=tuple(info))
+
+    def with_mask(self) -> Self:
+        """The same spec with an action mask, which is the last of `parts`."""
+        others = (part for part in self.info if part.key != ACTION_MASK)
+        return dataclasses.replace(self, info=(*others, MaskPart.for_actions(self.actions)))
+
+    @functools.cached_property
+    def mask(self) -> MaskPart | None:
+        return next((part for part in self.info if isinstance(part, MaskPart)), None)
 
     def empty_parts(self, *leading: int) -> Parts:
         """Zeros for each of `parts`, with these leading axes."""

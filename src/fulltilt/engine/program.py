@@ -116,6 +116,11 @@ class Program:
     def init_memory(self) -> PyTree:
         return frame_stack.init_memory(self.algo, self.task, self.schedule.plan.num_envs)
 
+    def acting_key(self, seed: ArrayLike, tick: ArrayLike) -> PRNGKeyArray:
+        """The key that `act` explores with. Holding it holds the noise, with no state to save."""
+        hold = self.schedule.plan.noise_hold_steps
+        return key_for(seed, Stream.ACT, tick if hold == 1 else jnp.floor_divide(tick, hold))
+
     def time_step(self, observed: Observed, tick: ArrayLike) -> TimeStep:
         """For every environment. `tick` counts the steps of one."""
         envs, shape = self.schedule.plan.num_envs, observed.first.shape

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 from jaxtyping import Array
 
 from fulltilt.algos.common import settings
-from fulltilt.extend import FromReplay, NetworkBuilder, Plan, Scaler, Setting, Task
+from fulltilt.extend import (
+    Count,
+    FromReplay,
+    Hindsight,
+    InputError,
+    NetworkBuilder,
+    Plan,
+    Scaler,
+    Setting,
+    Task,
+)
 
 Net = TypeVar("Net")
 
@@ -31,6 +41,23 @@ class OffPolicySettings(settings.CommonSettings):
     updates_per_step: settings.UpdatesPerStep = 1.0
     num_envs: settings.NumEnvs = 1
     rollout_length: settings.RolloutLength = 1
+    noise_hold_steps: settings.NoiseHoldSteps = 1
+    hindsight: Annotated[
+        bool, Setting("Hindsight replay: also learn from the goals that episodes did achieve.")
+    ] = False
+    hindsight_goals: Annotated[
+        int,
+        Count(
+            "Transitions with a new goal, for each one that keeps its own.",
+            low=1,
+        ),
+    ] = 4
+    hindsight_strategy: Annotated[
+        Literal["future", "final", "episode"],
+        Setting(
+            "The steps of the same episode that new goals come from.",
+        ),
+    ] = "future"
 
 
 class Scaled(NamedTuple, Generic[Net]):
@@ -48,6 +75,11 @@ def replay_plan(algo: OffPolicySettings, update: Callable, **batch_options: bool
     stage = FromReplay(
         update, algo.batch_size, algo.gamma, algo.updates_per_step, algo.n_step, **batch_options
     )
+    hindsight = Hindsight(algo.hindsight_goals, algo.hindsight_strategy)
+    if hindsight != Hindsight() and not algo.hindsight:
+        raise InputError(
+            "hindsight_goals and hindsight_strategy are for hindsight replay. Set hindsight too."
+        )
     return Plan(
         stages=(stage,),
         num_envs=algo.num_envs,
@@ -56,6 +88,8 @@ def replay_plan(algo: OffPolicySettings, update: Callable, **batch_options: bool
         learning_starts=algo.learning_starts,
         random_steps=algo.learning_starts,
         history=algo.history,
+        hindsight=hindsight if algo.hindsight else None,
+        noise_hold_steps=algo.noise_hold_steps,
     )
 
 

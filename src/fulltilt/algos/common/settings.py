@@ -64,6 +64,10 @@ RolloutLength = Annotated[int, Count("Steps in each environment between rounds o
 UnrollLength = Annotated[int, Count("Steps in each unroll.", low=1)]
 UnrollBatchSize = Annotated[int, Count("Unrolls in each update.", low=1)]
 
+NoiseHoldSteps = Annotated[
+    int, Count("Consecutive steps for which one draw of the exploration noise is held.", low=1)
+]
+
 # Steps of an update that were methods in the first release. Nothing calls an override of one.
 _FORMER_METHODS = (
     *("acting_net", "actor_loss", "ascend", "calibrate", "choose", "cloning_loss", "descend"),
@@ -82,6 +86,8 @@ class CommonSettings(Algorithm):
         optimiser: In place of the fused Adam: a function from a learning rate to an Optax
             transformation, such as `optax.radam`, or a transformation that has its own rate.
     """
+
+    supports_action_masks = True
 
     encoder: Callable[[Any, PRNGKeyArray], Any] | None = None
     optimiser: (
