@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLER ?= $(BIN)/python -m pip
-EXTRAS := dev,atari,minari,mujoco,onnx,ray,render
+EXTRAS := dev,atari,minari,mujoco,onnx,ray,render,video
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
