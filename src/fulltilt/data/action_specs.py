@@ -45,6 +45,16 @@ def by_value(actions: np.ndarray, reading: ReadOptions) -> ActionSpec:
     return labelled([values.astype(int if whole else float).tolist() for values in taken])
 
 
+def counted_by_mask(actions: np.ndarray, masks: object, reading: ReadOptions) -> ReadOptions:
+    """The options with the number of actions that a mask shows, as the log may lack some."""
+    is_stated = reading.action_count or reading.action_bounds or reading.action_kind == "continuous"
+    if is_stated or not isinstance(masks, np.ndarray) or masks.ndim != 2 or actions[0].size != 1:
+        return reading
+    if not np.isin(actions, np.arange(masks.shape[1])).all():
+        return reading
+    return dataclasses.replace(reading, action_count=masks.shape[1])
+
+
 def labelled(labels: list[list]) -> ActionSpec:
     """A discrete space whose actions are indices into these labels, a list for each value."""
     counts = np.array([len(names) for names in labels])

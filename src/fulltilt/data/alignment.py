@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fulltilt.core.actions import ActionSpec
+from fulltilt.core.actions import ActionSpec, Path
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data import arrays
+from fulltilt.data.masks import all_where_none
 
 
 def observations(values: Any, have: ObservationSpec, want: ObservationSpec) -> Any:
@@ -35,14 +36,17 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
     Continuous actions may lie beyond the policy's bounds, which only came from another log's range.
     """
     same_kind = have.kind == want.kind and have.has_text == want.has_text
+    if have.parts and want.parts and _layout(have) != _layout(want):
+        raise InputError(
+            f"The policy acts in {want.space()}, but the data in {have.space()}. Give data like "
+            "its own."
+        )
     if not same_kind or have.size != want.size:
         raise InputError(
             f"The policy has {want}, but the data has {have}. Give data like its own, or set "
             "--action-kind."
         )
-    order = list(range(have.size))
-    if len(have.columns) == len(want.columns) == have.size > 1:
-        order = _order(list(have.columns), list(want.columns))
+    order = _action_order(have, want)
     flat = values.reshape(len(values), -1)[:, order]
     if want.has_text:
         for i, (source, known) in enumerate(zip(order, want.labels, strict=True)):
@@ -50,10 +54,45 @@ def actions(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarra
                 flat[:, i] = _relabelled(flat[:, i], have.labels[source], known)
     flat = flat.reshape(-1, *want.shape)
     try:
-        return flat if want.kind == "continuous" else arrays.actions_within(flat, want)
+        if want.kind == "hybrid":
+            bounded = np.clip(flat, *want.bounds)
+            bounded[:, : want.discrete_size] = flat[:, : want.discrete_size]
+            arrays.actions_within(bounded, want)
+        return flat if want.continuous_size else arrays.actions_within(flat, want)
     except InputError as error:
         choices = " x ".join(reprlib.repr(x.tolist()) for x in want.values)
         raise _beyond_the_policy("actions", f"only the actions {choices}") from error
+
+
+def masks(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarray:
+    """Masks over the actions `have` as masks over `want`. A choice that they lack is forbidden."""
+    if have == want and have.columns == want.columns:
+        return values
+    known, wanted, order = _choices(have), _choices(want), _action_order(have, want)
+    # The column after the last is all zeros.
+    places = {choice: place for place, choice in enumerate(known)}
+    columns = [places.get((order[index], name), len(known)) for index, name in wanted]
+    return all_where_none(np.pad(values, ((0, 0), (0, 1)))[:, columns], want)
+
+
+def _layout(spec: ActionSpec) -> list[tuple[Path, int, int]]:
+    return [(part.path, part.spec.size, part.spec.discrete_size) for part in spec.parts]
+
+
+def _choices(spec: ActionSpec) -> list[tuple[int, str | float]]:
+    """For each value of a mask: the value of the action that it is for, and the choice."""
+    return [
+        (index, choice.casefold() if isinstance(choice, str) else choice)
+        for index, choices in enumerate(spec.labels or [x.tolist() for x in spec.values])
+        for choice in choices
+    ]
+
+
+def _action_order(have: ActionSpec, want: ActionSpec) -> list[int]:
+    """The position in an action of `have` of each value of `want`."""
+    if len(have.columns) == len(want.columns) == have.size > 1:
+        return _order(list(have.columns), list(want.columns))
+    return list(range(have.size))
 
 
 def _relabelled(indices: np.ndarray, have: tuple, want: tuple) -> list[int]:

@@ -95,23 +95,26 @@ def observation_parts(name: str, values: object, spec: ObservationSpec, rows: in
     return tuple(parts)
 
 
-def actions_within(actions: np.ndarray, spec: ActionSpec) -> np.ndarray:
+def actions_within(actions: np.ndarray, spec: ActionSpec, name: str = "actions") -> np.ndarray:
     """Actions in the shape and the dtype of their space, checked against its bounds."""
-    actions = _shaped("actions", actions, spec.shape)
+    actions = _shaped(name, actions, spec.shape)
     low, high = (bound.reshape(spec.shape) for bound in spec.bounds)
 
     def outside(rows: np.ndarray) -> np.ndarray:
-        if spec.kind == "continuous":
+        if spec.continuous_size:
             # Bounds and logs are often rounded to float32 in different places.
             slack = 1e-5 * (high - low) + 1e-6 * np.abs(high)
-            return (rows < low - slack) | (rows > high + slack)
+            wrong = (rows < low - slack) | (rows > high + slack)
+            if spec.kind == "hybrid":
+                wrong[:, : spec.discrete_size] |= rows[:, : spec.discrete_size] % 1 != 0
+            return wrong
         if not spec.labels:
             return (rows < low) | (rows > high) | (rows % 1 != 0)
         columns = zip(rows.reshape(len(rows), -1).T, spec.values, strict=True)
         return ~np.stack([np.isin(*pair) for pair in columns], axis=-1).reshape(rows.shape)
 
-    refuse_rows("actions", actions, outside, "outside the action space")
-    return actions.astype(np.float32 if spec.kind == "continuous" else spec.dtype, copy=False)
+    refuse_rows(name, actions, outside, "outside the action space")
+    return actions.astype(np.float32 if spec.continuous_size else spec.dtype, copy=False)
 
 
 def _outside(part: Part, rows: np.ndarray) -> np.ndarray:

@@ -42,7 +42,9 @@ _KNOWN_NAMES = {
     "agent": [r"agent_?(id|index)|env_?(id|index)"],
     "action": [r"(actions?|act)(?!_(dist|mask|prob|log))(_.+|\d+)?|[au](_?\d+)?"],
 }
-_SEVERAL = ("observation", "next_observation", "action", "episode")
+# A whole action mask or one value of it, which may be a key of `info` or of the observation.
+_MASK = r"(?P<owner>(infos?|obs|observations?|states?)_)?action_masks?(_(?P<label>.+)|\d+)?"
+_SEVERAL = ("observation", "next_observation", "action", "episode", "mask", "next_mask")
 _ROW_NUMBER = (
     r"|unnamed.*|index|idx|level_0|index_level_\d+|row(_?(id|idx|index|n[or]|num|number|names?))?"
 )
@@ -74,6 +76,9 @@ class ColumnMapping:
     next_observation: list[str] = field(default_factory=list)
     action: list[str] = field(default_factory=list)
     episode: list[str] = field(default_factory=list)
+    # The action mask's columns. They may be in the observation too.
+    mask: list[str] = field(default_factory=list)
+    next_mask: list[str] = field(default_factory=list)
     reward: str = ""
     order: str | None = None
     time: str | None = None
@@ -103,6 +108,26 @@ def is_counter(name: str) -> bool:
 def names_rows(name: str) -> bool:
     """Whether this is a known name for a row number."""
     return bool(re.fullmatch(_ROW_NUMBER, canonical(name)))
+
+
+def mask_columns(names: Sequence[str]) -> list[str]:
+    """Those of these columns that make up an action mask, in the order of its values."""
+    found: dict[str | None, list[str]] = {}
+    for name in names:
+        text = canonical(name)
+        if (match := re.fullmatch(_MASK, text)) and not _before_next(text):
+            found.setdefault(match["owner"], []).append(name)
+    return _in_order(found.get(None) or next(iter(found.values()), []))
+
+
+def by_label(names: Sequence[str], labels: Sequence[Sequence[object]]) -> list[int] | None:
+    """Where each action's column is among a mask's, if they are named like `action_mask_sell`."""
+    matches = (re.fullmatch(_MASK, canonical(name)) for name in names)
+    places = {match["label"]: place for place, match in enumerate(matches) if match}
+    wanted = [canonical(str(label)) for choices in labels for label in choices]
+    if len(set(wanted)) < len(wanted) or not places.keys() >= set(wanted):
+        return None
+    return [places[label] for label in wanted]
 
 
 def suggests_time(name: str) -> bool:
@@ -179,6 +204,10 @@ def assign(
         )
     elif len(named["next_observation"]) != len(chosen["observation"]):
         raise InputError(f"the next observation needs a {noun} for each of the observation's.")
+    observed = [*chosen["observation"], *chosen["next_observation"]]
+    unclaimed = {*free, *observed}
+    guessed |= _masks([name for name in names if name in unclaimed])
+    chosen |= guessed
     used = {name for group in chosen.values() for name in group}
     for name, count in Counter(names).items():
         if count > 1 and name in used:
@@ -300,6 +329,14 @@ def _observation(
             f"{_flag('observation')}."
         )
     return _in_order(usual or others)
+
+
+def _masks(names: list[str]) -> dict[str, list[str]]:
+    """Guesses the columns of the action mask, and those of the next observation's mask."""
+    mask = mask_columns(names)
+    after = {_before_next(canonical(name)): name for name in names}
+    following = [after[text] for text in map(canonical, mask) if text in after]
+    return {"mask": mask, "next_mask": following if len(following) == len(mask) else []}
 
 
 def _next(observation: list[str], free: dict[str, str]) -> list[str]:

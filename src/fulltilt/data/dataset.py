@@ -15,7 +15,7 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.figures import figure
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.data import alignment, episodes, frames, storage
+from fulltilt.data import alignment, episodes, frames, masks, storage
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.raw_log import RawLog
 from fulltilt.data.transitions import transitions
@@ -34,7 +34,8 @@ class Dataset:
     """
 
     observations: Any
-    # An action that was logged as text is its index in `action_spec.labels`.
+    # An action that was logged as text is its index in `action_spec.labels`. Those of a Dict or
+    # Tuple are flat, and `action_spec.nested` takes them apart.
     actions: np.ndarray
     rewards: np.ndarray
     terminations: np.ndarray
@@ -57,13 +58,15 @@ class Dataset:
     # For each key of `info` that was kept: what came with the observation, and with the next one.
     infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     next_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # The action masks that were found in the observations or in the infos.
+    _masks: masks.Masks | masks.Unusable | None = None
 
     @classmethod
     def from_arrays(
         cls,
         *,
         observations: Any,
-        actions: ArrayLike,
+        actions: ArrayLike | Mapping[str, Any],
         rewards: ArrayLike,
         terminations: ArrayLike,
         truncations: ArrayLike | None = None,
@@ -80,14 +83,16 @@ class Dataset:
 
         Args:
             observations: An array, a dict or tuple of arrays, or a data frame.
-            actions: The action taken at each observation, as an array or a data frame.
+            actions: The action taken at each observation, as an array or a data frame. For a Dict
+                or Tuple of actions, a dict or tuple with an array for each part.
             rewards: The reward that resulted from each action.
             terminations: Whether each action ended its episode, so that no reward can follow.
             truncations: Whether the episode was cut short there, as by a time limit.
             next_observations: What each step led to. By default that is the following row, so the
                 last step of a truncated episode is dropped.
             log_probabilities: The log probability of each action under the behaviour policy.
-            infos: For each key of `info`, the values that came with the observations.
+            infos: For each key of `info`, the values that came with the observations. The key
+                `action_mask`, here or in the observations, holds the allowed actions.
             next_infos: The values that came with the next observations. By default they are the
                 following row's, and an episode's last step, if it is kept, repeats its own.
             observation_space: By default it is inferred, and `uint8` means pixels.
@@ -180,6 +185,15 @@ class Dataset:
             f"mean return {figure(self.episode_returns.mean())})"
         )
 
+    @property
+    def has_action_masks(self) -> bool:
+        """Whether the log says which actions were allowed at each step.
+
+        Example:
+            >>> ft.Dataset.load("log.csv").has_action_masks
+        """
+        return self._masks is not None
+
     def split(self, share: float, *, seed: int = 0) -> tuple[Self, Self]:
         """Splits the episodes at random into two datasets. A single episode is split by time.
 
@@ -229,17 +243,27 @@ class Dataset:
         """Whether each transition is the last of its episode."""
         return self.terminations | self.truncations
 
+    def _require_usable_masks(self) -> masks.Masks | None:
+        """The action masks, if there are any, or an error that says what is wrong with them."""
+        if isinstance(self._masks, masks.Unusable):
+            raise InputError(f"{self._masks.reason} Or train with --no-action-masks.")
+        return self._masks
+
     def _aligned(self, observations: ObservationSpec, actions: ActionSpec) -> Self:
         """The same data in the spaces of a trained policy."""
         before, after = (
             alignment.observations(values, self.observation_spec, observations)
             for values in (self.observations, self.next_observations)
         )
+        taken, allowed = alignment.actions(self.actions, self.action_spec, actions), self._masks
+        if isinstance(allowed, masks.Masks):
+            allowed = masks.Masks(*(alignment.masks(x, self.action_spec, actions) for x in allowed))
         return dataclasses.replace(
             self,
             observations=before,
             next_observations=after,
-            actions=alignment.actions(self.actions, self.action_spec, actions),
+            actions=taken,
+            _masks=allowed,
             observation_spec=observations,
             action_spec=actions,
         )
@@ -265,5 +289,6 @@ class Dataset:
             log_probabilities=None if log_probabilities is None else log_probabilities[rows],
             infos={key: storage.take(values, rows) for key, values in self.infos.items()},
             next_infos={key: storage.take(values, rows) for key, values in self.next_infos.items()},
+            _masks=self._masks.take(rows) if isinstance(self._masks, masks.Masks) else self._masks,
             path=None,
         )

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.data import arrays, frames
 from fulltilt.data.column_mapping import listed
+from fulltilt.data.raw_log import RawLog
 
 # For each key, an array with a row for each step.
 Infos = dict[str, np.ndarray]
@@ -39,20 +41,32 @@ def checked(infos: object, next_infos: object, rows: int) -> tuple[Infos, Infos 
 
 
 def affordable(key_bytes: Mapping[str, int], observation_bytes: int) -> list[str]:
-    """The keys of a file's infos that are cheap enough to load, chosen smallest first."""
-    budget, kept = max(_FREE_BYTES, observation_bytes), []
-    for key in sorted(key_bytes, key=key_bytes.__getitem__)[:MAX_FILE_KEYS]:
+    """The keys of a file's infos that are cheap enough to load, chosen smallest first.
+
+    Action masks are kept whatever they cost, since they change what is learned.
+    """
+    budget = max(_FREE_BYTES, observation_bytes)
+    kept = [key for key in key_bytes if key.partition("/")[0] == ACTION_MASK]
+    others = (key for key in key_bytes if key not in kept)
+    for key in sorted(others, key=key_bytes.__getitem__)[:MAX_FILE_KEYS]:
         budget -= key_bytes[key]
         if budget >= 0:
             kept.append(key)
     return sorted(kept)
 
 
-def left_out_note(keys: set[str]) -> str:
-    return (
-        "Left out the infos that are too large, too many, or not numbers with a row for each "
-        f"observation: {listed(sorted(keys))}."
-    )
+def report_left_out(keys: set[str], log: RawLog) -> None:
+    """Notes these keys of a file's infos, which the log does not have."""
+    if keys:
+        log.notes.append(
+            "Left out the infos that are too large, too many, or not numbers with a row for each "
+            f"observation: {listed(sorted(keys))}."
+        )
+    if ACTION_MASK in keys:
+        log.unusable_masks = (
+            f"infos/{ACTION_MASK} is not an array of numbers with a row for each observation. "
+            "Record the mask that comes with each one, also at the reset."
+        )
 
 
 def _as_arrays(name: str, given: Any, rows: int) -> Infos:

@@ -11,6 +11,8 @@ from fulltilt.data import continuity, episodes, last_rewards
 from fulltilt.data.column_mapping import listed
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.options import written
+from fulltilt.data.masks import Masks
+from fulltilt.data.nested_actions import name_of
 from fulltilt.data.statistics import moments
 
 _QUANTILES = {"min": 0, "25%": 0.25, "median": 0.5, "75%": 0.75, "max": 1}
@@ -39,6 +41,8 @@ class Inspection:
     warnings: list[str]
     # The dtype and the shape of each key of the infos.
     infos: dict[str, str] = field(default_factory=dict)
+    # The mean fraction of the choices that the action masks allow, if there are usable masks.
+    allowed_fraction: float | None = None
 
 
 def inspect(data: Dataset | str | os.PathLike[str], **reading: object) -> Inspection:
@@ -64,7 +68,7 @@ def inspect(data: Dataset | str | os.PathLike[str], **reading: object) -> Inspec
         observation=f"{spec.size} values: {listed([name for name, _ in spec.columns])}"
         if spec.columns
         else str(spec),
-        action_kind="continuous" if data.action_spec.kind == "continuous" else "discrete",
+        action_kind=data.action_spec.kind.removeprefix("multi-"),
         action=_described_action(data),
         has_probabilities=data.log_probabilities is not None,
         mean_return=float(returns.mean()),
@@ -73,6 +77,9 @@ def inspect(data: Dataset | str | os.PathLike[str], **reading: object) -> Inspec
         guesses=list(data.notes),
         warnings=[*data.warnings, *(warning for check in checks for warning in check(data))],
         infos={key: f"{x.dtype} of shape {x.shape[1:]}" for key, x in data.infos.items()},
+        allowed_fraction=float(data._masks.before.mean())
+        if isinstance(data._masks, Masks)
+        else None,
     )
 
 
@@ -82,6 +89,8 @@ def _quantiles(values: np.ndarray) -> dict[str, float]:
 
 def _described_action(data: Dataset) -> str:
     spec = data.action_spec
+    if spec.parts:
+        return "; ".join(f"{name_of(part.path, 'action')}: {part.spec}" for part in spec.parts)
     if spec.labels:
         return f"{spec}: {' x '.join(listed(list(map(str, x))) for x in spec.labels)}"
     return f"{spec}, from {spec.bounds[0].min():.4g} to {spec.bounds[1].max():.4g}"
@@ -91,7 +100,12 @@ def _action_names(data: Dataset) -> list[str]:
     spec = data.action_spec
     if len(spec.columns) == spec.size:
         return list(spec.columns)
-    return ["action"] if spec.size == 1 else [f"action[{i}]" for i in range(spec.size)]
+    sizes = {name_of(part.path, "action"): part.spec.size for part in spec.parts}
+    return [
+        f"{name}[{i}]" if size > 1 else name
+        for name, size in (sizes or {"action": spec.size}).items()
+        for i in range(size)
+    ]
 
 
 def _about_observations(data: Dataset) -> Iterator[str]:
@@ -147,10 +161,10 @@ def _about_actions(data: Dataset) -> Iterator[str]:
     for index, (name, column) in enumerate(zip(_action_names(data), columns, strict=True)):
         if column.min() == column.max():
             yield f"{name} is constant, so the log cannot show what any other action would do."
-        if spec.kind == "continuous" or spec.counts[index] > 2 * len(data) + 1000:
+        if index >= spec.discrete_size or spec.counts[index] > 2 * len(data) + 1000:
             continue
         choices = spec.values[index]
-        shown = np.array(spec.labels[index] if spec.labels else choices).astype(str)
+        shown = np.array(spec.labels[index] if spec.labels else choices.astype(int)).astype(str)
         counts = np.bincount(np.searchsorted(choices, column), minlength=len(choices))
         rare = (counts > 0) & (counts < min(30, len(data) / len(choices) / 20))
         for which, how in ((counts == 0, "never taken"), (rare, "seldom taken")):
@@ -162,7 +176,9 @@ def _about_actions(data: Dataset) -> Iterator[str]:
         return
     if not log_probabilities.any():
         yield "Every logged probability is 1, so importance sampling can evaluate no other policy."
-    elif spec.kind != "continuous" and abs(log_probabilities[0] + np.log(spec.counts).sum()) > 0.05:
+    elif spec.continuous_size or data.has_action_masks:
+        return
+    elif abs(log_probabilities[0] + np.log(spec.counts).sum()) > 0.05:
         yield "Every logged probability is the same, but not uniform. It may be a placeholder."
 
 

@@ -1,5 +1,6 @@
 """`RawLog`, the unchecked rows that every reader returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,10 @@ from fulltilt.core.spaces import ObservationSpec
 UNUSABLE_PROBABILITIES = (
     "Left out the logged probabilities, as some steps do not have exactly one finite value."
 )
+
+
+def _counted_from_zero(row: int) -> str:
+    return f"row {row:,} (counting from 0)"
 
 
 @dataclass(kw_only=True)
@@ -31,6 +36,10 @@ class RawLog:
     # For each key, the `info` that came with each row's observation, and with its next one.
     infos: Any = None
     next_infos: Any = None
+    # Why the reader could not put the action masks that it found in `infos`.
+    unusable_masks: str | None = None
+    # Says in words where a row is in the source.
+    place: Callable[[int], str] = _counted_from_zero
     observation_spec: ObservationSpec | None = None
     action_spec: ActionSpec | None = None
     # Whether `terminations` is a lone `done` flag, which may mark time limits too.

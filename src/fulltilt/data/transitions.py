@@ -8,7 +8,17 @@ import numpy as np
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.data import action_specs, arrays, episodes, infos, last_rewards, row_numbers, storage
+from fulltilt.data import (
+    action_specs,
+    arrays,
+    episodes,
+    infos,
+    last_rewards,
+    masks,
+    nested_actions,
+    row_numbers,
+    storage,
+)
 from fulltilt.data.io import limits
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.raw_log import RawLog
@@ -35,6 +45,9 @@ def transitions(log: RawLog, reading: ReadOptions) -> dict[str, Any]:
     rewards = arrays.column("rewards", log.rewards).astype(np.float32)
     size = len(rewards)
     limits.require(size, limits.ROWS, "rows", "Use fewer episodes.")
+    # A reader has left out the infos that it cannot use, since the file may be wanted for the rest.
+    if log.format == "arrays":
+        log.infos, log.next_infos = infos.checked(log.infos, log.next_infos, size)
     actions, action_spec = _actions(log, reading, size)
     observations, spec = _observations(log, size)
     steps = _steps(log, reading, rewards)
@@ -59,8 +72,8 @@ def transitions(log: RawLog, reading: ReadOptions) -> dict[str, Any]:
     if log.log_probabilities is not None:
         logged = arrays.column("log_probabilities", log.log_probabilities, size)
         log_probabilities = logged[rows].astype(np.float32)
-    step_infos, next_infos = _infos(log, steps, kept, size)
-    return {
+    step_infos, next_infos = _infos(log, steps, kept)
+    fields = {
         "observations": _select(spec, observations, rows, in_place=from_file),
         "actions": actions[rows],
         "rewards": steps.rewards[kept],
@@ -74,13 +87,18 @@ def transitions(log: RawLog, reading: ReadOptions) -> dict[str, Any]:
         "infos": step_infos,
         "next_infos": next_infos,
         "format": log.format,
-        "notes": tuple(log.notes),
-        "warnings": tuple(log.warnings),
     }
+    fields["_masks"] = _masks(log, fields, rows)
+    return fields | {"notes": tuple(log.notes), "warnings": tuple(log.warnings)}
 
 
 def _actions(log: RawLog, reading: ReadOptions, size: int) -> tuple[np.ndarray, ActionSpec]:
+    if nested_actions.is_nested(log.actions, log.action_spec, size):
+        log.actions, log.action_spec = nested_actions.flattened(log.actions, log.action_spec, size)
     actions = arrays.numeric("actions", log.actions, size)
+    if log.action_spec is None and actions.dtype.kind != "f":
+        for holder in (log.observations, log.infos):
+            reading = action_specs.counted_by_mask(actions, masks.within(holder), reading)
     spec = log.action_spec or action_specs.by_type(actions, reading)
     actions = arrays.actions_within(actions, spec)
     if len(log.action_columns) == spec.size:
@@ -188,15 +206,38 @@ def _select(spec: ObservationSpec, parts: Parts, rows: np.ndarray, *, in_place: 
     return spec.join(tuple(selected))
 
 
-def _infos(
-    log: RawLog, steps: _Steps, kept: np.ndarray, size: int
-) -> tuple[infos.Infos, infos.Infos]:
+def _masks(
+    log: RawLog, fields: dict[str, Any], rows: np.ndarray
+) -> masks.Masks | masks.Unusable | None:
+    """The action masks in a dataset's `fields`, whose transitions are these `rows` of the log."""
+    holder = "infos" if masks.within(fields["observations"]) is None else "observations"
+    before, after = masks.within(fields[holder]), masks.within(fields[f"next_{holder}"])
+    if before is None and not log.unusable_masks:
+        return None
+    if fields["action_spec"].kind == "continuous":
+        log.warnings.append(
+            "The log has action masks, but its actions are continuous, so the masks are not used. "
+            "If the actions are choices, give them as integers, or use --action-kind discrete."
+        )
+        return None
+    if before is None:
+        assert log.unusable_masks
+        log.warnings.append(log.unusable_masks)
+        return masks.Unusable(log.unusable_masks)
+    return masks.checked(
+        before,
+        after,
+        actions=fields["actions"],
+        spec=fields["action_spec"],
+        ended=fields["terminations"] | fields["truncations"],
+        place=lambda transition: log.place(int(rows[transition])),
+        warnings=log.warnings,
+    )
+
+
+def _infos(log: RawLog, steps: _Steps, kept: np.ndarray) -> tuple[infos.Infos, infos.Infos]:
     """The infos before and after each kept step."""
-    if log.format == "arrays":
-        before, after = infos.checked(log.infos, log.next_infos, size)
-    else:
-        # A reader has left out what it cannot use, since the file may be wanted for the rest.
-        before, after = log.infos or {}, log.next_infos
+    before, after = log.infos or {}, log.next_infos
     rows = next_rows = steps.rows[kept]
     if after is None:
         after, next_rows = before, rows + steps.has_next_row[kept]

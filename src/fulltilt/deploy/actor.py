@@ -43,6 +43,7 @@ class Actor:
         observation: object,
         reward: ArrayLike = 0.0,
         *,
+        mask: object = None,
         info: Mapping[str, object] | None = None,
     ) -> Any:
         """The next action, in the environment's units and without exploration.
@@ -50,6 +51,8 @@ class Actor:
         Args:
             observation: As the environment gave it, or a batch of observations.
             reward: What the last action earned: one number, or one for each row of the batch.
+            mask: True for each action that is allowed, for each observation. A run that learned
+                with masks also finds it under `action_mask`, in the observation or in `info`.
             info: The `info` that came with the observation. It is needed only if the algorithm's
                 `act` reads it. At an episode's first step, a key that it lacks is taken as zero.
         """
@@ -59,12 +62,12 @@ class Actor:
             self._count, reward = count, 0.0
         elif count != self._count:
             raise InputError("The size of the batch changed within an episode. Call reset() first.")
-        arrays = inputs.info(self._policy.required_info, info, count, after_reset=first)
+        allowed = self._policy._allowed(observation, window, mask, info)
+        arrays = self._policy._info(info, allowed, count, after_reset=first)
         batch = tuple(x[:, 0] for x in window), self._rewards(reward, count), arrays
         if count != padded_size(count):
             batch = padded(batch, 0, count)
-        action = self._task.actions.labelled(self._next(*batch)[:count])
-        return action[0] if single else action
+        return self._policy._for_caller(self._next(*batch)[:count], single)
 
     def _rewards(self, given: ArrayLike, count: int) -> np.ndarray:
         try:

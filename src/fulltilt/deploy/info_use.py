@@ -16,10 +16,13 @@ from fulltilt.core.step_spec import InfoPart
 
 
 def info_read_by_act(algo: Algorithm, task: Task) -> tuple[InfoPart, ...]:
-    """The keys on which the action or the next memory depends, when `act` does not explore."""
+    """The keys on which the action or the next memory depends, when `act` does not explore.
+
+    A task's action mask is always among them.
+    """
     spec = step_spec(algo, task)
-    if not spec.info:
-        return ()
+    if all(part is spec.mask for part in spec.info):
+        return spec.info
     observation, info = spec.separate(spec.empty_parts(1))
 
     def act(info: dict[str, jax.Array], policy: PyTree) -> tuple[jax.Array, PyTree]:
@@ -39,4 +42,4 @@ def info_read_by_act(algo: Algorithm, task: Task) -> tuple[InfoPart, ...]:
     policy = jax.eval_shape(lambda: algo.policy(algo.init(jax.random.key(0), task)))
     # `jit` drops the arguments that no output depends on, and gives those no sharding.
     (shardings, _), _ = jax.jit(act).lower(info, policy).compile().input_shardings
-    return tuple(part for part in spec.info if shardings[part.key] is not None)
+    return tuple(part for part in spec.info if part is spec.mask or shardings[part.key] is not None)

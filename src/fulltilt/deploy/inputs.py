@@ -113,6 +113,11 @@ def _by_name(columns: frames.Columns, given: object) -> object:
 def actions(spec: ActionSpec, given: object, count: int) -> np.ndarray:
     """`count` actions, from the dataset's or the environment's own units to an algorithm's."""
     expected = f"Give one action for each observation. The policy has {spec}"
+    if spec.parts and isinstance(given, Mapping | tuple):
+        try:
+            given = spec.flattened(given)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{expected}, and cannot read these ({error!r}).") from error
     present = frames.names(given) if len(spec.columns) == spec.size else None
     # A pandas Series of single actions has the labels of its rows for keys.
     if present and (spec.size > 1 or spec.columns[0] in present):
@@ -120,7 +125,7 @@ def actions(spec: ActionSpec, given: object, count: int) -> np.ndarray:
         given = np.stack([frames.column(given, name).astype(object) for name in found], axis=-1)
     try:
         flat = np.asarray(given, object if spec.has_text else np.float64).reshape(count, spec.size)
-        if spec.kind == "continuous":
+        if spec.continuous_size:
             return spec.from_env(flat)
         choices = spec.labels or [values.tolist() for values in spec.values]
         columns = zip(choices, flat.T, strict=True)

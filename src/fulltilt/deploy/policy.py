@@ -1,7 +1,9 @@
 """A trained policy that takes and returns NumPy arrays in the environment's own units."""
 
 import copy
+import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -15,8 +17,8 @@ from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import BufferContents, Observation, Predictions, TimeStep
 from fulltilt.core.spaces import Parts
-from fulltilt.core.step_spec import Info, InfoPart
-from fulltilt.deploy import inputs
+from fulltilt.core.step_spec import ACTION_MASK, Info, InfoPart
+from fulltilt.deploy import given_masks, inputs
 from fulltilt.deploy.info_use import info_read_by_act
 from fulltilt.system import forks, trees
 from fulltilt.system.files import Arrays
@@ -67,6 +69,7 @@ class Policy:
         self.spec = step_spec(self.algo, self.task)
         self.history = self.spec.history
         self._programs: dict[str, Callable] = {}
+        self._has_warned = False
 
     def with_arrays(self, arrays: Arrays) -> Self:
         """The same policy with other weights, which shares the compiled programs."""
@@ -74,6 +77,14 @@ class Policy:
         other.arrays, other._programs, other._shapes = arrays, self._programs, self._shapes
         _ = other.weights
         return other
+
+    def with_masks(self, masked: bool = True) -> Self:
+        """The same policy for a task with action masks, or without, however it learned."""
+        if masked == self.task.masked:
+            return self
+        if masked:
+            self._require_mask_support()
+        return type(self)(self.algo, dataclasses.replace(self.task, masked=masked), self.arrays)
 
     @property
     def weights(self) -> list[Array]:
@@ -88,44 +99,64 @@ class Policy:
 
     @functools.cached_property
     def required_info(self) -> tuple[InfoPart, ...]:
-        """The declared `info` keys that its actions depend on."""
+        """The declared `info` keys that its actions depend on. An action mask is not among them."""
         forks.require_unforked()
-        return info_read_by_act(self.algo, self.task)
+        read = info_read_by_act(self.algo, self.task)
+        return tuple(part for part in read if part != self.spec.mask)
 
-    def __call__(self, observation: object, *, info: Mapping[str, object] | None = None) -> Any:
+    def __call__(
+        self, observation: object, *, mask: object = None, info: Mapping[str, object] | None = None
+    ) -> Any:
         """The action for one observation, or the actions for a batch, without exploration.
 
         Args:
             observation: As the environment gives it, or a batch. With frame stacking, the last
                 `history` observations, oldest first.
+            mask: True for each action that is allowed, for each observation. A run that learned
+                with masks also finds it under `action_mask`, in the observation or in `info`.
             info: The `info` that came with it. It is needed only if the algorithm's `act` reads it.
 
         Example:
             >>> observation, info = env.reset()
             >>> action = run.policy(observation)
+            >>> allowed_action = run.policy(observation, mask=info["action_mask"])
         """
         window, single = self._window(observation)
-        action = self.task.actions.labelled(self.actions(window, info))
-        return action[0] if single else action
+        allowed = self._allowed(observation, window, mask, info)
+        return self._for_caller(self.actions(window, info, allowed), single)
 
-    def probabilities(self, observation: object) -> np.ndarray:
+    def probabilities(
+        self, observation: object, *, mask: object = None, info: Mapping[str, object] | None = None
+    ) -> np.ndarray:
         """The probability of each discrete action, with an axis for each of its values."""
         window, single = self._window(observation)
-        probabilities = self.choice_probabilities(window).reshape(-1, *self.task.actions.counts)
+        allowed = self._allowed(observation, window, mask, info)
+        probabilities = self.choice_probabilities(window, allowed)
+        probabilities = probabilities.reshape(-1, *self.task.actions.counts)
         return probabilities[0] if single else probabilities
 
-    def q_values(self, observation: object, action: object) -> np.ndarray:
+    def q_values(
+        self,
+        observation: object,
+        action: object,
+        *,
+        mask: object = None,
+        info: Mapping[str, object] | None = None,
+    ) -> np.ndarray:
         """As `Run.q_values`."""
         (window, single), spec = self._window(observation), self.task.actions
-        count, discrete = len(window[0]), spec.kind != "continuous"
+        count, discrete = len(window[0]), not spec.continuous_size
+        allowed = self._allowed(observation, window, mask, info, needed=action is None)
         if action is not None:
             taken = inputs.actions(spec, action, count)
         elif discrete:
             taken = spec.empty(count)
         else:
             self.require_no_info("Give q_values the action, from run.policy(observation, info=).")
-            taken = self.actions(window)
+            taken = self.actions(window, None, allowed)
         q = self.values(window, taken)
+        if discrete and allowed is not None:
+            q[~spec.choice_mask(allowed)] = -np.inf
         if discrete and action is None:
             q = q.reshape(-1, *spec.counts)
         elif discrete:
@@ -133,7 +164,7 @@ class Policy:
         return q[0] if single else q
 
     def values(self, window: Parts, action: np.ndarray) -> np.ndarray:
-        """The Q-value of a continuous action, or those of every discrete choice."""
+        """The Q-value of a continuous action, or those of every choice, whatever its mask."""
         weights = self.weights
         return self._for_any_batch(self._values, self._weights.critic or weights, window, action)
 
@@ -141,30 +172,47 @@ class Policy:
         """The errors of the algorithm's dynamics model on these steps."""
         return jax.device_get(self.compiled(self._predictions)(self.weights, stored))
 
-    def actions(self, window: Parts, info: Mapping[str, object] | None = None) -> np.ndarray:
+    def actions(
+        self,
+        window: Parts,
+        info: Mapping[str, object] | None = None,
+        allowed: np.ndarray | None = None,
+    ) -> np.ndarray:
         """The greedy actions, in the algorithm's units."""
-        arrays = inputs.info(self.required_info, info, len(window[0]))
+        arrays = self._info(info, allowed, len(window[0]))
         return self._for_any_batch(self.decide, self.weights, window, arrays)
 
-    def choice_probabilities(self, window: Parts) -> np.ndarray:
+    def choice_probabilities(self, window: Parts, allowed: np.ndarray | None = None) -> np.ndarray:
         """The probability of each combination of discrete values."""
-        if self.task.actions.kind == "continuous":
-            raise InputError("Only discrete actions have probabilities, and these are continuous.")
+        spec = self.task.actions
+        if spec.continuous_size:
+            raise InputError(
+                f"Only discrete actions have probabilities, and these are {spec.kind}."
+            )
         logits = self._for_any_batch(self._logits, self.weights, window).astype(np.float64)
+        if allowed is not None:
+            logits[~spec.choice_mask(allowed)] = -np.inf
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
 
     def acting_probabilities(
         self, window: Parts, info: Info = None, *, sample: bool, epsilon: float
     ) -> np.ndarray:
-        """The probability of each choice, for the sampled or greedy policy made epsilon-greedy."""
+        """The probability of each choice, for the sampled or greedy policy made epsilon-greedy.
+
+        A masked policy obeys the checked masks in `info`, if there are any.
+        """
         spec = self.task.actions
+        allowed = info.get(ACTION_MASK) if info and self.task.masked else None
         if sample:
-            probabilities = self.choice_probabilities(window)
+            probabilities = self.choice_probabilities(window, allowed)
         else:
-            greedy = spec.to_choice(self.actions(window, info))
+            greedy = spec.to_choice(self.actions(window, info, allowed))
             probabilities = greedy[:, None] == np.arange(spec.choices)
-        return (1 - epsilon) * probabilities + epsilon / spec.choices
+        if allowed is None:
+            return (1 - epsilon) * probabilities + epsilon / spec.choices
+        choices = spec.choice_mask(allowed)
+        return (1 - epsilon) * probabilities + epsilon * choices / choices.sum(1, keepdims=True)
 
     def require_no_memory(self, remedy: str) -> None:
         if self.has_memory:
@@ -264,8 +312,61 @@ class Policy:
             first=given.first,
             env_index=jnp.arange(count),
             elapsed=jnp.full(count, self.task.steps, jnp.float32),
-            info=defaults | (given.info or {}) if defaults else None,
+            info=defaults | (given.info or {}) or None,
         )
+
+    def _allowed(
+        self, observation: object, window: Parts, mask: object, info: object, *, needed: bool = True
+    ) -> np.ndarray | None:
+        """The checked masks of a batch, if it has any. It warns once if they were `needed`."""
+        if mask is not None:
+            self._require_mask_support()
+        elif self.task.masked:
+            mask = given_masks.found(self.task, observation, window, info)
+        if mask is not None:
+            return given_masks.checked(self.task.actions, mask, len(window[0]))
+        if self.task.masked and needed and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "This policy learned with action masks and was given none, so it may choose a "
+                "forbidden action. Pass the allowed actions as mask=, or the info that holds them "
+                "as info=.",
+                stacklevel=3,
+            )
+        return None
+
+    def _require_mask_support(self) -> None:
+        name = type(self.algo).__name__
+        if not self.task.actions.discrete_size:
+            raise InputError("Continuous actions have no mask. Leave mask out.")
+        if not (self.algo.supports_action_masks or self._declared_mask):
+            raise InputError(
+                f"{name} does not obey action masks. Leave mask out, or have its act read "
+                "step.action_mask and set supports_action_masks = True."
+            )
+
+    @property
+    def _declared_mask(self) -> InfoPart | None:
+        """The key `action_mask`, where the algorithm's own `info_spaces` declares it."""
+        return next((part for part in self.required_info if part.key == ACTION_MASK), None)
+
+    def _info(
+        self, given: object, allowed: np.ndarray | None, count: int, *, after_reset: bool = False
+    ) -> Info:
+        """What `act` is given as `info`: the checked keys that it reads, and any masks."""
+        if allowed is None:
+            return inputs.info(self.required_info, given, count, after_reset=after_reset)
+        others = [part for part in self.required_info if part.key != ACTION_MASK]
+        arrays = inputs.info(others, given, count, after_reset=after_reset) or {}
+        if part := self._declared_mask:
+            return arrays | (inputs.info([part], {ACTION_MASK: allowed}, count) or {})
+        return arrays | {ACTION_MASK: allowed}
+
+    def _for_caller(self, action: np.ndarray, single: bool) -> Any:
+        """A batch of the algorithm's actions, as the environment or the log has them."""
+        spec = self.task.actions
+        action = spec.labelled(action)
+        return spec.nested(action[0] if single else action)
 
     def _window(self, observation: object) -> tuple[Parts, bool]:
         self.require_no_memory("Act with run.actor(), which carries it.")

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from fulltilt.core.errors import InputError
-from fulltilt.core.step_spec import Info, Steps, StepSpec
+from fulltilt.core.step_spec import ACTION_MASK, Info, Steps, StepSpec
+from fulltilt.data import masks
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine.program import Program
 from fulltilt.engine.rng import sampling_key
@@ -21,15 +22,23 @@ _CHUNK_BYTES, _CHUNK_UPDATES = 32_000_000, 64
 def buffer_of(data: Dataset, program: Program) -> ReplayBuffer:
     """Observations are not copied, so those on disk stay there."""
     split, spec = data.observation_spec.split, program.env_spec
+    action = spec.actions.from_env(data.actions)
+    info, next_info = data.infos, data.next_infos
+    if spec.mask:
+        # A dataset with no masks is mixed into a masked run as one that allows every action.
+        everything = np.broadcast_to(np.uint8(1), (len(data), *spec.mask.shape))
+        before, after = data._require_usable_masks() or (everything, everything)
+        info = info | {ACTION_MASK: masks.allowing(before, action, spec.actions)}
+        next_info = next_info | {ACTION_MASK: after}
     steps = Steps(
         observation=split(data.observations),
-        action=spec.actions.from_env(data.actions),
+        action=action,
         reward=data.rewards,
         terminated=data.terminations,
         truncated=data.truncations,
         next_observation=split(data.next_observations),
-        info=_declared(spec, data.infos),
-        next_info=_declared(spec, data.next_infos),
+        info=_declared(spec, info),
+        next_info=_declared(spec, next_info),
     )
     for sampler in program.schedule.plan.replay_samplers:
         steps = sampler.with_dataset_columns(steps)

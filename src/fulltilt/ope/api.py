@@ -40,7 +40,7 @@ def estimate(
     Args:
         runs: A run or its folder, or a list of them.
         data: A dataset or its path. It should hold episodes that the policy did not learn from,
-            and every `info` key that the policy reads.
+            and every `info` key that the policy reads. The policy obeys its action masks.
         **settings: The flags of `fulltilt ope --help`, such as `gamma` and `horizon`.
 
     Returns:
@@ -58,6 +58,11 @@ def estimate(
         raise InputError("There is no run to evaluate. Give at least one.")
     for run in opened:
         run.policy.require_no_memory("Only a feed-forward policy can be evaluated from a log.")
+        if run.policy.task.actions.kind == "hybrid":
+            raise InputError(
+                "No estimator here takes actions with both discrete and continuous parts. Play the "
+                "policy in an environment, with `fulltilt eval`."
+            )
         if (options.sample or options.epsilon) and run.policy.task.actions.kind == "continuous":
             raise InputError("sample and epsilon are for discrete actions. Leave them out.")
         if options.sample:
@@ -153,7 +158,8 @@ def _evaluate(run: Run, data: Dataset, options: OPEOptions) -> _Evaluated:
         effective_sample_size=sampling.effective_episodes if sampling else None,
     )
     warnings = reliability.about(report, run, data, sampling, behaviour.unsupported_fraction())
-    return _Evaluated(dataclasses.replace(report, warnings=list(warnings)), estimators)
+    about_masks = reliability.about_masks(run, logged_steps)
+    return _Evaluated(dataclasses.replace(report, warnings=[*about_masks, *warnings]), estimators)
 
 
 def _interval(name: str, estimator: Resampled) -> Estimate:

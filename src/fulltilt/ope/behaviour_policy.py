@@ -1,5 +1,7 @@
 """An estimate of the behaviour policy, which produced the dataset, by behaviour cloning."""
 
+import dataclasses
+
 import numpy as np
 
 from fulltilt.algos.offline.bc import BC
@@ -17,7 +19,9 @@ class BehaviourPolicy:
         algo = BC(
             hidden=(64, 64), stochastic=True, history=logged_steps.history, learning_rate=3e-3
         )
-        run = train(algo, logged_steps.data, steps=2000, seed=seed, validation=0.2, quiet=True)
+        masks = logged_steps.behaviour_masks
+        data = dataclasses.replace(logged_steps.data, _masks=masks)
+        run = train(algo, data, steps=2000, seed=seed, validation=0.2, quiet=True)
         self._logged_steps, policy = logged_steps, run.best().policy
         if logged_steps.continuous:
             saved = policy.tree(0, policy.weights)
@@ -27,7 +31,10 @@ class BehaviourPolicy:
             )
         else:
             self._fitted = logged_steps.over_rows(
-                lambda window, _: policy.choice_probabilities(window)
+                lambda window, info: policy.acting_probabilities(
+                    window, info, sample=True, epsilon=0
+                ),
+                masks,
             )
 
     def log_probabilities(self) -> np.ndarray:

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
-from fulltilt.core.step_spec import Info
+from fulltilt.core.step_spec import ACTION_MASK, Info
 from fulltilt.data import episodes, storage
 from fulltilt.data.dataset import Dataset
+from fulltilt.data.masks import Masks, Unusable
 from fulltilt.deploy.policy import Policy
 from fulltilt.system import memory
 
@@ -44,7 +45,12 @@ class StepArrays(NamedTuple):
 
 
 class LoggedSteps:
-    """Runs a policy over a dataset. It is given raw observations, so its own scalers apply."""
+    """Runs a policy over a dataset. It is given raw observations, so its own scalers apply.
+
+    Attributes:
+        masks: The dataset's action masks, if the policy obeys them.
+        behaviour_masks: The dataset's action masks, if they allow every logged action.
+    """
 
     def __init__(self, policy: Policy, data: Dataset, *, sample: bool, epsilon: float) -> None:
         spec, split = policy.task.actions, policy.task.observations.split
@@ -53,6 +59,16 @@ class LoggedSteps:
         self.history, self.continuous = policy.history, spec.kind == "continuous"
         lags = np.minimum(np.arange(self.history)[::-1], episodes.times(data._ended)[:, None])
         action = spec.from_env(data.actions)
+        self.masks = data._masks if isinstance(data._masks, Masks) else None
+        is_obeyed = self.masks and spec.allows(self.masks.before, action).all()
+        self.behaviour_masks = self.masks if is_obeyed else None
+        if policy.task.masked:
+            _require_usable_masks(data)
+        elif is_obeyed and policy.algo.supports_action_masks:
+            # The log says nothing about forbidden actions, so only this policy can be evaluated.
+            policy = policy.with_masks()
+        else:
+            self.masks = None
         self.columns = StepArrays(
             split(data.observations),
             split(data.next_observations),
@@ -71,15 +87,21 @@ class LoggedSteps:
             return policy.acting_probabilities(window, info, sample=sample, epsilon=epsilon)
 
         self.columns = self.columns._replace(
-            policy_output=self.over_rows(query),
-            next_policy_output=self.over_rows(query, after=True),
+            policy_output=self.over_rows(query, self.masks),
+            next_policy_output=self.over_rows(query, self.masks, after=True),
         )
 
     def over_rows(
-        self, function: Callable[[Parts, Info], ArrayLike], *, after: bool = False
+        self,
+        function: Callable[[Parts, Info], ArrayLike],
+        masks: Masks | None = None,
+        *,
+        after: bool = False,
     ) -> np.ndarray:
         """Applies a function to the observations and infos before each step, or `after` it."""
         infos = self.data.next_infos if after else self.data.infos
+        if masks:
+            infos = infos | {ACTION_MASK: masks.after if after else masks.before}
         row_size = self.history * self.data.observation_spec.size + self._width + 256
         results = []
         for rows in storage.row_chunks((len(self.data), row_size)):
@@ -92,6 +114,11 @@ class LoggedSteps:
         """Picks the logged action's probability from each row of probabilities."""
         rows = np.arange(len(probabilities))
         return probabilities[rows, self.columns.action].astype(np.float64)
+
+
+def _require_usable_masks(data: Dataset) -> None:
+    if isinstance(data._masks, Unusable):
+        raise InputError(f"The policy needs the dataset's action masks. {data._masks.reason}")
 
 
 def _require_info(policy: Policy, data: Dataset) -> None:

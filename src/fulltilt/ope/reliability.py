@@ -8,6 +8,7 @@ from fulltilt.core.figures import figure
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
 from fulltilt.ope.importance_sampling import ImportanceSampling
+from fulltilt.ope.logged_steps import LoggedSteps
 from fulltilt.ope.results import Report
 from fulltilt.runs.run import Run
 
@@ -35,6 +36,20 @@ def about(
     yield from _about_fqe(report, data)
     if run._config.source.checksum == data.checksum():
         yield "The policy learned from this data, which flatters it. Use other episodes."
+
+
+def about_masks(run: Run, logged_steps: LoggedSteps) -> Iterator[str]:
+    """A warning, if the policy was evaluated with masks and learned without, or the reverse."""
+    if run.policy.task.masked and not logged_steps.masks:
+        yield (
+            "The policy learned with action masks and the log has none, so this is the return of a "
+            "policy that may choose any action. Add the masks to the log."
+        )
+    elif logged_steps.masks and not run.policy.task.masked:
+        yield (
+            "The policy learned without action masks, and was given the log's. It earns this "
+            "return only if you pass it mask= too."
+        )
 
 
 def _about_weights(report: Report, data: Dataset, sampling: ImportanceSampling) -> Iterator[str]:

@@ -1,7 +1,9 @@
 """A policy as an ONNX model, with its normalisers inside."""
 
 import functools
+import itertools
 import json
+import math
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +16,8 @@ from fulltilt import __version__
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Part
+from fulltilt.core.step_spec import ACTION_MASK
+from fulltilt.deploy.given_masks import parts_with_mask
 from fulltilt.deploy.policy import Policy
 from fulltilt.runs.run import Run, as_run
 from fulltilt.system import files
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from fulltilt.deploy.to_onnx import Graph
 
 _INVALID_INPUT = "the observation is NaN, infinite or out of range"
+_EMPTY_MASK = "the action mask allows nothing"
 
 
 def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
@@ -30,7 +35,8 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
 
     The model maps raw observations to the actions that `run.policy` gives. Like `run.policy`, it
     fails on an input that is NaN, infinite or out of range. Each `info` key that the policy reads
-    is a further input, named `info.KEY`.
+    is a further input, named `info.KEY`. A run that learned with action masks takes them as the
+    input `action_mask`. A Dict or Tuple of actions has an output for each part, named `action.KEY`.
 
     Args:
         run: A run, or its folder. Its policy must have no recurrent state.
@@ -67,33 +73,74 @@ def _graph(policy: Policy) -> "Graph":
 
     parts, info, spec = policy.task.observations.parts, policy.required_info, policy.task.actions
     history = (policy.history,) if policy.history > 1 else ()
+    # The parts of the observation that are its mask are taken from the input `action_mask`.
+    in_mask = parts_with_mask(policy.task) if policy.task.masked else []
+
+    # Each input's name, its part, and its axes between the batch and the part's own.
+    declared = [
+        (_name("observation", part.path), part, history)
+        for position, part in enumerate(parts)
+        if position not in in_mask
+    ]
+    declared += [(f"info.{part.key}", part, ()) for part in info]
+    _require_distinct([name for name, *_ in declared], "observation", "input")
 
     def act(*arrays: jax.Array) -> jax.Array:
-        pairs = zip(arrays[: len(parts)], parts, strict=True)
-        window = tuple(x.reshape(BATCH, policy.history, *part.shape) for x, part in pairs)
-        given = {part.key: x for part, x in zip(info, arrays[len(parts) :], strict=True)}
+        values = {part: x for (_, part, _), x in zip(declared, arrays, strict=False)}
+        given = {part.key: values[part] for part in info}
+        if policy.task.masked:
+            given[ACTION_MASK] = arrays[-1][:, -1] if in_mask and history else arrays[-1]
+            start = 0
+            for part in (parts[position] for position in in_mask):
+                stop = start + math.prod(part.shape)
+                values[part], start = arrays[-1][..., start:stop].astype(part.dtype), stop
+        window = tuple(values[part].reshape(BATCH, policy.history, *part.shape) for part in parts)
         action = policy.decide(policy.weights, window, given)
         return action.reshape(BATCH, *spec.shape) if spec.labels else spec.to_env(action)
 
-    # Each input's name, its part, and its axes between the batch and the part's own.
-    declared = [(".".join(["observation", *map(str, x.path)]), x, history) for x in parts]
-    declared += [(f"info.{part.key}", part, ()) for part in info]
-    names = [name for name, *_ in declared]
-    graph, inputs, invalid_counts = Graph(), [], []
+    graph, inputs, invalid_counts, empty_counts = Graph(), [], [], []
     for name, part, axes in declared:
-        if names.count(name) > 1:
-            raise InputError(
-                f"Two parts of the observation would both be the input {name!r}. Rename the key "
-                "that has a dot in it."
-            )
         shape = jax.ShapeDtypeStruct((BATCH, *axes, *part.shape), part.dtype)
         inputs.append(graph.input(name, shape, np.int64 if part.kind == "discrete" else part.dtype))
         invalid_counts += _invalid_counts(graph, name, part)
-    action, dtype = graph.call(act, inputs), np.float32 if spec.kind == "continuous" else np.int64
-    # The check comes before the labels, because ONNX Runtime gathers rows of text wrongly.
-    action = _failing_if_any(graph, invalid_counts, action)
-    graph.output("action", *_labelled(graph, action, spec, dtype), spec.shape)
+    if policy.task.masked:
+        axes = history if in_mask else ()
+        shape = jax.ShapeDtypeStruct((BATCH, *axes, spec.mask_size), np.uint8)
+        inputs.append(graph.input(ACTION_MASK, shape, bool))
+        latest = graph.node("Gather", ACTION_MASK, np.int64(-1), axis=1) if axes else ACTION_MASK
+        empty_counts = _empty_counts(graph, latest, spec)
+    # The checks come before the labels, because ONNX Runtime gathers rows of text wrongly.
+    action = _failing_if_any(graph, invalid_counts, graph.call(act, inputs), _INVALID_INPUT)
+    _add_outputs(graph, _failing_if_any(graph, empty_counts, action, _EMPTY_MASK), spec)
     return graph
+
+
+def _add_outputs(graph: "Graph", action: str, spec: ActionSpec) -> None:
+    """Declares the action as the output or, for a Dict or Tuple, each of its parts as one."""
+    if not spec.parts:
+        graph.output("action", *_labelled(graph, action, spec), spec.shape)
+        return
+    names, start = [_name("action", part.path) for part in spec.parts], 0
+    _require_distinct(names, "action", "output")
+    for name, part in zip(names, spec.parts, strict=True):
+        values = graph.node("Slice", action, [start], [start + part.spec.size], [1])
+        # In ONNX, a size of 0 keeps that of the same axis, which is the batch's.
+        values = graph.node("Reshape", values, [0, *part.spec.shape])
+        graph.output(name, *_labelled(graph, values, part.spec), part.spec.shape)
+        start += part.spec.size
+
+
+def _name(whole: str, path: tuple[str | int, ...]) -> str:
+    return ".".join([whole, *map(str, path)])
+
+
+def _require_distinct(names: list[str], owner: str, role: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(
+                f"Two parts of the {owner} would both be the {role} {name!r}. Rename the key "
+                "that has a dot in it."
+            )
 
 
 def _invalid_counts(graph: "Graph", name: str, part: Part) -> list[str]:
@@ -110,7 +157,17 @@ def _invalid_counts(graph: "Graph", name: str, part: Part) -> list[str]:
     return [node("ReduceSum", graph.cast(invalid, np.int64), keepdims=0)]
 
 
-def _failing_if_any(graph: "Graph", counts: list[str], action: str) -> str:
+def _empty_counts(graph: "Graph", mask: str, spec: ActionSpec) -> list[str]:
+    """For each discrete value, a scalar that counts the masks that leave it no choice."""
+    counts = []
+    for start, stop in itertools.pairwise(itertools.accumulate(spec.counts, initial=0)):
+        flags = graph.cast(graph.node("Slice", mask, [start], [stop], [1]), np.int64)
+        is_empty = graph.node("Equal", graph.node("ReduceSum", flags, [1]), [0])
+        counts.append(graph.node("ReduceSum", graph.cast(is_empty, np.int64), keepdims=0))
+    return counts
+
+
+def _failing_if_any(graph: "Graph", counts: list[str], action: str, reason: str) -> str:
     """The action, unless a count is above 0.
 
     ONNX has no assertion, but an index out of range is an error by its specification. The runtime
@@ -119,13 +176,12 @@ def _failing_if_any(graph: "Graph", counts: list[str], action: str) -> str:
     if not counts:
         return action
     total = functools.reduce(lambda a, b: graph.node("Add", a, b), counts)
-    return graph.node("Gather", graph.node("Unsqueeze", action, [0]), total, label=_INVALID_INPUT)
+    return graph.node("Gather", graph.node("Unsqueeze", action, [0]), total, label=reason)
 
 
-def _labelled(
-    graph: "Graph", action: str, spec: ActionSpec, dtype: DTypeLike
-) -> tuple[str, DTypeLike]:
+def _labelled(graph: "Graph", action: str, spec: ActionSpec) -> tuple[str, DTypeLike]:
     """The action as the labels of the table that it was learned from, if any, and its dtype."""
+    dtype = np.float32 if spec.kind == "continuous" else np.int64
     action = graph.cast(action, dtype)
     if not spec.labels:
         return action, dtype

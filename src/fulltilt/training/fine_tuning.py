@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import reprlib
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -83,6 +84,24 @@ def unused_actions(source: Source, task: Task) -> str | None:
         "it starts from, and will never take the other actions. To use them, train without "
         "start_from, or from a dataset that has this action space."
     )
+
+
+def about_masks(earlier: Run, task: Task, offline_data: Dataset | None) -> Iterator[str]:
+    """Warnings, if action masks come with only some of what the networks learn from."""
+    if earlier._config.task.masked and not task.masked:
+        yield (
+            "The run to start from learned with action masks, and this one has none. It never "
+            "learned what the forbidden actions are worth, and may now take them."
+        )
+    if offline_data is None or offline_data.has_action_masks == task.masked:
+        return
+    if task.masked:
+        yield (
+            "The environment has action masks and the dataset has none, so in the dataset's steps "
+            "every action counts as allowed. Add masks to it, or set --offline-share 0."
+        )
+    else:
+        yield "The dataset's action masks are not used, as this run has none from its environment."
 
 
 def task_of(earlier: Run, source: Source, steps: int) -> Task:

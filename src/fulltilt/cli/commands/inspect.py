@@ -34,6 +34,8 @@ def main(arguments: Sequence[str]) -> None:
         "Return": f"mean {figure(found.mean_return, digits=6)}; {returns}",
         "Length": ", ".join(f"{name} {x:,.10g}" for name, x in found.lengths.items()),
     }
+    if found.allowed_fraction is not None:
+        lines["Action masks"] = f"They allow {found.allowed_fraction:.0%} of the choices on average"
     if found.infos:
         lines["Info"] = "; ".join(f"{key}: {text}" for key, text in found.infos.items())
     for name, text in lines.items():

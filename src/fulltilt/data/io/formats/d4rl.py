@@ -5,6 +5,7 @@ import contextlib
 import h5py
 import numpy as np
 
+from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.data import arrays, continuity, infos, storage
 from fulltilt.data.io.formats import hdf5
 from fulltilt.data.io.options import ReadOptions
@@ -18,7 +19,7 @@ def read(file: h5py.File, reading: ReadOptions) -> RawLog:
     log = RawLog(
         format="D4RL",
         observations=hdf5.nested(file, "observations"),
-        actions=hdf5.array(file, "actions"),
+        actions=hdf5.nested(file, "actions"),
         rewards=arrays.column("rewards", hdf5.array(file, "rewards")),
         terminations=hdf5.array(file, "terminals"),
         truncations=optional("timeouts"),
@@ -42,6 +43,10 @@ def read(file: h5py.File, reading: ReadOptions) -> RawLog:
 def _add_infos(file: h5py.File, log: RawLog) -> None:
     stored = hdf5.info_arrays(file)
     stored.pop("action_log_probs", None)
+    if hdf5.has(file, ACTION_MASK):
+        stored[ACTION_MASK] = None
+        with contextlib.suppress(*hdf5.UNREADABLE):
+            stored[ACTION_MASK] = hdf5.numbers(hdf5.item(file, ACTION_MASK))
     usable = {
         key: array
         for key, array in stored.items()
@@ -52,5 +57,4 @@ def _add_infos(file: h5py.File, log: RawLog) -> None:
     for key in infos.affordable(sizes, getattr(log.observations, "nbytes", 0)):
         with contextlib.suppress(*hdf5.UNREADABLE):
             log.infos[key] = storage.joined([usable[key]])
-    if left_out := stored.keys() - log.infos.keys():
-        log.notes.append(infos.left_out_note(left_out))
+    infos.report_left_out(stored.keys() - log.infos.keys(), log)

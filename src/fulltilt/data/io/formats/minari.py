@@ -1,9 +1,10 @@
 """Minari's folders, in HDF5, Arrow or Parquet. Nothing that their metadata names is imported."""
 
 import contextlib
+import functools
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +85,7 @@ def read_hdf5(file: h5py.File, reading: ReadOptions) -> RawLog:
     def episode(name: str) -> StoredEpisode:
         group, parts = hdf5.item(file, name), []
         for part in spec.parts:
-            keys = (key if isinstance(key, str) else f"_index_{key}" for key in part.path)
-            found = hdf5.item(group, "/".join(["observations", *keys]))
+            found = hdf5.item(group, _stored_at("observations", part.path))
             encoded = part.kind == "pixels" and getattr(found, "ndim", 9) <= len(part.shape)
             parts.append(_decoded(found, part) if encoded else hdf5.numbers(found))
         rewards, log_probabilities = hdf5.array(group, "rewards"), None
@@ -94,10 +94,31 @@ def read_hdf5(file: h5py.File, reading: ReadOptions) -> RawLog:
         terminated = bool(hdf5.array(group, "terminations").reshape(-1)[-1:].any())
         infos = hdf5.info_arrays(group)
         infos.pop(LOG_PROBABILITY, None)
-        taken = hdf5.array(group, "actions")
+        taken = _flat_actions(
+            actions, lambda path, _: hdf5.array(group, _stored_at("actions", path))
+        )
         return StoredEpisode(tuple(parts), taken, rewards, terminated, log_probabilities, infos)
 
     return _finished(stacked("Minari", map(episode, names)), spec, actions, reading)
+
+
+def _stored_at(name: str, path: tuple[str | int, ...]) -> str:
+    """Where in an episode's HDF5 group a part of a Dict or Tuple is."""
+    return "/".join([name, *(key if isinstance(key, str) else f"_index_{key}" for key in path)])
+
+
+def _flat_actions(
+    spec: ActionSpec | None, read: Callable[[tuple[str | int, ...], tuple[int, ...]], np.ndarray]
+) -> np.ndarray:
+    """An episode's actions as one array. `read` gives the part with some path and shape."""
+    if spec is None or not spec.parts:
+        return read((), spec.shape if spec else ())
+    parts = [read(part.path, part.spec.shape) for part in spec.parts]
+    rows = parts[0].size // spec.parts[0].spec.size
+    if [x.size for x in parts] != [rows * part.spec.size for part in spec.parts]:
+        raise InputError("an episode's actions do not fit their declared space. Record it again.")
+    columns = zip(parts, spec.parts, strict=True)
+    return np.hstack([x.reshape(rows, part.spec.size) for x, part in columns])
 
 
 def _finished(
@@ -107,12 +128,14 @@ def _finished(
     log.observations, log.observation_spec = spec.join(log.observations), spec
     if actions is None or reading.given().keys() & {"action_kind", "action_count", "action_bounds"}:
         return log
-    if actions.kind == "continuous" and not actions.bounded:
+    if actions.kind == "continuous" and not actions.bounded and not actions.parts:
         log.notes.append("The action space has no bounds, so the logged range stands in.")
         return log
     log.action_spec = actions
-    if actions.kind == "continuous" and log.actions.shape[1:] == actions.shape:
+    if actions.continuous_size and log.actions.shape[1:] == actions.shape:
         clipped = np.clip(log.actions, *(bound.reshape(actions.shape) for bound in actions.bounds))
+        if actions.kind == "hybrid":
+            clipped[:, : actions.discrete_size] = log.actions[:, : actions.discrete_size]
         if np.isfinite(log.actions).all() and (count := np.count_nonzero(clipped != log.actions)):
             log.notes.append(f"Clipped {count:,} values of actions to the declared bounds.")
             log.actions = clipped
@@ -157,6 +180,9 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
             column = column.flatten()
         return column.to_numpy(zero_copy_only=False).reshape(rows, *shape)
 
+    def field(name: str, path: tuple[str | int, ...]) -> pa.Array:
+        return functools.reduce(lambda column, key: column.field(str(key)), path, columns[name])
+
     try:
         paths = sorted(folder.glob("part-*"))
         table = pa.concat_tables([_arrow_table(path) for path in paths])
@@ -164,17 +190,17 @@ def _arrow_episode(folder: Path, spec: ObservationSpec, actions: ActionSpec) -> 
         columns = {name: table[name].combine_chunks() for name in table.column_names}
         parts = []
         for part in spec.parts:
-            column = columns["observations"]
-            for key in part.path:
-                column = column.field(str(key))
+            column = field("observations", part.path)
             encoded = pa.types.is_binary(column.type)
             parts.append(
                 _decoded(column.to_pylist(), part) if encoded else values(column, part.shape)
             )
-        taken = values(columns["actions"], actions.shape)[:-1]
+        taken = _flat_actions(actions, lambda path, shape: values(field("actions", path), shape))[
+            :-1
+        ]
         rewards, ends = (values(columns[name], ())[:-1] for name in ("rewards", "terminations"))
         infos, log_probabilities = columns.get("infos"), None
-        if infos is not None and LOG_PROBABILITY in (field.name for field in infos.type):
+        if infos is not None and LOG_PROBABILITY in (key.name for key in infos.type):
             log_probabilities = values(infos.field(LOG_PROBABILITY), (-1,)).astype(np.float64)
         arrays = {} if infos is None else _arrow_infos(infos)
     except InputError:

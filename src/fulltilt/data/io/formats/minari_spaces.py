@@ -53,6 +53,8 @@ def _space(data: dict[str, Any], depth: int) -> spaces.Space:
             return spaces.MultiDiscrete(data["nvec"], start=data.get("start"))
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
+        case "Text":
+            return spaces.Text(1)
         case "Dict":
             return spaces.Dict({k: _space(v, depth + 1) for k, v in data["subspaces"].items()})
         case "Tuple":

@@ -33,6 +33,7 @@ class MinariWriter:
         self,
         seed: int,
         observations: Any,
+        actions: Any,
         log_probabilities: np.ndarray | None,
         infos: Mapping[str, np.ndarray] | None = None,
         **columns: np.ndarray,
@@ -42,13 +43,15 @@ class MinariWriter:
         Args:
             seed: The seed of its reset.
             observations: Nested as the space is, with a row for each step and a final one.
+            actions: Nested as the space is, with a row for each step.
             log_probabilities: The log probability of each action, if known.
             infos: For each key, the value that came with each observation.
-            **columns: The actions, rewards, terminations and truncations of each step.
+            **columns: The rewards, terminations and truncations of each step.
         """
         group, steps = self._file.create_group(f"episode_{self.episodes}"), len(columns["rewards"])
         group.attrs.update(id=self.episodes, seed=seed, total_steps=steps)
         _store(group, "observations", observations, self._spaces[0])
+        _store(group, "actions", actions, self._spaces[1])
         group.update(columns)
         for key, values in (infos or {}).items():
             group[f"infos/{key}"] = values

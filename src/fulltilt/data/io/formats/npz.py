@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.data import arrays, column_mapping, continuity, storage
 from fulltilt.data.io.options import ReadOptions, flag
 from fulltilt.data.raw_log import UNUSABLE_PROBABILITIES, RawLog
@@ -24,15 +25,28 @@ def read(archive: zipfile.ZipFile, reading: ReadOptions) -> RawLog:
         values = {name: _array(archive, name) for name in chosen if name}
         return values if len(values) > 1 else next(iter(values.values()), None)
 
-    if len(mapping.action) > 1:
-        raise InputError("the action is in several arrays. Stack them into one.")
+    def get_mask(chosen: list[str]) -> np.ndarray | None:
+        if len(chosen) > 1:
+            raise InputError("the action mask is in several arrays. Stack them into one.")
+        return get(*chosen)
+
+    actions = get(*mapping.action)
+    if isinstance(actions, dict):
+        if not all("/" in name for name in actions):
+            raise InputError(
+                "the action is in several arrays. Stack them into one or, for the parts of a Dict, "
+                "name them like actions/gear."
+            )
+        actions = {name.partition("/")[2]: values for name, values in actions.items()}
     observations, next_observations = get(*mapping.observation), get(*mapping.next_observation)
     if isinstance(next_observations, dict):
         next_observations = dict(zip(mapping.observation, next_observations.values(), strict=True))
     columns = {
         "observations": observations,
         "next_observations": next_observations,
-        "actions": get(*mapping.action),
+        "actions": actions,
+        "masks": get_mask(mapping.mask),
+        "next_masks": get_mask(mapping.next_mask),
         "rewards": get(mapping.reward),
         "log_probabilities": get(mapping.log_probability),
         "starts": get(extras.get("episode_starts")),
@@ -100,10 +114,33 @@ def _log(columns: dict[str, Any], cuts: np.ndarray | None, notes: list[str]) -> 
         source = np.repeat(np.arange(rows), 1 + closed)
         log.finals = np.diff(source, prepend=-1) == 0
         for name in ("actions", "rewards", "terminations", "truncations", "log_probabilities"):
-            if (values := getattr(log, name)) is not None:
-                setattr(log, name, arrays.numeric(name, values, rows)[source])
+            setattr(log, name, _spread(name, getattr(log, name), rows, source))
+        for name in ("masks", "next_masks"):
+            if columns[name] is not None and len(columns[name]) == rows:
+                columns[name] = columns[name][source]
         notes.append(f"Took the {extra:,} extra rows of observations for final ones.")
+    _add_masks(log, columns["masks"], columns["next_masks"])
     return log
+
+
+def _spread(name: str, values: Any, rows: int, source: np.ndarray) -> Any:
+    """The steps' values, each repeated for the final observation that follows it, if any."""
+    if isinstance(values, dict):
+        return {key: _spread(name, item, rows, source) for key, item in values.items()}
+    return None if values is None else arrays.numeric(name, values, rows)[source]
+
+
+def _add_masks(log: RawLog, before: np.ndarray | None, after: np.ndarray | None) -> None:
+    if before is None:
+        return
+    if len(before) != len(log.rewards) or (after is not None and after.shape != before.shape):
+        log.unusable_masks = (
+            f"The action masks have shape {before.shape}, and there are {len(log.rewards):,} "
+            "observations. Give one mask for each, and next masks of the same shape."
+        )
+        return
+    log.infos = {ACTION_MASK: before}
+    log.next_infos = None if after is None else {ACTION_MASK: after}
 
 
 def _flattened(
@@ -137,7 +174,7 @@ def _flattened(
         if isinstance(values, dict):
             return {key: rows(name, item, first) for key, item in values.items()}
         values = values.swapaxes(0, 1) if swap and values.ndim > 1 else values
-        longest = steps + 1 if name == "observations" else steps
+        longest = steps + 1 if name in ("observations", "masks") else steps
         if values.shape[:2] not in ((count, steps), (count, longest)):
             raise InputError(
                 f"{name} has shape {values.shape}, but rewards has {shape}. Align them."
@@ -148,6 +185,8 @@ def _flattened(
     time_axis = 0 if swap else 1
     if _first_array(columns["observations"]).shape[time_axis] > steps:
         flat["next_observations"] = rows("observations", columns["observations"], first=1)
+    if columns["masks"] is not None and columns["masks"].shape[time_axis] > steps:
+        flat["next_masks"] = rows("masks", columns["masks"], first=1)
     return flat, (valid & ~np.pad(valid[:, 1:], ((0, 0), (0, 1))))[valid]
 
 

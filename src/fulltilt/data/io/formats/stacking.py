@@ -84,6 +84,8 @@ def stacked(name: str, episodes: Iterable[StoredEpisode]) -> RawLog:
     parts: list[storage.SpillBuffer] = []
     columns: list[list[Any]] = []
     layout, has_probabilities, info_stack = None, False, _InfoStack()
+    # The number of the episode that starts at each of these rows of the log.
+    first_rows, size = dict[int, int](), 0
     for number, episode in enumerate(episodes):
         arrays = (*episode.observations, episode.actions)
         steps, rows = episode.rewards.size, {x.shape[:1] for x in episode.observations}
@@ -102,6 +104,8 @@ def stacked(name: str, episodes: Iterable[StoredEpisode]) -> RawLog:
         info_stack.add(episode)
         has_probabilities |= episode.log_probabilities is not None
         columns.append(_step_columns(episode))
+        first_rows[size] = number
+        size += len(episode.observations[0])
     if not columns:
         raise InputError("it holds no steps. Record it again.")
     actions, rewards, terminated, ended, finals, log_probabilities = map(
@@ -109,10 +113,12 @@ def stacked(name: str, episodes: Iterable[StoredEpisode]) -> RawLog:
     )
     usable = np.isfinite(log_probabilities).all()
     notes = [UNUSABLE_PROBABILITIES] if has_probabilities and not usable else []
-    kept_infos = info_stack.joined()
-    if left_out := info_stack.keys_met - kept_infos.keys():
-        notes.append(infos.left_out_note(left_out))
-    return RawLog(
+
+    def place(row: int) -> str:
+        start = max(start for start in first_rows if start <= row)
+        return f"episode {first_rows[start]:,}, step {row - start:,} (counting from 0)"
+
+    log = RawLog(
         format=name,
         observations=tuple(buffer.joined() for buffer in parts),
         actions=actions,
@@ -121,6 +127,9 @@ def stacked(name: str, episodes: Iterable[StoredEpisode]) -> RawLog:
         truncations=ended,
         finals=finals,
         log_probabilities=log_probabilities if usable else None,
-        infos=kept_infos,
+        infos=info_stack.joined(),
         notes=notes,
+        place=place,
     )
+    infos.report_left_out(info_stack.keys_met - log.infos.keys(), log)
+    return log

@@ -15,6 +15,9 @@ from fulltilt.data import episodes, last_rewards, storage
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables.column_reader import ColumnReader
 
+# A row can be learned from without these, so a blank cell in one is no reason to skip it.
+_OPTIONAL_ROLES = ("probability", "log_probability", "mask", "next_mask")
+
 
 class OrderedRows(NamedTuple):
     """What is known about the rows once they are in order. The masks follow that order."""
@@ -117,7 +120,7 @@ def _unusable(
     """The rows that have an unusable cell, in the file's order, and a count for each column."""
     bad, counts = np.zeros(len(finals), bool), Counter[str]()
     for role, array in values.items():
-        if "probability" in role:
+        if role in _OPTIONAL_ROLES:
             continue
         for chunk in storage.row_chunks(array.shape):
             if not (empty := np.isnan(array[chunk])).any():
@@ -172,7 +175,10 @@ def _remedy(
     is_blank, starts = name not in reader.faults, np.roll(rows.ends, 1)
     only_last = not (empty & ~rows.ends).any()
     shift = "If each row holds the reward of the action before, use --reward-shift."
-    if "probability" in role or (role == "observation" and len(reader.groups[role]) > 1):
+    if role in ("mask", "next_mask"):
+        columns = [*reader.groups["mask"], *reader.groups.get("next_mask", [])]
+        return f"Correct it, or leave the masks out with {reading.ignoring(*columns)}."
+    if role in _OPTIONAL_ROLES or (role == "observation" and len(reader.groups[role]) > 1):
         following = reader.groups.get("next_observation", []) if role == "observation" else []
         # An observed column and its next value are left out together.
         pair = [x for x, y in zip(following, reader.groups[role], strict=False) if y == name]

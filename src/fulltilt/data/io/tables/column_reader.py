@@ -20,6 +20,7 @@ from fulltilt.data.io.tables import cells
 from fulltilt.data.io.tables.cells import CellParser
 from fulltilt.data.io.tables.table import RowBatch, Table
 
+_SEVERAL = ("observation", "next_observation", "action", "mask", "next_mask")
 _SINGLE = ("reward", "terminated", "truncated", "done", "log_probability", "probability")
 # A column with this many different texts has shown what it holds.
 _MAX_WORDS = 10_000
@@ -42,9 +43,7 @@ class ColumnReader:
             for name in mapping.observation
             if cells.content(first.sample[name], "$^") in ("text", "empty")
         }
-        groups = {
-            role: getattr(mapping, role) for role in ("observation", "next_observation", "action")
-        }
+        groups = {role: getattr(mapping, role) for role in _SEVERAL}
         groups |= {role: [getattr(mapping, role)] for role in _SINGLE if getattr(mapping, role)}
         self.groups = {role: names for role, names in groups.items() if names}
         # For each column of text actions, a number for each label in the order met.

@@ -33,6 +33,8 @@ def read(
     else:
         if per_row > 1 and actions.shape[1] == 1 and not reading.action_count:
             reading = dataclasses.replace(reading, action_count=per_row)
+        if "mask" in values:
+            reading = action_specs.counted_by_mask(actions, values["mask"], reading)
         spec = action_specs.by_value(actions, reading)
         _require_within(actions, spec, reader)
     if reading.action_kind == "auto":

@@ -16,6 +16,7 @@ from fulltilt.data.io.tables import (
     bad_rows,
     cells,
     logged_actions,
+    logged_masks,
     order_checks,
     ordering,
     time_columns,
@@ -137,10 +138,14 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
         ambiguous_done=ambiguous or by_length,
         no_done_flags=not flags and not by_length,
         cuts=cuts,
+        place=lambda row: reader.place(int(order[row])),
         earlier_steps=step_counts - episodes.times(ended | finals[order]),
         notes=notes,
         warnings=warnings,
     )
+    if mapping.mask:
+        after = rows("next_mask") if mapping.next_mask else None
+        logged_masks.add(log, rows("mask"), after, reader.columns_of("mask"))
     return continuity.cut_at_jumps(log, are_resets=not ids)
 
 
