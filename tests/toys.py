@@ -124,7 +124,7 @@ class Bandit(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action), action
-        assert action.dtype == self.action_space.dtype
+        assert getattr(action, "dtype", None) == self.action_space.dtype
         return self.shown, self.pay(self.shown, action), True, False, {}
 
 

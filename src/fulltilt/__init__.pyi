@@ -41,6 +41,7 @@ from .runs.run import evaluate as evaluate
 from .runs.run import load as load
 from .sweeps.api import sweep as sweep
 from .sweeps.group import Group as Group
+from .sweeps.plots import plot as plot
 from .training.api import resume as resume
 from .training.api import train as train
 from .viz.video import watch as watch

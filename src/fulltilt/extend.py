@@ -17,9 +17,19 @@ from fulltilt.core.experience import (
 )
 from fulltilt.core.plan import PRIORITY, Hindsight, Metrics, Plan, Stage
 from fulltilt.core.planning import Planning
+from fulltilt.core.schedule import Schedule, is_zero
 from fulltilt.core.settings import Count, Setting
 from fulltilt.core.step_spec import Steps, StepSpec
-from fulltilt.maths.distributions import Categorical, Distribution, Gaussian, epsilon_greedy, pick
+from fulltilt.maths.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Hybrid,
+    MultiCategorical,
+    epsilon_greedy,
+    masked,
+    pick,
+)
 from fulltilt.maths.losses import critic_metrics
 from fulltilt.maths.returns import discounted_sums, gae
 from fulltilt.maths.schedules import linear_schedule
@@ -67,10 +77,12 @@ __all__ = [
     "Frozen",
     "Gaussian",
     "Hindsight",
+    "Hybrid",
     "InputError",
     "LSTMState",
     "Layer",
     "Metrics",
+    "MultiCategorical",
     "NetworkBuilder",
     "NoisyLayer",
     "Plan",
@@ -83,6 +95,7 @@ __all__ = [
     "RunningMoments",
     "Sampler",
     "Scaler",
+    "Schedule",
     "SequenceSampler",
     "Sequences",
     "Setting",
@@ -102,8 +115,10 @@ __all__ = [
     "discounted_sums",
     "epsilon_greedy",
     "gae",
+    "is_zero",
     "layer_normalise",
     "linear_schedule",
+    "masked",
     "matmul_precision",
     "minibatch_indices",
     "periodic_update",

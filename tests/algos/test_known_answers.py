@@ -74,8 +74,10 @@ def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
         ft.DQN(**QUICK),
         ft.DQN(**QUICK, double=False, duelling=False, n_step=1),
         ft.PPO(**QUICK_PPO),
+        ft.PPO.preset("a2c", hidden=(32,), learning_rate=0.01),
+        ft.SAC(**QUICK),
     ],
-    ids=["dqn", "plain-dqn", "ppo"],
+    ids=["dqn", "plain-dqn", "ppo", "a2c", "sac"],
 )
 @pytest.mark.fault("discrete start")
 @pytest.mark.every(4)
@@ -93,6 +95,43 @@ def test_ppo_chooses_each_value_of_a_multi_discrete_action(best):
     space = spaces.MultiDiscrete([2, 5] if np.ndim(best) == 1 else [[2, 3], [4, 5]])
     run = train(ft.PPO(**QUICK_PPO), Bandit(space, lambda _, action: np.sum(action == best)), 2000)
     assert run.policy([1.0]).tolist() == best
+
+
+MIXED = spaces.Dict(
+    amount=spaces.Box(0, 10, (1,)), item=spaces.Discrete(3, start=1), flags=spaces.MultiBinary(2)
+)
+
+
+def pay_for_mixed(_, action):
+    right = (action["item"] == 2) + np.sum(action["flags"] == [1, 0])
+    return float(right - abs(action["amount"][0] - 7) / 2)
+
+
+@pytest.mark.parametrize(
+    "algo",
+    [
+        ft.PPO(**QUICK_PPO),
+        ft.PPO(**QUICK_PPO, memory="lstm", memory_size=4, sequence_length=4),
+        ft.VPG(hidden=(16,), num_envs=4, rollout_length=8, learning_rate=0.02),
+        ft.TRPO(hidden=(16,), num_envs=4, rollout_length=32, max_kl=0.03),
+        ft.VTrace(hidden=(16,), num_envs=8, batch_size=8, rollout_length=2, learning_rate=0.01),
+        ft.VMPO(hidden=(16,), num_envs=8, rollout_length=2, target_period=2, learning_rate=0.01),
+        ft.BC(hidden=(16,), batch_size=32),
+    ],
+    ids=["ppo", "ppo-lstm", "vpg", "trpo", "vtrace", "vmpo", "bc"],
+)
+@pytest.mark.every(7)
+def test_each_part_of_a_hybrid_action_is_learned(algo):
+    source = Bandit(MIXED, pay_for_mixed)
+    if algo.needs_dataset:
+        logged = {"amount": np.full((9, 1), 7.0), "item": np.full(9, 2), "flags": [[1, 0]] * 9}
+        ones = np.ones((9, 1))
+        source = ft.Dataset.from_arrays(
+            observations=ones, actions=logged, rewards=ones, terminations=ones, action_space=MIXED
+        )
+    action = train(algo, source, 4000).actor().step(np.ones(1))
+    assert (action["item"], action["flags"].tolist()) == (2, [1, 0])
+    assert action["amount"][0] == pytest.approx(7, abs=0.7)
 
 
 @pytest.mark.fault("dtypes")

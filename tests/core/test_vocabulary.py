@@ -60,7 +60,7 @@ def test_a_setting_of_another_algorithm_is_never_taken_for_a_slip(name):
     [
         (lambda: ft.PPO(gamam=1), "Did you mean gamma"),
         (lambda: ft.PPO(normalise_reward=True), "Did you mean normalise_rewards"),
-        (lambda: ft.PPO(use_sde=True), "Nothing here corresponds"),
+        (lambda: ft.PPO(clip_range_vf=0.2), "Nothing here corresponds"),
         (lambda: ft.PPO(clip_range_vf=1), "Nothing here corresponds"),
         (lambda: ft.PPO(buffer_size=1), "Its settings are .*hidden, "),
         (lambda: ft.PPO(seed=1), "'seed'. It goes to ft.train"),
@@ -87,7 +87,12 @@ def test_a_sweep_knows_the_other_names():
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("TD3PlusBC", " Use td3bc."), ("DiscreteCQLConfig", " Use cql."), ("a2c", ""), ("tqc", "")],
+    [
+        ("TD3PlusBC", " Use td3bc."),
+        ("DiscreteCQLConfig", " Use cql."),
+        ("a2c", " Use ppo with --preset a2c."),
+        ("tqc", ""),
+    ],
 )
 def test_an_algorithm_is_offered_only_if_it_is_the_one_that_was_meant(name, advice):
     with pytest.raises(ft.InputError, match=f"'{name}'.{advice} The choices"):

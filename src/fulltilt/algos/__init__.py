@@ -20,7 +20,9 @@ class Entry(NamedTuple):
 # The keys are the names on the command line and in config.json, so they never change.
 _ALGORITHMS = {
     "sac": Entry(
-        "fulltilt.algos.actor_critic.sac", "SAC", "Soft actor-critic. Continuous actions."
+        "fulltilt.algos.actor_critic.sac",
+        "SAC",
+        "Soft actor-critic. Continuous or discrete actions.",
     ),
     "td3": Entry(
         "fulltilt.algos.actor_critic.td3", "TD3", "Twin delayed DDPG. Continuous actions."
@@ -134,6 +136,10 @@ _NAMES = {f"{entry.module}.{entry.class_name}": name for name, entry in _ALGORIT
 _FOREIGN = {
     "recurrentppo": "ppo with --memory lstm",
     "ppolstm": "ppo with --memory lstm",
+    "a2c": "ppo with --preset a2c",
+    "maskableppo": "ppo, which finds action masks by itself",
+    "her": "sac, td3 or dqn with --hindsight",
+    "discretesac": "sac",
     "doubledqn": "dqn",
     "td3plusbc": "td3bc",
     "discretebc": "bc",

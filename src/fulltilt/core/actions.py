@@ -334,7 +334,7 @@ class ActionSpec:
         ]
         if self.kind == "discrete":
             return indices[0]
-        return mask.__array_namespace__().stack(indices, axis=-1)
+        return indices[0].__array_namespace__().stack(indices, axis=-1)
 
     @functools.cached_property
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:

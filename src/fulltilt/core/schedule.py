@@ -115,3 +115,16 @@ class Schedule(float):
         if not self.warmup_fraction:
             values = values[: 2 if self.end_fraction == 1 else 3]
         return ":".join([self.shape, *(repr(value).removesuffix(".0") for value in values)])
+
+
+def is_zero(coefficient: Any) -> bool:
+    """Whether a setting is the plain number 0, so that its term can be left out of the program.
+
+    In a run with a schedule or in a vectorised sweep the setting is a JAX array, which `if` cannot
+    test.
+
+    Example:
+        >>> if not is_zero(self.entropy_weight):
+        ...     loss -= self.entropy_weight * entropy
+    """
+    return isinstance(coefficient, int | float) and coefficient == 0

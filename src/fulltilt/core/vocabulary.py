@@ -24,6 +24,7 @@ _OPTIMISER = (Counterpart("optimiser", "which makes an Optax transformation"),)
 _WIDTHS = (Counterpart("hidden", "which gives the widths of the hidden layers"),)
 _NETWORK = (*_WIDTHS, Counterpart("width", "which is the size of each token"))
 _UPDATES = "which counts the updates for each step of one environment"
+_HELD_NOISE = (Counterpart("noise_hold_steps", "which holds the ordinary noise for so many steps"),)
 _RUN_FOLDER = (
     Counterpart("out", "the run folder, which holds the metrics and TensorBoard's events"),
 )
@@ -56,6 +57,13 @@ _TRANSLATIONS: dict[str, tuple[Counterpart | str, ...]] = {
     ),
     "vf_coef": ("value_weight",),
     "target_kl": ("max_kl",),
+    "normalize_advantage": ("normalise_advantages",),
+    "use_sde": _HELD_NOISE,
+    "sde_sample_freq": _HELD_NOISE,
+    "replay_buffer_class": (Counterpart("hindsight", "which is on or off, for HerReplayBuffer"),),
+    "replay_buffer_kwargs": ("hindsight_goals",),
+    "n_sampled_goal": ("hindsight_goals",),
+    "goal_selection_strategy": ("hindsight_strategy",),
     "cg_max_steps": ("cg_iterations",),
     "line_search_max_iter": ("line_search_tries",),
     "train_freq": ("rollout_length",),
@@ -136,9 +144,8 @@ _TRANSLATIONS: dict[str, tuple[Counterpart | str, ...]] = {
     "show_progress": (Counterpart("quiet", "which is the opposite"),),
 }
 _WITHOUT_COUNTERPART = {
-    *("policy", "use_sde", "sde_sample_freq", "use_sde_at_warmup", "clip_range_vf"),
-    *("normalize_advantage", "exploration_initial_eps", "optimize_memory_usage"),
-    *("replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class"),
+    *("policy", "use_sde_at_warmup", "clip_range_vf", "exploration_initial_eps"),
+    *("optimize_memory_usage", "rollout_buffer_class"),
     *("rollout_buffer_kwargs", "stats_window_size", "n_critic_updates", "sub_sampling_factor"),
     *("line_search_shrinking_factor", "temp_learning_rate", "alpha_learning_rate", "initial_alpha"),
     *("soft_q_backup", "q_func_factory", "action_scaler", "compile_graph", "share_encoder"),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +14,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
-from fulltilt.core import frame_stack
+from fulltilt.core import frame_stack, settings
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.plan import BELLMAN_SCALE, PRIORITY, Metrics
 from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.engine import unroll_batching
 from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
 from fulltilt.engine.schedule import Schedule
 from fulltilt.kernels import library
@@ -147,15 +148,12 @@ class Program:
 
         def chosen() -> tuple[Array, PyTree, PyTree]:
             with self._as_acting():
-                action, next_memory, extras = frame_stack.act(
-                    self.algo, policy, memory, step, key, True
-                )
+                algo = self.with_settings(self._scheduled_values(step.elapsed)).algo
+                action, next_memory, extras = frame_stack.act(algo, policy, memory, step, key, True)
             return action.astype(like.dtype).reshape(like.shape), next_memory, extras
 
         def random() -> tuple[Array, PyTree, PyTree]:
-            draw = jax.random.uniform(key, (len(like), self.task.actions.size))
-            continuous = self.task.actions.kind == "continuous"
-            draw = 2 * draw - 1 if continuous else draw * jnp.array([self.task.actions.counts])
+            draw = _random_actions(self.task, step, key)
             extras = jax.tree.map(jnp.zeros_like, jax.eval_shape(chosen)[2])
             return draw.astype(like.dtype).reshape(like.shape), chosen()[1], extras
 
@@ -256,9 +254,35 @@ class Program:
     ) -> tuple[PyTree, Metrics]:
         """Decodes a batch and calls the stage's update, which gives all of its metrics."""
         stage = self.schedule.stages[index]
+        scheduled = self._scheduled_values(self.schedule.steps_before(stage, counter))
         with self._as_learning():
             batch = stage.sampler.decode(batch, self.spec)
-            return stage.update(state, batch, update_key(seed, index, counter))
+            if stage.sampler.on_policy:
+                batch = frame_stack.stacked_rollout(self.algo, batch)
+            update = self.with_settings(scheduled).schedule.stages[index].update
+            state, metrics = update(state, batch, update_key(seed, index, counter))
+        return state, scheduled | metrics
+
+    def with_settings(self, values: Mapping[str, ArrayLike]) -> "Program":
+        """The same program with other values of rates and coefficients, which may be traced."""
+        if not values:
+            return self
+        algo = settings.unchecked_replace(self.algo, values)
+        # The stages' updates are methods of the algorithm, so they must be the copy's.
+        plan = algo.plan()
+        if not self.schedule.actors:
+            plan = unroll_batching.for_synchronous_envs(plan)
+        plan = dataclasses.replace(self.schedule.plan, stages=plan.stages)
+        return dataclasses.replace(
+            self, algo=algo, schedule=dataclasses.replace(self.schedule, plan=plan)
+        )
+
+    def _scheduled_values(self, elapsed: ArrayLike) -> Metrics:
+        """The value of each setting that has a schedule, after this many steps of the run."""
+        return {
+            name: schedule.at(jnp.max(jnp.asarray(elapsed, jnp.float32)) / self.task.steps)
+            for name, schedule in settings.schedules(self.algo).items()
+        }
 
     def _run_stage(self, index: int, learner: LearnerState, given: PyTree) -> LearnerState:
         """Makes the calls that are due in this iteration, on the `given` batch or on drawn ones."""
@@ -377,3 +401,17 @@ class Program:
 
         parts = tuple(jax.ShapeDtypeStruct((count, *x.shape), x.dtype) for x in spec.parts)
         return jax.eval_shape(one_row, self.state_shapes, parts, ReplayBuffer.shapes(spec, count))
+
+
+def _random_actions(task: Task, step: TimeStep, key: PRNGKeyArray) -> Array:
+    """A row of floats for each environment: uniformly random, among the allowed actions."""
+    actions = task.actions
+    draw = jax.random.uniform(key, (len(step.first), actions.size))
+    if not actions.discrete_size:
+        return 2 * draw - 1
+    discrete, continuous = jnp.split(draw, [actions.discrete_size], axis=1)
+    if task.masked:
+        indices = actions.random_allowed(discrete, step.action_mask).reshape(discrete.shape)
+    else:
+        indices = jnp.floor(discrete * jnp.array([actions.counts]))
+    return jnp.concatenate([indices, 2 * continuous - 1], axis=1)

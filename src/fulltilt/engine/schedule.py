@@ -93,6 +93,18 @@ class Schedule:
         calls = iterations * whole + cycles * part + rest * part // rate.denominator
         return calls if stage.every == 1 else (calls - 1) // min(stage.every, LARGEST_COUNT) + 1
 
+    def steps_before(self, stage: Stage, counter: Any) -> Any:
+        """About the steps that the run has taken at a call of a stage, for schedules.
+
+        `counter` is the iteration for a stage that runs once in each, and otherwise counts calls.
+        """
+        if self.runs_once_per_iteration(stage):
+            return counter * float(self.steps_per_iteration)
+        first = max(self.iterations_for(stage.start), self.first_replay_iteration + stage.early)
+        return (
+            float(first) + counter * float(stage.every / self.rate(stage))
+        ) * self.steps_per_iteration
+
     def updates_after(self, iterations: int) -> int:
         """The gradient steps of the stage that takes the most, such as a critic's."""
         return max(self.updates_by(stage, iterations) for stage in self.stages)

@@ -1,5 +1,6 @@
 """Distributions over actions. The last axis belongs to one action."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -7,7 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from fulltilt.core.actions import allowed_index
+
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+# It is finite, since an entropy multiplies it by a probability of 0, and several may be added up.
+_FORBIDDEN = -1e30
 
 
 class Gaussian(NamedTuple):
@@ -79,6 +84,12 @@ class MultiCategorical(NamedTuple):
 
     choices: tuple[Categorical, ...]
 
+    @classmethod
+    def of(cls, logits: Array, counts: tuple[int, ...]) -> "MultiCategorical":
+        """From the logits of all the values, end to end, and each one's number of choices."""
+        edges = list(itertools.accumulate(counts))[:-1]
+        return cls(tuple(map(Categorical, jnp.split(logits, edges, axis=-1))))
+
     def mode(self) -> Array:
         return jnp.stack([choice.mode() for choice in self.choices], axis=-1)
 
@@ -104,22 +115,72 @@ class MultiCategorical(NamedTuple):
         return joint
 
 
-Distribution = Gaussian | Categorical | MultiCategorical
+class Hybrid(NamedTuple):
+    """Independent discrete and continuous values. An action holds the indices first, as floats."""
+
+    discrete: MultiCategorical
+    continuous: Gaussian
+
+    def mode(self) -> Array:
+        return self._joined(self.discrete.mode(), self.continuous.mode())
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        discrete_key, continuous_key = jax.random.split(key)
+        return self._joined(
+            self.discrete.sample(discrete_key), self.continuous.sample(continuous_key)
+        )
+
+    def log_prob(self, action: Array) -> Array:
+        indices, values = jnp.split(action, [len(self.discrete.choices)], axis=-1)
+        return self.discrete.log_prob(indices.astype(int)) + self.continuous.log_prob(values)
+
+    def entropy(self) -> Array:
+        return self.discrete.entropy() + self.continuous.entropy()
+
+    def kl(self, other: "Hybrid") -> Array:
+        return self.discrete.kl(other.discrete) + self.continuous.kl(other.continuous)
+
+    @staticmethod
+    def _joined(indices: Array, values: Array) -> Array:
+        return jnp.concatenate([indices.astype(values.dtype), values], axis=-1)
 
 
-def epsilon_greedy(q: Float[Array, "batch choice"], epsilon: ArrayLike, key: PRNGKeyArray) -> Array:
+Distribution = Gaussian | Categorical | MultiCategorical | Hybrid
+
+
+def masked(values: Float[Array, "*batch choice"], mask: Array | None) -> Array:
+    """Logits or Q-values, in which no forbidden choice can be the largest or have a probability.
+
+    Args:
+        values: One for each choice.
+        mask: Set for the choices that are allowed. None allows them all.
+
+    Example:
+        >>> best = masked(q(batch.next_observation), batch.next_action_mask).argmax(-1)
+    """
+    return values if mask is None else jnp.where(mask, values, _FORBIDDEN)
+
+
+def epsilon_greedy(
+    q: Float[Array, "batch choice"],
+    epsilon: ArrayLike,
+    key: PRNGKeyArray,
+    mask: Array | None = None,
+) -> Array:
     """The best choice in each row or, with probability `epsilon`, a uniformly random one.
 
     Args:
         q: The value of each choice.
         epsilon: One probability, or one for each row.
         key: For the draws.
+        mask: If given, both the best choice and the random one are among those that it allows.
 
     Example:
-        >>> action = epsilon_greedy(q(step.observation), 0.1, key)
+        >>> action = epsilon_greedy(q(step.observation), 0.1, key, step.action_mask)
     """
     coin, choice = jax.random.uniform(key, (2, len(q)))
-    return jnp.where(coin < epsilon, (choice * q.shape[-1]).astype(int), jnp.argmax(q, axis=-1))
+    random = (choice * q.shape[-1]).astype(int) if mask is None else allowed_index(choice, mask)
+    return jnp.where(coin < epsilon, random, jnp.argmax(masked(q, mask), axis=-1))
 
 
 def pick(values: Float[Array, "*batch choice"], index: Array) -> Float[Array, "*batch"]:

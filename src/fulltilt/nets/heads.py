@@ -1,6 +1,5 @@
 """Policies and Q-functions that are built on an MLP."""
 
-import itertools
 from typing import Self
 
 import equinox as eqx
@@ -9,7 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fulltilt.core.actions import ActionSpec
-from fulltilt.maths.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from fulltilt.maths.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Hybrid,
+    MultiCategorical,
+    masked,
+)
 from fulltilt.nets.encoders.builder import NetworkBuilder
 from fulltilt.nets.mlp import MLP
 
@@ -53,14 +59,14 @@ class StochasticPolicy(eqx.Module):
     """An MLP that gives a distribution over any kind of action.
 
     Args:
-        mlp: It has `actions.width` outputs: a Gaussian's mean, or logits.
+        mlp: It has `actions.width` outputs: any logits, and then any Gaussian's mean.
         actions: The task's actions.
         log_std: A Gaussian's first log standard deviation. It is learned, and is the same in every
             state.
 
     Example:
         >>> policy = StochasticPolicy(networks.mlp(task.actions.width, key), task.actions, 0.0)
-        >>> action = policy(step.observation).sample(key)
+        >>> action = policy(step.observation, step.action_mask).sample(key)
     """
 
     mlp: MLP
@@ -69,14 +75,21 @@ class StochasticPolicy(eqx.Module):
 
     def __init__(self, mlp: MLP, actions: ActionSpec, log_std: float) -> None:
         self.mlp, self.actions = mlp, actions
-        continuous = actions.kind == "continuous"
-        self.log_std = jnp.full(actions.size, log_std, jnp.float32) if continuous else None
+        size = actions.continuous_size
+        self.log_std = jnp.full(size, log_std, jnp.float32) if size else None
 
-    def __call__(self, observation: Array) -> Distribution:
+    def __call__(self, observation: Array, mask: Array | None = None) -> Distribution:
+        """The distribution, in which the choices that `mask` forbids have no probability."""
         output = self.mlp(observation)
-        if self.log_std is not None:
+        if self.log_std is None:
+            return self._discrete(output, mask)
+        if self.actions.kind == "continuous":
             return Gaussian(output, jnp.broadcast_to(self.log_std, output.shape))
+        logits, mean = jnp.split(output, [self.actions.mask_size], axis=-1)
+        gaussian = Gaussian(mean, jnp.broadcast_to(self.log_std, mean.shape))
+        return Hybrid(MultiCategorical.of(masked(logits, mask), self.actions.counts), gaussian)
+
+    def _discrete(self, logits: Array, mask: Array | None) -> Distribution:
         if self.actions.kind == "discrete":
-            return Categorical(output)
-        edges = list(itertools.accumulate(self.actions.counts))[:-1]
-        return MultiCategorical(tuple(map(Categorical, jnp.split(output, edges, axis=-1))))
+            return Categorical(masked(logits, mask))
+        return MultiCategorical.of(masked(logits, mask), self.actions.counts)

@@ -150,12 +150,13 @@ class RecurrentEncoder(eqx.Module):
     def _core_input(self, features: Array, step: TimeStep) -> Array:
         assert self.core is not None
         action, reward = step.last_action, jnp.clip(step.last_reward, -1, 1)[:, None]
-        if self.actions.kind == "continuous":
-            encoded = [jnp.clip(action, -1, 1)]
-        else:
-            columns = jnp.split(action.reshape(len(action), -1), self.actions.size, axis=1)
-            pairs = zip(columns, self.actions.counts, strict=True)
-            encoded = [(x == jnp.arange(count)[None]).astype(float) for x, count in pairs]
+        action = action.reshape(len(action), -1)
+        encoded = [
+            (action[:, i : i + 1] == jnp.arange(count)[None]).astype(float)
+            for i, count in enumerate(self.actions.counts)
+        ]
+        if self.actions.continuous_size:
+            encoded.append(jnp.clip(action[:, self.actions.discrete_size :], -1, 1))
         return self.core.project(jnp.concatenate([features, reward, *encoded], axis=-1))
 
     def _core_step(self, memory: PyTree, projected: Array, first: Array) -> tuple[Array, Any]:

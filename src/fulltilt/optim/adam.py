@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike
 
+from fulltilt.core.schedule import is_zero
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
@@ -54,7 +55,7 @@ def adam_step(
         # The kernel reads these by position. The complements are taken in double precision.
         numbers = [optax.safe_increment(steps_taken), adam.learning_rate, adam.epsilon]
         numbers += [adam.weight_decay, adam.max_norm, beta1, beta2, 1 - beta1, 1 - beta2]
-        step = _NativeAdam(native, adam.betas, bool(adam.max_norm), bool(adam.weight_decay))
+        step = _NativeAdam(native, adam.betas, bool(adam.max_norm), not is_zero(adam.weight_decay))
         arrays = step(*arrays, *gradient_arrays, jnp.array(numbers, jnp.float32))
     else:
         arrays = _step_in_xla(
@@ -63,7 +64,7 @@ def adam_step(
             adam.learning_rate,
             adam.betas,
             adam.epsilon,
-            adam.weight_decay or None,
+            None if is_zero(adam.weight_decay) else adam.weight_decay,
             adam.max_norm or None,
         )
     return jax.tree.unflatten(structure, arrays)

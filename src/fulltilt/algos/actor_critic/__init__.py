@@ -1,1 +1,1 @@
-"""Off-policy actor-critics for continuous actions."""
+"""Off-policy actor-critics."""

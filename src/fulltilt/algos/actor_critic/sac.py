@@ -1,37 +1,66 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905)."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al., 2018, arXiv:1812.05905).
+
+For discrete actions, the expectations over actions are exact sums (Christodoulou, 2019,
+arXiv:1910.07207).
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.critics import (
+    actor_optimiser,
+    bellman_loss,
+    critic_optimiser,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+)
 from fulltilt.algos.common.gaussian_actors import squashed_action, state_dependent_gaussian
 from fulltilt.algos.common.max_entropy import (
     MaxEntropySettings,
     init_log_temperature,
+    step_temperature,
     tune_temperature,
 )
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.extend import (
     MLP,
+    ActionSpec,
+    Categorical,
     Critics,
     Metrics,
     Plan,
     Scaler,
+    Setting,
     Task,
     TimeStep,
     TrainState,
     Transitions,
+    masked,
+    pick,
     polyak_update,
 )
 
 
+class DiscreteActor(eqx.Module):
+    """A distribution over every allowed combination of discrete values."""
+
+    mlp: MLP
+    actions: ActionSpec = eqx.field(static=True)
+
+    def __call__(self, observation: Array, mask: Array | None = None) -> Categorical:
+        return Categorical(masked(self.mlp(observation), self.actions.choice_mask(mask)))
+
+
 class State(NamedTuple):
-    actor: TrainState[MLP]
+    # An MLP that gives a Gaussian, or a `DiscreteActor`.
+    actor: TrainState[Any]
     critics: TrainState[Critics]
     target_critics: Critics
     log_temperature: TrainState[Array]
@@ -40,13 +69,19 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SAC(MaxEntropySettings):
-    """Soft actor-critic: off-policy, for bounded continuous actions.
+    """Soft actor-critic: off-policy, for bounded continuous actions or discrete ones.
 
     Example:
         >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000)
     """
 
+    action_kinds = ("continuous", "discrete", "multi-discrete")
     state_family = "sac"
+
+    target_entropy_fraction: Annotated[
+        float,
+        Setting("For discrete actions: the entropy to aim for, over a uniform policy's.", high=1),
+    ] = 0.3
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
@@ -55,24 +90,35 @@ class SAC(MaxEntropySettings):
         actor_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
         critics = Critics.of(networks, self.num_critics, critic_key)
+        actor: MLP | DiscreteActor
+        if task.actions.kind == "continuous":
+            actor = networks.mlp(2 * task.actions.size, actor_key)
+        else:
+            actor = DiscreteActor(networks.mlp(task.actions.choices, actor_key), task.actions)
         return State(
-            actor=TrainState.of(networks.mlp(2 * task.actions.size, actor_key), optimiser),
+            actor=TrainState.of(actor, optimiser),
             critics=TrainState.of(critics, optimiser),
             target_critics=critics,
             log_temperature=init_log_temperature(self),
             scaler=make_scaler(self, task),
         )
 
-    def policy(self, state: State) -> Scaled[MLP]:
+    def policy(self, state: State) -> Scaled:
         return Scaled(state.actor.net, state.scaler)
 
     def act(
-        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+        self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
+        if isinstance(policy.net, DiscreteActor):
+            choices = policy(step.observation, step.action_mask)
+            choice = choices.sample(key) if explore else choices.mode()
+            return policy.net.actions.from_choice(choice), memory, ()
         return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
+        if isinstance(state.actor.net, DiscreteActor):
+            return self.update_discrete(state, batch)
         noise, next_noise = jax.random.normal(key, (2, *batch.action.shape))
         temperature = jnp.exp(state.log_temperature.net)
 
@@ -99,6 +145,40 @@ class SAC(MaxEntropySettings):
         target_critics = polyak_update(state.target_critics, critics.net, self.tau)
         state = State(actor, critics, target_critics, log_temperature, state.scaler)
         return state, metrics | actor_metrics | {"temperature": temperature}
+
+    def update_discrete(self, state: State, batch: Transitions) -> tuple[State, Metrics]:
+        actions, temperature = state.actor.net.actions, jnp.exp(state.log_temperature.net)
+
+        def soft_value(policy: Categorical, critics: Critics, observation: Array) -> Array:
+            """`sum_a pi(a | s) * min Q(s, a) + alpha * entropy`."""
+            q = reduce_critics(critics.table(observation), self.critic_reduction)
+            return jnp.sum(jax.nn.softmax(policy.logits) * q, -1) + temperature * policy.entropy()
+
+        next_policy = state.actor.net(batch.next_observation, batch.next_action_mask)
+        next_value = soft_value(next_policy, state.target_critics, batch.next_observation)
+        target, choice = batch.reward + batch.discount * next_value, actions.to_choice(batch.action)
+        critics, metrics = state.critics.minimise(
+            lambda net: bellman_loss(pick(net.table(batch.observation), choice[None]), target),
+            critic_optimiser(self),
+        )
+
+        def actor_loss(actor: DiscreteActor) -> tuple[Array, Metrics]:
+            policy = actor(batch.observation, batch.action_mask)
+            loss = -soft_value(policy, critics.net, batch.observation).mean()
+            return loss, {"actor_loss": loss, "entropy": policy.entropy().mean()}
+
+        actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
+        # The target must be within reach, so it counts only the choices that are allowed.
+        allowed = actions.choice_mask(batch.action_mask)
+        uniform_entropy = jnp.log(actions.choices if allowed is None else allowed.sum(-1)).mean()
+        excess = actor_metrics["entropy"] - self.target_entropy_fraction * uniform_entropy
+        log_temperature = step_temperature(self, state.log_temperature, excess)
+        target_critics = polyak_update(state.target_critics, critics.net, self.tau)
+        state = State(actor, critics, target_critics, log_temperature, state.scaler)
+        return state, metrics | actor_metrics | {"temperature": temperature}
+
+    def logits(self, policy: Scaled[DiscreteActor], observation: Array) -> Array:
+        return policy(observation).logits
 
     def critic(self, state: State) -> Scaled[Critics]:
         return Scaled(state.critics.net, state.scaler)

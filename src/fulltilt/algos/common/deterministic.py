@@ -12,7 +12,17 @@ from fulltilt.algos.common import settings
 from fulltilt.algos.common.critics import ActorCriticSettings, actor_optimiser
 from fulltilt.algos.common.off_policy import make_scaler
 from fulltilt.algos.common.optimisers import make_optimiser
-from fulltilt.extend import MLP, Count, Critics, Scaler, Setting, Task, TrainState, polyak_update
+from fulltilt.extend import (
+    MLP,
+    Count,
+    Critics,
+    Scaler,
+    Setting,
+    Task,
+    TrainState,
+    is_zero,
+    polyak_update,
+)
 
 PolicyDelay = Annotated[
     int, Count("Critic updates for each update of the actor and the targets.", low=1)
@@ -66,7 +76,7 @@ def noisy_action(action: Array, std: float, key: PRNGKeyArray, explore: bool) ->
 
 def smoothed_action(algo: DeterministicSettings, action: Array, key: PRNGKeyArray) -> Array:
     """Target policy smoothing: `clip(action + clip(noise, -c, c), -1, 1)`."""
-    if not algo.target_noise:
+    if is_zero(algo.target_noise):
         return action
     noise = algo.target_noise * jax.random.normal(key, action.shape)
     noise = jnp.clip(noise, -algo.target_noise_clip, algo.target_noise_clip)

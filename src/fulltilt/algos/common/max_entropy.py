@@ -32,6 +32,13 @@ def tune_temperature(
     algo: MaxEntropySettings, log_temperature: TrainState[Array], entropy: Array, action_size: int
 ) -> TrainState[Array]:
     """One step on `log(alpha) * (entropy - target)`: alpha falls while entropy is too high."""
-    excess = entropy - algo.target_entropy * action_size
-    optimiser = make_optimiser(algo, algo.learning_rate)
-    return log_temperature.minimise(lambda log_alpha: (log_alpha * excess, None), optimiser)[0]
+    return step_temperature(algo, log_temperature, entropy - algo.target_entropy * action_size)
+
+
+def step_temperature(
+    algo: MaxEntropySettings, log_temperature: TrainState[Array], excess_entropy: Array
+) -> TrainState[Array]:
+    def loss(log_alpha: Array) -> tuple[Array, None]:
+        return log_alpha * excess_entropy, None
+
+    return log_temperature.minimise(loss, make_optimiser(algo, algo.learning_rate))[0]

@@ -10,7 +10,7 @@ import equinox as eqx
 import optax
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from fulltilt.extend import Algorithm, Count, InputError, Setting
+from fulltilt.extend import Algorithm, Count, InputError, Schedule, Setting
 
 Hidden = Annotated[tuple[int, ...], Count("Widths of each network's hidden layers.", low=1)]
 CNN = Annotated[
@@ -36,7 +36,8 @@ CriticLearningRate = Annotated[
     float | None, Setting("The critic's own step size (default: learning_rate).", low=1e-12)
 ]
 AnnealLearningRate = Annotated[
-    bool, Setting("Lower the learning rate linearly over the planned steps.")
+    bool,
+    Setting("Lower the learning rate linearly over the planned steps, unless it is a schedule."),
 ]
 AdamEpsilon = Annotated[float, Setting("Added to Adam's denominator.", low=1e-12)]
 MaxGradNorm = Annotated[float, Setting("Clip the gradient's global norm to this (0: never).")]
@@ -67,6 +68,8 @@ UnrollBatchSize = Annotated[int, Count("Unrolls in each update.", low=1)]
 NoiseHoldSteps = Annotated[
     int, Count("Consecutive steps for which one draw of the exploration noise is held.", low=1)
 ]
+
+ANY_ACTIONS = ("continuous", "discrete", "multi-discrete", "hybrid")
 
 # Steps of an update that were methods in the first release. Nothing calls an override of one.
 _FORMER_METHODS = (
@@ -99,6 +102,10 @@ class CommonSettings(Algorithm):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        is_built_in = cls.__module__.startswith("fulltilt.")
+        if not is_built_in and "act" in vars(cls) and "supports_action_masks" not in vars(cls):
+            # Nothing says that this `act` obeys masks, as the one that it replaces did.
+            cls.supports_action_masks = False
         unused = sorted(name for name in _FORMER_METHODS if callable(vars(cls).get(name)))
         if unused and "update" not in vars(cls):
             warnings.warn(
@@ -120,6 +127,9 @@ class CommonSettings(Algorithm):
             raise InputError(f"adam_betas is {self.adam_betas}. Give two, such as (0.9, 0.999).")
         if self.optimiser is not None:
             _require_usable_optimiser(self)
+        rate = getattr(self, "learning_rate", None)
+        if isinstance(rate, Schedule) and hasattr(self, "anneal_learning_rate"):
+            object.__setattr__(self, "anneal_learning_rate", False)
 
 
 def is_transformation(given: object) -> bool:

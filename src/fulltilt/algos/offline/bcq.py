@@ -37,6 +37,7 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     Transitions,
+    masked,
     polyak_update,
 )
 
@@ -92,7 +93,7 @@ class BCQ(OffPolicySettings):
         self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         epsilon = self.epsilon if explore else 0
-        return discrete_action(policy, step.observation, epsilon, key), memory, ()
+        return discrete_action(policy, step, epsilon, key), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
@@ -108,7 +109,8 @@ class BCQ(OffPolicySettings):
 
         # The behaviour model clones the dataset's actions.
         def cloning_loss(net: MLP) -> tuple[Array, Metrics]:
-            loss = -Categorical(net(batch.observation)).log_prob(choice).mean()
+            logits = masked(net(batch.observation), state.actions.choice_mask(batch.action_mask))
+            loss = -Categorical(logits).log_prob(choice).mean()
             return loss, {"cloning_loss": loss}
 
         behaviour, cloning_metrics = state.behaviour.minimise(cloning_loss, optimiser)

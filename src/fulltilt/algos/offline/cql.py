@@ -42,6 +42,7 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     Transitions,
+    masked,
     pick,
     polyak_update,
 )
@@ -91,7 +92,7 @@ class CQL(ConservativeSettings):
     ) -> tuple[Array, PyTree, PyTree]:
         if isinstance(policy.net, GreedyPolicy):
             epsilon = self.epsilon if explore else 0
-            return discrete_action(policy, step.observation, epsilon, key), memory, ()
+            return discrete_action(policy, step, epsilon, key), memory, ()
         return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(
@@ -140,10 +141,10 @@ class CQL(ConservativeSettings):
         policy = GreedyPolicy(state.critics.net, state.actions)
         target = double_q_target(policy, state.target_critics, batch, self.critic_reduction)
 
-        # The sum over actions is exact. The penalty is taken once, on the critics' mean.
+        # The sum over allowed actions is exact. The penalty is taken once, on the critics' mean.
         def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
             table = critics.table(batch.observation)
-            q = table.mean(0)
+            q = masked(table.mean(0), state.actions.choice_mask(batch.action_mask))
             gap = (jax.nn.logsumexp(q, axis=-1) - pick(q, choice)).mean()
             loss, metrics = huber_bellman_loss(table, choice, target)
             return loss + weight * gap, metrics | {"gap": gap, "gap_weight": weight}

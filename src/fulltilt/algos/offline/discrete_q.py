@@ -15,9 +15,12 @@ from fulltilt.extend import (
     Critics,
     Metrics,
     Setting,
+    TimeStep,
     Transitions,
     critic_metrics,
     epsilon_greedy,
+    is_zero,
+    masked,
     pick,
 )
 
@@ -34,30 +37,35 @@ class GreedyPolicy(eqx.Module):
     behaviour: MLP | None = None
     threshold: float = eqx.field(static=True, default=0.0)
 
-    def __call__(self, observation: Array) -> Float[Array, "batch choice"]:
-        q = self.critics.table(observation).mean(0)
+    def __call__(
+        self, observation: Array, mask: Array | None = None
+    ) -> Float[Array, "batch choice"]:
+        mask = self.actions.choice_mask(mask)
+        q = masked(self.critics.table(observation).mean(0), mask)
         if self.behaviour is None:
             return q
         # An action is allowed if G(a | s) / max G(. | s) reaches the threshold.
-        logits = self.behaviour(observation)
+        logits = masked(self.behaviour(observation), mask)
         allowed = logits - logits.max(-1, keepdims=True) >= jnp.log(self.threshold)
         return jnp.where(allowed, q, -jnp.inf)
 
 
 def discrete_action(
-    policy: Scaled[GreedyPolicy], observation: Array, epsilon: float, key: PRNGKeyArray
+    policy: Scaled[GreedyPolicy], step: TimeStep, epsilon: float, key: PRNGKeyArray
 ) -> Array:
     """The epsilon-greedy action."""
-    q = policy(observation)
-    choice = epsilon_greedy(q, epsilon, key) if epsilon else jnp.argmax(q, axis=-1)
-    return policy.net.actions.from_choice(choice)
+    q, actions = policy(step.observation, step.action_mask), policy.net.actions
+    if is_zero(epsilon):
+        return actions.from_choice(jnp.argmax(q, axis=-1))
+    mask = actions.choice_mask(step.action_mask)
+    return actions.from_choice(epsilon_greedy(q, epsilon, key, mask))
 
 
 def double_q_target(
     policy: GreedyPolicy, target_critics: Critics, batch: Transitions, reduction: Reduction
 ) -> Float[Array, " batch"]:
     """`r + gamma * Q'(s', a')`, where the online policy chooses a'."""
-    best = jnp.argmax(policy(batch.next_observation), axis=-1)
+    best = jnp.argmax(policy(batch.next_observation, batch.next_action_mask), axis=-1)
     next_q = pick(target_critics.table(batch.next_observation), best[None])
     return batch.reward + batch.discount * reduce_critics(next_q, reduction)
 

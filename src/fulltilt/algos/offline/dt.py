@@ -31,6 +31,7 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     linear_schedule,
+    masked,
 )
 
 # Later steps share the last embedding.
@@ -67,6 +68,9 @@ class Model(eqx.Module):
         output = self.head(self.transformer(sequence, slice(1, None, 3), dropout, key))
         return jnp.tanh(output) if continuous else output
 
+    def choices(self, logits: Array, mask: Array | None) -> Categorical:
+        return Categorical(masked(logits, self.actions.choice_mask(mask)))
+
 
 class Scales(NamedTuple):
     """The dataset's statistics, which scale observations and returns."""
@@ -94,7 +98,7 @@ class Policy(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DT(settings.CommonSettings):
-    """Decision Transformer, which imitates given the return-to-go: offline, for any actions.
+    """Decision Transformer, which imitates given the return-to-go: offline, for most actions.
 
     Example:
         >>> run = ft.train(ft.DT(), "log.csv", steps=20_000)
@@ -185,8 +189,10 @@ class DT(settings.CommonSettings):
         steps = jax.tree.map(lambda x: jax.vmap(jnp.roll, (0, 0, None))(x, position + 1, 0), memory)
         output = policy.model(policy.scales(steps), 0, key)[jnp.arange(len(position)), position]
         if policy.model.actions.kind != "continuous":
-            choice = Categorical(output).sample(key) if explore else Categorical(output).mode()
-            output = policy.model.actions.from_choice(choice)
+            choices = policy.model.choices(output, step.action_mask)
+            output = policy.model.actions.from_choice(
+                choices.sample(key) if explore else choices.mode()
+            )
         return output, memory, ()
 
     def update(
@@ -197,7 +203,8 @@ class DT(settings.CommonSettings):
             if model.actions.kind == "continuous":
                 errors = jnp.mean((output - batch.action) ** 2, axis=-1)
             else:
-                errors = -Categorical(output).log_prob(model.actions.to_choice(batch.action))
+                choices = model.choices(output, batch.action_mask)
+                errors = -choices.log_prob(model.actions.to_choice(batch.action))
             error = errors.mean(where=batch.valid)
             return error, {"cloning_loss": error}
 

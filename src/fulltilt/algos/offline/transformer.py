@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.extend import Layer, layer_normalise
+from fulltilt.extend import Layer, is_zero, layer_normalise
 
 
 def small_layer(key: PRNGKeyArray, inputs: int, outputs: int) -> Layer:
@@ -46,7 +46,7 @@ class Transformer(eqx.Module):
         keys = iter(jax.random.split(key, 1 + 2 * len(self.blocks)))
 
         def drop(y: Array) -> Array:
-            if not dropout:
+            if is_zero(dropout):
                 return y
             return jnp.where(jax.random.bernoulli(next(keys), dropout, y.shape), 0, y) / (
                 1 - dropout

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.algos.common.optimisers import Optimiser, annealing_factor, make_optimiser
+from fulltilt.algos.common.settings import ANY_ACTIONS
 from fulltilt.algos.common.unrolls import UnrollSettings, make_trunk
 from fulltilt.extend import (
     MLP,
     Distribution,
     FromRollout,
     Gaussian,
+    Hybrid,
     Layer,
     Plan,
     RecurrentEncoder,
@@ -23,11 +25,14 @@ from fulltilt.extend import (
     Setting,
     StochasticPolicy,
     Task,
+    is_zero,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActorLearnerSettings(UnrollSettings):
+    action_kinds = ANY_ACTIONS
+
     trace_decay: Annotated[
         float, Setting("Lambda, the decay of a return's trace.", high=1, aliases=("trace_lambda",))
     ] = 1.0
@@ -71,7 +76,7 @@ class PopArt(eqx.Module):
 
     def update(self, targets: Array, step_size: float, critic: MLP) -> tuple[Self, MLP]:
         """New statistics, and the critic with a head that keeps its unnormalised values."""
-        if not step_size:
+        if is_zero(step_size):
             return self, critic
         shift = targets.mean() - self.mean
         variance = (1 - step_size) * (self.spread**2 + step_size * shift**2)
@@ -106,7 +111,11 @@ def evaluate_unrolls(
     next_features = trunk.next_features(rollout, features, memories)
     value = popart.unnormalise(nets.critic(features)[..., 0])
     next_value = popart.unnormalise(nets.critic(next_features)[..., 0])
-    return nets.policy.actor(features), value, jax.lax.stop_gradient(next_value)
+    return (
+        nets.policy.actor(features, rollout.step.action_mask),
+        value,
+        jax.lax.stop_gradient(next_value),
+    )
 
 
 def annealed_optimiser(algo: ActorLearnerSettings, rollout: Rollout, planned: Array) -> Optimiser:
@@ -116,5 +125,5 @@ def annealed_optimiser(algo: ActorLearnerSettings, rollout: Rollout, planned: Ar
 
 def policy_logits(policy: Policy, observation: Array) -> Array:
     distribution = policy.actor(policy.trunk.encode(observation))
-    assert not isinstance(distribution, Gaussian)
+    assert not isinstance(distribution, Gaussian | Hybrid)
     return distribution.logits

@@ -49,23 +49,26 @@ from fulltilt.extend import (
     Task,
     TimeStep,
     Transitions,
+    is_zero,
 )
 
 
 class Terms(NamedTuple):
     """The constants of the objective, with a row for each sample."""
 
-    signal: Samples
+    # The samples, with the advantages of the likelihood-ratio term.
+    sampled: Samples
     # The weight of the critic's term, and the states at which that is taken.
     weight: Array
     states: Array
+    masks: Array | None
     # If the critic is asked about a sampled action, its standard normal noise.
     noise: Array | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class IPG(OffPolicyCriticSettings):
-    """A mix of TRPO's sampled gradient and an off-policy critic's, for any kind of action.
+    """A mix of TRPO's sampled gradient and an off-policy critic's, for most kinds of action.
 
     As in the released code, only the sampled term is standardised, so the critic's real weight is
     usually far above nu. With --rescale it is nu.
@@ -89,7 +92,7 @@ class IPG(OffPolicyCriticSettings):
 
     def plan(self) -> Plan:
         policy_stage, steps = FromRollout(self.update), self.num_envs * self.rollout_length
-        if not (self.nu or self.control_variate):
+        if is_zero(self.nu) and not self.control_variate:
             return plan_with_critic(self, policy_stage)
         if self.states == "on-policy":
             return plan_with_critic(self, critic_stage(self), policy_stage)
@@ -106,7 +109,9 @@ class IPG(OffPolicyCriticSettings):
         if self.states == "on-policy":
             return state
         states = jnp.zeros((self.num_envs * self.rollout_length, task.observations.size))
-        return state._replace(critic=state.critic._replace(replayed_states=states))
+        masks = jnp.ones((len(states), task.actions.mask_size), bool) if task.masked else None
+        critic = state.critic._replace(replayed_states=states, replayed_masks=masks)
+        return state._replace(critic=critic)
 
     def policy(self, state: State) -> StochasticPolicy:
         return state.actor.net
@@ -119,7 +124,7 @@ class IPG(OffPolicyCriticSettings):
         key: PRNGKeyArray,
         explore: bool,
     ) -> tuple[Array, PyTree, PyTree]:
-        distribution = policy(step.observation)
+        distribution = policy(step.observation, step.action_mask)
         return sample_or_mode(distribution, key, explore), memory, distribution
 
     def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -138,23 +143,28 @@ class IPG(OffPolicyCriticSettings):
         variate = self.critic_advantage(variate_critic, samples, variate_key)
         eta = control_variate_weight(self.eta, samples.advantage, variate, state.critic.best_eta)
         residual = samples._replace(advantage=samples.advantage - eta * variate)
-        residual_std, signal = advantage_std(residual), standardised(residual)
+        residual_std, sampled = advantage_std(residual), standardised(residual)
 
-        weight, states = eta, samples.observation
+        weight, states, masks = eta, samples.observation, samples.action_mask
         if state.critic.replayed_states is not None:
             # A weight that belongs to a sample means nothing at another state.
             weight = jnp.ones_like(eta)
-            states = jnp.where(state.critic.trained.steps > 0, state.critic.replayed_states, states)
+            states, masks = jax.tree.map(
+                lambda replayed, fresh: jnp.where(state.critic.trained.steps > 0, replayed, fresh),
+                (state.critic.replayed_states, state.critic.replayed_masks),
+                (states, masks),
+            )
         terms = Terms(
-            signal=signal._replace(advantage=(1 - self.nu) * signal.advantage),
+            sampled=sampled._replace(advantage=(1 - self.nu) * sampled.advantage),
             weight=weight if self.control_variate else jnp.full_like(eta, self.nu),
             states=states,
+            masks=masks,
             noise=self._noise(samples, noise_key),
         )
 
         def objective(actor: StochasticPolicy, terms: Terms) -> Array:
-            q = critic.expected_q(terms.states, actor(terms.states), terms.noise)
-            return surrogate(actor, terms.signal) + jnp.mean(terms.weight * q)
+            q = critic.expected_q(terms.states, actor(terms.states, terms.masks), terms.noise)
+            return surrogate(actor, terms.sampled) + jnp.mean(terms.weight * q)
 
         rescaled = terms._replace(weight=terms.weight / residual_std)
         rows = rescaled if self.rescale else terms
@@ -183,7 +193,10 @@ class IPG(OffPolicyCriticSettings):
         self, state: State, batch: Transitions, key: PRNGKeyArray
     ) -> tuple[State, Metrics]:
         """A stage that only stores its batch's states, for the policy's step that follows."""
-        return state._replace(critic=state.critic._replace(replayed_states=batch.observation)), {}
+        critic = state.critic._replace(
+            replayed_states=batch.observation, replayed_masks=batch.action_mask
+        )
+        return state._replace(critic=critic), {}
 
     def critic(self, state: State) -> DDPGCritic:
         return state.critic.trained.net

@@ -94,6 +94,7 @@ class CriticState(NamedTuple):
     best_eta: Array
     # For IPG: the states at which the critic's gradient is taken, if those come from replay.
     replayed_states: Array | None = None
+    replayed_masks: Array | None = None
 
 
 class State(NamedTuple):
@@ -150,7 +151,7 @@ def fit_critic(
     # The policy stands still, so one pass of it serves all the batches.
     rows = jax.tree.map(
         lambda x: x.reshape(-1, algo.batch_size, *x.shape[1:]),
-        (batches, state.actor.net(batches.next_observation)),
+        (batches, state.actor.net(batches.next_observation, batches.next_action_mask)),
     )
     first = (state.critic.trained, state.critic.target)
     (trained, target_net), metrics = jax.lax.scan(update, first, rows)
@@ -163,10 +164,10 @@ def step_policy(
 ) -> tuple[policy_steps.Actor, Metrics]:
     """TRPO's step or VPG's, as `policy_step` says."""
     if algo.policy_step == "trpo":
-        return policy_steps.trust_region_step(algo, state.actor, objective, samples.observation)
+        return policy_steps.trust_region_step(algo, state.actor, objective, samples)
     own = algo.actor_learning_rate
     optimiser = make_optimiser(algo, algo.learning_rate if own is None else own)
-    return policy_steps.gradient_step(optimiser, state.actor, objective, samples.observation)
+    return policy_steps.gradient_step(optimiser, state.actor, objective, samples)
 
 
 def variance_metrics(

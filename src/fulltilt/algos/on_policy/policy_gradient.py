@@ -72,6 +72,7 @@ class Samples(NamedTuple):
     behaviour: Any
     advantage: Array
     returns: Array
+    action_mask: Array | None = None
 
 
 def refuse_images(algo: Algorithm, task: Task) -> None:
@@ -141,7 +142,7 @@ def estimate_advantages(
     next_values = jnp.concatenate([values[1:], value(rollout.next_observation[-1], times)[None]])
     advantage = gae(reward, values, next_values, ended, ended, gamma=gamma, lam=lam)
     returns = values + gae(reward, values, next_values, ended, ended, gamma=gamma, lam=1)
-    columns = (time, rollout.action, rollout.extras, advantage, returns)
+    columns = (time, rollout.action, rollout.extras, advantage, returns, rollout.step.action_mask)
     return times, Samples(observation, *jax.tree.map(rows, columns))
 
 
@@ -155,6 +156,11 @@ def standardised(samples: Samples) -> Samples:
     return samples._replace(advantage=centred / advantage_std(samples))
 
 
+def policy_at(actor: StochasticPolicy, samples: Samples) -> Distribution:
+    """The actor's distribution in each sample's state, over the actions allowed there."""
+    return actor(samples.observation, samples.action_mask)
+
+
 def likelihood_ratio(distribution: Distribution, samples: Samples) -> Array:
     log_ratio = distribution.log_prob(samples.action) - samples.behaviour.log_prob(samples.action)
     return jnp.exp(log_ratio)
@@ -162,7 +168,7 @@ def likelihood_ratio(distribution: Distribution, samples: Samples) -> Array:
 
 def surrogate(actor: StochasticPolicy, samples: Samples) -> Array:
     """`mean(pi(a | s) / pi_old(a | s) * A)`. Its gradient is the likelihood-ratio estimate."""
-    return jnp.mean(likelihood_ratio(actor(samples.observation), samples) * samples.advantage)
+    return jnp.mean(likelihood_ratio(policy_at(actor, samples), samples) * samples.advantage)
 
 
 def finish_iteration(state: PyTree, samples: Samples, times: Array) -> tuple[PyTree, Metrics]:

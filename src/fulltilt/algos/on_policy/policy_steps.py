@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from fulltilt.algos.common.optimisers import Optimiser, if_finite
 from fulltilt.algos.on_policy import trust_region
-from fulltilt.algos.on_policy.policy_gradient import PolicyGradientSettings
+from fulltilt.algos.on_policy.policy_gradient import PolicyGradientSettings, Samples, policy_at
 from fulltilt.extend import (
     Count,
     Metrics,
@@ -35,7 +35,7 @@ class TrustRegionSettings(PolicyGradientSettings):
 
 
 def trust_region_step(
-    algo: TrustRegionSettings, actor: Actor, objective: Objective, observation: Array
+    algo: TrustRegionSettings, actor: Actor, objective: Objective, samples: Samples
 ) -> tuple[Actor, Metrics]:
     """TRPO's step: the natural gradient, with a line search under the bound on the KL."""
     region = trust_region.Region(
@@ -45,7 +45,7 @@ def trust_region_step(
     # Conjugate gradient needs products that are linear, and rounded ones are not.
     with matmul_precision("float32"):
         weights, search = trust_region.maximise(
-            weights, lambda w: objective(whole(w)), lambda w: whole(w)(observation), region
+            weights, lambda w: objective(whole(w)), lambda w: policy_at(whole(w), samples), region
         )
     return actor.replace(net=whole(weights)), {
         "kl": search.kl,
@@ -57,10 +57,10 @@ def trust_region_step(
 
 
 def gradient_step(
-    optimiser: Optimiser, actor: Actor, objective: Objective, observation: Array
+    optimiser: Optimiser, actor: Actor, objective: Objective, samples: Samples
 ) -> tuple[Actor, Metrics]:
     """One step of the optimiser, up the objective."""
     stepped, _ = actor.minimise(lambda net: (-objective(net), None), optimiser)
     stepped, finite = if_finite(stepped, actor)
-    kl = actor.net(observation).kl(stepped.net(observation)).mean()  # type: ignore[arg-type]
+    kl = policy_at(actor.net, samples).kl(policy_at(stepped.net, samples)).mean()  # type: ignore[arg-type]
     return stepped, {"kl": kl, "nan_count": jnp.float32(~finite)}

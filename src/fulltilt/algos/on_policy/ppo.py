@@ -16,6 +16,7 @@ from fulltilt.extend import (
     Count,
     FromRollout,
     Gaussian,
+    Hybrid,
     InputError,
     LSTMState,
     Metrics,
@@ -30,6 +31,7 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     gae,
+    is_zero,
     minibatch_indices,
     polyak_update,
     shard,
@@ -69,6 +71,7 @@ class Samples(NamedTuple):
     value_target: Array
     # The recurrent state that enters each sequence.
     memory: PyTree = ()
+    action_mask: Array | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +82,20 @@ class PPO(settings.CommonSettings):
         >>> run = ft.train(ft.PPO(), "CartPole-v1", steps=100_000)
     """
 
+    action_kinds = settings.ANY_ACTIONS
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        # A2C is PPO with one gradient step on each whole rollout (Huang et al., 2022,
+        # arXiv:2205.09123). Adam without momentum is RMSProp with bias correction.
+        "a2c": {
+            "learning_rate": 7e-4,
+            "adam_betas": (0.0, 0.99),
+            "gae_lambda": 1.0,
+            "num_envs": 8,
+            "rollout_length": 5,
+            "minibatch_size": None,
+            "epochs": 1,
+            "normalise_advantages": False,
+        },
         # RL Baselines3 Zoo's tuned settings for HalfCheetah.
         "zoo-halfcheetah": {
             "hidden": (256, 256),
@@ -121,6 +137,7 @@ class PPO(settings.CommonSettings):
     initial_log_std: Annotated[
         float, Setting("Initial log standard deviation of continuous actions.", low=-20, high=2)
     ] = 0.0
+    history: settings.History = 1
     memory: settings.Memory = "none"
     memory_size: settings.MemorySize = 64
     sequence_length: Annotated[
@@ -134,14 +151,24 @@ class PPO(settings.CommonSettings):
     gae_lambda: settings.GaeLambda = 0.95
     num_envs: settings.NumEnvs = 1
     rollout_length: settings.RolloutLength = 2048
-    minibatch_size: Annotated[int, Count("Steps in each gradient step.", low=2)] = 64
+    minibatch_size: Annotated[
+        int | None, Count("Steps in each gradient step (none: the whole rollout).", low=2)
+    ] = 64
     epochs: Annotated[int, Count("Passes over each rollout.", low=1, cost="updates")] = 10
     clip: Annotated[
         float, Setting("How far the probability ratio may move from 1.", aliases=("clip_range",))
     ] = 0.2
+    target_kl: Annotated[
+        float | None,
+        Setting("End a rollout's epochs once a minibatch's KL passes 1.5 times this.", low=1e-12),
+    ] = None
     entropy_weight: settings.EntropyWeight = 0.0
     value_weight: settings.ValueWeight = 0.5
     max_grad_norm: settings.MaxGradNorm = 0.5
+    noise_hold_steps: settings.NoiseHoldSteps = 1
+    normalise_advantages: Annotated[bool, Setting("Standardise each minibatch's advantages.")] = (
+        True
+    )
     normalise_observations: Annotated[
         bool, Setting("Standardise observations by running statistics.")
     ] = False
@@ -151,23 +178,30 @@ class PPO(settings.CommonSettings):
 
     def plan(self) -> Plan:
         steps, length = self.num_envs * self.rollout_length, self._steps_per_sample
-        if steps < self.minibatch_size:
+        minibatch_size = self.minibatch_size or steps
+        if steps < max(minibatch_size, 2):
             raise InputError(
-                f"minibatch_size is {self.minibatch_size}, but a rollout has only {steps} steps "
+                f"minibatch_size is {minibatch_size}, but a rollout has only {steps} steps "
                 "(num_envs x rollout_length). Lower minibatch_size or raise rollout_length."
             )
-        if self.rollout_length % length or self.minibatch_size % length:
-            fitting = math.gcd(self.rollout_length, self.minibatch_size)
+        if self.rollout_length % length or minibatch_size % length:
+            fitting = math.gcd(self.rollout_length, minibatch_size)
             raise InputError(
                 f"sequence_length is {length}, which does not divide both rollout_length and "
                 f"minibatch_size. Use {fitting}, or make those multiples of it."
             )
-        gradient_steps = self.epochs * (steps // self.minibatch_size)
-        stage = FromRollout(self.update, gradient_steps, self.minibatch_size)
-        return Plan((stage,), num_envs=self.num_envs, rollout_length=self.rollout_length)
+        gradient_steps = self.epochs * (steps // minibatch_size)
+        stage = FromRollout(self.update, gradient_steps, minibatch_size)
+        return Plan(
+            (stage,),
+            num_envs=self.num_envs,
+            rollout_length=self.rollout_length,
+            history=self.history,
+            noise_hold_steps=self.noise_hold_steps,
+        )
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        networks = NetworkBuilder(task, hidden=(), encoder=self.encoder)
+        networks = NetworkBuilder(task, hidden=(), history=self.history, encoder=self.encoder)
         torso: Any
         if self.memory == "lstm":
             torso_key = jax.random.fold_in(key, 2)
@@ -192,7 +226,7 @@ class PPO(settings.CommonSettings):
         nets = Networks(actor, mlp(critic_key, 1, 1.0), torso)
         return State(
             nets=TrainState.of(nets, make_optimiser(self)),
-            observation_moments=RunningMoments.of(task.observations.size),
+            observation_moments=RunningMoments.of(self.history * task.observations.size),
             return_moments=RunningMoments.of(1),
             open_returns=jnp.zeros(self.num_envs),
             planned_steps=jnp.float32(task.steps),
@@ -212,7 +246,7 @@ class PPO(settings.CommonSettings):
             features, memory = policy.torso(memory, step._replace(observation=observation))
         else:
             features = _encoded(policy.torso, observation)
-        distribution = policy.actor(features)
+        distribution = policy.actor(features, step.action_mask)
         # The sample is stored and scored unclipped; only the environment's copy is clipped.
         action = distribution.sample(key) if explore else distribution.mode()
         return action, memory, distribution
@@ -232,15 +266,25 @@ class PPO(settings.CommonSettings):
             stepped, metrics = nets.minimise(lambda net: self.loss(net, minibatch), optimiser)
             return stepped.replace(net=self._at_own_rates(nets.net, stepped.net)), metrics
 
-        size = self.minibatch_size // self._steps_per_sample
+        size = (self.minibatch_size or rollout.reward.size) // self._steps_per_sample
         indices = minibatch_indices(key, len(samples.action), size, self.epochs)
-        nets, metrics = jax.lax.scan(gradient_step, state.nets, indices)
+        if self.target_kl is None:
+            nets, metrics = jax.lax.scan(gradient_step, state.nets, indices)
+            metrics = jax.tree.map(jnp.mean, metrics)
+        else:
+            nets, metrics, taken = _until_kl(
+                gradient_step, state.nets, indices, 1.5 * self.target_kl
+            )
+            metrics["epochs"] = self.epochs * taken / len(indices)
         state = state._replace(nets=nets)
         if self.normalise_observations:
             # Only now, so that the epochs saw the inputs that the actions were drawn from.
             moments = state.observation_moments.add(_rows(rollout.step.observation))
             state = state._replace(observation_moments=moments)
-        return state, jax.tree.map(jnp.mean, metrics)
+        return state, metrics | {
+            "learning_rate": factor * self.learning_rate,
+            "explained_variance": explained_variance(samples.value_target, samples.advantage),
+        }
 
     def loss(self, nets: Networks, samples: Samples) -> tuple[Array, Metrics]:
         """Equation 9: the clipped surrogate, the value's squared error and the entropy bonus."""
@@ -249,23 +293,25 @@ class PPO(settings.CommonSettings):
             features = nets.torso.unroll(samples.memory, steps)[0].swapaxes(0, 1)
         else:
             features = _encoded(nets.torso, samples.observation)
-        distribution = nets.actor(features)
+        distribution = nets.actor(features, samples.action_mask)
         log_ratio = distribution.log_prob(samples.action) - samples.log_prob
         ratio = jnp.exp(log_ratio)
-        advantage = samples.advantage - samples.advantage.mean()
-        advantage /= samples.advantage.std(ddof=1) + 1e-8
+        advantage = samples.advantage
+        if self.normalise_advantages:
+            advantage = (advantage - advantage.mean()) / (advantage.std(ddof=1) + 1e-8)
         clipped = jnp.clip(ratio, 1 - self.clip, 1 + self.clip)
         actor_loss = -jnp.minimum(ratio * advantage, clipped * advantage).mean()
         critic_loss = jnp.mean((nets.critic(features)[..., 0] - samples.value_target) ** 2)
         entropy = distribution.entropy().mean()
         total = actor_loss + self.value_weight * critic_loss
-        if self.entropy_weight:
+        if not is_zero(self.entropy_weight):
             total -= self.entropy_weight * entropy
         return total, {
             "actor_loss": actor_loss,
             "critic_loss": critic_loss,
             "entropy": entropy,
             "kl": jnp.mean(ratio - 1 - log_ratio),
+            "clip_fraction": jnp.mean(clipped != ratio),
         }
 
     def samples_with_advantages(self, state: State, rollout: Rollout) -> Samples:
@@ -295,6 +341,7 @@ class PPO(settings.CommonSettings):
             log_prob=_rows(rollout.extras.log_prob(rollout.action)),
             advantage=_rows(advantage),
             value_target=_rows(advantage + value),
+            action_mask=step.action_mask,
         )
         if self.memory == "none":
             return samples
@@ -312,7 +359,7 @@ class PPO(settings.CommonSettings):
     def logits(self, policy: Policy, observation: Array) -> Array:
         observation = self._normalised(policy.observation_moments, observation)
         distribution = policy.actor(_encoded(policy.torso, observation))
-        assert not isinstance(distribution, Gaussian)
+        assert not isinstance(distribution, Gaussian | Hybrid)
         return distribution.logits
 
     @property
@@ -350,11 +397,46 @@ class PPO(settings.CommonSettings):
 
         One optimiser serves all parts, so that their gradient is clipped as one.
         """
+        # Schedules may take all the rates to 0.
+        largest = self._largest_rate + 1e-30
         shortened = {
-            part: polyak_update(getattr(old, part), getattr(new, part), rate / self._largest_rate)
+            part: polyak_update(getattr(old, part), getattr(new, part), rate / largest)
             for part, rate in self._own_rates.items()
         }
         return new._replace(**shortened)
+
+
+def explained_variance(target: Array, error: Array) -> Array:
+    """`1 - Var(error) / Var(target)`: 1 for a perfect critic, and 0 if the targets are constant."""
+    return jnp.where(target.var() > 0, 1 - error.var() / target.var(), 0)
+
+
+def _until_kl(
+    gradient_step: Callable[[TrainState, Array], tuple[TrainState, Metrics]],
+    nets: TrainState,
+    minibatches: Array,
+    limit: ArrayLike,
+) -> tuple[TrainState, Metrics, Array]:
+    """Steps on each minibatch until one's KL is over the limit, and takes no step on that one.
+
+    Returns:
+        The networks, the metrics' means over the minibatches that it saw, and the steps taken.
+    """
+
+    def next_minibatch(carried: tuple) -> tuple:
+        nets, sums, count, _ = carried
+        stepped, metrics = gradient_step(nets, minibatches[count])
+        too_far = metrics["kl"] > limit
+        nets = jax.tree.map(lambda old, new: jnp.where(too_far, old, new), nets, stepped)
+        return nets, jax.tree.map(jnp.add, sums, metrics), count + 1, too_far
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient_step, nets, minibatches[0])[1])
+    nets, sums, count, stopped = jax.lax.while_loop(
+        lambda carried: (carried[2] < len(minibatches)) & ~carried[3],
+        next_minibatch,
+        (nets, zeros, jnp.int32(0), jnp.bool(False)),
+    )
+    return nets, jax.tree.map(lambda total: total / count, sums), count - stopped
 
 
 def running_returns(

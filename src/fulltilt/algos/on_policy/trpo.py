@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fulltilt.algos.common.settings import ANY_ACTIONS
 from fulltilt.algos.on_policy import policy_steps
 from fulltilt.algos.on_policy.control_variates import gradient_variance
 from fulltilt.algos.on_policy.policy_gradient import (
@@ -36,6 +37,7 @@ class TRPO(policy_steps.TrustRegionSettings):
         >>> run = ft.train(ft.TRPO(), "CartPole-v1", steps=200_000)
     """
 
+    action_kinds = ANY_ACTIONS
     state_family = "trpo"
 
     def __post_init__(self) -> None:
@@ -63,7 +65,7 @@ class TRPO(policy_steps.TrustRegionSettings):
         key: PRNGKeyArray,
         explore: bool,
     ) -> tuple[Array, PyTree, PyTree]:
-        distribution = policy(step.observation)
+        distribution = policy(step.observation, step.action_mask)
         return sample_or_mode(distribution, key, explore), memory, distribution
 
     def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -80,7 +82,7 @@ class TRPO(policy_steps.TrustRegionSettings):
         """Maximises `mean(pi / pi_old * A)`, subject to `mean KL(pi_old, pi) <= max_kl`."""
         samples = standardised(samples)
         actor, metrics = policy_steps.trust_region_step(
-            self, state.actor, lambda actor: surrogate(actor, samples), samples.observation
+            self, state.actor, lambda actor: surrogate(actor, samples), samples
         )
         if self.gradient_variance:
             metrics["gradient_variance"] = gradient_variance(surrogate, state.actor.net, samples)

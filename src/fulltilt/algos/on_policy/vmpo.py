@@ -26,6 +26,7 @@ from fulltilt.algos.on_policy.actor_learner import (
 )
 from fulltilt.extend import (
     Gaussian,
+    Hybrid,
     Metrics,
     Plan,
     Rollout,
@@ -69,6 +70,17 @@ def e_step(advantage: Array, temperature: Array, epsilon_eta: float) -> tuple[Ar
     weights = jnp.zeros(advantage.size).at[top_half].set(jax.nn.softmax(stop_gradient(scaled)))
     loss = temperature * (epsilon_eta + jax.nn.logsumexp(scaled) - math.log(kept))
     return weights.reshape(advantage.shape), loss
+
+
+def decoupled_kl(old: Any, new: Any) -> tuple[Array, Array | None]:
+    """The mean KL divergence that is due to logits and means, and that due to any covariance."""
+    if isinstance(new, Hybrid):
+        mean_kl, std_kl = decoupled_kl(old.continuous, new.continuous)
+        return old.discrete.kl(new.discrete).mean() + mean_kl, std_kl
+    if isinstance(new, Gaussian):
+        mean_kl = old.kl(old._replace(mean=new.mean)).mean()
+        return mean_kl, old.kl(old._replace(log_std=new.log_std)).mean()
+    return old.kl(new).mean(), None
 
 
 def kl_constraint_loss(kl: Array, alpha: Array, epsilon: float) -> Array:
@@ -138,7 +150,7 @@ class VMPO(ActorLearnerSettings):
         self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         features, memory = policy.trunk(memory, step)
-        distribution = policy.actor(features)
+        distribution = policy.actor(features, step.action_mask)
         # The distribution is the extras, so that the learner knows the behaviour policy.
         return distribution.sample(key) if explore else distribution.mode(), memory, distribution
 
@@ -185,12 +197,9 @@ class VMPO(ActorLearnerSettings):
 
         # The trust region. A Gaussian's mean and covariance each have their own. Unlike the
         # paper's, the covariance is the same in every state.
-        if isinstance(new, Gaussian):
-            kl = old.kl(old._replace(mean=new.mean)).mean()
-            std_kl = old.kl(old._replace(log_std=new.log_std)).mean()
+        kl, std_kl = decoupled_kl(old, new)
+        if std_kl is not None:
             total += kl_constraint_loss(std_kl, alpha_std, self.spread_bound)
-        else:
-            kl = old.kl(new).mean()
         total += kl_constraint_loss(kl, alpha, self.kl_bound)
 
         metrics = {"actor_loss": actor_loss, "critic_loss": critic_loss, "value": value.mean()}

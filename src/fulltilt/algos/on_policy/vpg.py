@@ -30,6 +30,8 @@ class VPG(PolicyGradientSettings):
         >>> run = ft.train(ft.VPG(), "CartPole-v1", steps=500_000)
     """
 
+    action_kinds = settings.ANY_ACTIONS
+
     learning_rate: settings.LearningRate = 1e-3
 
     def plan(self) -> Plan:
@@ -49,7 +51,7 @@ class VPG(PolicyGradientSettings):
         key: PRNGKeyArray,
         explore: bool,
     ) -> tuple[Array, PyTree, PyTree]:
-        distribution = policy(step.observation)
+        distribution = policy(step.observation, step.action_mask)
         return sample_or_mode(distribution, key, explore), memory, distribution
 
     def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -66,7 +68,7 @@ class VPG(PolicyGradientSettings):
         """One step along `mean(grad log pi(a | s) * A)`."""
         samples, optimiser = standardised(samples), make_optimiser(self, self.learning_rate)
         actor, metrics = policy_steps.gradient_step(
-            optimiser, state.actor, lambda actor: surrogate(actor, samples), samples.observation
+            optimiser, state.actor, lambda actor: surrogate(actor, samples), samples
         )
         if self.gradient_variance:
             metrics["gradient_variance"] = gradient_variance(surrogate, state.actor.net, samples)

@@ -103,7 +103,7 @@ class VTrace(ActorLearnerSettings):
         self, policy: Policy, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         features, memory = policy.trunk(memory, step)
-        distribution = policy.actor(features)
+        distribution = policy.actor(features, step.action_mask)
         # The distribution is the extras, so that the learner knows the behaviour policy.
         return distribution.sample(key) if explore else distribution.mode(), memory, distribution
 

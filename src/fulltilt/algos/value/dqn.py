@@ -29,6 +29,7 @@ from fulltilt.extend import (
     Transitions,
     critic_metrics,
     epsilon_greedy,
+    masked,
     pick,
 )
 
@@ -90,9 +91,9 @@ class DQN(QLearningSettings):
     ) -> tuple[Array, PyTree, PyTree]:
         q = policy(step.observation)
         if not explore:
-            return jnp.argmax(q, axis=-1), memory, ()
+            return jnp.argmax(masked(q, step.action_mask), axis=-1), memory, ()
         epsilon = scheduled_epsilon(self, policy.net, step.elapsed)
-        return epsilon_greedy(q, epsilon, key), memory, ()
+        return epsilon_greedy(q, epsilon, key, step.action_mask), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
@@ -100,7 +101,8 @@ class DQN(QLearningSettings):
         # The target is r + gamma * Q'(s', a'). With double Q-learning, Q chooses a', and else Q'.
         next_q = state.target(batch.next_observation)
         choosing_q = state.online.net(batch.next_observation) if self.double else next_q
-        target = batch.reward + batch.discount * pick(next_q, jnp.argmax(choosing_q, axis=-1))
+        best = jnp.argmax(masked(choosing_q, batch.next_action_mask), axis=-1)
+        target = batch.reward + batch.discount * pick(next_q, best)
 
         def q_loss(net: QNetwork) -> tuple[Array, Metrics]:
             q = pick(net(batch.observation), batch.action)

@@ -27,6 +27,7 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     epsilon_greedy,
+    masked,
     periodic_update,
     pick,
 )
@@ -198,8 +199,10 @@ class R2D2(UnrollSettings):
         self, policy: Network, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         features, memory = policy.trunk(memory, step)
-        q = policy.q(features)
-        action = epsilon_greedy(q, self.epsilons(step.env_index), key) if explore else q.argmax(-1)
+        q = masked(policy.q(features), step.action_mask)
+        if not explore:
+            return q.argmax(-1), memory, q
+        action = epsilon_greedy(q, self.epsilons(step.env_index), key, step.action_mask)
         # The values are the extras, from which a new unroll gets its priority.
         return action, memory, q
 
@@ -214,7 +217,8 @@ class R2D2(UnrollSettings):
 
         def q_loss(net: Network) -> tuple[Array, Metrics]:
             q, next_q = unrolled_q(net, batch)
-            errors = self.td_errors(rollout, q, pick(next_target_q, next_q.argmax(-1)))
+            best = masked(next_q, rollout.next_action_mask).argmax(-1)
+            errors = self.td_errors(rollout, q, pick(next_target_q, best))
             return jnp.mean(weights * 0.5 * (errors**2).sum(0)), {
                 "critic_loss": 0.5 * jnp.mean(errors**2),
                 "q": inverse_rescale(pick(q, rollout.action)).mean(),

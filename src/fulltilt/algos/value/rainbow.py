@@ -42,6 +42,7 @@ from fulltilt.extend import (
     critic_metrics,
     epsilon_greedy,
     linear_schedule,
+    masked,
     pick,
     relu,
 )
@@ -208,13 +209,11 @@ class Rainbow(QLearningSettings):
         key: PRNGKeyArray,
         explore: bool,
     ) -> tuple[Array, PyTree, PyTree]:
-        if explore and self.noisy:
-            return jnp.argmax(policy(step.observation, key), axis=-1), memory, ()
-        q = policy(step.observation)
-        if not explore:
-            return jnp.argmax(q, axis=-1), memory, ()
+        q = policy(step.observation, key if explore and self.noisy else None)
+        if self.noisy or not explore:
+            return jnp.argmax(masked(q, step.action_mask), axis=-1), memory, ()
         epsilon = scheduled_epsilon(self, policy.net, step.elapsed)
-        return epsilon_greedy(q, epsilon, key), memory, ()
+        return epsilon_greedy(q, epsilon, key, step.action_mask), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
@@ -227,7 +226,7 @@ class Rainbow(QLearningSettings):
             net = net.with_noise(online_key)
             # Double Q-learning on the n-step return that the batch holds.
             choosing_q = stop_gradient(net)(batch.next_observation) if self.double else next_q
-            best = jnp.argmax(choosing_q, axis=-1)
+            best = jnp.argmax(masked(choosing_q, batch.next_action_mask), axis=-1)
             target = batch.reward + batch.discount * pick(next_q, best)
             outputs = _of_action(net.outputs(batch.observation), batch.action)
             q = net.expectation(outputs)
