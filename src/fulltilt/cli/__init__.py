@@ -1,6 +1,7 @@
 """The `fulltilt` command. Each subcommand parses, calls the Python interface and prints."""
 
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -9,6 +10,7 @@ from pathlib import Path
 from fulltilt import __version__
 from fulltilt.core.errors import InputError, Interrupted, Remark, WorkerError, nearest
 from fulltilt.system import streams, watchdog
+from fulltilt.system.references import UnaskedCodeError
 
 COMMANDS = {
     "train": "Train an algorithm in an environment or on a dataset.",
@@ -53,7 +55,11 @@ def _dispatch(command: str, *arguments: str) -> int:
                 "See `fulltilt --help`."
             )
     except InputError as error:
-        print("fulltilt:", *str(error).split(), *_remarks(error), file=sys.stderr)
+        words = [*str(error).split(), *_remarks(error)]
+        if isinstance(error, UnaskedCodeError):
+            whole = shlex.join(["fulltilt", command, *arguments, *error.arguments])
+            words = [*error.cause.split(), "If you trust it, run:", whole]
+        print("fulltilt:", *words, file=sys.stderr)
         return 2
     except WorkerError as error:
         print(f"fulltilt: {error}", *_remarks(error), sep="\n", file=sys.stderr)

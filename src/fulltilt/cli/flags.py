@@ -11,6 +11,7 @@ from fulltilt.core import settings, spelling
 from fulltilt.core.errors import InputError
 from fulltilt.core.vocabulary import hint
 from fulltilt.data.io.options import ReadOptions
+from fulltilt.system import literals
 
 # Parsed flags, by the name of their keyword in Python.
 Keywords = dict[str, Any]
@@ -22,6 +23,14 @@ def number(text: str) -> int | float:
         return int(text)
     except ValueError:
         return float(text)
+
+
+def number_or_schedule(text: str) -> int | float | str:
+    """A number, or else the text, which the setting reads as a schedule or refuses."""
+    try:
+        return number(text)
+    except ValueError:
+        return text
 
 
 def taken(given: Keywords, owner: type) -> Keywords:
@@ -63,6 +72,8 @@ class Parser(argparse.ArgumentParser):
         for keyword, written in self._names_written(arguments).items():
             if keyword in self._fields and written != keyword:
                 self._fields[keyword].checked(given[keyword], written)
+        if "env_kwargs" in given:
+            given["env_kwargs"] = literals.keywords(given["env_kwargs"])
         return given
 
     def action_of(self, word: str) -> argparse.Action | None:
@@ -71,7 +82,43 @@ class Parser(argparse.ArgumentParser):
 
     def add_algo(self) -> None:
         self.add_argument(
-            "--algo", metavar="MODULE:CLASS", help="The algorithm's class, if it is your own."
+            "--algo", metavar="FILE.py:CLASS", help="The algorithm's class, if it is your own."
+        )
+
+    def add_environment(self) -> None:
+        """Adds the flags that say where a run's policy plays."""
+        self.add_argument(
+            "--env",
+            metavar="SOURCE",
+            help="An id, file.py:name or module:name. Default: the run's, unless that is code.",
+        )
+        self.add_env_arguments()
+
+    def add_env_arguments(self) -> None:
+        self.add_argument(
+            "--env-kwargs",
+            action="extend",
+            nargs="+",
+            metavar="NAME=VALUE",
+            help="Keywords for the environment, such as capacity=50.",
+        )
+        self.add_argument(
+            "--wrappers",
+            nargs="*",
+            metavar="WRAPPER",
+            help="Innermost first, such as shop.py:Noisy 'TimeLimit(max_episode_steps=50)'.",
+        )
+
+    def add_ranking(self) -> None:
+        self.add_argument(
+            "--rank-by",
+            metavar="METRIC",
+            help="The metric that ranks a sweep, such as eval_info/fill_rate. Default: the return.",
+        )
+        self.add_argument(
+            "--lower-is-better",
+            action=argparse.BooleanOptionalAction,
+            help="Rank the lowest value first (default: only for a validation error).",
         )
 
     def add_run(self) -> None:
@@ -139,6 +186,8 @@ def _argparse_details(field: settings.Field) -> dict[str, Any]:
         details = {"choices": typing.get_args(field.kind), "type": lambda x: words.get(x, x)}
     elif item is str:
         details = {"metavar": "NAME"}
+    elif field.schedulable:
+        details = {"type": number_or_schedule, "metavar": "N"}
     else:
         details = {"type": number, "metavar": "N"}
     if origin is tuple:

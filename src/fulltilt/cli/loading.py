@@ -1,40 +1,14 @@
-"""From names on the command line to an algorithm or a run."""
+"""From names on the command line to a run."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fulltilt as ft
-from fulltilt import algos
-from fulltilt.core.errors import InputError
-
-if TYPE_CHECKING:
-    from fulltilt.core.algorithm import Algorithm
-
-
-def algorithm(name: str) -> "type[Algorithm]":
-    """The class for the name of a built-in algorithm, or for `module:Class`."""
-    module, _, own = name.rpartition(":")
-    if not module:
-        return algos.named(name)
-    from fulltilt.core.algorithm import Algorithm
-
-    try:
-        found = getattr(import_module(module), own, None)
-    except ImportError as error:
-        raise InputError(
-            f"Cannot import {name}: {error}. Install it, or add its folder to PYTHONPATH."
-        ) from error
-    if not (isinstance(found, type) and issubclass(found, Algorithm)):
-        raise InputError(
-            f"{module} has no algorithm {own!r}. Name a class that derives from "
-            "fulltilt.extend.Algorithm."
-        )
-    return found
+from fulltilt.runs.algorithm_names import algorithm_named
 
 
 def opened(path: str, given: dict[str, Any]) -> "ft.Run":
     """The run that the flags of `add_run` ask for."""
-    run = ft.load(path, algo=algorithm(given["algo"]) if "algo" in given else None)
+    run = ft.load(path, algo=algorithm_named(given["algo"]) if "algo" in given else None)
     return run.best() if "best" in given else run
 
 

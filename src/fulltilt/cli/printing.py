@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from fulltilt.core.figures import figure
 from fulltilt.profiling.clock import in_a_line
+from fulltilt.runs import metrics
+from fulltilt.system import tables
 
 if TYPE_CHECKING:
     from fulltilt.runs.run import Run
@@ -36,6 +38,10 @@ def print_ending(run: "Run") -> None:
     if summary["best_return"] is not None:
         best = figure(summary["best_return"])
         print(f"Best evaluation: {best} at step {summary['best_steps']:,}.")
+    latest = metrics.latest(run.metrics)
+    for prefix, title in ((metrics.INFO, "training"), (metrics.EVAL_INFO, "evaluation")):
+        if info := {k.removeprefix(prefix): v for k, v in latest.items() if k.startswith(prefix)}:
+            print(f"Last in {title}: {', '.join(f'{k} {figure(v)}' for k, v in info.items())}.")
     if "best_validation" in summary:
         print(
             f"Best validation: {run.algo.validation_metric} {figure(summary['best_validation'])} "
@@ -45,29 +51,19 @@ def print_ending(run: "Run") -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+    print(textwrap.indent(tables.as_text(rows), indent))
 
 
-def print_group(group: "Group") -> int:
+def print_group(
+    group: "Group", metric: str | None = None, lower_is_better: bool | None = None
+) -> int:
     """Prints a sweep's ranking and failures. Returns the exit status."""
     from fulltilt.runs.folder import RunFolder
     from fulltilt.sweeps.folder import GroupFolder
-    from fulltilt.sweeps.grid import text_of
 
-    entries = group.ranking()
-    if measure := entries[0].measure:
-        rows = [["Rank", *entries[0].settings, measure, "95% interval", "Each seed"]]
-        for rank, entry in enumerate(entries, start=1):
-            interval = f"{_shown(entry.low)} to {_shown(entry.high)}" if entry.scores[1:] else ""
-            seeds = [_shown(score) for score in entry.scores]
-            if entry.missing:
-                seeds.append(f"{entry.missing} without a score")
-            settings = map(text_of, entry.settings.values())
-            rows.append([str(rank), *settings, _shown(entry.score), interval, "; ".join(seeds)])
-        # A single combination has no rank.
-        print_table(rows if len(entries) > 1 else [row[1:] for row in rows])
+    ranking = group.ranking(metric, lower_is_better=lower_is_better)
+    if ranking[0].measure:
+        print(ranking)
     else:
         print("The runs have no score to rank by. Give --env, or hold out data with --validation.")
     if phases := GroupFolder(RunFolder(group.path)).phase_seconds():
@@ -75,7 +71,3 @@ def print_group(group: "Group") -> int:
     print(f"Saved in {group.path}")
     print_list("Failed:", [f"{name}: {why}" for name, why in group.failures.items()])
     return int(bool(group.failures))
-
-
-def _shown(score: float | None) -> str:
-    return "" if score is None else figure(score)

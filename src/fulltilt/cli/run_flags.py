@@ -1,23 +1,38 @@
 """The flags that describe a run, which `train` and `doctor` share."""
 
 import argparse
+import re
 import typing
 from collections.abc import Sequence
 
-import fulltilt as ft
 from fulltilt import algos
-from fulltilt.cli import loading
-from fulltilt.cli.flags import Keywords, Parser, number, taken
+from fulltilt.cli.flags import Keywords, Parser, number
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
-from fulltilt.data.io.options import ReadOptions
+from fulltilt.runs.algorithm_names import algorithm_named
 from fulltilt.runs.options import SECTIONS, SEED, STEPS
 from fulltilt.sweeps.grid import MAX_PARALLEL, SEEDS, sweepable
+from fulltilt.system import literals
 
-SWEEP_KEYWORDS = ("seeds", "over", "at_once", "vectorise")
 QUIET_HELP = "Show warnings only, with no progress or notes."
-_SOURCE_HELP = "An environment id, module:Id, or the path of a dataset."
+_SOURCE_HELP = "An environment id, file.py:name or module:name, or the path of a dataset."
 _BOOLEANS = {"on": True, "true": True, "off": False, "false": False}
+
+
+def with_algorithm(arguments: Sequence[str]) -> list[str]:
+    """The arguments with the algorithm first, which `--config` may be left to name."""
+    config = _config_in(arguments)
+    if config is None or not arguments[0].startswith("-"):
+        return list(arguments)
+    from fulltilt.runs.experiments.reading import Experiment
+
+    return [Experiment(config).algorithm_name(), *arguments]
+
+
+def _config_in(arguments: Sequence[str]) -> str | None:
+    finder = Parser("train", add_help=False)
+    finder.add_argument("--config", default=None)
+    return finder.parse_known_args(arguments)[0].config
 
 
 def parser_for(command: str, arguments: Sequence[str]) -> Parser:
@@ -26,20 +41,26 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         _algorithms(command).parse(
             [argument for argument in arguments if argument in ("-h", "--help")]
         )
-    algorithm = loading.algorithm(arguments[0])
+    algorithm = algorithm_named(arguments[0])
 
     # The docstring's example is in Python.
     description = (algorithm.__doc__ or "").partition("Example:")[0]
     parser = Parser(command, description=description, usage="%(prog)s SOURCE [flags]")
     parser.prog += f" {arguments[0]}"
-    parser.add_argument("source", metavar="SOURCE", help=_SOURCE_HELP)
+    source = parser.add_argument("source", metavar="SOURCE", help=_SOURCE_HELP)
+    source.required = _config_in(arguments) is None
+    parser.add_argument(
+        "--config", metavar="FILE", help="A TOML file of the experiment. Flags override it."
+    )
     steps = f"{settings.DEFAULT_STEPS}, unless the algorithm has its own length"
     parser.add_argument("--steps", type=number, metavar="N", help=f"{STEPS.help} Default: {steps}.")
     parser.add_argument("--seed", type=number, metavar="N", help=f"{SEED.help} Default: 0.")
     parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one in runs/.")
+    parser.add_flags(overwrite="Replace the run that --out holds.")
     parser.add_argument(
-        "--env", metavar="ID", help="The environment to evaluate in. Default: the source."
+        "--env", metavar="SOURCE", help="The environment to evaluate in. Default: the source."
     )
+    parser.add_env_arguments()
     presets = ", ".join(algorithm.presets) or "none for this algorithm"
     parser.add_argument(
         "--preset", metavar="NAME", help=f"Named settings to start from: {presets}."
@@ -65,7 +86,8 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         action="extend",
         nargs="+",
         metavar="NAME=A,B",
-        help="Train every combination, such as gamma=0.9,0.99 hidden=64x64,256x256.",
+        help="Train every combination, such as gamma=0.9,0.99 hidden=64x64,256x256, or of a "
+        "keyword of the environment.",
     )
     group.add_argument(
         "--max-parallel",
@@ -80,23 +102,18 @@ def parser_for(command: str, arguments: Sequence[str]) -> Parser:
         action=argparse.BooleanOptionalAction,
         help="Train the runs in one vmapped program, not in processes (default: on a GPU).",
     )
+    parser.add_ranking()
     return parser
 
 
 def parse(parser: Parser, arguments: Sequence[str]) -> Keywords:
     """The arguments, as keywords for the Python interface."""
-    algorithm, given = loading.algorithm(arguments[0]), parser.parse(arguments[1:])
+    from fulltilt.runs.experiments.keywords import assembled
+
+    algorithm, given = algorithm_named(arguments[0]), parser.parse(arguments[1:])
     if "over" in given:
         given["over"] = _swept(given["over"], algorithm, given)
-    chosen = taken(given, algorithm)
-    if "preset" in given:
-        given["algo"] = algorithm.preset(given.pop("preset"), **chosen)
-    else:
-        given["algo"] = algorithm(**_inherited(given.get("start_from"), algorithm) | chosen)
-    if reading := taken(given, ReadOptions):
-        name = "offline_data" if "offline_data" in given else "source"
-        given[name] = ft.Dataset.load(given[name], **reading)
-    return given
+    return assembled(given | {"algo": algorithm})
 
 
 def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, list[object]]:
@@ -111,8 +128,9 @@ def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, 
         field = fields.get(name)
         if name in over or (field.name if field else name) in given:
             raise InputError(f"{name} is given twice. Put all of its values in one --sweep.")
-        kind = field.kind if field else None
-        over[name] = [_value(x.strip(), kind) for x in values.split(",") if x.strip()]
+        # A comma inside brackets is part of a value, as in size=(3,3),(5,5).
+        items = [x.strip() for x in re.split(r",(?![^(\[]*[)\]])", values) if x.strip()]
+        over[name] = [_value(x, field.kind) if field else literals.parsed(x) for x in items]
     return over
 
 
@@ -128,16 +146,9 @@ def _value(text: str, kind: object) -> object:
         return text
 
 
-def _inherited(folder: str | None, algorithm: type) -> Keywords:
-    """The settings of the run that is fine-tuned, as far as `algorithm` has them too."""
-    own = None if algorithm.__module__.startswith(algos.__name__) else algorithm
-    earlier = vars(ft.load(folder, algo=own).algo) if folder else {}
-    return {f.name: earlier[f.name] for f in settings.fields(algorithm) if f.name in earlier}
-
-
 def _algorithms(command: str) -> Parser:
     """A parser that only prints help, or says that the algorithm comes first."""
-    usage = "%(prog)s ALGO SOURCE [flags]"
+    usage = "%(prog)s ALGO SOURCE [flags]\n       %(prog)s --config FILE [flags]"
     if command == "doctor":
         usage += "\n       %(prog)s DIR"
     listing = "\n".join(f"  {name:8}{summary}" for name, summary in algos.SUMMARIES.items())
@@ -148,7 +159,7 @@ def _algorithms(command: str) -> Parser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "ALGO", default=None, help="One of those below, or module:Class. It comes first."
+        "ALGO", default=None, help="One of those below, or file.py:Class. It comes first."
     )
     parser.add_argument("SOURCE", default=None, help=_SOURCE_HELP)
     return parser

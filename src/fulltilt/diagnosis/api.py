@@ -9,15 +9,18 @@ from fulltilt.core.settings import Setting, checked
 from fulltilt.diagnosis import from_folder, from_trials
 from fulltilt.diagnosis.result import Diagnosis
 from fulltilt.envs.adapters.selection import EnvLike
+from fulltilt.runs.experiments.keywords import taking_config
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.progress import Display
 from fulltilt.training.request import DataLike, RunRequest
 
 
+@taking_config
 def doctor(
-    algo: Algorithm | str | os.PathLike[str],
+    algo: Algorithm | str | os.PathLike[str] | None = None,
     source: EnvLike | DataLike | None = None,
     *,
+    config: str | os.PathLike[str] | None = None,
     seconds: float = 60,
     quiet: bool = False,
     **keywords: Any,
@@ -29,6 +32,7 @@ def doctor(
     Args:
         algo: The algorithm, or the folder of a run that is training or has ended.
         source: The environment or dataset, as for `train`.
+        config: A TOML file of the experiment, as for `train`.
         seconds: About how long the trials may take in all.
         quiet: Do not say what is being tried.
         keywords: Any other keywords of `train`.
@@ -43,10 +47,9 @@ def doctor(
                 "Give a run's folder alone, or an algorithm such as ft.SAC() and its source."
             )
         return from_folder.diagnose(RunFolder(algo))
-    if source is None:
-        raise InputError("Give the algorithm's source too: an environment or a dataset.")
+    assert algo is not None and source is not None
     # These decide where a run is kept and when it is cut short, not what it costs.
-    for name in ("out", "callback", "stop_at_return", "max_seconds"):
+    for name in ("out", "overwrite", "callback", "stop_at_return", "max_seconds"):
         keywords.pop(name, None)
     seconds = checked("seconds", seconds, float, Setting("", low=1))
     request = RunRequest.of(algo, source, keywords)

@@ -1,8 +1,12 @@
 """What the doctor returns."""
 
+import datetime
+import shlex
 from dataclasses import dataclass
 
 from fulltilt.profiling.gpus import Gpu
+from fulltilt.system import tables
+from fulltilt.system.memory import readable
 
 
 @dataclass(frozen=True)
@@ -65,3 +69,26 @@ class Diagnosis:
     no_help: list[list[str]]
     untried: list[list[str]]
     findings: list[str]
+
+    def __repr__(self) -> str:
+        return f"{self.run}\n{tables.as_text(self._rows())}"
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._rows(), caption=self.run)
+
+    def _rows(self) -> list[list[str]]:
+        shares = sorted(self.shares.items(), key=lambda item: -item[1])
+        took = datetime.timedelta(seconds=round(self.seconds))
+        rows = [
+            ["Bottleneck", f"{self.bottleneck}. {self.explanation}"],
+            ["Time", ", ".join(f"{name} {share:.0%}" for name, share in shares if share >= 0.005)],
+            [self.status.capitalize(), f"{took} for {self.steps:,} steps"],
+            ["Memory", readable(self.peak_memory_bytes)],
+        ]
+        for change in self.advice:
+            effect = "changes what is learned" if change.changes_learning else "learns the same"
+            rows.append([f"{change.speedup:.1f}x faster", f"{shlex.join(change.flags)} ({effect})"])
+        for title, tried in (("No help", self.no_help), ("Not tried", self.untried)):
+            if tried:
+                rows.append([title, "; ".join(map(shlex.join, tried))])
+        return rows + [["Also", finding] for finding in self.findings]

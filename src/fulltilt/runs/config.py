@@ -14,6 +14,8 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
+from fulltilt.core.schedule import Schedule
+from fulltilt.core.settings import Setting
 from fulltilt.core.spaces import ObservationSpec, tuples
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.reloading import as_trained_on
@@ -43,10 +45,15 @@ class Origin:
     checksum: int | None = None
     # How the file was read: the keywords of `Dataset.load`.
     reading: dict[str, object] = dataclasses.field(default_factory=dict)
+    # The user's class or function, and what it was made with, as `recorded_env` writes them.
+    code: str | None = None
+    env_kwargs: dict[str, Json] = dataclasses.field(default_factory=dict)
+    wrappers: list[str] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        texts = (self.name, self.id or "", self.path or "")
-        if not all(isinstance(x, str) for x in texts) or not isinstance(self.reading, dict):
+        texts = (self.name, self.id or "", self.path or "", self.code or "", *self.wrappers)
+        kinds = ((self.reading, dict), (self.env_kwargs, dict), (self.wrappers, list))
+        if not all(isinstance(x, str) for x in texts) or not all(isinstance(*x) for x in kinds):
             raise TypeError(f"{self} is no origin")
 
     def load(
@@ -96,6 +103,7 @@ class Config:
             "options": dataclasses.asdict(self.options),
             "observations": dataclasses.asdict(self.task.observations),
             "actions": dataclasses.asdict(self.task.actions),
+            "masked": self.task.masked,
             "planner_hints": self.task.planning.hints() if self.task.planning else None,
             "versions": {
                 "fulltilt": __version__,
@@ -113,6 +121,7 @@ class Config:
             ObservationSpec.from_json(data["observations"]),
             ActionSpec.from_json(data["actions"]),
             settings.checked("planned_steps", data["planned_steps"], int, STEPS),
+            masked=settings.checked("masked", data.get("masked", False), bool, Setting("")),
         )
         if hints := data.get("planner_hints"):
             reward = varied.reward_of(data["source"]["id"])
@@ -204,6 +213,8 @@ def _as_json(value: object) -> Json:
     if isinstance(value, tuple) and hasattr(value, "update"):
         # An Optax transformation is a named tuple of functions.
         return type(value).__name__
+    if isinstance(value, Schedule):
+        return str(value)
     if isinstance(value, tuple | list):
         return [_as_json(item) for item in value]
     if isinstance(value, bool | int | float | str | None):

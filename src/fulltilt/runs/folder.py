@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.settings import Setting, checked
 from fulltilt.profiling.clock import PHASES
 from fulltilt.replay.frames import SEALED
 from fulltilt.runs import metrics
@@ -20,16 +21,25 @@ from fulltilt.system import files
 CHECKPOINTS_KEPT = 2
 _FROM_CHECKPOINT = "`fulltilt resume` writes it again from the latest checkpoint."
 _TOTALS = ("steps", "updates", "wall_seconds", "peak_memory_bytes")
+_IN_CHECKPOINTS = (".*", f"{SEALED}*", "step-*.safetensors")
+
+# How the experiment.toml that a run writes begins.
+EXPERIMENT_HEADER = "# Written by fulltilt."
 
 # The contents of summary.json.
 Summary = dict[str, Any]
 
 
 class RunFolder:
-    """The paths of a run's files, and the reading and writing of its records and checkpoints."""
+    """The paths of a run's files, and the reading and writing of its records and checkpoints.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    With `overwrite`, a new run may take the place of the one that it holds.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         self.path = Path(path).expanduser()
+        self.overwrite = checked("overwrite", overwrite, bool, Setting(""))
+        self.experiment = self.path / "experiment.toml"
         self.config = self.path / "config.json"
         self.summary = self.path / "summary.json"
         self.progress = self.path / "progress.json"
@@ -44,16 +54,48 @@ class RunFolder:
 
     def require_unused(self) -> None:
         """Refuses a folder that holds a run. What a run left before step 0 may be overwritten."""
-        if self._is_false_start():
+        if self._is_false_start() or (self.overwrite and self.holds_run()):
             return
-        if self.config.exists() or self.group.exists():
+        if self.holds_run():
             raise InputError(
-                f"{self.path} already holds a run. Choose another folder, or continue that run "
-                "with `fulltilt resume` or ft.resume."
+                f"{self.path} already holds a run. Choose another folder, continue that run with "
+                "`fulltilt resume` or ft.resume, or replace it with --overwrite or overwrite=True."
             )
-        for path in (self.summary, self.metrics, self.policy, self.best_policy, self.checkpoints):
+        for path in (self.config, self.group, *self._results()):
             if path.exists():
-                raise InputError(f"{path} would be overwritten. Choose another folder.")
+                why = ", and is not part of a run of fulltilt's" if self.overwrite else ""
+                raise InputError(f"{path} would be overwritten{why}. Choose another folder.")
+
+    def holds_run(self) -> bool:
+        """Whether fulltilt wrote a run or a sweep here. Other programs write a config.json too."""
+        for path, key in ((self.config, "versions"), (self.group, "grid")):
+            with contextlib.suppress(InputError):
+                if {"format", "algorithm", key} <= files.read_json(path).keys():
+                    return True
+        return False
+
+    def own_files(self) -> list[Path]:
+        """The files that training wrote here, without those of a sweep's runs."""
+        found = [path for pattern in _IN_CHECKPOINTS for path in self.checkpoints.glob(pattern)]
+        found += [*self.path.glob("events.out.tfevents.*"), self.progress, *self._results()]
+        found += [self.experiment] if self._experiment_is_own() else []
+        return [path for path in (*found, self.config, self.group) if path.is_file()]
+
+    def _results(self) -> list[Path]:
+        return [self.summary, self.metrics, self.policy, self.best_policy, self.checkpoints]
+
+    def write_experiment(self, text: str, warn: Callable[[str], None]) -> None:
+        """Writes experiment.toml, unless the user keeps a file of their own under that name."""
+        if self.experiment.exists() and not self._experiment_is_own():
+            warn(f"{self.experiment} is your own file, so the run's is not written.")
+            return
+        with files.replacing(self.experiment) as temporary:
+            temporary.write_text(text, encoding="utf-8", errors="replace")
+
+    def _experiment_is_own(self) -> bool:
+        with contextlib.suppress(OSError):
+            return self.experiment.read_bytes().startswith(EXPERIMENT_HEADER.encode())
+        return False
 
     def read_config(self) -> dict[str, Any]:
         if self.group.is_file():
@@ -157,8 +199,7 @@ class RunFolder:
         for path in kept[1:]:
             with contextlib.suppress(InputError):
                 segments += files.read_metadata(path).get("sealed", [])
-        patterns = (".*", f"{SEALED}*", "step-*.safetensors")
-        ours = {path for pattern in patterns for path in self.checkpoints.glob(pattern)}
+        ours = {path for pattern in _IN_CHECKPOINTS for path in self.checkpoints.glob(pattern)}
         for path in ours - {*kept, *map(self._segment_path, segments)}:
             if not path.is_dir():
                 path.unlink()

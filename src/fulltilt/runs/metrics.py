@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import io
+import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,14 @@ from fulltilt.core.errors import InputError
 from fulltilt.system import files
 
 Rows = list[dict[str, float]]
+
+# The columns that every run has.
+COLUMNS = (
+    *("steps", "updates", "wall_seconds", "steps_per_second"),
+    *("episode_return", "episode_length", "eval_return", "eval_return_std"),
+)
+# What comes before a key of the environment's `info`, in training and in evaluation.
+INFO, EVAL_INFO = "info/", "eval_info/"
 
 
 def read(path: Path) -> Rows:
@@ -30,6 +39,11 @@ def read(path: Path) -> Rows:
         return [row for row in rows if row]
 
 
+def latest(rows: Rows) -> dict[str, float]:
+    """The last value that each metric had."""
+    return {name: value for row in rows for name, value in row.items()}
+
+
 class MetricsWriter:
     """Appends rows to metrics.csv and to TensorBoard's event file."""
 
@@ -39,10 +53,8 @@ class MetricsWriter:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
 
         self.path, self.columns = path, columns
-        rows = [row for row in read(path) if row["steps"] <= steps] if path.exists() else []
-        with files.replacing(path) as temporary:
-            lines = [columns, *map(self._cells, rows)]
-            temporary.write_text("".join(map(_line, lines)), encoding="utf-8", newline="")
+        self.rows = [row for row in read(path) if row["steps"] <= steps] if path.exists() else []
+        self._write_all()
         with files.writing(path.parent):
             # This writer has no thread of its own, so a full disk is noticed here.
             self._events = EventsWriter(str(path.parent / "events"), f".{time.time_ns()}")
@@ -55,9 +67,13 @@ class MetricsWriter:
 
         values = [Summary.Value(tag=k, simple_value=v) for k, v in row.items() if k != "steps"]
         event = Event(wall_time=time.time(), step=int(row["steps"]), summary=Summary(value=values))
+        self.rows.append(dict(row))
         with files.writing(self.path):
-            with self.path.open("a", encoding="utf-8", newline="") as file:
-                file.write(_line(self._cells(row)))
+            if row.keys() <= set(self.columns):
+                with self.path.open("a", encoding="utf-8", newline="") as file:
+                    file.write(_line(self._cells(row)))
+            else:
+                self._write_all()
             self._events.write_event(event)
             self._events.flush()
 
@@ -65,6 +81,13 @@ class MetricsWriter:
         # Each row was flushed as it was written, so an error here has been reported already.
         with contextlib.suppress(OSError):
             self._events.close()
+
+    def _write_all(self) -> None:
+        """Writes the file anew, with a column for any metric that first appeared along the way."""
+        self.columns = list(dict.fromkeys(itertools.chain(self.columns, *self.rows)))
+        with files.replacing(self.path) as temporary:
+            lines = [self.columns, *map(self._cells, self.rows)]
+            temporary.write_text("".join(map(_line, lines)), encoding="utf-8", newline="")
 
     def _cells(self, row: Mapping[str, float]) -> list[str]:
         def cell(value: float) -> str:

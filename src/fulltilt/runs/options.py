@@ -22,6 +22,9 @@ ActorDevice = Literal["auto", "cpu", "learner"]
 STEPS = Setting("Environment steps, or updates on a dataset.", low=1, high=LARGEST_COUNT)
 SEED = Setting("The seed of every random number in the run.", high=2**32 - 1)
 
+# The keywords that `sweep` has and `train` has not.
+SWEEP_KEYWORDS = ("seeds", "over", "at_once", "vectorise", "rank_by", "lower_is_better")
+
 
 @dataclass(frozen=True, kw_only=True)
 class HardwareOptions:

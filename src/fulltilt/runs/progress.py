@@ -1,4 +1,7 @@
-"""Progress on standard error: a bar in a terminal, plain lines anywhere else."""
+"""Progress on standard error: a bar in a terminal, plain lines anywhere else.
+
+A notebook gets a bar of its own, in the output of the cell.
+"""
 
 import contextvars
 import datetime
@@ -15,13 +18,15 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from fulltilt.core.context import Scope, holding
 from fulltilt.core.figures import figure
 from fulltilt.profiling.clock import in_a_line
-from fulltilt.system import messages, streams
+from fulltilt.runs.metrics import EVAL_INFO, INFO
+from fulltilt.system import messages, notebooks, streams
 
 # Tells the user something, as `Display.note` and `Display.warn` do.
 Note = Callable[[str], None]
 
 _SECONDS_BETWEEN_LINES = 10
 _BLOCKS_IN_RATE = 20
+_MOST_INFO_KEYS = 3
 
 _shows_time_summary = contextvars.ContextVar("shows_time_summary", default=True)
 
@@ -38,9 +43,11 @@ class Display:
         self._quiet, self._stream = quiet, streams.standard_error()
         self._output = sys.stdout
         self._bar: Progress | None = None
+        self._cell: notebooks.ProgressBar | None = None
         # The time and the step count after each of the latest blocks.
         self._recent: deque[tuple[float, int]] = deque(maxlen=_BLOCKS_IN_RATE)
         self._returns: dict[str, float] = {}
+        self._info: dict[str, dict[str, float]] = {EVAL_INFO: {}, INFO: {}}
 
     @property
     def lost_its_reader(self) -> bool:
@@ -56,7 +63,9 @@ class Display:
     def start(self, steps: int, total: int, unit: str) -> None:
         self._total, self._unit, self._printed = total, unit, time.perf_counter()
         self._recent.append((time.perf_counter(), steps))
-        if not self._quiet and self._stream.isatty():
+        if not self._quiet and notebooks.is_running():
+            self._cell = notebooks.ProgressBar(steps, total)
+        elif not self._quiet and self._stream.isatty():
             columns = (BarColumn(bar_width=None), TextColumn("{task.description}", markup=False))
             console = Console(file=cast(TextIO, self._stream))
             self._bar = Progress(*columns, console=console, refresh_per_second=4)
@@ -64,9 +73,11 @@ class Display:
             self._bar.start()
 
     def record(self, row: Mapping[str, float]) -> None:
-        """Keeps the latest returns from a row of metrics, to show beside the progress."""
+        """Keeps the returns and `info` in a row of metrics, to show beside the progress."""
         labels = {"episode_return": "return", "eval_return": "eval"}
         self._returns |= {label: row[name] for name, label in labels.items() if name in row}
+        for prefix, found in self._info.items():
+            found |= {k.removeprefix(prefix): v for k, v in row.items() if k.startswith(prefix)}
 
     def update(self, steps: int) -> None:
         now = time.perf_counter()
@@ -76,9 +87,14 @@ class Display:
             return
         rate = (steps - steps_then) / (now - then)
         left = datetime.timedelta(seconds=round((self._total - steps) / rate))
-        returns = "".join(f"  {label} {figure(value)}" for label, value in self._returns.items())
+        # An evaluation's `info` stands in where training has none, as on a dataset.
+        info = list((self._info[EVAL_INFO] | self._info[INFO]).items())[:_MOST_INFO_KEYS]
+        shown = [*self._returns.items(), *info]
+        returns = "".join(f"  {label} {figure(value)}" for label, value in shown)
         line = f"{steps:,}/{self._total:,}  {rate:,.0f} {self._unit}/s  {left} left{returns}"
-        if self._bar:
+        if self._cell:
+            self._cell.update(steps, line)
+        elif self._bar:
             self._bar.update(TaskID(0), completed=steps, description=line)
         elif now - self._printed >= _SECONDS_BETWEEN_LINES or steps == self._total:
             self._printed = now
@@ -90,6 +106,9 @@ class Display:
             self.note(in_a_line(phases))
 
     def close(self) -> None:
+        if self._cell:
+            self._cell.close()
+            self._cell = None
         if self._bar:
             self._bar.stop()
             self._bar = None

@@ -11,20 +11,10 @@ from fulltilt.deploy.policy import Policy
 from fulltilt.profiling.clock import Clock
 from fulltilt.runs.config import Config
 from fulltilt.runs.folder import RunFolder, Summary
-from fulltilt.runs.metrics import MetricsWriter
-from fulltilt.runs.run import Run
+from fulltilt.runs.metrics import COLUMNS, MetricsWriter, Rows
+from fulltilt.runs.run import Run, Session
 from fulltilt.system import files, messages
 
-_COLUMNS = (
-    "steps",
-    "updates",
-    "wall_seconds",
-    "steps_per_second",
-    "episode_return",
-    "episode_length",
-    "eval_return",
-    "eval_return_std",
-)
 _SECONDS_BETWEEN_PROGRESS = 3
 
 
@@ -42,6 +32,7 @@ class Recorder:
         earlier: Summary | None,
         data: Dataset | None,
         env: object,
+        experiment: str,
     ) -> None:
         """Opens the run's files, if it has a folder.
 
@@ -51,6 +42,7 @@ class Recorder:
             earlier: For a resumed run, the summary in its checkpoint.
             data: The dataset that the run learns from, for the `Run` to keep.
             env: The environment as the user gave it, for the `Run` to keep.
+            experiment: The text of experiment.toml.
         """
         self.config, self.folder, self.clock = config, folder, clock
         self.summary: Summary = earlier or {
@@ -60,6 +52,8 @@ class Recorder:
             "best_steps": None,
         }
         self._replay_bytes, self._data, self._env = replay_bytes, data, env
+        self._experiment = experiment
+        self._rows: Rows = []
         self._policy: Policy | None = None
         self._best: files.Arrays | None = None
         self._checkpoint: files.Arrays = {}
@@ -73,8 +67,10 @@ class Recorder:
         self._last_row = (self.summary["steps"], clock.training())
         if folder:
             files.write_json(folder.config, config.to_json())
-            columns = list(dict.fromkeys([*_COLUMNS, *metric_names]))
+            columns = list(dict.fromkeys([*COLUMNS, *metric_names]))
             self._metrics = MetricsWriter(folder.metrics, columns, self.summary["steps"])
+            self._rows = list(self._metrics.rows)
+            folder.write_experiment(experiment, messages.warn)
             # The best policy may be newer than the checkpoint.
             self._best, facts = folder.read_best(messages.warn)
             self.summary |= facts
@@ -109,6 +105,7 @@ class Recorder:
         rate = (counts["steps"] - steps_then) / (now - then)
         row = {**counts, "wall_seconds": self.clock.wall(), "steps_per_second": rate, **values}
         self._note_memory()
+        self._rows.append(dict(row))
         if self._metrics:
             self._metrics.write(row)
         return row
@@ -145,7 +142,8 @@ class Recorder:
     def run(self) -> Run:
         """The run as it was last saved."""
         policy, store = self.policy_with(self._latest), self.folder or self._checkpoint
-        return Run(self.config, self.summary, policy, self._best, store, self._data, self._env)
+        session = Session(self._rows, self._experiment, self._env)
+        return Run(self.config, self.summary, policy, self._best, store, self._data, session)
 
     def close(self) -> None:
         if self._metrics:

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,17 +16,30 @@ from fulltilt.core.settings import Setting, checked
 from fulltilt.data.dataset import Dataset
 from fulltilt.deploy.actor import Actor
 from fulltilt.deploy.policy import Policy
-from fulltilt.envs import sharing
+from fulltilt.envs import recipe, sharing
 from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
+from fulltilt.envs.recipe import WrapperLike
 from fulltilt.evaluation.evaluator import Evaluation, Evaluator, info_for_evaluation
 from fulltilt.evaluation.playing import require_fit
-from fulltilt.runs import replay_dataset
-from fulltilt.runs.config import Config, GivenAlgorithm, Origin
+from fulltilt.runs import metrics, overview, replay_dataset, saving
+from fulltilt.runs.config import Config, GivenAlgorithm
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
+from fulltilt.runs.recorded_env import Remaker, is_same
+from fulltilt.runs.recorded_env import recorded_id as recorded_id
 from fulltilt.system import files, memory
+
+
+class Session(NamedTuple):
+    """What a run that was trained in this process has, and one that was loaded has not."""
+
+    rows: metrics.Rows
+    # The text of experiment.toml.
+    experiment: str
+    # What the user gave to evaluate or train in.
+    env: object
 
 
 class Run:
@@ -50,25 +64,66 @@ class Run:
         best: files.Arrays | None,
         store: RunFolder | files.Arrays,
         data: Dataset | None = None,
-        env: object = None,
+        session: Session | None = None,
     ) -> None:
-        """`store` holds the last checkpoint, and `data` is the dataset that the run learned from.
-
-        `env` is what the user gave in this process to evaluate or train in. A folder never has it.
-        """
+        """`store` holds the last checkpoint, and `data` is the dataset that it learned from."""
         self.algo: Algorithm = config.algo
         self.summary, self.policy = summary, policy
         self.path: Path | None = store.path if isinstance(store, RunFolder) else None
         self._config, self._best, self._store, self._data = config, best, store, data
-        self._env = env
+        self._session = session
 
     def __getstate__(self) -> dict[str, object]:
         """Keeps the environment only if it is an id, since a live one need not pickle."""
-        return vars(self) | {"_env": self._env if isinstance(self._env, str) else None}
+        if self._session is None or isinstance(self._env, str):
+            return vars(self)
+        return vars(self) | {"_session": self._session._replace(env=None)}
 
     def __repr__(self) -> str:
         name, source = type(self.algo).__name__, self._config.source.name
         return f"Run({name} on {source}, {self.summary['steps']:,} steps)"
+
+    def _repr_html_(self) -> str:
+        return overview.as_html(self._config, self.summary, self.metrics, self.path)
+
+    @property
+    def metrics(self) -> list[dict[str, float]]:
+        """The rows of metrics.csv, each as a dict, also for a run that has no folder.
+
+        Example:
+            >>> pandas.DataFrame(run.metrics).plot("steps", "episode_return")
+        """
+        if self._session:
+            return self._session.rows
+        assert isinstance(self._store, RunFolder)
+        return metrics.read(self._store.metrics) if self._store.metrics.exists() else []
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Writes a whole run folder, which can be loaded and resumed. Returns its path.
+
+        A run that has a folder is copied, and keeps that folder as its `path`.
+
+        Args:
+            path: The folder to write.
+            overwrite: Replace the run that it holds.
+
+        Example:
+            >>> ft.train(ft.PPO(), "CartPole-v1").save("runs/ppo")
+        """
+        target = RunFolder(path, overwrite=overwrite)
+        if self.path and self.path.resolve() == target.path.resolve():
+            raise InputError(f"The run is already saved in {self.path}. For a copy, name another.")
+        with saving.into(target) as folder:
+            if isinstance(self._store, RunFolder):
+                saving.copy(self._store, folder, self.summary)
+            else:
+                assert self._session is not None
+                saving.write(folder, self._config, self.summary, self._store, self._best)
+                saving.write_records(folder, self._session.rows, self._session.experiment)
+            counts = {name: self.summary[name] for name in ("steps", "updates")}
+            files.write_arrays(folder.policy, self.policy.arrays, counts)
+        self.path = self.path or target.path
+        return target.path
 
     def actor(self) -> Actor:
         """The policy as an object that carries its recurrent state and stacked frames.
@@ -121,9 +176,13 @@ class Run:
         """
         return replay_dataset.to_dataset(self.algo, self._config.task, self._saved())
 
+    @property
+    def _env(self) -> object:
+        return self._session.env if self._session else None
+
     def _with(self, policy: Policy) -> "Run":
         config = replace(self._config, task=policy.task)
-        return Run(config, self.summary, policy, self._best, self._store, self._data, self._env)
+        return Run(config, self.summary, policy, self._best, self._store, self._data, self._session)
 
     def _saved(self) -> files.Arrays:
         store = self._store
@@ -167,15 +226,12 @@ def load(
     return run if env is None else as_run(run, env)
 
 
-def recorded_id(origin: Origin | None) -> str | None:
-    """The recorded id, if it is safe to make. One with a module in it would import that module."""
-    return origin.id if origin and origin.id and ":" not in origin.id else None
-
-
 def evaluate(
     run: Run | str | os.PathLike[str],
     env: EnvLike | None = None,
     *,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
     episodes: int = 10,
     seed: int = 0,
     max_steps: int | None = None,
@@ -187,6 +243,8 @@ def evaluate(
     Args:
         run: A run, or its folder.
         env: Where to play. The default is the environment that the run was evaluated or trained in.
+        env_kwargs: Keywords that replace the run's own of the same names.
+        wrappers: Wrappers that replace all of the run's own.
         episodes: The number of episodes.
         seed: Decides the episodes.
         max_steps: Cuts an episode short. The default is the time limit, or 30,000 if there is none.
@@ -199,8 +257,9 @@ def evaluate(
     seed = checked("seed", seed, int, SEED)
     if max_steps is not None:
         max_steps = checked("max_steps", max_steps, int, Setting("", 1, 2**63 - 1))
-    run = as_run(run, env)
-    with contextlib.closing(environment_for(run, env)) as environment:
+    run = as_run(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
+    environment = environment_for(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
+    with contextlib.closing(environment):
         environment.require_idle()
         evaluator = Evaluator(run._config.task, environment, episodes, seed, max_steps)
         # The statistics that the policy was trained under stay as they are.
@@ -208,7 +267,13 @@ def evaluate(
             return evaluator.with_test_sets(run.policy)
 
 
-def as_run(run: Run | str | os.PathLike[str], env: EnvLike | None = None) -> Run:
+def as_run(
+    run: Run | str | os.PathLike[str],
+    env: EnvLike | None = None,
+    *,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
+) -> Run:
     """A run from itself or its folder, ready to act.
 
     An algorithm that needs a reward function takes it from `env`, or else from the recorded id.
@@ -217,26 +282,46 @@ def as_run(run: Run | str | os.PathLike[str], env: EnvLike | None = None) -> Run
     config, planning = run._config, run._config.task.planning
     if planning is None or (env is None and (planning.reward or not recorded_id(config.source))):
         return run
-    with contextlib.closing(Environment(config.source.id if env is None else env)) as environment:
+    source = _source_for(run, config.source.id if env is None else env, env_kwargs, wrappers)
+    with contextlib.closing(Environment(source)) as environment:
         require_fit(config.task, environment)
         planning = replace(planning, reward=planning_of(environment).reward)
     return run._with(Policy(run.algo, replace(config.task, planning=planning), run.policy.arrays))
 
 
-def source_for(run: Run, env: object) -> object:
-    """`env`, or else the environment that the run was evaluated or trained in."""
-    origin = run._config.evaluation or run._config.source
-    env = run._env if env is None else env
-    if env is None and (env := recorded_id(origin)) is None:
+def _source_for(
+    run: Run,
+    env: object,
+    env_kwargs: Mapping[str, object] | None,
+    wrappers: Sequence[WrapperLike] | None,
+) -> object:
+    """`env`, or else the environment that the run was evaluated or trained in, as it was made."""
+    config = run._config
+    origin, held = config.evaluation or config.source, run._env
+    if not is_same(origin, env) and is_same(config.source, env):
+        origin, held = config.source, None
+    if env is None and held is None and not (origin.id or origin.code):
         raise InputError(
             f"The run learned from {origin.name}, which is not an environment that it can make "
             "by itself. Name one with --env, or with env= in Python."
         )
-    return env
+    remaker = Remaker(env_kwargs, wrappers)
+    source = remaker.source("env", origin, env, held)
+    remaker.finish()
+    return source
 
 
-def environment_for(run: Run, env: EnvLike | None, *, render: bool = False) -> Environment:
-    """`source_for`, opened with the run's own settings and ready to evaluate its policy."""
-    environment = Environment(source_for(run, env), run._config.options.atari, render=render)
+def environment_for(
+    run: Run,
+    env: EnvLike | None,
+    *,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
+    render: bool = False,
+) -> Environment:
+    """`env`, or else the run's own, opened with the run's settings and ready for its policy."""
+    source = _source_for(run, env, env_kwargs, wrappers)
+    source = recipe.for_video(source) if render else source
+    environment = Environment(source, run._config.options.atari, render=render)
     environment.evaluation_info = info_for_evaluation(run.algo, run.policy.task)
     return environment

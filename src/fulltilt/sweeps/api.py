@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fulltilt.core.algorithm import Algorithm
-from fulltilt.core.errors import InputError, Interrupted
+from fulltilt.core.errors import InputError, Interrupted, KeywordError
 from fulltilt.core.keywords import checking_keywords
-from fulltilt.core.settings import checked
+from fulltilt.core.settings import Setting, checked
 from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.workers import cluster
+from fulltilt.runs import overwriting
 from fulltilt.runs.config import needs_own_code
+from fulltilt.runs.experiments.keywords import taking_config
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Limits
 from fulltilt.runs.progress import Display
@@ -22,21 +24,26 @@ from fulltilt.sweeps.group import Group
 from fulltilt.sweeps.job import Failure, Job, stop_file
 from fulltilt.sweeps.progress import SweepProgress
 from fulltilt.sweeps.specification import SweepSpec
-from fulltilt.system import files, watchdog
+from fulltilt.system import files, messages, watchdog
 from fulltilt.training.interrupts import Interrupts
 from fulltilt.training.request import DataLike, ResumeRequest, RunRequest
 
 
 @checking_keywords(at_once=MAX_PARALLEL.aliases)
+@taking_config
 def sweep(
-    algo: Algorithm,
-    source: EnvLike | DataLike,
+    algo: Algorithm | None = None,
+    source: EnvLike | DataLike | None = None,
     *,
-    out: str | os.PathLike[str],
+    config: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     seeds: int = 1,
     over: Mapping[str, Sequence[object]] | None = None,
     at_once: int | None = None,
     vectorise: bool | None = None,
+    rank_by: str | None = None,
+    lower_is_better: bool | None = None,
     quiet: bool = False,
     stop_at_return: float | None = None,
     max_seconds: float | None = None,
@@ -47,12 +54,17 @@ def sweep(
     Args:
         algo: The algorithm, with the settings that are not swept.
         source: The environment or dataset, as for `train`.
-        out: The sweep's folder, which gets a run folder for each run.
+        config: A TOML file that gives any of these arguments, as for `train`.
+        out: The sweep's folder, which gets a run folder for each run. It is needed.
+        overwrite: Replace the sweep or the run that `out` holds.
         seeds: Runs for each combination, with seeds that count up from `seed`.
-        over: The values to try, by the name of a setting or an option.
+        over: The values to try, by the name of a setting, an option or a keyword of the
+            environment. For a keyword that the source does not declare, write `env_kwargs.NAME`.
         at_once: Also `max_parallel`. Runs that train at one time. The default is one for each core.
         vectorise: Train the runs in one vmapped program, not in processes. The default is to do so
             on a GPU, with a dataset or a JAX environment.
+        rank_by: The metric that `ranking` uses, such as "eval_info/fill_rate".
+        lower_is_better: Rank its lowest value first.
         quiet: Show warnings only, with no progress or notes.
         stop_at_return: Stop each run once an evaluation's mean return reaches this.
         max_seconds: Stop each run after this many seconds.
@@ -67,24 +79,42 @@ def sweep(
         >>> runs = ft.sweep(ft.PPO(), "CartPole-v1", out="runs/rates", seeds=5, over=over)
         >>> runs.ranking()[0].settings
     """
-    folder, request = RunFolder(out), RunRequest.of(algo, source, keywords)
+    assert algo is not None and source is not None
+    if out is None:
+        raise KeywordError("A sweep needs a folder for its runs. Give it with out=.")
+    folder, request = RunFolder(out, overwrite=overwrite), RunRequest.of(algo, source, keywords)
     limits = Limits(stop_at_return=stop_at_return, max_seconds=max_seconds)
     at_once = at_once if at_once is None else checked("max_parallel", at_once, int, MAX_PARALLEL)
     folder.require_unused()
     spec = SweepSpec.of(request, seeds, {} if over is None else over, vectorise)
-    for member in spec.grid.members:
-        RunFolder(folder.path / member.name).require_unused()
+    record = spec.to_json() | _ranking_record(request, rank_by, lower_is_better)
+    if spec.starts_inside(folder.path) and folder.holds_run():
+        raise InputError(f"start_from is in {out}, which would be replaced. Choose another folder.")
     given = ResumeRequest(algo=algo, cluster=request.options.cluster)
-    with folder.locked():
-        folder.require_unused()
+    members = [RunFolder(folder.path / member.name) for member in spec.grid.members]
+
+    def has_begun() -> bool:
+        return any(member.has_begun for member in members)
+
+    with folder.locked(), overwriting.set_aside(folder, messages.warn, is_replaced=has_begun):
+        for member in members:
+            member.require_unused()
         folder.config.unlink(missing_ok=True)
         try:
-            _run_all(folder, spec, spec.to_json(), given, limits, at_once, quiet=quiet)
+            _run_all(folder, spec, record, given, limits, at_once, quiet=quiet)
         except InputError:
-            if not any(RunFolder(folder.path / x.name).has_begun for x in spec.grid.members):
+            if not has_begun():
                 folder.group.unlink(missing_ok=True)
             raise
     return Group(folder.path, algo=algo if needs_own_code(algo) else None)
+
+
+def _ranking_record(
+    request: RunRequest, rank_by: str | None, lower_is_better: bool | None
+) -> dict[str, object]:
+    if lower_is_better is not None:
+        lower_is_better = checked("lower_is_better", lower_is_better, bool, Setting(""))
+    return {"rank_by": rank_by and str(rank_by), "lower_is_better": lower_is_better}
 
 
 def resume(
@@ -157,8 +187,8 @@ def _run_all(
                     stop_file(path).touch()
             if failed := {name: failure for name, failure in ended.items() if failure}:
                 failures |= failed
-                messages = {name: failure.message for name, failure in failures.items()}
-                files.write_json(folder.group, record | {"failures": messages})
+                reasons = {name: failure.message for name, failure in failures.items()}
+                files.write_json(folder.group, record | {"failures": reasons})
             progress.update(ended)
     if interrupts.received:
         raise Interrupted(f"The sweep was interrupted. It is saved in {folder.path}.")

@@ -21,8 +21,10 @@ class GroupFolder:
             )
         self.root, record = root, files.read_json(root.group)
         with files.reading(root.group):
-            self.members = Grid(**record["grid"]).members
+            self.members = Grid.from_json(record["grid"]).members
             self.failures: dict[str, str] = dict(record["failures"])
+            self._rank_by: str | None = record.get("rank_by")
+            self._lower_is_better: bool | None = record.get("lower_is_better")
 
     def of(self, member: Member) -> RunFolder:
         return RunFolder(self.root.path / member.name)
@@ -39,11 +41,18 @@ class GroupFolder:
         path = self.of(member).metrics
         return metrics.read(path) if path.exists() and member.name not in self.failures else []
 
-    def ranking(self) -> list[ranking.RankEntry]:
+    def ranking(
+        self, metric: str | None = None, *, lower_is_better: bool | None = None
+    ) -> ranking.Ranking:
+        if metric is None:
+            metric = self._rank_by
+            lower_is_better = self._lower_is_better if lower_is_better is None else lower_is_better
         names = (name for x in self.members for name in self.of(x).validation_metrics())
         return ranking.rank(
             [(same[0].changes, [self.curve(x) for x in same]) for same in self.by_setting()],
             [f"validation_{name}" for name in dict.fromkeys(names)],
+            metric,
+            lower_is_better=lower_is_better,
         )
 
     def phase_seconds(self) -> dict[str, float]:

@@ -5,13 +5,16 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fulltilt.core import settings, spelling
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.runs.options import SEED, Options
+from fulltilt.system import literals
 
+# Marks a swept name as a keyword of the environment, even if a setting has that name too.
+ENV_PREFIX = "env_kwargs."
 MOST_RUNS = 10_000
 SEEDS = Setting("Runs for each combination, with seeds that count up from seed.", 1, MOST_RUNS)
 MAX_PARALLEL = Setting(
@@ -46,6 +49,8 @@ class Grid:
     first_seed: int
     seeds: int
     over: Mapping[str, Sequence[object]]
+    # The names in `over` that are keywords of the environment, and not settings.
+    env_keywords: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seeds", checked("seeds", self.seeds, int, SEEDS))
@@ -58,6 +63,23 @@ class Grid:
                 f"That is {count:,} runs, and a sweep holds at most {MOST_RUNS:,}. Give fewer "
                 "values or seeds."
             )
+
+    def to_json(self) -> dict[str, object]:
+        over = dict(self.over)
+        for name in self.env_keywords:
+            over[name] = [literals.encoded(value) for value in over[name]]
+        return vars(self) | {"over": over}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        over = dict(data["over"])
+        for name in data.get("env_keywords", ()):
+            over[name] = [literals.decoded(value) for value in over[name]]
+        return cls(**{**data, "over": over})
+
+    def env_kwargs(self, values: Mapping[str, object]) -> dict[str, object]:
+        """Those of `values` that are the environment's, each under the name that it takes."""
+        return {name.removeprefix(ENV_PREFIX): values[name] for name in self.env_keywords}
 
     @property
     def members(self) -> list[Member]:

@@ -22,6 +22,7 @@ from fulltilt.runs.progress import NotesOnly
 from fulltilt.system import memory, processor, streams
 from fulltilt.training.interrupts import Interrupts
 from fulltilt.training.request import ResumeRequest, RunRequest
+from fulltilt.training.setup import sources
 from fulltilt.training.setup.build import build
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.resolve import resolve
@@ -82,10 +83,11 @@ class Job:
         loaded: dict[str, Any] = {name: origin.load() for name, origin in self.files.items()}
         request = dataclasses.replace(self.request, **loaded)
         if context.folder.has_begun:
+            source, env = sources.with_arguments(request)
             resuming = ResumeRequest(
                 steps=self.total,
-                source=request.source,
-                env=request.env,
+                source=source,
+                env=env,
                 algo=request.algo if self.brings_algo else None,
                 offline_data=request.offline_data,
                 device=self.device,

@@ -3,26 +3,26 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from fulltilt.core import spelling
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
-from fulltilt.core.vocabulary import hint
 from fulltilt.data.dataset import Dataset
 from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.runs import config
 from fulltilt.runs.config import GivenAlgorithm, Origin
 from fulltilt.runs.options import Options
+from fulltilt.runs.recorded_env import Remaker
 from fulltilt.runs.run import Run
-from fulltilt.sweeps.grid import Grid, Member, sweepable
-from fulltilt.system import backend
+from fulltilt.sweeps import swept_values
+from fulltilt.sweeps.grid import Grid, Member
+from fulltilt.system import backend, literals, references
 from fulltilt.training.request import DataLike, ResumeRequest, RunRequest
 from fulltilt.training.setup import loop_choice, memory_budget, sources
-from fulltilt.training.setup.resume import recorded_source
+from fulltilt.training.setup.resume import recorded_source, split_sources
 from fulltilt.training.setup.sources import Source
 
 _SOURCES = ("source", "env", "offline_data")
@@ -49,21 +49,24 @@ class SweepSpec:
         vectorise: bool | None,
     ) -> Self:
         """A new sweep. Mistakes that every run would meet are found here, before any starts."""
-        grid = Grid(request.seed, seeds, _checked(over, request.algo))
+        grid = Grid(request.seed, seeds, *swept_values.checked(over, request))
         # Workers are each run's own. With a cluster, it is the runs that are sent there.
         on_ray, request = request.options.cluster, request.changed(cluster=None)
         with contextlib.ExitStack() as stack:
-            given = {name: x for name in _SOURCES if (x := getattr(request, name)) is not None}
-            given["source"] = request.source
+            asked = [_request_of(request, grid, x) for x in grid.members if x.seed == request.seed]
+            made = (*sources.with_arguments(asked[0]), request.offline_data)
+            given = {name: x for name, x in zip(_SOURCES, made, strict=True) if x is not None}
             opened = {name: _open(x, request.options, stack) for name, x in given.items()}
-            origins = {name: sources.origin_of(x) for name, x in opened.items()}
-            asked = (request.changed(**x.changes) for x in grid.members if x.seed == request.seed)
+            origins = {name: _origin_of(x, grid) for name, x in opened.items()}
             loops = {_loop_of(one, opened["source"]) for one in asked}
             if not (grid.over or on_ray):
                 _require_room(request, opened["source"])
         files = {name: origin for name, origin in origins.items() if origin.path}
         # Only paths are sent to the runs, and not the datasets that are in memory.
         paths: dict[str, Any] = {name: origin.path for name, origin in files.items()}
+        for name in ("source", "env"):
+            if isinstance(text := getattr(request, name), str) and name not in files:
+                paths[name] = references.absolute(text)
         request = dataclasses.replace(request, **paths)
         request = request.changed(start_from=_folder_of(request.start_from))
         fused = loops <= {"dataset", "compiled"} and request.options.devices in (None, 1)
@@ -82,11 +85,11 @@ class SweepSpec:
         return {
             "format": config.FORMAT,
             **config.algorithm_to_json(request.algo),
-            "grid": dataclasses.asdict(self.grid),
+            "grid": self.grid.to_json(),
             "origins": {name: dataclasses.asdict(x) for name, x in self.origins.items()},
             "start_from": request.start_from,
-            "planned_steps": request.steps,
-            "steps": None,
+            "planned_steps": request.planned_steps or request.steps,
+            "steps": request.steps if request.planned_steps else None,
             "options": dataclasses.asdict(request.options),
             "vectorised": self.vectorised,
             "failures": {},
@@ -96,14 +99,16 @@ class SweepSpec:
     def from_json(cls, data: dict[str, Any], given: ResumeRequest) -> Self:
         config.require_format(data)
         origins = {name: Origin(**data["origins"][name]) for name in data["origins"]}
+        grid, remaker = Grid.from_json(data["grid"]), Remaker(given.env_kwargs, given.wrappers)
+        named = (*split_sources(given, origins["source"], origins.get("env")), given.offline_data)
         found: dict[str, Any] = {"source": None}
         files = {}
         for name, origin in origins.items():
-            found[name] = getattr(given, name)
-            if found[name] is None:
-                found[name] = recorded_source(name, origin)
+            found[name] = recorded_source(name, origin, named[_SOURCES.index(name)], remaker)
             if origin.path and isinstance(found[name], str | os.PathLike):
                 files[name] = dataclasses.replace(origin, path=str(Path(found[name]).resolve()))
+        remaker.finish()
+        _require_swept_values(grid, [found[name] for name in origins if origins[name].env_kwargs])
         request = RunRequest(
             config.algorithm_from_json(data, given.algo),
             options=Options(**data["options"]),
@@ -113,10 +118,40 @@ class SweepSpec:
         )
         moved = {name: x for name in ("device", "kernels") if (x := getattr(given, name))}
         request = request.changed(**moved)
-        return cls(request, Grid(**data["grid"]), origins, files, data["vectorised"])
+        return cls(request, grid, origins, files, data["vectorised"])
 
     def request_of(self, member: Member) -> RunRequest:
-        return self.request.changed(**member.changes, seed=member.seed)
+        return _request_of(self.request, self.grid, member)
+
+    def starts_inside(self, folder: Path) -> bool:
+        """Whether the run that is fine-tuned is in this folder."""
+        start = self.request.start_from
+        return isinstance(start, str) and Path(start).is_relative_to(folder.resolve())
+
+
+def _request_of(shared: RunRequest, grid: Grid, member: Member) -> RunRequest:
+    changes = {name: x for name, x in member.changes.items() if name not in grid.env_keywords}
+    env_kwargs = {**shared.env_kwargs, **grid.env_kwargs(member.changes)}
+    return shared.changed(**changes, env_kwargs=env_kwargs, seed=member.seed)
+
+
+def _origin_of(source: Source, grid: Grid) -> Origin:
+    """With all the values of each swept keyword, so that resuming vets them as any other."""
+    origin = sources.origin_of(source)
+    if not origin.env_kwargs:
+        return origin
+    swept = {name: literals.encoded(values) for name, values in grid.env_kwargs(grid.over).items()}
+    return dataclasses.replace(origin, env_kwargs=origin.env_kwargs | swept)
+
+
+def _require_swept_values(grid: Grid, made: Sequence[object]) -> None:
+    """Refuses to resume with values of swept keywords other than those that were vetted."""
+    for name, values in grid.env_kwargs(grid.over).items():
+        if not made or any(getattr(x, "kwargs", {}).get(name) != values for x in made):
+            raise InputError(
+                f"The sweep gives {name} the values {values}. Resume it in the environment that it "
+                f"began in, and leave {name} out of env_kwargs."
+            )
 
 
 def changed_settings(algo: GivenAlgorithm, member: Member) -> GivenAlgorithm:
@@ -144,28 +179,6 @@ def _require_room(request: RunRequest, source: Source) -> None:
     algo = sources.adapt_to_source(request.algo, source, lambda _: None)
     task = Task(*sources.spaces_of(source), algo.plan().steps)
     memory_budget.require_room_to_act(algo, task, source, request.options)
-
-
-def _checked(over: object, algo: Algorithm) -> dict[str, list[object]]:
-    """The grid, with each setting under its own name and each value as the setting stores it."""
-    if not isinstance(over, Mapping):
-        raise InputError(f'over is {over!r}. Give a dict, such as {{"gamma": [0.9, 0.99]}}.')
-    known = sweepable(type(algo))
-    found = {}
-    for name, values in over.items():
-        if name not in known and name in type(algo).__dataclass_fields__:
-            raise InputError(
-                f"{name} holds code, which a sweep's folder cannot record. Make a sweep for each."
-            )
-        if name not in known:
-            raise InputError(
-                f"{type(algo).__name__} has no setting {name!r} to sweep."
-                f"{hint(str(name), known) or ' `fulltilt train ALGO --help` lists them.'}"
-            )
-        if isinstance(values, str) or not isinstance(values, Iterable):
-            raise InputError(f"The sweep over {name} is {values!r}. Give a list of values.")
-        found[name] = [known[name].checked(value, name) for value in values]
-    return spelling.respelled(found, {name: field.name for name, field in known.items()})
 
 
 def _folder_of(start: Run | str | os.PathLike[str] | None) -> str | None:

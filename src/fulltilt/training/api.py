@@ -1,13 +1,17 @@
 """`train` and `resume`."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import checking_keywords, require_options
 from fulltilt.core.settings import fields, from_keywords, spellings
 from fulltilt.envs.adapters.selection import EnvLike
+from fulltilt.envs.recipe import WrapperLike
 from fulltilt.runs.config import GivenAlgorithm
+from fulltilt.runs.experiments.keywords import taking_config
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Device, Kernels, Limits, Options
 from fulltilt.runs.progress import Display
@@ -23,14 +27,19 @@ from fulltilt.training.trainer import Callback
 
 
 @listing_options
+@taking_config
 def train(
-    algo: Algorithm,
-    source: EnvLike | DataLike,
+    algo: Algorithm | None = None,
+    source: EnvLike | DataLike | None = None,
     *,
+    config: PathLike | None = None,
     steps: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
+    overwrite: bool = False,
     env: EnvLike | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
     start_from: Run | PathLike | None = None,
     offline_data: DataLike | None = None,
     callback: Callback | None = None,
@@ -45,12 +54,19 @@ def train(
     Args:
         algo: The algorithm with its settings, such as `ft.SAC(batch_size=64)`.
         source: An environment id, a Gymnasium environment or vector environment, a `JaxEnv`, an
-            `EnvAdapter`, a function that makes one of those, the path of a dataset, or a `Dataset`.
+            `EnvAdapter`, a class or function that makes one of those, `file.py:name` or
+            `module:name`, the path of a dataset, or a `Dataset`.
+        config: A TOML file that gives any of these arguments, such as a run's experiment.toml.
+            Those that are given here override it, and so do the algorithm's settings as keywords.
         steps: Environment steps, rounded up to a whole rollout, or updates on a dataset. The
             default is the algorithm's own length, which for most is 100,000.
         seed: The seed of every random number in the run.
         out: The run folder. Without it, nothing is written.
+        overwrite: Replace the run that `out` holds, once this one is ready to start.
         env: The environment to evaluate in, if that is not the source.
+        env_kwargs: Keywords for the id, the class or the function, in training and in evaluation.
+        wrappers: Classes or functions that wrap each environment, innermost first. One with
+            arguments is a pair, such as `(TimeLimit, {"max_episode_steps": 50})`.
         start_from: A run, or its folder, to fine-tune.
         offline_data: When fine-tuning online, the dataset that `offline_ratio` of each batch comes
             from. The default is the one that `start_from` learned from.
@@ -64,13 +80,27 @@ def train(
         >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000, out="runs/sac")
         >>> action = run.policy(observation)
     """
+    assert algo is not None and source is not None
+    planned_steps = options.pop("planned_steps", None)
     keywords = [*inspect.signature(train).parameters, *spellings(Options)]
     require_options(options, dict.fromkeys(keywords), algo)
     limits = Limits(**{x.name: options.pop(x.name, x.default) for x in fields(Limits)})
     request = RunRequest(
-        algo, source, from_keywords(Options, options), steps, seed, env, start_from, offline_data
+        algo,
+        source,
+        from_keywords(Options, options),
+        steps=steps,
+        seed=seed,
+        env=env,
+        start_from=start_from,
+        offline_data=offline_data,
+        env_kwargs={} if env_kwargs is None else env_kwargs,
+        wrappers=wrappers or (),
+        planned_steps=planned_steps,
     )
-    folder = None if out is None else RunFolder(out)
+    if overwrite and out is None:
+        raise InputError("overwrite replaces the run in out. Give out too.")
+    folder = None if out is None else RunFolder(out, overwrite=overwrite)
     with watchdog.watching(), RunContext(folder, Display(quiet=quiet)) as context:
         return build(context, resolve(context, request), limits, callback).run()
 
@@ -82,6 +112,8 @@ def resume(
     steps: int | None = None,
     source: EnvLike | DataLike | None = None,
     env: EnvLike | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
     algo: GivenAlgorithm = None,
     offline_data: DataLike | None = None,
     callback: Callback | None = None,
@@ -100,8 +132,10 @@ def resume(
     Args:
         path: The run folder.
         steps: The new total, counted from the start of the run. The default is the last total.
-        source: The source again, if it has moved or was a function, an object or `module:Id`.
+        source: The source again, if it has moved or was code or an object.
         env: The evaluation environment again, if it was one of those.
+        env_kwargs: Keywords that replace the recorded ones of the same names.
+        wrappers: The wrappers again, unless they are Gymnasium's or are in the source's file.
         algo: The algorithm again, if it is your own or holds code such as an encoder. A class is
             given the recorded settings, and an instance keeps its own.
         offline_data: The dataset that was mixed in, if it has moved or was not a file.
@@ -123,6 +157,8 @@ def resume(
         steps=steps,
         source=source,
         env=env,
+        env_kwargs=env_kwargs,
+        wrappers=wrappers,
         algo=algo,
         offline_data=offline_data,
         device=device,

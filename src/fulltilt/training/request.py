@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fulltilt.core.algorithm import Algorithm
@@ -11,7 +11,9 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import require_options
 from fulltilt.core.settings import checked, from_keywords, spellings
 from fulltilt.data.dataset import Dataset
+from fulltilt.envs import recipe
 from fulltilt.envs.adapters.selection import EnvLike
+from fulltilt.envs.recipe import Wrapper, WrapperLike
 from fulltilt.runs.config import GivenAlgorithm
 from fulltilt.runs.options import SEED, STEPS, Device, Kernels, Options
 from fulltilt.runs.run import Run
@@ -20,7 +22,10 @@ PathLike = str | os.PathLike[str]
 DataLike = PathLike | Dataset
 
 # The keywords of `train` that decide a run and are not among its options.
-_RUN_KEYWORDS = ("steps", "seed", "env", "start_from", "offline_data")
+_RUN_KEYWORDS = (
+    *("steps", "seed", "env", "start_from", "offline_data"),
+    *("env_kwargs", "wrappers", "planned_steps"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,14 +40,21 @@ class RunRequest:
     env: EnvLike | None = None
     start_from: Run | PathLike | None = None
     offline_data: DataLike | None = None
+    env_kwargs: Mapping[str, object] = field(default_factory=dict)
+    wrappers: Sequence[WrapperLike | Wrapper] = ()
+    # To repeat a run that was extended: the length that its schedules were planned for.
+    planned_steps: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.algo, Algorithm):
             raise InputError(
                 f"{self.algo!r} is not an algorithm. Give one such as ft.SAC(), with brackets."
             )
-        if self.steps is not None:
-            object.__setattr__(self, "steps", checked("steps", self.steps, int, STEPS))
+        for name in ("steps", "planned_steps"):
+            if (steps := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checked(name, steps, int, STEPS))
+        object.__setattr__(self, "env_kwargs", recipe.checked_kwargs(self.env_kwargs))
+        object.__setattr__(self, "wrappers", recipe.checked_wrappers(self.wrappers))
         object.__setattr__(self, "seed", checked("seed", self.seed, int, SEED))
         if self.offline_data is not None and self.start_from is None:
             raise InputError("offline_data is for fine-tuning. Give start_from too.")
@@ -74,6 +86,8 @@ class ResumeRequest:
     steps: int | None = None
     source: EnvLike | DataLike | None = None
     env: EnvLike | None = None
+    env_kwargs: Mapping[str, object] | None = None
+    wrappers: Sequence[WrapperLike] | None = None
     algo: GivenAlgorithm = None
     offline_data: DataLike | None = None
     device: Device | None = None

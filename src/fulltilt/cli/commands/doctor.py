@@ -16,7 +16,7 @@ from fulltilt.cli import run_flags
 from fulltilt.cli.flags import Parser, flag_of, number
 from fulltilt.cli.printing import print_list, print_table
 from fulltilt.core import settings
-from fulltilt.runs.options import Options
+from fulltilt.runs.options import SWEEP_KEYWORDS, Options
 from fulltilt.system.memory import readable
 
 if TYPE_CHECKING:
@@ -33,14 +33,15 @@ def main(arguments: Sequence[str]) -> None:
     if _names_a_folder(words):
         found = ft.doctor(words[0])
     else:
+        words = run_flags.with_algorithm(words)
         parser = run_flags.parser_for("doctor", words)
         parser.add_flags(json="Print one JSON object.")
         parser.add_argument(
             "--seconds", type=number, metavar="N", help="Seconds for all the trials. Default: 60."
         )
         given = run_flags.parse(parser, words)
-        found = ft.doctor(**{k: v for k, v in given.items() if k not in run_flags.SWEEP_KEYWORDS})
-        if given.keys() & run_flags.SWEEP_KEYWORDS:
+        found = ft.doctor(**{k: v for k, v in given.items() if k not in SWEEP_KEYWORDS})
+        if given.keys() & SWEEP_KEYWORDS:
             found.findings.append("This is of one run, with none of the changes of a sweep.")
     if "--json" in arguments:
         print(json.dumps(dataclasses.asdict(found)))

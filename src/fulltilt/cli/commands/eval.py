@@ -15,7 +15,7 @@ from fulltilt.core.figures import figure
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("eval")
     parser.add_argument("path", metavar="DIR", help="The run folder.")
-    parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
+    parser.add_environment()
     for flag, text in {
         "--episodes": "Episodes to play. Default: 10.",
         "--seed": "The seed of the episodes' initial states. Default: 0.",

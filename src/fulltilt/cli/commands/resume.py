@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import fulltilt as ft
 from fulltilt.cli.flags import Parser, number
-from fulltilt.cli.loading import algorithm
 from fulltilt.cli.printing import print_ending, print_group
 from fulltilt.cli.run_flags import QUIET_HELP
 from fulltilt.core import settings
+from fulltilt.runs.algorithm_names import algorithm_named
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import Limits, Options
 from fulltilt.runs.progress import without_time_summary
@@ -20,10 +20,11 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--steps", type=number, metavar="N", help="The new total of steps. Default: the last total."
     )
-    parser.add_argument("--source", help="The source again, if it has moved or was module:Id.")
+    parser.add_argument("--source", help="The source again, if it has moved or is code.")
     parser.add_argument(
-        "--env", metavar="ID", help="The evaluation environment, if it was module:Id."
+        "--env", metavar="SOURCE", help="The evaluation environment again, if it is code."
     )
+    parser.add_env_arguments()
     parser.add_argument(
         "--offline-data", metavar="FILE", help="The dataset that was mixed in, if it has moved."
     )
@@ -45,13 +46,17 @@ def main(arguments: Sequence[str]) -> int:
         metavar="N",
         help=MAX_PARALLEL.help,
     )
+    parser.add_ranking()
     given = parser.parse(arguments)
-    given["algo"] = algorithm(given["algo"]) if "algo" in given else None
+    given["algo"] = algorithm_named(given["algo"]) if "algo" in given else None
     if RunFolder(given["path"]).group.exists():
         group = ft.Group(given.pop("path"), algo=given.pop("algo"))
-        return print_group(group.resume(**given))
-    if "at_once" in given:
-        parser.error(f"--max-parallel is for a sweep, and {given['path']} holds none")
+        ranking = given.pop("rank_by", None), given.pop("lower_is_better", None)
+        return print_group(group.resume(**given), *ranking)
+    if given.keys() & {"at_once", "rank_by", "lower_is_better"}:
+        parser.error(
+            f"--max-parallel and --rank-by are for a sweep, and {given['path']} holds none"
+        )
     with without_time_summary():
         print_ending(ft.resume(**given))
     return 0

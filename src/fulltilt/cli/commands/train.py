@@ -10,19 +10,25 @@ import fulltilt as ft
 from fulltilt import algos
 from fulltilt.cli import run_flags
 from fulltilt.cli.printing import print_ending, print_group
+from fulltilt.runs.options import SWEEP_KEYWORDS
 from fulltilt.runs.progress import without_time_summary
 
 
 def main(arguments: Sequence[str]) -> int:
+    arguments = run_flags.with_algorithm(arguments)
     parser = run_flags.parser_for("train", arguments)
     given = run_flags.parse(parser, arguments)
     if "out" not in given:
+        if "overwrite" in given:
+            parser.error("--overwrite replaces the run in --out. Give that too")
         source = str(getattr(given["source"], "path", given["source"]))
         given["out"] = _new_folder(algos.name_of(given["algo"]), source)
     if "seeds" in given or "over" in given:
         return print_group(ft.sweep(**given))
-    if given.keys() & run_flags.SWEEP_KEYWORDS:
-        parser.error("--max-parallel and --vectorise are for sweeps. Give --seeds or --sweep too")
+    if given.keys() & SWEEP_KEYWORDS:
+        parser.error(
+            "--max-parallel, --vectorise and --rank-by are for sweeps. Give --seeds or --sweep too"
+        )
     with without_time_summary():
         print_ending(ft.train(**given))
     return 0

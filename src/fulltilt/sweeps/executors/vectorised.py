@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fulltilt.core.errors import counted
+from fulltilt.core.schedule import Schedule
 from fulltilt.profiling.clock import Clock
 from fulltilt.runs.progress import Note
 from fulltilt.sweeps.executors.vmap_batch import VmapBatch, VmappedLoop
@@ -83,7 +84,7 @@ def _compile_batches(runs: Sequence[_OpenRun]) -> int:
         config = run.trainer.config
         static = {name: x for name, x in vars(loop.program.algo).items() if name not in traced}
         lengths = (loop.iteration, config.steps, config.task.steps)
-        key = repr((static, config.options, lengths, loop.dataset_checksum()))
+        key = repr((static, config.options, config.source, lengths, loop.dataset_checksum()))
         alike.setdefault(key, []).append((run, loop))
     for members in alike.values():
         failures = list[Failure]()
@@ -105,7 +106,9 @@ def _traced_settings(loops: Sequence[VmappedLoop]) -> list[str]:
     for name in vars(loops[0].program.algo):
         values = [getattr(loop.program.algo, name) for loop in loops]
         differs = None not in values and any(value != values[0] for value in values)
-        if differs and loops[0].can_trace(name):
+        # A schedule is part of the program, and only a plain number can be an input to it.
+        is_number = not any(isinstance(value, Schedule) for value in values)
+        if differs and is_number and loops[0].can_trace(name):
             traced.append(name)
     return traced
 

@@ -8,10 +8,14 @@ from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.envs import sharing
+from fulltilt.envs.classic_control import port_of
 from fulltilt.envs.environment import Environment
+from fulltilt.envs.recipe import Recipe
 from fulltilt.evaluation.evaluator import Evaluator, optional_metrics
 from fulltilt.evaluation.playing import require_fit
+from fulltilt.runs import overwriting
 from fulltilt.runs.config import Config
+from fulltilt.runs.experiments.writing import experiment_text
 from fulltilt.runs.folder import Summary
 from fulltilt.runs.options import Limits
 from fulltilt.runs.recorder import Recorder
@@ -87,6 +91,7 @@ def build(
         earlier=summary,
         data=data,
         env=env.source if env else None,
+        experiment=experiment_text(config, run.asked, limits, has_callback=callback is not None),
     )
     context.callback(recorder.close)
     return Trainer(config, loop, recorder, evaluator, validator, context.display, limits, callback)
@@ -117,11 +122,18 @@ def _loop(context: RunContext, run: ResolvedRun, fused_loop: type[FusedLoop] | N
                 "lacks them, and any other copy has its own. Scale by fixed constants instead, or "
                 "use PPO's normalise_observations and normalise_rewards."
             )
+        if options.twin and not options.workers and _has_unused_port(source):
+            display.note("The JAX port takes no env_kwargs or wrappers, so it is not used.")
     for note in flattened_images(algo, loop.program.task):
         display.note(note)
     if isinstance(loop, HostLoop) and loop.collector.acting.note:
         display.note(loop.collector.acting.note)
     return loop
+
+
+def _has_unused_port(env: Environment) -> bool:
+    spec = env.source.spec if isinstance(env.source, Recipe) else None
+    return port_of(spec, env.adapter.observation_space, env.adapter.action_space) is not None
 
 
 def _evaluator(context: RunContext, run: ResolvedRun, env: Environment) -> Evaluator:
@@ -145,7 +157,7 @@ def _initialise(context: RunContext, loop: Loop, run: ResolvedRun) -> None:
         fine_tuning.load_state(loop, run.start_from, context.display.note)
     if context.folder:
         context.enter_context(context.folder.locked())
-        context.folder.require_unused()
+        overwriting.clear(context.folder, context.display.warn)
 
 
 def _restore(context: RunContext, loop: Loop, config: Config) -> Summary:

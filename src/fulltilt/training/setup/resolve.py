@@ -36,6 +36,8 @@ class ResolvedRun:
     from_checkpoint: bool = False
     # For a short trial: run every stage from the start, whatever its own `start` and `stop`.
     all_stages_at_once: bool = False
+    # For a new run: the options before any was chosen for the user.
+    asked: Options | None = None
 
     @functools.cached_property
     def placement(self) -> Placement:
@@ -55,9 +57,9 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
         options = dataclasses.replace(options, life_loss=False, clip_rewards=False)
     if context.folder:
         context.folder.require_unused()
-    source, env = context.open_sources(request.source, request.env, options)
+    source, env = context.open_sources(*sources.with_arguments(request, display.warn), options)
     algo = sources.adapt_to_source(request.algo, source, display.note)
-    steps = _planned_steps(algo, request.steps)
+    steps = _planned_steps(algo, request.planned_steps or request.steps)
 
     task, earlier = Task(*sources.spaces_of(source), steps), None
     planning = sources.planning_for(algo, source)
@@ -78,11 +80,13 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
         options = dataclasses.replace(options, workers=workers)
         with context.clock.phase("compile"):
             config = configure(algo, task, source, env, request.seed, options, display.note)
-    config = dataclasses.replace(config, steps=total or steps)
+    config = dataclasses.replace(config, steps=total or request.steps or steps)
     if earlier is None:
-        return ResolvedRun(config, source, env)
+        return ResolvedRun(config, source, env, asked=request.options)
     config, offline_data = fine_tuning.with_offline_data(config, earlier, request.offline_data)
-    return ResolvedRun(config, source, env, offline_data, start_from=earlier)
+    if earlier.path:
+        config = dataclasses.replace(config, start=str(earlier.path.resolve()))
+    return ResolvedRun(config, source, env, offline_data, earlier, asked=request.options)
 
 
 def configure(

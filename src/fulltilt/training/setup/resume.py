@@ -2,13 +2,17 @@
 
 import dataclasses
 import os
+from typing import Any
 
 from fulltilt.core.errors import InputError
+from fulltilt.envs import recipe
+from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers.cluster import LOCAL
 from fulltilt.runs.config import Config, Origin, algorithm_to_json
 from fulltilt.runs.options import ResolvedOptions
 from fulltilt.runs.progress import Display, Note
-from fulltilt.runs.run import read_config, recorded_id
+from fulltilt.runs.recorded_env import Remaker, arguments_of, is_same
+from fulltilt.runs.run import read_config
 from fulltilt.system.json_values import Json
 from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import kernel_choice
@@ -32,18 +36,12 @@ def resolve_saved(context: RunContext, request: ResumeRequest) -> ResolvedRun:
         options = _on_this_machine(config.options, request, display.note)
     config = dataclasses.replace(config, steps=request.steps or config.steps, options=options)
 
-    given_source, given_env = request.source, request.env
-    if given_source is None:
-        given_source = recorded_source("source", config.source)
-    if config.source.path and isinstance(given_source, str | os.PathLike):
-        given_source = config.source.load(given_source, config.task.observations)
-    evaluates_elsewhere = options.eval_every and config.evaluation != config.source
-    if given_env is None and evaluates_elsewhere and config.evaluation:
-        given_env = recorded_source("env", config.evaluation)
+    given_source, given_env = _sources_again(config, request)
     source, env = context.open_sources(given_source, given_env, options)
     if config.start:
         source = fine_tuning.in_spaces_of(config.task, source)
     config = _with_same_source(config, source, display.note)
+    config = _with_environments(config, source, env, display.warn)
     offline_data = fine_tuning.recorded_offline_data(config, request.offline_data)
 
     memory_budget.require_room_to_act(config.algo, config.task, source, options)
@@ -52,14 +50,63 @@ def resolve_saved(context: RunContext, request: ResumeRequest) -> ResolvedRun:
     return ResolvedRun(config, source, env, offline_data, from_checkpoint=True)
 
 
-def recorded_source(argument: str, origin: Origin) -> str:
-    """The path or id that opens `origin` again, or an error that asks for it as `argument`."""
-    if (value := origin.path or recorded_id(origin)) is None:
+def recorded_source(argument: str, origin: Origin, given: Any, remaker: Remaker) -> Any:
+    """What opens `origin` again: what the user gave as `argument`, or else what was recorded."""
+    if origin.checksum is None:
+        return remaker.source(argument, origin, given)
+    if given is None and origin.path is None:
         raise InputError(
             f"The run cannot make {origin.name} by itself. Give it again with "
-            f"--{argument}, or with {argument}= in Python."
+            f"--{argument.replace('_', '-')}, or with {argument}= in Python."
         )
-    return value
+    return origin.path if given is None else given
+
+
+def split_sources(
+    request: ResumeRequest, source: Origin, evaluation: Origin | None
+) -> tuple[Any, Any]:
+    """The source and `env` that were given. As for `eval`, `env` may name the source's code."""
+    if request.source is None and source.code and is_same(source, request.env):
+        is_also_env = evaluation not in (None, source) and is_same(evaluation, request.env)
+        return request.env, request.env if is_also_env else None
+    return request.source, request.env
+
+
+def _sources_again(config: Config, request: ResumeRequest) -> tuple[Any, Any]:
+    """The source, and the environment to evaluate in if that is another."""
+    source, env = split_sources(request, config.source, config.evaluation)
+    remaker = Remaker(request.env_kwargs, request.wrappers)
+    source = recorded_source("source", config.source, source, remaker)
+    elsewhere = config.options.eval_every and config.evaluation != config.source
+    if config.evaluation and (elsewhere or env is not None):
+        env = remaker.source("env", config.evaluation, env)
+    elif env is not None:
+        env = recipe.source_of(env, request.env_kwargs, request.wrappers)
+    elif config.loop == "dataset" and (request.env_kwargs or request.wrappers):
+        raise InputError(sources.NO_ENVIRONMENT)
+    remaker.finish()
+    if config.source.path and isinstance(source, str | os.PathLike):
+        source = config.source.load(source, config.task.observations)
+    return source, env
+
+
+def _with_environments(config: Config, source: Source, env: Source | None, warn: Note) -> Config:
+    """Records where the environments' code is now, and says if they are made in another way."""
+
+    def updated(then: Origin | None, opened: Source | None) -> Origin | None:
+        if then is None or not isinstance(opened, Environment):
+            return then
+        if not (is_same(then, opened.source) or isinstance(opened.source, recipe.Recipe)):
+            return then
+        now = sources.origin_of(opened)
+        if (before := arguments_of(then)) != (after := arguments_of(now)):
+            warn(f"{then.name} was made with {before}, and is now made with {after}.")
+        return now
+
+    origin = updated(config.source, source) or config.source
+    is_source = config.evaluation == config.source
+    evaluation = origin if is_source else updated(config.evaluation, env)
+    return dataclasses.replace(config, source=origin, evaluation=evaluation)
 
 
 def _warn_of_changed_settings(recorded: dict[str, Json], config: Config, display: Display) -> None:

@@ -15,15 +15,23 @@ from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.options import MINARI_ID
-from fulltilt.envs import registry
+from fulltilt.envs import recipe
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.evaluation.evaluator import info_for_evaluation
+from fulltilt.runs import recorded_env
 from fulltilt.runs.config import Origin
+from fulltilt.system import references
+from fulltilt.training.request import DataLike, RunRequest
 
 Source = Dataset | Environment
+
+NO_ENVIRONMENT = (
+    "env_kwargs and wrappers are for an environment, and the source is a dataset. Name one to "
+    "evaluate in with --env, or leave them out."
+)
 
 
 def open_source(
@@ -32,11 +40,36 @@ def open_source(
     """A dataset or an environment, from a path, an id or an object. `rules` are for Atari."""
     if isinstance(source, Dataset):
         return source
-    if isinstance(source, str | os.PathLike):
-        registry.refuse_code_file(os.fspath(source))
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and is_path(source)):
+    if isinstance(source, str | os.PathLike) and is_data(source):
         return Dataset.load(source)
-    return Environment(source, rules)
+    return Environment(recipe.source_of(source), rules)
+
+
+def with_arguments(
+    request: RunRequest, warn: Callable[[str], None] = lambda _: None
+) -> tuple[EnvLike | DataLike, EnvLike | None]:
+    """The request's source and `env`. Each environment gets its keywords and wrappers."""
+    source, env, arguments = request.source, request.env, (request.env_kwargs, request.wrappers)
+    if is_data(source):
+        if env is None and any(arguments):
+            raise InputError(NO_ENVIRONMENT)
+        return source, None if env is None else recipe.source_of(env, *arguments)
+    made = recipe.source_of(source, *arguments)
+    if env is source or (isinstance(env, str) and env == source):
+        return made, made
+    if recipe.can_make(env):
+        return made, recipe.source_of(env, *arguments)
+    if env is not None and request.wrappers:
+        warn("env is already made, so it is evaluated as it is. Wrap it as the source is wrapped.")
+    return made, env
+
+
+def is_data(source: object) -> bool:
+    """Whether the source is a dataset or the path of one, and not an environment."""
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, Dataset)
+    is_code = references.is_file(os.fspath(source))
+    return not is_code and (not isinstance(source, str) or is_path(source))
 
 
 def is_path(text: str) -> bool:
@@ -55,7 +88,7 @@ def is_path(text: str) -> bool:
 def origin_of(source: Source) -> Origin:
     """What a run folder records of the source."""
     if isinstance(source, Environment):
-        return Origin(source.name, id=source.id)
+        return recorded_env.origin_of(source)
     name, path = (source.path.name, str(source.path)) if source.path else ("a dataset", None)
     return Origin(name, path=path, checksum=source.checksum(), reading=source.reading)
 

@@ -101,7 +101,8 @@ def _prepare(request: RunRequest) -> _Prepared:
     options = request.options
     with contextlib.ExitStack() as stack:
         started = time.perf_counter()
-        source = sources.open_source(request.source, options.atari)
+        given_source, given_env = sources.with_arguments(request)
+        source = sources.open_source(given_source, options.atari)
         loading_seconds = time.perf_counter() - started
         if isinstance(source, Dataset):
             request = dataclasses.replace(request, source=source)
@@ -116,8 +117,8 @@ def _prepare(request: RunRequest) -> _Prepared:
             has_jax_port = source.compiled(True) is not None
             step_seconds = 0 if source.compiled(options.twin) else training_env.step_seconds
         eval_env = training_env
-        if request.env is not None:
-            env = stack.enter_context(contextlib.closing(Environment(request.env, options.atari)))
+        if given_env is not None:
+            env = stack.enter_context(contextlib.closing(Environment(given_env, options.atari)))
             eval_env = probes.environment(env, algo)
         peak = timings.peak_flops(backend.find_devices(options.device)[0].platform, "float32")
         downscaling = Downscaling.of(algo, source, options, step_seconds, peak)
