@@ -25,12 +25,12 @@ def number(text: str) -> int | float:
         return float(text)
 
 
-def number_or_schedule(text: str) -> int | float | str:
-    """A number, or else the text, which the setting reads as a schedule or refuses."""
+def number_or_word(text: str) -> int | float | str | None:
+    """A number, none, or else the text, which the setting reads as a schedule or refuses."""
     try:
         return number(text)
     except ValueError:
-        return text
+        return None if text.lower() == "none" else text
 
 
 def taken(given: Keywords, owner: type) -> Keywords:
@@ -186,8 +186,8 @@ def _argparse_details(field: settings.Field) -> dict[str, Any]:
         details = {"choices": typing.get_args(field.kind), "type": lambda x: words.get(x, x)}
     elif item is str:
         details = {"metavar": "NAME"}
-    elif field.schedulable:
-        details = {"type": number_or_schedule, "metavar": "N"}
+    elif origin is not tuple and (field.schedulable or field.optional):
+        details = {"type": number_or_word, "metavar": "N"}
     else:
         details = {"type": number, "metavar": "N"}
     if origin is tuple:

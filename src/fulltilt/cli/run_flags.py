@@ -6,7 +6,7 @@ import typing
 from collections.abc import Sequence
 
 from fulltilt import algos
-from fulltilt.cli.flags import Keywords, Parser, number
+from fulltilt.cli.flags import Keywords, Parser, number, number_or_word
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
 from fulltilt.runs.algorithm_names import algorithm_named
@@ -141,8 +141,8 @@ def _value(text: str, kind: object) -> object:
     try:
         if kind is bool:
             return _BOOLEANS[text.lower()]
-        return number(text) if kind in (int, float) else text
-    except (KeyError, ValueError):
+        return number_or_word(text) if kind in (int, float) else text
+    except KeyError:
         return text
 
 

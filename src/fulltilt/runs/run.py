@@ -134,29 +134,42 @@ class Run:
         """
         return Actor(self.policy)
 
-    def q_values(self, observation: object, action: object = None) -> np.ndarray:
+    def q_values(
+        self,
+        observation: object,
+        action: object = None,
+        *,
+        mask: object = None,
+        info: Mapping[str, object] | None = None,
+    ) -> np.ndarray:
         """The critics' mean estimate of the discounted return, in the reward's own units.
 
         Args:
             observation: One observation, or a batch.
             action: One for each observation. By default, discrete actions give a value for each
                 choice, and continuous ones the value of the policy's own action.
+            mask: The allowed actions, as for `policy`. A forbidden action's value is -inf.
+            info: The `info` that came with the observation, if the mask is in that.
 
         Example:
             >>> run.q_values(observation).max()
         """
-        return self.policy.q_values(observation, action)
+        return self.policy.q_values(observation, action, mask=mask, info=info)
 
-    def action_probabilities(self, observation: object) -> np.ndarray:
+    def action_probabilities(
+        self, observation: object, *, mask: object = None, info: Mapping[str, object] | None = None
+    ) -> np.ndarray:
         """The probability of each discrete action. A Q-learner gives a softmax of scaled values.
 
         Args:
             observation: One observation, or a batch.
+            mask: The allowed actions, as for `policy`. A forbidden action's probability is 0.
+            info: The `info` that came with the observation, if the mask is in that.
 
         Example:
             >>> run.action_probabilities(observation).argmax()
         """
-        return self.policy.probabilities(observation)
+        return self.policy.probabilities(observation, mask=mask, info=info)
 
     def best(self) -> "Run":
         """The same run with the policy that did best in its evaluations, or else in validation.

@@ -30,7 +30,7 @@ def taking_config(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
     The function's first two parameters are `algo` and `source`, and it is given both.
     """
-    sweeps = "over" in inspect.signature(function).parameters
+    own = inspect.signature(function).parameters
     call: Callable[..., Result] = function
 
     @functools.wraps(function)
@@ -41,8 +41,9 @@ def taking_config(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             return call(*positional, **keywords)
         given: dict[str, Any] = by_place | keywords
         if (config := given.get("config")) is not None:
-            given = assembled({name: value for name, value in given.items() if value is not None})
-            if not sweeps and given.keys() & SWEEP_KEYWORDS:
+            # For the function's own parameters, None means that nothing was given.
+            given = assembled({k: v for k, v in given.items() if v is not None or k not in own})
+            if "over" not in own and given.keys() & SWEEP_KEYWORDS:
                 raise InputError(f"{config} describes a sweep. Give it to ft.sweep.")
         algo = given.get("algo")
         if algo is None:

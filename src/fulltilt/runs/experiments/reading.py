@@ -63,6 +63,8 @@ class Experiment:
                 name, value = accepted[written], literals.decoded(value)
                 if literals.is_object(value):
                     found[written] = value
+                elif name in declared and declared[name].optional and value in ("none", "None"):
+                    found[written] = None
                 elif name in declared:
                     found[written] = declared[name].checked(value, written)
                 else:

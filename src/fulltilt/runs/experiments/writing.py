@@ -96,8 +96,11 @@ def _settings(algo: Algorithm) -> dict[str, object]:
     recorded, found = algorithm_to_json(algo)["settings"], {}
     for field in dataclasses.fields(algo):
         value = getattr(algo, field.name)
-        if field.name in declared and value is not None:
-            found[field.name] = recorded[field.name]
+        if value is None and field.default is None:
+            continue
+        if field.name in declared:
+            # TOML has no null.
+            found[field.name] = "none" if value is None else recorded[field.name]
         elif value is not field.default:
             found[field.name] = literals.encoded(value)
     return found

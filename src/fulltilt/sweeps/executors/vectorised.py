@@ -106,8 +106,8 @@ def _traced_settings(loops: Sequence[VmappedLoop]) -> list[str]:
     for name in vars(loops[0].program.algo):
         values = [getattr(loop.program.algo, name) for loop in loops]
         differs = None not in values and any(value != values[0] for value in values)
-        # A schedule is part of the program, and only a plain number can be an input to it.
-        is_number = not any(isinstance(value, Schedule) for value in values)
+        # A schedule is part of the program, and so is a 0, which may turn a term or a stage off.
+        is_number = not any(isinstance(value, Schedule) or value == 0 for value in values)
         if differs and is_number and loops[0].can_trace(name):
             traced.append(name)
     return traced

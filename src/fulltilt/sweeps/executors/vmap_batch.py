@@ -4,7 +4,6 @@ Each keeps a state of its own between blocks, so it logs, evaluates and saves as
 """
 
 import copy
-import dataclasses
 import zlib
 from collections.abc import Sequence
 
@@ -18,7 +17,6 @@ from fulltilt.engine.loops.base import BlockReport
 from fulltilt.engine.loops.fused import Carried, FusedLoop
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend
-from fulltilt.training.setup.loop_choice import schedule_of
 
 
 class VmappedLoop(FusedLoop):
@@ -49,13 +47,8 @@ class VmappedLoop(FusedLoop):
 
     def with_traced(self, values: dict[str, Array]) -> "VmappedLoop":
         """A copy of the loop for tracing, in which some settings are JAX values."""
-        loop, schedule = copy.copy(self), self.program.schedule
-        algo = settings.unchecked_replace(self.program.algo, values)
-        # The stages' updates are methods of the algorithm, so they must be the copy's.
-        stages = schedule_of(algo.plan(), "compiled").plan.stages
-        plan = dataclasses.replace(schedule.plan, stages=stages)
-        schedule = dataclasses.replace(schedule, plan=plan)
-        loop.program = dataclasses.replace(self.program, algo=algo, schedule=schedule)
+        loop = copy.copy(self)
+        loop.program = self.program.with_settings(values)
         if self.source:
             loop.source = copy.copy(self.source)
             loop.source.program = loop.program

@@ -4,9 +4,12 @@ import dataclasses
 import functools
 from dataclasses import dataclass
 
+from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
+from fulltilt.engine.program import Program
+from fulltilt.engine.scheduled_settings import require_schedulable
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.config import Config
 from fulltilt.runs.options import STEPS, Options
@@ -104,6 +107,9 @@ def configure(
     if env is None and isinstance(source, Environment):
         env = source if source.has_copies or options.eval_every else None
     _require_something_to_evaluate(algo, source, env, options)
+    if settings.schedules(algo):
+        schedule = loop_choice.schedule_of(algo.plan(), loop)
+        require_schedulable(Program(algo, task, schedule, "float32"))
     return Config(
         algo=algo,
         task=task,
