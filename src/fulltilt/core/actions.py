@@ -346,9 +346,8 @@ class ActionSpec:
     def values(self) -> list[np.ndarray]:
         """For each discrete value, its choices in the environment's units, in rising order."""
         if not self.labels:
-            return [
-                low + np.arange(n) for low, n in zip(self.bounds[0][0], self.counts, strict=True)
-            ]
+            lows = self.bounds[0][0][: self.discrete_size]
+            return [low + np.arange(n) for low, n in zip(lows, self.counts, strict=True)]
         return [np.arange(len(x)) if isinstance(x[0], str) else np.array(x) for x in self.labels]
 
     @property
