@@ -1,15 +1,20 @@
 """Copies of an environment that the host steps together, behind one small interface."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
-from fulltilt.envs import contract, info
+from fulltilt.envs import contract, masks
+from fulltilt.envs.control import Request
 from fulltilt.envs.interfaces import Steppable
+from fulltilt.envs.reader import InfoReader
 from fulltilt.system import memory
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
@@ -45,6 +50,26 @@ class EnvBatch(ABC):
     # The copies that will spend the next step on an autoreset, if any will.
     resetting: np.ndarray | None = None
 
+    @functools.cached_property
+    def reader(self) -> InfoReader:
+        """Reads what comes with the observations. A batch sets its own, to give it a name."""
+        return InfoReader("The environment", self.spec, self.count)
+
+    @property
+    def logged_keys(self) -> tuple[str, ...]:
+        """The keys of `info` that the user asked to log."""
+        return self.reader.values.asked
+
+    @property
+    def logged(self) -> np.ndarray | None:
+        """The logged keys' last values in the episodes that the last step ended, if any has one."""
+        values = self.reader.values
+        return values.finished if values.any_given else None
+
+    def info_keys(self) -> Collection[object]:
+        """The keys that the copies' `info` has had, if the user asked to log any."""
+        return self.reader.values.seen
+
     @abstractmethod
     def reset(self, seeds: Mapping[int, int]) -> Parts:
         """Resets the copies that have a seed. Only those rows of the result mean anything."""
@@ -52,6 +77,13 @@ class EnvBatch(ABC):
     @abstractmethod
     def step(self, actions: np.ndarray) -> StepResult:
         """Steps every copy, with actions in the environment's units."""
+
+    def apply(self, request: Request) -> list[object]:
+        """Carries out a callback's request, and gives a result for each copy that it names."""
+        raise InputError(
+            "A callback cannot reach the copies of this kind of environment. Give a function that "
+            "makes one Gymnasium environment, and set num_envs."
+        )
 
     def close(self) -> None:  # noqa: B027
         """Closes the environments that this batch made."""
@@ -62,6 +94,11 @@ def where_rows(mask: np.ndarray, new: np.ndarray | int, old: np.ndarray) -> np.n
     return np.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new, old)
 
 
+def split_actions(spec: ActionSpec, actions: np.ndarray) -> Any:
+    """Each copy's own action, nested as its space is. An environment may keep it or change it."""
+    return [spec.nested(action) for action in actions] if spec.parts else actions.copy()
+
+
 class EnvList(EnvBatch):
     """Single environments with Gymnasium's `reset` and `step`, stepped one after another."""
 
@@ -70,10 +107,12 @@ class EnvList(EnvBatch):
         self.envs, self.spec, self.count, self._owned = envs, spec, len(envs), owned
         self._all_false = np.zeros(self.count, bool)
         self._layout = [((self.count, *part.shape), part.dtype) for part in spec.parts]
-        # Most observations are one array with no info. Those of this shape and dtype are copied
-        # straight in, and anything else goes through the full checks.
+        self.reader = InfoReader(contract.name_of(envs[0]), spec, self.count)
+        self._mask_methods = [masks.method_of(env) for env in envs]
+        # Most observations are one array. Those of this shape and dtype are copied straight in,
+        # and anything else goes through the full checks.
         first = spec.parts[0]
-        self._plain_shape = None if first.path or spec.info else first.shape
+        self._plain_shape = None if first.path else first.shape
         self._plain_dtypes = (first.dtype, np.dtype(float if first.kind == "real" else first.dtype))
 
     @classmethod
@@ -84,10 +123,8 @@ class EnvList(EnvBatch):
         spec = self.spec
         parts = spec.empty_parts(self.count)
         for i, seed in seeds.items():
-            env = self.envs[i]
-            env_info = contract.reset(env, spec.observations, parts, i, seed=seed)
-            if spec.info:
-                info.copy_one(contract.name_of(env), spec, env_info, parts, i, reset=True)
+            env_info = contract.reset(self.envs[i], spec.observations, parts, i, seed=seed)
+            self.reader.after_reset_of(i, env_info, parts, self._mask_methods[i])
         return parts
 
     def step(self, actions: np.ndarray) -> StepResult:
@@ -101,8 +138,7 @@ class EnvList(EnvBatch):
         """
         rewards = np.zeros(self.count, np.float32)
         terminations = truncations = self._all_false
-        # An environment may keep its action or change it in place.
-        actions = actions.copy()
+        actions, reads_every_step = split_actions(self.spec.actions, actions), bool(self.spec.info)
         for i in copies:
             env = self.envs[i]
             value, reward, terminated, truncated, env_info = contract.step(env, actions[i])
@@ -114,17 +150,21 @@ class EnvList(EnvBatch):
                 parts[0][i] = value
             else:
                 contract.copy_observation(self.spec.observations, value, parts, i)
-                if self.spec.info:
-                    info.copy_one(contract.name_of(env), self.spec, env_info, parts, i, reset=False)
             if type(terminated) not in _BOOLEANS:
                 terminated = contract.flags(env, "terminated", terminated, 1)[0]
             if type(truncated) not in _BOOLEANS:
                 truncated = contract.flags(env, "truncated", truncated, 1)[0]
-            if terminated or truncated:
+            ended = terminated or truncated
+            if ended or reads_every_step or type(env_info) is not dict or env_info:
+                self.reader.after_step_of(i, env_info, parts, self._mask_methods[i], ended=ended)
+            if ended:
                 terminations, truncations = terminations.copy(), truncations.copy()
                 terminations[i], truncations[i] = terminated, truncated
         any_ended = terminations is not self._all_false
         return StepResult(parts, rewards, terminations, truncations, any_ended)
+
+    def apply(self, request: Request) -> list[object]:
+        return [request.on(self.envs[i]) for i in request.copies]
 
     def close(self) -> None:
         if self._owned:

@@ -1,6 +1,7 @@
 """A run's environment: its adapter, its spaces, and the copies of it that are open."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,17 +9,19 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.core.spaces import ObservationSpec
-from fulltilt.core.step_spec import InfoPart, StepSpec
+from fulltilt.core.step_spec import ACTION_MASK, InfoPart, StepSpec
 from fulltilt.envs import sharing
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.adapters.base import Adapter, required_space
 from fulltilt.envs.adapters.gymnasium_env import name_of
 from fulltilt.envs.adapters.selection import adapter_for
-from fulltilt.envs.batch import EnvBatch
+from fulltilt.envs.batch import EnvBatch, EnvList
 from fulltilt.envs.classic_control import port_of
 from fulltilt.envs.interfaces import GymEnv
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+from fulltilt.envs.reader import Reading
 from fulltilt.envs.workers.worker import EnvFactory
+from fulltilt.system import messages
 
 
 class Environment:
@@ -34,6 +37,10 @@ class Environment:
     # play whole episodes. Set both before any copy is opened.
     info: tuple[InfoPart, ...] = ()
     evaluation_info: tuple[InfoPart, ...] = ()
+    # The keys of `info` whose last value in each episode is logged. Set it then too.
+    logged_keys: tuple[str, ...] = ()
+    # False if the run is meant to ignore any action masks.
+    use_masks = True
 
     def __init__(
         self, source: object, rules: atari.AtariOptions | None = None, *, render: bool = False
@@ -48,14 +55,39 @@ class Environment:
         self.time_limit = adapter.max_episode_steps
         # The number of copies, where it cannot be chosen.
         self.count = adapter.num_envs
-        self._open_batches, self._has_open_batches = contextlib.ExitStack(), False
+        self._open_batches, self._batches = contextlib.ExitStack(), list[EnvBatch]()
         self._open_batches.callback(adapter.release)
+        self._warnings: set[str] = set()
         _check_attributes(adapter, self.name, self.actions)
 
     @property
     def step_spec(self) -> StepSpec:
         """What its copies report in training."""
         return StepSpec(self.observations, self.actions, self.info)
+
+    @property
+    def reading(self) -> Reading:
+        """What else is read from its copies in training."""
+        return Reading(self.logged_keys, warn_of_unused_masks=self.use_masks)
+
+    @functools.cached_property
+    def action_mask_source(self) -> str | None:
+        """Where it keeps its action masks, such as "info['action_mask']", or None.
+
+        Finding out takes a reset, so ask before any episode is in progress.
+        """
+        if not (self.actions.discrete_size and self.adapter.may_have_action_masks):
+            return None
+        return self.adapter.find_action_masks(StepSpec(self.observations, self.actions))
+
+    def has_action_masks(self) -> bool:
+        return self.action_mask_source is not None
+
+    def warn_once(self, message: str) -> None:
+        """Warns of something that each of its copies may find."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            messages.warn(message)
 
     @property
     def has_copies(self) -> bool:
@@ -68,6 +100,11 @@ class Environment:
         return list(self.adapter.envs_in_use)
 
     @property
+    def open_objects(self) -> list[object]:
+        """The single environments and simulators in its open batches, in this process."""
+        return [env for batch in self._batches if isinstance(batch, EnvList) for env in batch.envs]
+
+    @property
     def normaliser(self) -> str | None:
         """The name of a wrapper that scales by running statistics, if it has one."""
         wrappers = sharing.normalisers(self.adapter.described)
@@ -76,43 +113,53 @@ class Environment:
     def compiled(self, use_port: bool) -> JaxEnv | BatchedJaxEnv | None:
         """The environment as JAX functions: itself, or with `use_port` a built-in port of its id.
 
-        The ports report no `info`, so none stands in where keys are declared.
+        The ports report no `info`, so none stands in where keys are declared or logged.
         """
         adapter = self.adapter
         if (env := adapter.compiled_env()) is not None:
             return env
-        if use_port and self.id and not self.info:
+        if use_port and self.id and not (self.info or self.logged_keys):
             return port_of(adapter.gym_spec, adapter.observation_space, adapter.action_space)
         return None
 
     def open_batch(self, count: int) -> EnvBatch:
         """Copies that step together, for training. A fixed number of copies overrides `count`."""
-        (batch,) = self._until_closed(
-            [self.adapter.open_batch(self.count or count, self.step_spec)]
-        )
-        return batch
+        batch = self.adapter.open_batch(self.count or count, self.step_spec)
+        return self._opened([batch], self.reading)[0]
 
-    def open_for_episodes(self, count: int, *, may_share: bool = False) -> Sequence[EnvBatch]:
+    def open_for_episodes(
+        self, count: int, *, may_share: bool = False, any_masks: bool = False
+    ) -> Sequence[EnvBatch]:
         """Copies that play whole episodes, outside training.
 
-        With `may_share`, the copy that is already in use serves if no other can be made.
+        Args:
+            count: The number of copies.
+            may_share: The copy that is already in use serves if no other can be made.
+            any_masks: Report a mask even if `evaluation_info` has none. If the environment has
+                none either, it allows every action.
         """
         spec = StepSpec(self.observations, self.actions, self.evaluation_info)
+        reading = Reading(self.logged_keys, "warn" if spec.mask else "allow", True)
+        may_have_masks = self.actions.discrete_size and self.adapter.may_have_action_masks
+        declared = any(part.key == ACTION_MASK for part in spec.info)
+        if spec.mask or (any_masks and may_have_masks and not declared):
+            # A policy that learned from a dataset may know fewer actions than these.
+            spec = spec.with_mask()
         try:
             batches = self.adapter.open_for_episodes(self.count or count, spec, may_share=may_share)
         except Exception as error:
-            if isinstance(error, InputError) or not self._has_open_batches:
+            if isinstance(error, InputError) or not self._batches:
                 raise
             raise InputError(
                 f"{self.name} is open for training, and making another copy to evaluate in raised "
                 f"{error!r}. If there can be only one instance, set eval_every to 0."
             ) from error
-        return self._until_closed(batches)
+        return self._opened(batches, reading)
 
     def worker_factory(self) -> EnvFactory | None:
         """How a worker makes copies, if it can."""
         make = self.adapter.worker_factory()
-        return None if make is None else EnvFactory(make, self.step_spec)
+        return None if make is None else EnvFactory(make, self.step_spec, self.reading)
 
     def require_idle(self) -> None:
         """Refuses an environment in which a run has episodes in progress."""
@@ -122,10 +169,11 @@ class Environment:
         """Closes the environments that were made for it, and never one that it was handed."""
         self._open_batches.close()
 
-    def _until_closed(self, batches: Sequence[EnvBatch]) -> Sequence[EnvBatch]:
-        self._has_open_batches = True
+    def _opened(self, batches: Sequence[EnvBatch], reading: Reading) -> Sequence[EnvBatch]:
+        self._batches += batches
         for batch in batches:
             self._open_batches.callback(batch.close)
+            batch.reader.configure(reading, self.warn_once)
         return batches
 
 
@@ -136,7 +184,7 @@ def _check_attributes(adapter: Adapter, name: str, actions: ActionSpec) -> None:
     if adapter.num_envs is not None:
         checked(f"{name}.num_envs", adapter.num_envs, int, Setting("", low=1))
     checked(f"{name}.evaluation_epsilon", adapter.evaluation_epsilon, float, Setting("", high=1))
-    if adapter.evaluation_epsilon and actions.kind == "continuous":
+    if adapter.evaluation_epsilon and actions.continuous_size:
         raise InputError(f"{name}.evaluation_epsilon is for discrete actions. Leave it at 0.")
     if (scores := adapter.reference_scores) is not None:
         any_number = Setting("", low=-math.inf)

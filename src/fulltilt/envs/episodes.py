@@ -9,8 +9,9 @@ import numpy as np
 from fulltilt.core.errors import non_finite_environment
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
-from fulltilt.envs import sharing
+from fulltilt.envs import control, masks, sharing
 from fulltilt.envs.batch import EnvBatch, StepResult, where_rows
+from fulltilt.envs.logged import LoggedTotals
 
 # Resuming replays an episode from a record of its actions, which is bounded by both of these.
 LONGEST_REPLAYED = 100_000
@@ -88,6 +89,8 @@ class EpisodeTracker:
         self.reset_seconds = 0.0
         # Over finished episodes: their number, the sum of their returns and of their lengths.
         self.totals = np.zeros(3)
+        self.logged = LoggedTotals(name, batch.logged_keys, batch.info_keys)
+        self.changes = control.Changes(batch, count, lambda: self.ticks)
         self._episode_numbers = np.zeros(count, np.int64)
         self._start_ticks = np.zeros(count, np.int64)
         self._returns = np.zeros(count)
@@ -121,6 +124,7 @@ class EpisodeTracker:
             ended = result.terminated | result.truncated
             lengths = self.ticks - self._start_ticks[ended]
             self.totals += (len(lengths), self._returns[ended].sum(), lengths.sum())
+            self.logged.add(self.batch.logged, ended)
             started = time.perf_counter()
             self._restart(ended)
             self.reset_seconds += time.perf_counter() - started
@@ -138,6 +142,8 @@ class EpisodeTracker:
             **{key: np.array(getattr(self, attribute)) for key, attribute in _SAVED.items()},
             "ticks": np.array(self.ticks),
             "actions": self._recent_actions[self._last_rows(kept)],
+            **({"logged": self.logged.sums.copy()} if self.logged.sums.any() else {}),
+            **self.changes.snapshot(),
         }
 
     def restore(self, saved: Mapping[str, np.ndarray]) -> bool:
@@ -150,6 +156,9 @@ class EpisodeTracker:
         for key, attribute in _SAVED.items():
             setattr(self, attribute, np.array(saved[key]))
         self.observation = tuple(saved[f"observation.{i}"] for i in range(len(self.observation)))
+        if "logged" in saved and saved["logged"].shape == self.logged.sums.shape:
+            self.logged.sums[:] = saved["logged"]
+        self.changes.load(saved.get(control.SAVED_AS))
         self.ticks, actions = int(saved["ticks"]), saved["actions"]
         self._recent_actions[self._last_rows(len(actions))] = actions
         has_every_action = len(actions) == self.ticks - self._start_ticks.min()
@@ -158,6 +167,7 @@ class EpisodeTracker:
                 self._reproducible = self._replay(actions)
             if self._reproducible:
                 return True
+        self.changes.repeat()
         self.begin()
         return False
 
@@ -169,18 +179,30 @@ class EpisodeTracker:
         count, start = self.batch.count, self.ticks - len(actions)
         # Under a normalising wrapper, earlier values look different as the statistics move.
         comparable = not sharing.normalisers(self.batch)
+        # A callback's change comes after the step of its tick, and after that step's resets.
+        self.changes.repeat(start - 1)
         observation, returns = self.batch.reset(self._seeds(range(count))), np.zeros(count)
         if comparable and not self._starts_as_before(observation, 0):
             return False
         for tick, action in enumerate(actions, start + 1):
+            self.changes.repeat(tick - 1)
+            ages = tick - self._start_ticks
+            if self._spec.mask:
+                # A copy that waits for its episode is in another state than its action was for.
+                forbidden = ~self._actions.allows(observation[-1], action)
+                if (forbidden & (ages > 0)).any():
+                    return False
+                allowed = masks.first_allowed(self._actions, observation[-1])
+                action = where_rows(forbidden, allowed, action)
             result = self.batch.step(self._actions.to_env(action))
-            ended, ages = result.terminated | result.truncated, tick - self._start_ticks
+            ended = result.terminated | result.truncated
             if (ended & (ages > 0)).any():
                 return False
             returns += result.reward * (ages > 0)
             observation = self._reset(result.observation, ended | (ages == 0))
             if comparable and not self._starts_as_before(observation, tick - start):
                 return False
+        self.changes.repeat()
         # A goal that is drawn without the seed may show in the rewards alone.
         same_returns = not comparable or np.array_equal(returns, self._returns)
         return same_returns and all(map(np.array_equal, observation, self.observation))

@@ -10,7 +10,8 @@ class JaxEnv(ABC):
     """One copy of an environment, as two pure functions. fulltilt batches, resets and times it.
 
     The state is any pytree of arrays whose shapes and dtypes never change. Observations and actions
-    are in the units of the spaces.
+    are in the units of the spaces. An action mask may be `info["action_mask"]`, that key of a Dict
+    observation, or the result of a method `action_masks(state)`.
 
     Attributes:
         observation_space: A Gymnasium space.
@@ -44,7 +45,11 @@ class JaxEnv(ABC):
 
     @abstractmethod
     def step(self, state: PyTree, action: Array, key: PRNGKeyArray) -> tuple[PyTree, ...]:
-        """Returns (state, observation, reward, terminated), and optionally `info` after those."""
+        """Returns (state, observation, reward, terminated), and optionally `info` after those.
+
+        One that truncates by itself returns (state, observation, reward, terminated, truncated,
+        info).
+        """
 
 
 class BatchedJaxEnv(ABC):

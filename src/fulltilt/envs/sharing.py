@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence, ValuesView
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -54,7 +54,12 @@ def _can_step(item: object) -> bool:
 def layers(holder: object) -> dict[int, GymEnv]:
     """Every Gymnasium environment and wrapper inside an object or a list of them, by `id`."""
     found = steppers(holder).items()
-    return {key: item for key, item in found if isinstance(item, gym.Env | VectorEnv)}
+    return {key: item for key, item in found if is_environment(item)}
+
+
+def is_environment(item: object) -> TypeGuard[GymEnv]:
+    """Whether it is Gymnasium's, single or vector, or a VecEnv of Stable-Baselines3."""
+    return isinstance(item, gym.Env | VectorEnv) or hasattr(type(item), "step_wait")
 
 
 def captured_by(function: object) -> dict[int, GymEnv]:
@@ -94,7 +99,15 @@ def require_not_in_training(env: object) -> None:
 
 def normalisers(holder: object) -> list[Any]:
     """The wrappers inside it that keep running statistics, such as `NormalizeObservation`."""
-    return [layer for layer in layers(holder).values() if hasattr(layer, "update_running_mean")]
+    return [layer for layer in layers(holder).values() if _update_switch(layer)]
+
+
+def _update_switch(layer: object) -> str:
+    """The attribute that says whether a wrapper updates its statistics, or "" if it has none."""
+    # A VecEnv's wrappers forward attributes, so the class is asked.
+    if hasattr(type(layer), "normalize_obs"):
+        return "training"
+    return "update_running_mean" if hasattr(layer, "update_running_mean") else ""
 
 
 @contextlib.contextmanager
@@ -105,12 +118,12 @@ def frozen_statistics(holder: object) -> Iterator[None]:
     saved = [
         (wrapper, name, getattr(wrapper, name))
         for wrapper in wrappers
-        for name in ("update_running_mean", "discounted_reward")
+        for name in (_update_switch(wrapper), "discounted_reward")
         if hasattr(wrapper, name)
     ]
     try:
         for wrapper in wrappers:
-            wrapper.update_running_mean = False
+            setattr(wrapper, _update_switch(wrapper), False)
         yield
     finally:
         for wrapper, name, value in saved:

@@ -1,10 +1,11 @@
 """Evaluating a fixed policy on whole episodes."""
 
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -12,17 +13,18 @@ import numpy as np
 
 from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
+from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
-from fulltilt.core.step_spec import Info, InfoPart
+from fulltilt.core.step_spec import ACTION_MASK, Info, InfoPart
 from fulltilt.deploy.actor import Actor
 from fulltilt.deploy.info_use import info_read_by_act
 from fulltilt.deploy.policy import Policy
-from fulltilt.envs import sharing
+from fulltilt.envs import logged, masks, sharing
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EVALUATION, episode_seed
 from fulltilt.envs.interfaces import GymEnv
 from fulltilt.evaluation import model_error
-from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, play, require_fit
+from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, known_choices, play, require_fit
 
 # Ends an episode of an environment that has no time limit of its own.
 STEP_CAP = 30_000
@@ -42,13 +44,16 @@ class Evaluation:
         capped: The number of episodes that `max_steps` cut short.
         normalised: The mean return, with random play at 0 and an expert at 1, if the environment
             has reference scores. For Atari this is the human-normalised score.
-        mean_q: For a Q-learner of discrete actions: the mean of max_a Q(s, a) over visited states.
+        mean_q: For a Q-learner of discrete actions: the mean of max_a Q(s, a) over visited
+            states, among the actions that are allowed.
         test_sets: For varied dynamics: the mean return on each test set. The fields above are
             those of the training set.
         prediction_error: For a learned model: the squared error of one step, in units of the
             standard deviation of what it predicts.
         swapped_prediction_error: The same, when the model is given another episode's history.
         test_prediction_errors: `prediction_error` on each test set.
+        info: For each of `info_keys`, and for `is_success` if the environment gives it: the key's
+            last value in each episode, or NaN for an episode that never gave it.
     """
 
     mean: float
@@ -62,11 +67,21 @@ class Evaluation:
     prediction_error: float | None = None
     swapped_prediction_error: float | None = None
     test_prediction_errors: list[float] | None = None
+    info: dict[str, list[float]] = field(default_factory=dict)
+
+    def info_means(self) -> dict[str, float]:
+        """The mean of each key of `info`, over the episodes in which it has a finite value.
+
+        Example:
+            >>> ft.evaluate(run).info_means()["is_success"]
+        """
+        finite = {key: list(filter(math.isfinite, values)) for key, values in self.info.items()}
+        return {key: float(np.mean(values)) for key, values in finite.items() if values}
 
 
 def gives_mean_q(algo: Algorithm, task: Task) -> bool:
     """Whether the algorithm has Q-values for discrete actions, from one observation alone."""
-    learns_q = type(algo).q_values is not Algorithm.q_values and task.actions.kind != "continuous"
+    learns_q = type(algo).q_values is not Algorithm.q_values and not task.actions.continuous_size
     return learns_q and not jax.tree.leaves(frame_stack.init_memory(algo, task, 1))
 
 
@@ -92,6 +107,8 @@ class _EpisodeResult(NamedTuple):
     length: int
     capped: bool
     best_values: list[float]
+    # The last value of each logged key.
+    logged: np.ndarray
     # For an algorithm with a model, which is then tested on it.
     trajectory: model_error.Trajectory | None
 
@@ -125,9 +142,12 @@ class Evaluator:
         self._max_steps = max_steps or env.time_limit or STEP_CAP
         rounds = math.ceil(episodes / MOST_COPIES) if env.adapter.deterministic else episodes
         in_training = sharing.steppers(list(training_envs))
-        self._batches = list(env.open_for_episodes(math.ceil(episodes / rounds), may_share=True))
+        count = math.ceil(episodes / rounds)
+        self._batches = list(env.open_for_episodes(count, may_share=True, any_masks=env.use_masks))
         self.copies = sum(batch.count for batch in self._batches)
         self.borrows_training_env = bool(in_training.keys() & sharing.steppers(self._batches))
+        # The last policy that was made to obey masks, whose compiled programs the next can share.
+        self._with_masks: Policy | None = None
 
     def __call__(self, policy: Policy) -> Evaluation:
         with contextlib.ExitStack() as stack:
@@ -151,6 +171,7 @@ class Evaluator:
             mean_q=float(np.mean(values)) if values else None,
             prediction_error=error,
             swapped_prediction_error=swapped,
+            info=self._logged(played),
         )
 
     def with_test_sets(self, policy: Policy) -> Evaluation:
@@ -163,38 +184,60 @@ class Evaluator:
         errors = [test.prediction_error for test in tests if test.prediction_error is not None]
         return replace(training, test_sets=means or None, test_prediction_errors=errors or None)
 
+    def _logged(self, played: Sequence[_EpisodeResult]) -> dict[str, list[float]]:
+        asked, values = self.env.logged_keys, np.stack([episode.logged for episode in played])
+        columns = zip(logged.columns(asked), values.T, strict=True)
+        given = {key: column.tolist() for key, column in columns if not np.isnan(column).all()}
+        if absent := [key for key in asked if key not in given]:
+            present = set().union(*(batch.info_keys() for batch in self._batches))
+            self.env.warn_once(logged.never_given(self.env.name, absent, present, "an evaluation"))
+        return given | {key: [math.nan] * len(played) for key in absent}
+
+    def _obeying_masks(self, policy: Policy) -> Policy:
+        """The policy that plays. Only a reset shows whether the environment has masks."""
+        batch, name = self._batches[0], self.env.name
+        source = batch.reader.mask_source
+        declares_masks = any(part.key == ACTION_MASK for part in policy.spec.info)
+        if source is None or batch.spec.mask is None or declares_masks:
+            return policy
+        if not policy.algo.supports_action_masks:
+            self.env.warn_once(masks.unused(name, source))
+            return policy
+        self.env.warn_once(
+            f"The policy learned without action masks, and {name} has some ({source}). Evaluation "
+            "obeys them, so its returns may be better than those of the policy alone."
+        )
+        if self._with_masks is None:
+            self._with_masks = Policy(policy.algo, replace(policy.task, masked=True), policy.arrays)
+        return self._with_masks.with_arrays(policy.arrays)
+
     def _play(self, policy: Policy, numbers: range) -> list[_EpisodeResult]:
         """Plays the episodes with these numbers, side by side."""
-        actor, task, epsilon = Actor(policy), policy.task, self.env.adapter.evaluation_epsilon
-        seeds = [episode_seed(self._seed, EVALUATION, number) for number in numbers]
-        generators = [np.random.default_rng(seed) for seed in seeds] if epsilon else []
-
-        def choose(
-            observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
-        ) -> np.ndarray:
-            action = actor._next(observation, reward, info, only=playing).copy()
-            for i, generator in enumerate(generators):
-                if generator.random() < epsilon:
-                    choice = np.asarray(generator.integers(task.actions.choices))
-                    action[i] = task.actions.from_choice(choice)
-            return task.actions.to_env(action)
-
+        task, seeds = policy.task, [episode_seed(self._seed, EVALUATION, n) for n in numbers]
+        player = _Player(lambda: self._obeying_masks(policy), self.env, seeds)
         returns, lengths = np.zeros(self.copies), np.zeros(self.copies, int)
+        last_values = np.full((self.copies, len(logged.columns(self.env.logged_keys))), np.nan)
         best_values, kept = [_BestValues(policy) for _ in seeds], list[PlayedStep]()
         wants_values, has_model = (
             gives_mean_q(policy.algo, task),
             model_error.has_model(policy.algo),
         )
-        steps = play(self.env, self._batches, choose, seeds, task.observations)
+        steps = play(self.env, self._batches, player, seeds, task.observations)
         for number, step in enumerate(itertools.islice(steps, self._max_steps)):
             returns += step.reward * step.playing
             lengths += step.playing
             if wants_values and number % _STEPS_BETWEEN_VALUES == 0:
                 for i in np.flatnonzero(step.playing):
-                    best_values[i].add(tuple(part[i : i + 1] for part in step.observation))
+                    state = tuple(part[i : i + 1] for part in step.observation)
+                    best_values[i].add(state, None if player.mask is None else player.mask[i])
+            if (ended := step.playing & (step.terminated | step.truncated)).any():
+                finished = [batch.reader.values.finished for batch in self._batches]
+                last_values[ended] = np.concatenate(finished)[ended]
             if has_model:
                 kept.append(step)
         capped = step.playing & ~(step.terminated | step.truncated)
+        in_progress = [batch.reader.values.current for batch in self._batches]
+        last_values[capped] = np.concatenate(in_progress)[capped]
         trajectories = model_error.trajectories_of(policy.spec, kept) if has_model else None
         return [
             _EpisodeResult(
@@ -202,10 +245,70 @@ class Evaluator:
                 length=int(lengths[i]),
                 capped=bool(capped[i]),
                 best_values=best_values[i].values(),
+                logged=last_values[i],
                 trajectory=trajectories[i] if trajectories else None,
             )
             for i in range(len(seeds))
         ]
+
+
+class _Player:
+    """Chooses the actions of some episodes that are played side by side.
+
+    Args:
+        policy: Gives the policy. It is called once the environments have been reset.
+        env: Where they are played.
+        seeds: Those of the episodes.
+    """
+
+    def __init__(self, policy: Callable[[], Policy], env: Environment, seeds: list[int]) -> None:
+        self._get_policy, self._env, self._epsilon = policy, env, env.adapter.evaluation_epsilon
+        self._generators = [np.random.default_rng(seed) for seed in seeds] if self._epsilon else []
+        # The masks of the last choice, over the policy's own actions, if it obeys any.
+        self.mask: np.ndarray | None = None
+
+    def __call__(
+        self, observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
+    ) -> np.ndarray:
+        actions = self._policy.task.actions
+        info = {key: value for key, value in (info or {}).items() if key in self._declared} or None
+        if info and self._policy.task.masked:
+            self.mask = info[ACTION_MASK] = self._own_masks(info[ACTION_MASK], playing)
+        action = self._actor._next(observation, reward, info, only=playing).copy()
+        for i, generator in enumerate(self._generators):
+            if generator.random() >= self._epsilon or not playing[i]:
+                continue
+            if self.mask is None:
+                action[i] = actions.from_choice(np.asarray(generator.integers(actions.choices)))
+            else:
+                action[i] = actions.random_allowed(
+                    generator.random((1, actions.size)), self.mask[i : i + 1]
+                )[0]
+        return actions.to_env(action)
+
+    @functools.cached_property
+    def _policy(self) -> Policy:
+        return self._get_policy()
+
+    @functools.cached_property
+    def _actor(self) -> Actor:
+        return Actor(self._policy)
+
+    @functools.cached_property
+    def _declared(self) -> set[str]:
+        return {part.key for part in self._policy.spec.info}
+
+    def _own_masks(self, given: np.ndarray, playing: np.ndarray) -> np.ndarray:
+        actions = self._policy.task.actions
+        if actions.mask_size == given.shape[1]:
+            return given
+        own = given[:, known_choices(actions, self._env.actions)]
+        if not actions.allows_any(own[playing]).all():
+            raise InputError(
+                f"{self._env.name}'s mask allows only actions that are not in the dataset that the "
+                "policy learned from. Learn from a dataset that has every action."
+            )
+        return own
 
 
 class _BestValues:
@@ -213,9 +316,12 @@ class _BestValues:
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self._waiting, self._values = policy, list[Parts](), list[float]()
+        self._masks: list[np.ndarray] = []
 
-    def add(self, state: Parts) -> None:
+    def add(self, state: Parts, mask: np.ndarray | None) -> None:
         self._waiting.append(state)
+        if mask is not None:
+            self._masks.append(mask)
         if len(self._waiting) == _VALUES_AT_ONCE:
             self._evaluate_waiting()
 
@@ -229,6 +335,10 @@ class _BestValues:
         count = len(self._waiting)
         states = self._waiting + self._waiting[:1] * (_VALUES_AT_ONCE - count)
         window = tuple(np.stack(parts) for parts in zip(*states, strict=True))
-        q = self._policy.values(window, self._policy.task.actions.empty(len(states)))
-        self._values += q[:count].max(1).tolist()
+        actions = self._policy.task.actions
+        q = self._policy.values(window, actions.empty(len(states)))[:count]
+        if self._masks:
+            q = np.where(actions.choice_mask(np.stack(self._masks)), q, -np.inf)
+        self._values += q.max(1).tolist()
+        self._masks.clear()
         self._waiting.clear()

@@ -39,8 +39,8 @@ def trajectories_of(spec: StepSpec, steps: Sequence[PlayedStep]) -> list[Traject
             action=spec.actions.from_env(step.action),
             reward=step.reward,
             next_observation=spec.decode(step.next_observation),
-            info=step.info,
-            next_info=step.next_info,
+            info=_declared(spec, step.info),
+            next_info=_declared(spec, step.next_info),
         )
         for step in steps
     ]
@@ -73,6 +73,11 @@ def errors(policy: Policy, episodes: Sequence[Trajectory]) -> tuple[float, float
     if len(episodes) == 1 or found[0].swapped_error is None:
         return own, None
     return own, float(np.concatenate([x.swapped_error for x in found]).mean())
+
+
+def _declared(spec: StepSpec, info: Info) -> Info:
+    """An environment may report a mask that the policy was not trained with."""
+    return {part.key: info[part.key] for part in spec.info} if info and spec.info else None
 
 
 def _of_copy(tree: Tree, copy: int, length: int) -> Tree:

@@ -11,8 +11,8 @@ from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.core.step_spec import Info
-from fulltilt.envs import episodes
-from fulltilt.envs.batch import EnvBatch, EnvList, StepResult
+from fulltilt.envs import episodes, masks
+from fulltilt.envs.batch import EnvBatch, EnvList, StepResult, where_rows
 from fulltilt.envs.environment import Environment
 
 # The most copies of an environment that play side by side.
@@ -68,11 +68,25 @@ def _observations_fit(policy: ObservationSpec, env: ObservationSpec) -> bool:
 def _actions_fit(policy: ActionSpec, env: ActionSpec) -> bool:
     if (policy.kind, policy.shape) != (env.kind, env.shape):
         return False
+    if policy.parts or env.parts:
+        paths = [[part.path for part in spec.parts] for spec in (policy, env)]
+        pairs = zip(policy.parts, env.parts, strict=False)
+        return paths[0] == paths[1] and all(_actions_fit(x.spec, y.spec) for x, y in pairs)
     if env.kind != "continuous":
         return all(np.isin(*pair).all() for pair in zip(policy.values, env.values, strict=True))
     # A dataset's bounds may reach past the environment's, but they must overlap.
     (low, high), (env_low, env_high) = policy.bounds, env.bounds
     return bool(((low <= env_high) & (high >= env_low)).all())
+
+
+def known_choices(policy: ActionSpec, env: ActionSpec) -> np.ndarray:
+    """For each flag of the policy's action mask, its place in the environment's.
+
+    A policy that learned from a dataset may know only some of the environment's choices.
+    """
+    starts = itertools.accumulate(env.counts, initial=0)
+    values = zip(starts, env.values, policy.values, strict=False)
+    return np.concatenate([start + np.searchsorted(all_, known) for start, all_, known in values])
 
 
 def play(
@@ -140,6 +154,8 @@ class _Copies:
         self._batches = list(zip(batches, map(slice, edges, edges[1:]), strict=True))
         self._spec, self._seeds = batches[0].spec, np.resize(seeds, edges[-1])
         self.playing = np.arange(edges[-1]) < len(seeds)
+        # Each copy's latest action mask, which may be that of an episode that is not wanted.
+        self._masks = np.ones((edges[-1], self._spec.actions.mask_size), np.uint8)
 
     def reset(self) -> Parts:
         parts = self._spec.empty_parts(len(self.playing))
@@ -175,13 +191,26 @@ class _Copies:
         return [(batch, rows) for batch, rows in self._batches if self.playing[rows].any()]
 
     def _reset(self, batch: EnvBatch, rows: slice, mask: np.ndarray) -> Parts:
-        return batch.reset({i: int(self._seeds[rows][i]) for i in np.flatnonzero(mask).tolist()})
+        parts = batch.reset({i: int(self._seeds[rows][i]) for i in np.flatnonzero(mask).tolist()})
+        if self._spec.mask:
+            self._masks[rows][mask] = parts[-1][mask]
+        return parts
 
     def _step(self, batch: EnvBatch, rows: slice, action: np.ndarray, before: Parts) -> StepResult:
         if not isinstance(batch, EnvList):
-            return batch.step(action[rows])
+            return self._step_together(batch, rows, action[rows])
         playing = np.flatnonzero(self.playing[rows]).tolist()
         return batch.step_only(playing, action[rows], tuple(part[rows].copy() for part in before))
+
+    def _step_together(self, batch: EnvBatch, rows: slice, action: np.ndarray) -> StepResult:
+        if not self._spec.mask:
+            return batch.step(action)
+        # A copy that only steps along must not be sent a forbidden action either.
+        actions = self._spec.actions
+        allowed = actions.to_env(masks.first_allowed(actions, self._masks[rows]))
+        result = batch.step(where_rows(self.playing[rows], action, allowed))
+        self._masks[rows] = result.observation[-1]
+        return result
 
 
 def _require_known(name: str, spec: ObservationSpec, observation: Parts, rows: np.ndarray) -> None:

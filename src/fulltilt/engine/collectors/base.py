@@ -7,6 +7,7 @@ import numpy as np
 
 from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors.policy_runner import PolicyRunner
+from fulltilt.envs.control import Changes
 from fulltilt.profiling.clock import Clock
 from fulltilt.system.files import Arrays
 
@@ -23,6 +24,8 @@ class Collector(ABC):
     acting: PolicyRunner
     clock: Clock
     seed: int
+    # The way from a callback to the environments.
+    changes: Changes
     metric_names: tuple[str, ...] = ()
 
     @abstractmethod

@@ -1,5 +1,7 @@
 """Collecting a rollout from a compiled environment, inside the compiled training program."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -7,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from fulltilt.core.errors import non_finite_environment
+from fulltilt.core.errors import InputError, non_finite_environment
 from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import Parts
+from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.engine.program import LearnerState, Observed, Program
 from fulltilt.engine.rng import Stream, key_for
-from fulltilt.envs import contract, info
+from fulltilt.envs import contract, info, logged, masks
 from fulltilt.envs.jax_batch import BatchState, batch_of, where_rows
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+from fulltilt.envs.reader import Reading
 
 
 class EnvState(NamedTuple):
@@ -31,15 +35,29 @@ class EnvState(NamedTuple):
     totals: Float[Array, " 3"]
     # The first bad value: its step index, environment and check. The index is -1 if there is none.
     fault: Int[Array, " 3"]
+    # For each logged key, if any: the number of finished episodes that gave it, and their sum.
+    logged_totals: dict[str, Float[Array, " 2"]] | None = None
 
 
 class CompiledCollector:
     """Pure functions that act in a `JaxEnv` or a `BatchedJaxEnv`."""
 
-    def __init__(self, name: str, env: JaxEnv | BatchedJaxEnv, program: Program) -> None:
+    def __init__(
+        self,
+        name: str,
+        env: JaxEnv | BatchedJaxEnv,
+        program: Program,
+        reading: Reading,
+        warn: Callable[[str], None],
+    ) -> None:
         self.name, self.program = name, program
         self.batched = batch_of(env, program.env_spec)
         self.count = program.schedule.plan.num_envs
+        self.batched.follow(reading.logged_keys, self.count, warn)
+        if absent := [key for key in reading.logged_keys if key not in self.batched.logged_keys]:
+            keys = self.batched.info_keys
+            raise InputError(logged.never_given(name, absent, keys, "its reset or its step"))
+        self._check_masks(warn if reading.warn_of_unused_masks else None)
 
     def init(self, seed: Array) -> EnvState:
         envs, parts = self.batched.reset(self._keys(key_for(seed, Stream.START)))
@@ -50,6 +68,7 @@ class CompiledCollector:
             open_returns=jnp.zeros(self.count),
             totals=jnp.zeros(3),
             fault=jnp.full(3, -1, "int32"),
+            logged_totals=jax.tree.map(lambda _: jnp.zeros(2), envs.logged),
         )
 
     def collect(self, state: EnvState, learner: LearnerState) -> tuple[EnvState, Rollout]:
@@ -60,9 +79,9 @@ class CompiledCollector:
         ticks = learner.iteration * length + jnp.arange(length)
 
         def step(state: EnvState, tick: Array) -> tuple[EnvState, tuple[Rollout, Array]]:
-            act_key, step_key, reset_key = (
-                key_for(learner.seed, stream, tick)
-                for stream in (Stream.ACT, Stream.STEP, Stream.RESET)
+            act_key = program.acting_key(learner.seed, tick)
+            step_key, reset_key = (
+                key_for(learner.seed, stream, tick) for stream in (Stream.STEP, Stream.RESET)
             )
             action, memory, extras = program.act(policy, state.memory, state.seen, tick, act_key)
             env_action = program.task.actions.to_env(action)
@@ -83,6 +102,8 @@ class CompiledCollector:
             returns = state.open_returns + result.reward
             finished = jnp.stack([jnp.ones(self.count), returns, envs.steps.astype(float)], axis=1)
             totals = state.totals + jnp.where(ended[:, None], finished, 0).sum(0)
+            add = functools.partial(_with_last_values, ended)
+            logged_totals = jax.tree.map(add, state.logged_totals, envs.logged)
 
             envs, first_parts = batch.reset_ended(envs, result, self._keys(reset_key))
             first_parts, changed_at_reset = batch.as_stored(first_parts)
@@ -91,7 +112,7 @@ class CompiledCollector:
             )
             observed = where_rows(ended, self._first_observed(first_parts), continuing)
             returns = jnp.where(ended, 0, returns)
-            state = EnvState(envs, observed, memory, returns, totals, state.fault)
+            state = EnvState(envs, observed, memory, returns, totals, state.fault, logged_totals)
             return state, (row, changed | changed_at_reset)
 
         state, outputs = jax.lax.scan(step, state, ticks)
@@ -113,11 +134,29 @@ class CompiledCollector:
             raise non_finite_environment(
                 self.name, env, steps_taken * self.count, finite_checks[check]
             )
+        source = str(self.batched.mask_source)
+        if check >= len(finite_checks) + len(names):
+            raise masks.empty(self.name, source)
         part = spec.parts[check - len(finite_checks)]
+        if part is spec.mask:
+            raise masks.misfit(self.name, source, "holds values other than 0 and 1")
         for key in spec.info:
             if key is part:
                 raise info.misfit(self.name, key, "a value that is not a whole number in range")
         raise contract.unrepresentable(self.name, part.name, part.kind, "other values")
+
+    def _check_masks(self, warn: Callable[[str], None] | None) -> None:
+        """Compares what tracing found with what the run uses."""
+        spec, source = self.program.env_spec, self.batched.mask_source
+        if spec.mask and source is None:
+            raise masks.required(self.name)
+        is_read = any(part.key == ACTION_MASK for part in spec.info)
+        if is_read or warn is None or not spec.actions.discrete_size:
+            return
+        if source:
+            warn(masks.unused(self.name, source))
+        elif ACTION_MASK in self.batched.info_keys:
+            warn(masks.late(self.name))
 
     def _keys(self, key: PRNGKeyArray) -> PRNGKeyArray:
         return jax.random.split(key, self.count)
@@ -141,10 +180,21 @@ class CompiledCollector:
         from_reset = [x & rollout.step.first for x in invalid(rollout.step.observation)]
         from_step = [*invalid(rollout.next_observation), ~jnp.isfinite(rollout.reward)]
         from_step += jnp.unstack(changed, axis=-1)
-        bad = jnp.stack([*from_reset, *(x & acted for x in from_step)], axis=-1)
+        checks = [*from_reset, *(x & acted for x in from_step)]
+        if self.program.env_spec.mask:
+            allows_any = self.program.task.actions.allows_any
+            before, after = rollout.step.observation[-1], rollout.next_observation[-1]
+            checks.append(~(allows_any(before) & allows_any(after)))
+        bad = jnp.stack(checks, axis=-1)
 
         def locate() -> Array:
             time, env, check = jnp.unravel_index(jnp.argmax(bad), bad.shape)
             return jnp.stack([ticks[time], env, check]).astype(jnp.int32)
 
         return jax.lax.cond((fault[0] < 0) & bad.any(), locate, lambda: fault)
+
+
+def _with_last_values(ended: Bool[Array, " env"], totals: Array, values: Array) -> Array:
+    """A logged key's count and sum, with the episodes that have just ended."""
+    counts = ended & ~jnp.isnan(values)
+    return totals + jnp.stack([counts.sum(), jnp.where(counts, values, 0).sum()])

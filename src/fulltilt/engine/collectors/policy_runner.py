@@ -10,7 +10,6 @@ from fulltilt.core.errors import diverged
 from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors import to_numpy
 from fulltilt.engine.program import Program
-from fulltilt.engine.rng import Stream, key_for
 from fulltilt.envs.interfaces import Shaped
 from fulltilt.system import backend, fallbacks
 from fulltilt.system.jax_internals import UnavailableError
@@ -93,7 +92,7 @@ class PolicyRunner:
         """The pure function behind a call. The first of `weights` is the seed."""
         seed, policy = jax.tree.unflatten(self._weights_structure, weights)
         observed, memory = jax.tree.unflatten(self._inputs_structure, inputs)
-        key = key_for(seed, Stream.ACT, tick)
+        key = self.program.acting_key(seed, tick)
         action, next_memory, extras = self.program.act(policy, memory, observed, tick, key)
         return [action, *jax.tree.leaves((next_memory, extras))]
 

@@ -45,6 +45,7 @@ class SynchronousCollector(Collector):
     ) -> None:
         self.program, self.episodes, self.clock, self.seed = program, episodes, clock, episodes.seed
         self._round, self._in_flight, plan = round_length, in_flight, program.schedule.plan
+        self.changes = episodes.changes
         row = program.row_shapes(plan.num_envs)
         # A row leaves out the fields of a `TimeStep` that `collect` can fill in afterwards.
         observed: Any = Observed._make(getattr(row.step, name) for name in Observed._fields)
@@ -70,10 +71,10 @@ class SynchronousCollector(Collector):
         self._policies.append(policy)
 
     def totals(self) -> tuple[np.ndarray, dict[str, float]]:
-        return self.episodes.totals.copy(), {}
+        return self.episodes.totals.copy(), self.episodes.logged.means()
 
     def clear_totals(self) -> None:
-        self.episodes.totals[:] = 0
+        self.episodes.totals[:] = self.episodes.logged.sums[:] = 0
 
     def snapshot(self) -> Arrays:
         memory = jax.tree.unflatten(jax.tree.structure(self._row.memory), self._memory)

@@ -18,6 +18,7 @@ from fulltilt.engine.collectors.base import Collector, Weights
 from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finite
 from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 from fulltilt.engine.program import Program
+from fulltilt.envs import control
 from fulltilt.envs.workers.asynchronous import AsynchronousWorkers
 from fulltilt.profiling.clock import Clock
 from fulltilt.system.files import Arrays
@@ -49,6 +50,7 @@ class InferenceServer(Collector):
         self, program: Program, actors: AsynchronousWorkers, clock: Clock, device: jax.Device | None
     ) -> None:
         self.program, self.actors, self.clock, self.seed = program, actors, clock, actors.seed
+        self.changes = actors.changes
         plan, groups = program.schedule.plan, actors.envs_of
         # Half of the workers can step while the others are served.
         self._workers_at_once = math.ceil(len(groups) / 2)
@@ -101,12 +103,11 @@ class InferenceServer(Collector):
             sums["blocked"] / (time.perf_counter() - self._cleared),
             sums["lost"],
         )
-        return self.actors.totals.copy(), dict(
-            zip(self.metric_names, map(float, values), strict=True)
-        )
+        own = dict(zip(self.metric_names, map(float, values), strict=True))
+        return self.actors.totals.copy(), own | self.actors.logged.means()
 
     def clear_totals(self) -> None:
-        self.actors.totals[:] = 0
+        self.actors.totals[:] = self.actors.logged.sums[:] = 0
         self._sums: Any = collections.Counter()
         self._cleared = time.perf_counter()
 
@@ -114,6 +115,7 @@ class InferenceServer(Collector):
         return {
             "actors.episodes": self.actors.episode_numbers.copy(),
             "actors.calls": np.array(self._calls),
+            **self.changes.snapshot(),
         }
 
     def restore(self, arrays: Arrays) -> bool:
@@ -121,6 +123,8 @@ class InferenceServer(Collector):
             arrays["actors.episodes"],
             int(arrays["actors.calls"]),
         )
+        self.changes.load(arrays.get(control.SAVED_AS))
+        self.changes.repeat()
         self.begin()
         return False
 

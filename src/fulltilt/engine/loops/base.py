@@ -25,7 +25,7 @@ class BlockReport(NamedTuple):
     stages: tuple[Totals, ...]
     # The number of finished episodes, the sum of their returns and of their lengths.
     episodes: np.ndarray
-    # The loop's own metrics, as means.
+    # The loop's own metrics and the user's, as means.
     others: Mapping[str, float] = {}
 
     def means(self) -> dict[str, float]:
@@ -86,6 +86,11 @@ class Loop(ABC):
 
     def restore(self, arrays: Arrays) -> bool:
         """Loads a checkpoint. Returns whether the episodes in progress go on, which is exact."""
+        for index, totals in enumerate(self.shapes.totals):
+            # An earlier version may have logged fewer metrics. The stage's sums then start again.
+            zeros = trees.to_arrays(self._zeros(totals), f"learner.totals.{index}")
+            if not zeros.keys() <= arrays.keys():
+                arrays = arrays | zeros
         learner = trees.from_arrays(self.shapes._replace(replay=None, data=None), arrays, "learner")
         if self.shapes.replay is not None:
             learner = learner._replace(replay=checkpoints.from_arrays(self.shapes.replay, arrays))

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from fulltilt.engine.collectors.compiled import CompiledCollector, EnvState
 from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.engine.program import LearnerState, Program, Totals
+from fulltilt.envs import logged
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend, trees
@@ -33,6 +34,8 @@ class FusedLoop(Loop):
         super().__init__(program, device, clock, data)
         self.source = source
         self.world: EnvState | None = None
+        # The logged keys that have been infinite.
+        self._infinite: set[str] = set()
         world = jax.eval_shape(source.init, np.uint32(0)) if source else None
         self.carried_shapes: Carried = (self.shapes, world)
         self._compile()
@@ -48,7 +51,7 @@ class FusedLoop(Loop):
             return self.program.learn(learner, rollout), world
 
         learner, world = jax.lax.fori_loop(0, length, iteration, carried)
-        return (learner, world), (learner.totals, world and (world.totals, world.fault))
+        return (learner, world), (learner.totals, world and _to_report(world))
 
     def advance(self, iterations: int) -> BlockReport:
         with self.clock.phase("learner"):
@@ -73,14 +76,24 @@ class FusedLoop(Loop):
 
     def restore(self, arrays: Arrays) -> bool:
         super().restore(arrays)
-        world = trees.from_arrays(self.carried_shapes[1], arrays, "world")
+        world = trees.from_arrays(self.carried_shapes[1], self._nothing_logged() | arrays, "world")
         self.world = backend.place(world, self.device)
         return True
 
     def clear_totals(self) -> None:
         super().clear_totals()
         if self.world:
-            self.world = self.world._replace(totals=self._zeros(self.world.totals))
+            totals, logged_totals = self._zeros((self.world.totals, self.world.logged_totals))
+            self.world = self.world._replace(totals=totals, logged_totals=logged_totals)
+
+    def _nothing_logged(self) -> Arrays:
+        """For a checkpoint of an earlier version, which did not follow `is_success`."""
+        if (world := self.carried_shapes[1]) is None:
+            return {}
+        values = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), world.envs.logged)
+        totals = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), world.logged_totals)
+        arrays = trees.to_arrays(values, "world.envs.logged")
+        return arrays | trees.to_arrays(totals, "world.logged_totals")
 
     def _compile(self) -> None:
         self.compiled_block = backend.compile_for(
@@ -90,8 +103,10 @@ class FusedLoop(Loop):
     def _reported(self, totals: tuple[Totals, ...], from_world: PyTree) -> BlockReport:
         if self.source is None:
             return BlockReport(totals, np.zeros(3))
-        self.source.raise_fault(from_world[1])
-        return BlockReport(totals, from_world[0])
+        episodes, fault, sums = from_world
+        self.source.raise_fault(fault)
+        means = logged.means_of(self.source.name, sums or {}, self._infinite)
+        return BlockReport(totals, episodes, means)
 
 
 class SplitLoop(FusedLoop):
@@ -109,7 +124,7 @@ class SplitLoop(FusedLoop):
             with self.clock.phase("learner"):
                 self.learner = jax.block_until_ready(self.compiled_learn(self.learner, rollout))
             self.world, self.iteration = world, self.iteration + 1
-        return self._reported(*jax.device_get((self.learner.totals, (world.totals, world.fault))))
+        return self._reported(*jax.device_get((self.learner.totals, _to_report(world))))
 
     def _compile(self) -> None:
         assert self.source is not None
@@ -118,3 +133,8 @@ class SplitLoop(FusedLoop):
         compile_for = functools.partial(backend.compile_for, self.device, donate=True)
         self.compiled_collect = compile_for(self.source.collect, world, learner)
         self.compiled_learn = compile_for(self.program.learn, learner, rollout)
+
+
+def _to_report(world: EnvState) -> PyTree:
+    """All of the collector's state that comes back to the host after a block."""
+    return world.totals, world.fault, world.logged_totals

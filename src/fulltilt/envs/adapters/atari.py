@@ -74,6 +74,7 @@ class Game(BatchedEnvAdapter):
     bytes_per_copy = 1_000_000
     preset = "atari"
     render_fps = 15
+    may_have_action_masks = False
 
     def __init__(self, env_id: str, rules: AtariOptions) -> None:
         self.rom, self.rules = _rom_of(env_id), rules
@@ -174,9 +175,11 @@ class _UncheckedBatch(AdaptedBatch):
     def step(self, actions: np.ndarray) -> StepResult:
         game, emulators = self.env.unwrapped, self.env.simulator
         frames, points, terminated, truncated, info = game.step(emulators, actions)
-        reward, any_ended = points.astype(np.float32), (terminated | truncated).any()
+        reward, ended = points.astype(np.float32), terminated | truncated
+        if self.logged_keys:
+            self.reader.after_step(info, (frames,), ended)
         training = TrainingSignal(*game.training_signal(emulators, reward, terminated, info))
-        return StepResult((frames,), reward, terminated, truncated, any_ended, training)
+        return StepResult((frames,), reward, terminated, truncated, ended.any(), training)
 
 
 def _rom_of(env_id: str) -> str:

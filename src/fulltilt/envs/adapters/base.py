@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -12,6 +12,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs.batch import EnvBatch
 from fulltilt.envs.interfaces import GymEnv, Renderer
+from fulltilt.envs.reader import Reading
+from fulltilt.system import messages
 
 if TYPE_CHECKING:
     from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
@@ -57,6 +59,8 @@ class Adapter(ABC):
     makes_copies = True
     # Whether one call steps many copies, so that workers gain little if they step synchronously.
     natively_batched = False
+    # False spares it the reset that looks for action masks.
+    may_have_action_masks = True
     # How Gymnasium would make it, if it was made from an id.
     gym_spec: EnvSpec | None = None
     # The sets of dynamics that it has beside the one for training.
@@ -89,6 +93,19 @@ class Adapter(ABC):
         make = self.worker_factory()
         assert make is not None
         return make(1, spec)
+
+    @contextlib.contextmanager
+    def probe(self, spec: StepSpec) -> Iterator[EnvBatch]:
+        """Copies to be reset once before any others are opened, to see what they report."""
+        with contextlib.closing(self.open_batch(self.num_envs or 1, spec)) as batch:
+            yield batch
+
+    def find_action_masks(self, spec: StepSpec) -> str | None:
+        """Where it keeps its masks, if it has any. The first is checked."""
+        with self.probe(spec.with_mask()) as batch:
+            batch.reader.configure(Reading(if_no_masks="allow"), messages.warn)
+            batch.reset(dict.fromkeys(range(batch.count), 0))
+            return batch.reader.mask_source
 
     def compiled_env(self) -> "JaxEnv | BatchedJaxEnv | None":
         """The environment as JAX functions, if it is written so."""

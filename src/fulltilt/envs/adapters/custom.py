@@ -1,17 +1,21 @@
 """The public adapters, for a simulator on the host that is not a Gymnasium environment."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import StepSpec
-from fulltilt.envs import contract, info
+from fulltilt.envs import contract, masks
 from fulltilt.envs.adapters.base import Adapter, MakeBatch
 from fulltilt.envs.batch import EnvBatch, EnvList, StepResult, TrainingSignal
+from fulltilt.envs.control import Request
 from fulltilt.envs.interfaces import Renderer
+from fulltilt.envs.reader import InfoReader
 
 
 class _SimulatorAdapter(Adapter):
@@ -55,9 +59,10 @@ class EnvAdapter(_SimulatorAdapter):
     Set `observation_space` and `action_space`, and define `make`, `reset` and `step`. The adapter
     itself holds only settings. It is pickled for workers, and `make` is called once for each copy.
 
-    Optional methods are `training_signal`, `render` and `close`. Optional attributes are
-    `max_episode_steps`, `num_envs`, `deterministic`, `reference_scores`, `evaluation_epsilon`,
-    `bytes_per_copy`, `preset` and `render_fps`, which docs/environments.md describes.
+    Optional methods are `action_masks`, `training_signal`, `render` and `close`. Optional
+    attributes are `max_episode_steps`, `num_envs`, `deterministic`, `reference_scores`,
+    `evaluation_epsilon`, `bytes_per_copy`, `preset` and `render_fps`, which docs/environments.md
+    describes.
 
     Example:
         A thermostat around a simulator with methods of its own::
@@ -90,7 +95,7 @@ class EnvAdapter(_SimulatorAdapter):
         """Starts an episode, and returns (observation, info)."""
 
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
-        kind = _ListWithTrainingSignal if self._has_training_signal else EnvList
+        kind = _ListWithTrainingSignal if self._has_training_signal else _SimulatorList
         return kind.made_by(lambda: _OneSimulator(self, self.make()), count, spec)
 
     def renderer(self, batch: EnvBatch) -> Renderer | None:
@@ -160,6 +165,9 @@ class _OpenSimulator:
         # As with Gymnasium's wrappers, messages name the class of `unwrapped`.
         self.unwrapped, self.simulator = adapter, simulator
         self._last_info: Any = None
+        # The adapter's method is given the simulator, as its others are.
+        own = masks.method_of(adapter)
+        self.action_masks = functools.partial(own, simulator) if own else masks.method_of(simulator)
 
     def step(self, action: object) -> Any:
         result = self.unwrapped.step(self.simulator, action)
@@ -171,6 +179,15 @@ class _OpenSimulator:
         """For the last step, with a row for each of `count` copies."""
         result = self.unwrapped.training_signal(self.simulator, reward, terminated, self._last_info)
         return TrainingSignal(*contract.training_signal(self, result, count))
+
+    def apply(self, request: Request) -> object:
+        """A callback reaches the simulator. All copies share the adapter, evaluation's too."""
+        if hasattr(self.unwrapped, request.name) and not hasattr(self.simulator, request.name):
+            raise InputError(
+                f"{request.name!r} belongs to the adapter {type(self.unwrapped).__name__}, and a "
+                "callback reaches only its simulators. Keep it in the object that `make` returns."
+            )
+        return request.on(self.simulator)
 
     def render(self) -> object:
         return self.unwrapped.render(self.simulator)
@@ -198,7 +215,12 @@ class _BatchedSimulator(_OpenSimulator):
         return self.unwrapped.reset(self.simulator, seeds)
 
 
-class _ListWithTrainingSignal(EnvList):
+class _SimulatorList(EnvList):
+    def apply(self, request: Request) -> list[object]:
+        return [self.envs[i].apply(request) for i in request.copies]
+
+
+class _ListWithTrainingSignal(_SimulatorList):
     def step(self, actions: np.ndarray) -> StepResult:
         result = super().step(actions)
         steps = zip(self.envs, result.reward.tolist(), result.terminated.tolist(), strict=True)
@@ -213,6 +235,7 @@ class AdaptedBatch(EnvBatch):
     def __init__(self, adapter: BatchedEnvAdapter, count: int, spec: StepSpec) -> None:
         self.env = _BatchedSimulator(adapter, adapter.make(count))
         self.count, self.spec, self._name = count, spec, type(adapter).__name__
+        self.reader = InfoReader(self._name, spec, count, self.env.action_masks)
         self._time_limit = adapter.max_episode_steps
         self._has_training_signal = adapter._has_training_signal
         self._steps = np.zeros(count, np.int64)
@@ -221,30 +244,39 @@ class AdaptedBatch(EnvBatch):
         spec = self.spec
         parts = spec.empty_parts(self.count)
         env_info = contract.reset(self.env, spec.observations, parts, slice(None), seeds=seeds)
-        if spec.info:
-            info.copy_batch(self._name, spec, env_info, parts, reset=np.ones(self.count, bool))
+        rows = np.zeros(self.count, bool)
+        rows[list(seeds)] = True
+        self.reader.after_reset(env_info, parts, rows)
         self._steps[list(seeds)] = 0
         return parts
 
     def step(self, actions: np.ndarray) -> StepResult:
         env, spec, count = self.env, self.spec, self.count
         # A simulator may keep its actions or change them in place.
-        values, reward, terminated, truncated, env_info = contract.step(env, actions.copy())
+        actions = spec.actions.nested(actions.copy())
+        values, reward, terminated, truncated, env_info = contract.step(env, actions)
         reward = contract.rewards(env, reward, count)
         terminated = contract.flags(env, "terminated", terminated, count)
         truncated = contract.flags(env, "truncated", truncated, count)
         parts = spec.empty_parts(count)
         contract.copy_observation(spec.observations, values, parts, slice(None))
-        if spec.info:
-            info.copy_batch(self._name, spec, env_info, parts, reset=np.zeros(count, bool))
         if self._time_limit:
             self._steps += 1
             truncated |= self._steps >= self._time_limit
-        training = None
+        ended, training = terminated | truncated, None
+        self.reader.after_step(env_info, parts, ended)
         if self._has_training_signal:
             training = env.training_signal(reward.copy(), terminated.copy(), count)
-        any_ended = (terminated | truncated).any()
-        return StepResult(parts, reward, terminated, truncated, any_ended, training)
+        return StepResult(parts, reward, terminated, truncated, ended.any(), training)
+
+    def apply(self, request: Request) -> list[object]:
+        """The one simulator is asked once, and its answer stands for each of its copies."""
+        if request.kind != "get" and len(request.copies) < self.count:
+            raise InputError(
+                f"{self._name} holds its copies in one simulator, so they can only be changed "
+                "together. Leave indices out."
+            )
+        return [self.env.apply(request)] * len(request.copies)
 
     def close(self) -> None:
         self.env.close()

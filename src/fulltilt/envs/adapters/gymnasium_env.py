@@ -57,6 +57,12 @@ class GymnasiumObjects(Adapter, Generic[Env]):
                 raise
             return [self._batch_of(self._first, spec)]
 
+    @contextlib.contextmanager
+    def probe(self, spec: StepSpec) -> Iterator[EnvBatch]:
+        """The object that is already made, since another may be slow or impossible to make."""
+        with sharing.frozen_statistics(self._first):
+            yield self._batch_of(self._first, spec)
+
     def release(self) -> None:
         for env in self._made:
             if not sharing.layers(env).keys() & self._users_own:

@@ -6,6 +6,8 @@ import numpy as np
 
 from fulltilt.envs import episodes
 from fulltilt.envs.batch import StepResult
+from fulltilt.envs.control import Changes
+from fulltilt.envs.logged import LoggedTotals
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.worker import RESET, STEP
 
@@ -39,6 +41,8 @@ class AsynchronousWorkers:
         self.observed = [*self._observation, self._last_action, self._last_reward, self._first]
         # Over finished episodes: their number, the sum of their returns and of their lengths.
         self.totals = np.zeros(3)
+        self.logged = LoggedTotals(name, pool.factory.reading.logged_keys, pool.info_keys)
+        self.changes = Changes(pool, count, lambda: self._steps)
         self.episode_numbers = np.zeros(count, np.int64)
         self._returns, self._lengths, self._steps = np.zeros(count), np.zeros(count, np.int64), 0
         self._resetting: set[int] = set()
@@ -83,6 +87,7 @@ class AsynchronousWorkers:
         self._lengths[envs] += 1
         if result.any_ended:
             self.totals += (len(ended), self._returns[ended].sum(), self._lengths[ended].sum())
+            self.logged.add(buffers.logged, ended)
             self._start_episodes(ended)
         if self._raw_rewards:
             return result

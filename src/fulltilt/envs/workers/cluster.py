@@ -15,7 +15,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.envs.workers.pool import Pool, WorkerConfig
 from fulltilt.envs.workers.processes import ENVIRONMENT
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import RESET, EnvFactory, Worker, WorkerFailure
+from fulltilt.envs.workers.worker import RESET, STEP, EnvFactory, Reply, Worker, WorkerFailure
 from fulltilt.system import fallbacks
 from fulltilt.system.extras import install_command
 
@@ -116,16 +116,18 @@ class _RemoteWorker:
 
     def execute(
         self, command: bytes, action: np.ndarray, seed: np.ndarray, factory: EnvFactory | None
-    ) -> WorkerFailure | dict[str, np.ndarray]:
+    ) -> tuple[Reply, dict[str, np.ndarray]]:
         # A first command brings the factory. Ray may fail to restart an actor made with one.
         if factory:
-            self._worker = Worker(factory, SharedBuffers.private(factory.spec, len(seed)))
+            own = SharedBuffers.private(factory.spec, factory.logged_columns, len(seed))
+            self._worker = Worker(factory, own)
         self._thread, buffers = threading.get_ident(), self._worker.buffers
         buffers.action[:], buffers.seed[:] = action, seed
-        if failure := self._worker.execute(command):
-            return failure
+        reply = self._worker.execute(command)
+        if isinstance(reply, WorkerFailure) or command not in (RESET, STEP):
+            return reply, {}
         began = command == RESET or (buffers.terminated | buffers.truncated).any()
-        return buffers.results(with_reset=bool(began))
+        return reply, buffers.results(with_reset=bool(began))
 
     def stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames()[self._thread]))
@@ -140,9 +142,9 @@ class RayPool(Pool):
     def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
         import ray
 
-        super().__init__(config)
+        super().__init__(factory, config)
         self._ray: ModuleType = ray
-        self._factory, self.buffers = factory, SharedBuffers.private(factory.spec, config.envs)
+        self.buffers = SharedBuffers.private(factory.spec, factory.logged_columns, config.envs)
         self._rows = [self.buffers.rows(group) for group in self.groups]
         # The pool counts restarts, of every kind, so Ray need not.
         kind = self._ray.remote(
@@ -165,10 +167,10 @@ class RayPool(Pool):
         method, rows, factory = self._actors[worker].execute, self._rows[worker], None
         if worker in self._new:
             # Its first command waits for as long as Ray takes to bring it back.
-            method, factory = method.options(max_task_retries=-1), self._factory
+            method, factory = method.options(max_task_retries=-1), self._factory_of(worker)
         self._calls[method.remote(command, rows.action, rows.seed, factory)] = worker
 
-    def _poll(self, seconds: float) -> dict[int, WorkerFailure | None]:
+    def _poll(self, seconds: float) -> dict[int, Reply]:
         calls = list(self._calls)
         self._ray.wait(calls, timeout=seconds)
         ready = self._ray.wait(calls, num_returns=len(calls), timeout=0)[0]
@@ -177,16 +179,14 @@ class RayPool(Pool):
             worker: self._reply(worker, call) for worker, call in zip(workers, ready, strict=True)
         }
 
-    def _reply(self, worker: int, call: Hashable) -> WorkerFailure | None:
+    def _reply(self, worker: int, call: Hashable) -> Reply:
         try:
-            reply = self._ray.get(call)
+            reply, arrays = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
             return WorkerFailure("was lost", str(error))
-        if isinstance(reply, WorkerFailure):
-            return reply
-        for name, array in reply.items():
+        for name, array in arrays.items():
             self._rows[worker].arrays[name][:] = array
-        return None
+        return reply
 
     def _stack(self, worker: int) -> str:
         asked = self._actors[worker].stack.options(concurrency_group="watch").remote()

@@ -7,7 +7,6 @@ learner that is killed, for just long enough to end the workers.
 
 import contextlib
 import faulthandler
-import json
 import mmap
 import os
 import signal
@@ -20,7 +19,7 @@ import cloudpickle
 import numpy as np
 
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import Worker, WorkerFailure
+from fulltilt.envs.workers.worker import Worker
 from fulltilt.system import streams
 
 # A request is a line of digits: the id of a worker to end, or 0 with the descriptors for a new one.
@@ -83,10 +82,11 @@ def _worker_main(commands: int, memory: int, stack: int) -> None:
 
 def _serve_commands(connection: Connection, memory: mmap.mmap) -> None:
     factory, envs, group = cloudpickle.loads(connection.recv_bytes())
-    worker = Worker(factory, SharedBuffers.over(memory, factory.spec, envs).rows(group))
+    buffers = SharedBuffers.over(memory, factory.spec, factory.logged_columns, envs)
+    worker = Worker(factory, buffers.rows(group))
     while command := connection.recv_bytes():
-        failure: WorkerFailure | None = worker.execute(command)
-        connection.send_bytes(json.dumps(failure).encode() if failure else b"")
+        reply = worker.execute(command)
+        connection.send_bytes(cloudpickle.dumps(reply) if reply else b"")
     worker.close()
 
 

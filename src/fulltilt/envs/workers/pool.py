@@ -1,14 +1,20 @@
 """A set of workers, and what is done when one of them fails."""
 
 import itertools
+import operator
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle
 
 from fulltilt.core.errors import InputError, WorkerError
+from fulltilt.envs.batch import EnvBatch
+from fulltilt.envs.control import Request
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import WorkerFailure
+from fulltilt.envs.workers.worker import ASK, Answer, EnvFactory, Reply, WorkerFailure
 
 # The least time that a new worker has for its imports and its environments.
 _START_SECONDS = 120.0
@@ -24,7 +30,7 @@ class WorkerConfig:
         workers: The number of workers.
         timeout: Seconds without an answer after which a worker counts as hung.
         restarts: Times that each worker may be restarted.
-        warn: Is given a message about each restart.
+        warn: Is given a message about each restart, and the workers' own warnings.
     """
 
     envs: int
@@ -42,20 +48,87 @@ class Pool(ABC):
 
     buffers: SharedBuffers
 
-    def __init__(self, config: WorkerConfig) -> None:
-        self.config = config
+    def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
+        self.factory, self.config = factory, config
         edges = [config.envs * i // config.workers for i in range(config.workers + 1)]
         self.groups = [slice(*pair) for pair in itertools.pairwise(edges)]
         self._restarts, self._new = [0] * config.workers, set(range(config.workers))
         self._deadlines: dict[int, float] = {}
         self._checked = 0.0
+        self._changes: list[Request] = []
+        self._warnings: set[str] = set()
+        self._answers: dict[int, Answer] = {}
+        # For `receive` to return: whether each worker failed, of those that `ask` waited for.
+        self._held: dict[int, bool] = {}
 
     def send(self, worker: int, command: bytes) -> None:
+        if self._held.get(worker) and not command.startswith(ASK):
+            # It has been restarted and has no episodes, which the next `receive` will say.
+            return
         self._deadlines[worker] = time.monotonic() + self._timeout(worker)
         self._send(worker, command)
 
     def receive(self, seconds: float = _SECONDS_BETWEEN_CHECKS) -> tuple[list[int], list[int]]:
         """Returns the workers that are done, and those that failed and so need a RESET."""
+        if self._held:
+            held, self._held = self._held, {}
+            return [w for w in held if not held[w]], [w for w in held if held[w]]
+        return self._receive(seconds)
+
+    def apply(self, request: Request) -> list[object]:
+        """Carries out a callback's request. A worker that is restarted later repeats a change."""
+        parts = {worker: request.within(group) for worker, group in enumerate(self.groups)}
+        questions = {w: operator.methodcaller("apply", x) for w, x in parts.items() if x.copies}
+        results = {
+            self.groups[worker].start + copy: result
+            for worker, answer in self._ask(questions).items()
+            for copy, result in zip(parts[worker].copies, answer, strict=True)
+        }
+        if request.kind != "get":
+            # The caller may go on to change the values that it gave.
+            self._changes.append(cloudpickle.loads(cloudpickle.dumps(request)))
+        return [results[copy] for copy in request.copies]
+
+    def info_keys(self) -> Collection[object]:
+        """As `EnvBatch.info_keys`."""
+        questions = dict.fromkeys(range(len(self.groups)), operator.methodcaller("info_keys"))
+        return set().union(*self._ask(questions).values())
+
+    def _ask(self, questions: Mapping[int, Callable[[EnvBatch], object]]) -> dict[int, Any]:
+        """Calls a function with the batch of each of some workers, and returns the results."""
+        try:
+            commands = {worker: ASK + cloudpickle.dumps(x) for worker, x in questions.items()}
+        except Exception as error:
+            raise InputError(
+                f"The value cannot be sent to the workers ({error}). Give plain data, or set "
+                "workers to 0."
+            ) from error
+        # Asynchronous workers may be in the middle of a step.
+        while self._deadlines:
+            done, failed = self._receive(_SECONDS_BETWEEN_CHECKS)
+            self._held |= dict.fromkeys(done, False) | dict.fromkeys(failed, True)
+        for worker, command in commands.items():
+            self.send(worker, command)
+        while self._deadlines:
+            for worker in self._receive(_SECONDS_BETWEEN_CHECKS)[1]:
+                self._held[worker] = True
+                self.send(worker, commands[worker])
+        answers = {worker: self._answers.pop(worker) for worker in commands}
+        for worker, (_, _, failure) in answers.items():
+            if failure and failure.bad_input:
+                raise InputError(failure.details)
+            if failure:
+                raise WorkerError(
+                    f"{self._name(worker)} {failure.what}.\n{failure.details.rstrip()}"
+                )
+        return {worker: cloudpickle.loads(answer.result) for worker, answer in answers.items()}
+
+    def _factory_of(self, worker: int) -> EnvFactory:
+        """What a worker is started with."""
+        changes = (change.within(self.groups[worker]) for change in self._changes)
+        return replace(self.factory, changes=tuple(x for x in changes if x.copies))
+
+    def _receive(self, seconds: float) -> tuple[list[int], list[int]]:
         # Read before the poll, so that a pause of this process is never taken for a worker's.
         now, replies = time.monotonic(), self._poll(min(seconds, _SECONDS_BETWEEN_CHECKS))
         if now - self._checked > _SECONDS_BETWEEN_CHECKS:
@@ -64,13 +137,25 @@ class Pool(ABC):
                 if now > deadline and worker not in replies:
                     what = f"gave no answer for {self._timeout(worker):g} s (--worker-timeout)"
                     replies[worker] = WorkerFailure(what, self._stack(worker))
-        for worker, failure in replies.items():
+        done, failed = list[int](), list[int]()
+        for worker, reply in replies.items():
             self._deadlines.pop(worker, None)
             self._new.discard(worker)
-            if failure:
-                self._recover(worker, failure)
-        failed = [worker for worker, failure in replies.items() if failure]
-        return [worker for worker, failure in replies.items() if not failure], failed
+            if isinstance(reply, WorkerFailure):
+                self._recover(worker, reply)
+                failed.append(worker)
+                continue
+            done.append(worker)
+            if reply:
+                self._take(worker, reply)
+        return done, failed
+
+    def _take(self, worker: int, answer: Answer) -> None:
+        self._answers[worker] = answer
+        for warning in answer.warnings:
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self.config.warn(warning)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -79,7 +164,7 @@ class Pool(ABC):
     def _send(self, worker: int, command: bytes) -> None: ...
 
     @abstractmethod
-    def _poll(self, seconds: float) -> dict[int, WorkerFailure | None]:
+    def _poll(self, seconds: float) -> dict[int, Reply]:
         """Every reply that there is, after waiting at most so long for the first."""
 
     @abstractmethod
@@ -93,11 +178,14 @@ class Pool(ABC):
         timeout = self.config.timeout
         return max(timeout, _START_SECONDS) if worker in self._new else timeout
 
-    def _recover(self, worker: int, failure: WorkerFailure) -> None:
-        """Restarts a worker, or raises if that cannot help or it has had all its restarts."""
+    def _name(self, worker: int) -> str:
         first, last = self.groups[worker].start, self.groups[worker].stop - 1
         envs = f"environment {first}" if first == last else f"environments {first} to {last}"
-        name, used = f"Worker {worker} ({envs})", self._restarts[worker]
+        return f"Worker {worker} ({envs})"
+
+    def _recover(self, worker: int, failure: WorkerFailure) -> None:
+        """Restarts a worker, or raises if that cannot help or it has had all its restarts."""
+        name, used = self._name(worker), self._restarts[worker]
         if failure.bad_input:
             raise InputError(f"{name}: {failure.details}")
         details = f"\n{failure.details.rstrip()}" if failure.details else ""

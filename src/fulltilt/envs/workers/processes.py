@@ -1,7 +1,6 @@
 """Workers on this machine. Their shared memory has no name, so none can be left behind."""
 
 import contextlib
-import json
 import mmap
 import os
 import selectors
@@ -20,7 +19,7 @@ from fulltilt.core.errors import WorkerError
 from fulltilt.envs.workers import fork_server
 from fulltilt.envs.workers.pool import Pool, WorkerConfig
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
-from fulltilt.envs.workers.worker import EnvFactory, WorkerFailure
+from fulltilt.envs.workers.worker import EnvFactory, Reply, WorkerFailure
 
 # Each worker has a core at most. An environment that does use JAX must leave the GPU alone.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
@@ -39,11 +38,14 @@ class ProcessPool(Pool):
     """Workers that a fork server starts, each at its first command."""
 
     def __init__(self, factory: EnvFactory, config: WorkerConfig) -> None:
-        super().__init__(config)
-        self._factory, self._memory = factory, _anonymous_file()
-        self._memory.truncate(SharedBuffers.size(factory.spec, config.envs))
+        super().__init__(factory, config)
+        self._memory, layout = (
+            _anonymous_file(),
+            (factory.spec, factory.logged_columns, config.envs),
+        )
+        self._memory.truncate(SharedBuffers.size(*layout))
         shared_memory = mmap.mmap(self._memory.fileno(), 0)
-        self.buffers = SharedBuffers.over(shared_memory, factory.spec, config.envs)
+        self.buffers = SharedBuffers.over(shared_memory, *layout)
         self._selector, self._children = selectors.DefaultSelector(), dict[int, _WorkerProcess]()
         self._requests, theirs = socket.socketpair()
         with theirs:
@@ -84,21 +86,21 @@ class ProcessPool(Pool):
         with contextlib.suppress(ConnectionError):
             child.connection.send_bytes(command)
 
-    def _poll(self, seconds: float) -> dict[int, WorkerFailure | None]:
+    def _poll(self, seconds: float) -> dict[int, Reply]:
         if seconds < _SHORTEST_WAIT:
             time.sleep(seconds)
             seconds = 0
         ready = (key.data for key, _ in self._selector.select(seconds))
         return {worker: self._reply(worker) for worker in ready}
 
-    def _reply(self, worker: int) -> WorkerFailure | None:
+    def _reply(self, worker: int) -> Reply:
         try:
             reply = self._children[worker].connection.recv_bytes()
         except (EOFError, ConnectionError):
             details, code = self._read_stack(worker), self._end(worker)
             what = f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
             return WorkerFailure(what, details)
-        return WorkerFailure(*json.loads(reply)) if reply else None
+        return cloudpickle.loads(reply) if reply else None
 
     def _stack(self, worker: int) -> str:
         os.kill(self._children[worker].pid, signal.SIGUSR1)
@@ -112,11 +114,12 @@ class ProcessPool(Pool):
     def _fork(self, worker: int) -> _WorkerProcess:
         (ours, theirs), stack = Pipe(), _anonymous_file()
         with theirs:
-            pid = self._ask(0, [theirs.fileno(), self._memory.fileno(), stack.fileno()])
+            pid = self._ask_server(0, [theirs.fileno(), self._memory.fileno(), stack.fileno()])
         self._children[worker] = _WorkerProcess(pid, ours, stack)
         self._selector.register(ours, selectors.EVENT_READ, worker)
         self._send(
-            worker, cloudpickle.dumps((self._factory, self.config.envs, self.groups[worker]))
+            worker,
+            cloudpickle.dumps((self._factory_of(worker), self.config.envs, self.groups[worker])),
         )
         return self._children[worker]
 
@@ -124,13 +127,13 @@ class ProcessPool(Pool):
         child = self._children.pop(worker)
         self._selector.unregister(child.connection)
         with child.connection, child.stack:
-            return self._ask(child.pid, [])
+            return self._ask_server(child.pid, [])
 
     def _read_stack(self, worker: int) -> str:
         """The stack trace that a worker wrote when it crashed, or was asked for one."""
         return os.pread(self._children[worker].stack.fileno(), 100_000, 0).decode(errors="replace")
 
-    def _ask(self, number: int, descriptors: list[int]) -> int:
+    def _ask_server(self, number: int, descriptors: list[int]) -> int:
         """Sends the fork server a request, and returns the new pid or the exit code."""
         try:
             socket.send_fds(self._requests, [fork_server.line(number)], descriptors)

@@ -20,7 +20,7 @@ class _Column(NamedTuple):
     dtype: DTypeLike
 
 
-def _columns(spec: StepSpec) -> dict[str, _Column]:
+def _columns(spec: StepSpec, logged: int) -> dict[str, _Column]:
     step = spec.example()
     return {
         # In the environment's units, unlike a stored action.
@@ -32,12 +32,13 @@ def _columns(spec: StepSpec) -> dict[str, _Column]:
         "training_reward": _Column((), step.reward.dtype),
         "training_terminated": _Column((), step.terminated.dtype),
         **{f"step.{part.name}": _Column(part.shape, part.dtype) for part in spec.parts},
+        "reset.logged": _Column((logged,), np.float64),
         **{f"reset.{part.name}": _Column(part.shape, part.dtype) for part in spec.parts},
     }
 
 
 class SharedBuffers:
-    """Named arrays, which are laid out from a `StepSpec`."""
+    """Named arrays, which are laid out from a `StepSpec` and the number of logged keys."""
 
     def __init__(self, spec: StepSpec, arrays: dict[str, np.ndarray]) -> None:
         self.spec, self.arrays = spec, arrays
@@ -51,25 +52,27 @@ class SharedBuffers:
         # The observation and `info` that the last step led to, and those that the last reset gave.
         self.after_step = tuple(arrays[f"step.{part.name}"] for part in spec.parts)
         self.after_reset = tuple(arrays[f"reset.{part.name}"] for part in spec.parts)
+        # The logged keys' last values, where the last step ended an episode.
+        self.logged = arrays["reset.logged"]
 
     @staticmethod
-    def size(spec: StepSpec, count: int) -> int:
+    def size(spec: StepSpec, logged: int, count: int) -> int:
         """The bytes that `count` environments need."""
-        return sum(_padded_bytes(column, count) for column in _columns(spec).values())
+        return sum(_padded_bytes(column, count) for column in _columns(spec, logged).values())
 
     @classmethod
-    def over(cls, memory: mmap.mmap | np.ndarray, spec: StepSpec, count: int) -> Self:
+    def over(cls, memory: mmap.mmap | np.ndarray, spec: StepSpec, logged: int, count: int) -> Self:
         """Views of a block of memory that is at least `size` bytes long."""
         arrays, offset = {}, 0
-        for name, column in _columns(spec).items():
+        for name, column in _columns(spec, logged).items():
             arrays[name] = np.ndarray((count, *column.shape), column.dtype, memory, offset)
             offset += _padded_bytes(column, count)
         return cls(spec, arrays)
 
     @classmethod
-    def private(cls, spec: StepSpec, count: int) -> Self:
+    def private(cls, spec: StepSpec, logged: int, count: int) -> Self:
         """Buffers that no other process sees, for workers whose results travel in messages."""
-        return cls.over(np.zeros(cls.size(spec, count), np.uint8), spec, count)
+        return cls.over(np.zeros(cls.size(spec, logged, count), np.uint8), spec, logged, count)
 
     def rows(self, envs: slice) -> Self:
         """Views of some environments' rows."""

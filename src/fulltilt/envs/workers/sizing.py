@@ -7,11 +7,10 @@ import time
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.spaces import Parts
-from fulltilt.core.step_spec import InfoPart
+from fulltilt.core.step_spec import InfoPart, MaskPart
 from fulltilt.envs.batch import EnvBatch
 
 _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
@@ -38,23 +37,30 @@ def time_and_close(batch: EnvBatch) -> StepTime:
 
 
 def may_be_action_mask(part: InfoPart, actions: ActionSpec) -> bool:
-    """Whether a declared key of `info` has one value for each discrete action."""
-    return actions.kind == "discrete" and part.shape == actions.counts
+    """Whether it is the mask, or a declared key with one value for each discrete action."""
+    return isinstance(part, MaskPart) or (
+        actions.kind == "discrete" and part.shape == actions.counts
+    )
 
 
-def _random_actions(batch: EnvBatch, space: spaces.Space, reported: Parts) -> np.ndarray:
-    """An action for each copy. Timing must not send one that a declared mask rules out."""
-    spec = batch.spec
-    pairs = zip(spec.info, reported[len(spec.observations.parts) :], strict=True)
-    masks = [array != 0 for part, array in pairs if may_be_action_mask(part, spec.actions)]
-    allowed = np.all(masks, axis=0).astype(np.int8) if masks else [None] * batch.count
-    return np.asarray([space.sample(mask) for mask in allowed], spec.actions.dtype)
+def random_actions(batch: EnvBatch, random: np.random.Generator, reported: Parts) -> np.ndarray:
+    """An action for each copy. Timing must not send one that a mask rules out."""
+    spec, actions = batch.spec, batch.spec.actions
+    action, discrete = actions.empty(batch.count), actions.discrete_size
+    values, uniform = action.reshape(batch.count, -1), random.random((batch.count, actions.size))
+    values[:, discrete:] = 2 * uniform[:, discrete:] - 1
+    if discrete:
+        pairs = zip(spec.info, reported[len(spec.observations.parts) :], strict=True)
+        masks = [array != 0 for part, array in pairs if may_be_action_mask(part, actions)]
+        allowed = np.all([np.ones((batch.count, actions.mask_size), bool), *masks], axis=0)
+        chosen = actions.random_allowed(uniform[:, :discrete], allowed)
+        values[:, :discrete] = chosen.reshape(batch.count, -1)
+    return actions.to_env(action)
 
 
 def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
     """Times random actions for a tenth of a second, or for a few steps if those take longer."""
-    space, everyone = actions.space(), dict.fromkeys(range(batch.count), 0)
-    space.seed(0)
+    random, everyone = np.random.default_rng(0), dict.fromkeys(range(batch.count), 0)
     walls, resets, busy, ended = list[float](), list[float](), 0.0, True
     while len(walls) < _FEWEST_STEPS or (
         len(walls) < _MOST_STEPS and sum(walls) + sum(resets[1:]) < _PROBE_SECONDS
@@ -63,7 +69,7 @@ def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
             started = time.perf_counter()
             reported = batch.reset(everyone)
             resets.append(time.perf_counter() - started)
-        action = _random_actions(batch, space, reported)
+        action = random_actions(batch, random, reported)
         # Of all threads, since an emulator steps on one of its own.
         started, used = time.perf_counter(), time.process_time()
         result = batch.step(action)

@@ -1,11 +1,12 @@
 """Workers that all take each step together, and so give what one process would."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from fulltilt.core.spaces import Parts
 from fulltilt.envs.batch import EnvBatch, StepResult, TrainingSignal, where_rows
+from fulltilt.envs.control import Request
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.shared_buffers import NO_SEED
 from fulltilt.envs.workers.worker import RESET, STEP
@@ -23,6 +24,26 @@ class SynchronousWorkers(EnvBatch):
         self._latest = self.spec.empty_parts(self.count)
         # Workers that were restarted under episodes which the caller takes to be in progress.
         self._restarted: set[int] = set()
+
+    @property
+    def logged_keys(self) -> tuple[str, ...]:
+        return self._pool.factory.reading.logged_keys
+
+    @property
+    def logged(self) -> np.ndarray:
+        return self._pool.buffers.logged
+
+    def info_keys(self) -> Collection[object]:
+        try:
+            return self._pool.info_keys()
+        finally:
+            self._note_restarts()
+
+    def apply(self, request: Request) -> list[object]:
+        try:
+            return self._pool.apply(request)
+        finally:
+            self._note_restarts()
 
     def reset(self, seeds: Mapping[int, int]) -> Parts:
         buffers, groups = self._pool.buffers, self._pool.groups
@@ -53,11 +74,15 @@ class SynchronousWorkers(EnvBatch):
         reward = buffers.reward.copy()
         return StepResult(self._latest, reward, terminated, truncated, any_ended, training)
 
+    def _note_restarts(self) -> None:
+        """A worker may fail while it is asked something."""
+        self._restarted.update(self._pool.receive(0)[1])
+
     def _truncate(self, envs: slice) -> None:
         lost = self._pool.buffers.rows(envs)
         lost.reward[:] = lost.training_reward[:] = 0
         lost.terminated[:] = lost.training_terminated[:] = False
-        lost.truncated[:] = True
+        lost.truncated[:], lost.logged[:] = True, np.nan
         for stored, part in zip(lost.after_step, self._latest, strict=True):
             stored[:] = part[envs]
 

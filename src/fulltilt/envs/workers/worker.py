@@ -1,19 +1,27 @@
 """What a worker does, wherever it runs: it makes environments, resets them and steps them."""
 
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import StepSpec
+from fulltilt.envs import logged
 from fulltilt.envs.adapters.base import MakeBatch
 from fulltilt.envs.batch import EnvBatch
+from fulltilt.envs.control import Request
+from fulltilt.envs.reader import Reading
 from fulltilt.envs.workers.shared_buffers import NO_SEED, SharedBuffers
+from fulltilt.system import messages
 
 # RESET starts an episode wherever there is a seed. STEP steps, and does so where an episode ended.
 RESET, STEP = b"r", b"s"
+# ASK is followed by a pickled function, which is called with the worker's batch.
+ASK = b"a"
 
 
 @dataclass(frozen=True)
@@ -22,9 +30,20 @@ class EnvFactory:
 
     make: MakeBatch
     spec: StepSpec
+    reading: Reading
+    # What a callback has done to the copies that these replace.
+    changes: tuple[Request, ...] = ()
 
-    def open_batch(self, count: int) -> EnvBatch:
-        return self.make(count, self.spec)
+    @property
+    def logged_columns(self) -> int:
+        return len(logged.columns(self.reading.logged_keys))
+
+    def open_batch(self, count: int, warn: Callable[[str], None] = messages.warn) -> EnvBatch:
+        batch = self.make(count, self.spec)
+        batch.reader.configure(self.reading, warn)
+        for change in self.changes:
+            batch.apply(change)
+        return batch
 
 
 class WorkerFailure(NamedTuple):
@@ -43,31 +62,55 @@ class WorkerFailure(NamedTuple):
         return cls(f"raised {type(error).__name__}", "".join(traceback.format_exception(error)))
 
 
+class Answer(NamedTuple):
+    """What a worker has to say beyond its buffers. Most commands have no answer."""
+
+    warnings: tuple[str, ...] = ()
+    # For ASK: the function's pickled result, or else what it raised. That harms no episode.
+    result: bytes = b""
+    error: WorkerFailure | None = None
+
+
+Reply = WorkerFailure | Answer | None
+
+
 class Worker:
     """Carries out commands on its own copies, with its rows of the buffers for input and output."""
 
     def __init__(self, factory: EnvFactory, buffers: SharedBuffers) -> None:
         self.factory, self.buffers = factory, buffers
         self._batch: EnvBatch | None = None
+        # Every warning so far, and how many of them have been sent.
+        self._warnings, self._sent = dict[str, None](), 0
 
-    def execute(self, command: bytes) -> WorkerFailure | None:
-        """Runs RESET or STEP. After a failure, the next command makes the environments anew."""
+    def execute(self, command: bytes) -> Reply:
+        """Runs a command. After a failure, the next command makes the environments anew."""
         buffers = self.buffers
         try:
-            self._batch = batch = self._batch or self.factory.open_batch(len(buffers.seed))
+            batch = self._batch or self.factory.open_batch(len(buffers.seed), self._warn)
+            self._batch = batch
             if command == RESET:
                 self._reset(batch, buffers.seed != NO_SEED)
+            elif command != STEP:
+                return _answer(batch, command.removeprefix(ASK))
             elif self._step(batch):
+                buffers.logged[:] = np.nan if batch.logged is None else batch.logged
                 ended = buffers.terminated | buffers.truncated
                 self._reset(batch, ended & (buffers.seed != NO_SEED))
         except (Exception, SystemExit) as error:
             self._batch = None
             return WorkerFailure.of(error)
-        return None
+        if len(self._warnings) == self._sent:
+            return None
+        self._sent = len(self._warnings)
+        return Answer(tuple(self._warnings))
 
     def close(self) -> None:
         if self._batch:
             self._batch.close()
+
+    def _warn(self, message: str) -> None:
+        self._warnings[message] = None
 
     def _step(self, batch: EnvBatch) -> bool:
         """Returns whether any episode ended."""
@@ -86,3 +129,10 @@ class Worker:
             seeds = dict(zip(envs.tolist(), self.buffers.seed[envs].tolist(), strict=True))
             for stored, part in zip(self.buffers.after_reset, batch.reset(seeds), strict=True):
                 stored[envs] = part[envs]
+
+
+def _answer(batch: EnvBatch, question: bytes) -> Answer:
+    try:
+        return Answer(result=cloudpickle.dumps(cloudpickle.loads(question)(batch)))
+    except Exception as error:
+        return Answer(error=WorkerFailure.of(error))

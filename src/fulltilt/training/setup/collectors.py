@@ -20,7 +20,9 @@ from fulltilt.profiling.clock import Clock
 def compiled(source: Environment, program: Program, *, use_port: bool) -> CompiledCollector | None:
     """The collector of an environment that runs inside the compiled program, if this one can."""
     env = source.compiled(use_port)
-    return None if env is None else CompiledCollector(source.name, env, program)
+    if env is None:
+        return None
+    return CompiledCollector(source.name, env, program, source.reading, source.warn_once)
 
 
 def on_host(
