@@ -1,4 +1,4 @@
-"""The types of what fulltilt's functions return, for annotations and `isinstance`.
+"""The types of what fulltilt's functions return or pass on, for annotations and `isinstance`.
 
 `Advice`, `Report` and `Standing` are other names for `Recommendation`, `OPEResult` and `RankEntry`.
 """
@@ -6,6 +6,7 @@
 from fulltilt.data.inspection import Inspection
 from fulltilt.deploy.actor import Actor
 from fulltilt.diagnosis.result import Diagnosis, Recommendation
+from fulltilt.envs.control import TrainingEnvs
 from fulltilt.evaluation.evaluator import Evaluation
 from fulltilt.ope.results import Estimate, Report
 from fulltilt.sweeps.ranking import RankEntry
@@ -26,4 +27,5 @@ __all__ = [
     "Recommendation",
     "Report",
     "Standing",
+    "TrainingEnvs",
 ]

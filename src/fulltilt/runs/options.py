@@ -77,6 +77,9 @@ class WorkerOptions:
         bool,
         Setting("Train on the environment's JAX port, if its id has one.", aliases=("jax_env",)),
     ] = True
+    action_masks: Annotated[
+        bool, Setting("Obey the action masks of the environment or the dataset, if it has any.")
+    ] = True
     workers: Annotated[
         int | None,
         Setting("Processes that step the environments; 0: the main process (default: timed)."),
@@ -114,6 +117,10 @@ class MonitoringOptions:
     log_every: Annotated[
         int | None, Setting("Steps between rows of metrics (default: 1% of the run).", low=1)
     ] = None
+    info_keys: Annotated[
+        tuple[str, ...],
+        Setting("Keys of the environment's info, whose last value in each episode is logged."),
+    ] = ()
     checkpoint_seconds: Annotated[float, Setting("Seconds between checkpoints.")] = 120.0
 
 
@@ -150,6 +157,11 @@ class Options(AtariOptions, OfflineOptions, MonitoringOptions, WorkerOptions, Ha
 
     def __post_init__(self) -> None:
         validate(self)
+
+    @classmethod
+    def from_record(cls, recorded: Mapping[str, Any]) -> Self:
+        """From config.json or group.json. A run from before masks were obeyed goes on without."""
+        return cls(**{"action_masks": False, **recorded})
 
     @property
     def atari(self) -> AtariOptions:
@@ -205,7 +217,7 @@ class ResolvedOptions(Options):
             "stream": False,
             "compress": False,
         }
-        return cls.of(Options(**recorded), before)
+        return cls.of(Options.from_record(recorded), before)
 
 
 @dataclass(frozen=True, kw_only=True)

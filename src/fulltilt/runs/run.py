@@ -245,6 +245,7 @@ def evaluate(
     *,
     env_kwargs: Mapping[str, object] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
+    info_keys: Sequence[str] | None = None,
     episodes: int = 10,
     seed: int = 0,
     max_steps: int | None = None,
@@ -258,6 +259,7 @@ def evaluate(
         env: Where to play. The default is the environment that the run was evaluated or trained in.
         env_kwargs: Keywords that replace the run's own of the same names.
         wrappers: Wrappers that replace all of the run's own.
+        info_keys: The keys of `info` to report for each episode. The default is the run's own.
         episodes: The number of episodes.
         seed: Decides the episodes.
         max_steps: Cuts an episode short. The default is the time limit, or 30,000 if there is none.
@@ -273,6 +275,8 @@ def evaluate(
     run = as_run(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
     environment = environment_for(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
     with contextlib.closing(environment):
+        if info_keys is not None:
+            environment.logged_keys = checked("info_keys", info_keys, tuple[str, ...], Setting(""))
         environment.require_idle()
         evaluator = Evaluator(run._config.task, environment, episodes, seed, max_steps)
         # The statistics that the policy was trained under stay as they are.
@@ -335,6 +339,8 @@ def environment_for(
     """`env`, or else the run's own, opened with the run's settings and ready for its policy."""
     source = _source_for(run, env, env_kwargs, wrappers)
     source = recipe.for_video(source) if render else source
-    environment = Environment(source, run._config.options.atari, render=render)
+    options = run._config.options
+    environment = Environment(source, options.atari, render=render)
+    environment.logged_keys, environment.use_masks = options.info_keys, options.action_masks
     environment.evaluation_info = info_for_evaluation(run.algo, run.policy.task)
     return environment

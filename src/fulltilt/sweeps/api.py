@@ -15,6 +15,7 @@ from fulltilt.runs import overwriting
 from fulltilt.runs.config import needs_own_code
 from fulltilt.runs.experiments.keywords import taking_config
 from fulltilt.runs.folder import RunFolder
+from fulltilt.runs.metrics import EVAL_INFO, INFO
 from fulltilt.runs.options import Limits
 from fulltilt.runs.progress import Display
 from fulltilt.sweeps.executors import processes, ray_tasks, vectorised
@@ -112,6 +113,9 @@ def sweep(
 def _ranking_record(
     request: RunRequest, rank_by: str | None, lower_is_better: bool | None
 ) -> dict[str, object]:
+    prefix, slash, key = str(rank_by).partition("/")
+    if prefix + slash in (INFO, EVAL_INFO) and key not in (*request.options.info_keys, "is_success"):
+        raise InputError(f"rank_by is {rank_by}, which is not logged. Add {key} to info_keys.")
     if lower_is_better is not None:
         lower_is_better = checked("lower_is_better", lower_is_better, bool, Setting(""))
     return {"rank_by": rank_by and str(rank_by), "lower_is_better": lower_is_better}

@@ -111,7 +111,7 @@ class SweepSpec:
         _require_swept_values(grid, [found[name] for name in origins if origins[name].env_kwargs])
         request = RunRequest(
             config.algorithm_from_json(data, given.algo),
-            options=Options(**data["options"]),
+            options=Options.from_record(data["options"]),
             steps=data["planned_steps"],
             start_from=data["start_from"],
             **found,
@@ -170,6 +170,7 @@ def _open(source: EnvLike | DataLike, options: Options, stack: contextlib.ExitSt
 
 
 def _loop_of(request: RunRequest, source: Source) -> str:
+    sources.apply_options(request.options, source)
     plan = sources.adapt_to_source(request.algo, source, lambda _: None).plan()
     return loop_choice.loop_name(source, plan, request.options)
 

@@ -18,12 +18,13 @@ from fulltilt.runs.progress import Display
 from fulltilt.runs.run import Run
 from fulltilt.system import watchdog
 from fulltilt.training.request import DataLike, PathLike, ResumeRequest, RunRequest
+from fulltilt.training.setup import callbacks
 from fulltilt.training.setup.build import build
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.resolve import resolve
 from fulltilt.training.setup.resume import resolve_saved
 from fulltilt.training.signature import listing_options
-from fulltilt.training.trainer import Callback
+from fulltilt.training.setup.callbacks import UserCallback
 
 
 @listing_options
@@ -42,7 +43,7 @@ def train(
     wrappers: Sequence[WrapperLike] | None = None,
     start_from: Run | PathLike | None = None,
     offline_data: DataLike | None = None,
-    callback: Callback | None = None,
+    callback: UserCallback | None = None,
     quiet: bool = False,
     **options: Any,
 ) -> Run:
@@ -70,7 +71,8 @@ def train(
         start_from: A run, or its folder, to fine-tune.
         offline_data: When fine-tuning online, the dataset that `offline_ratio` of each batch comes
             from. The default is the one that `start_from` learned from.
-        callback: Called with each row of metrics, as a dict. Returning True stops the run.
+        callback: Called with each row of metrics, as a dict. Returning True stops the run. One
+            with a second parameter, `callback(metrics, envs)`, can change the environments.
         quiet: Show warnings only, with no progress or notes.
 
     Returns:
@@ -98,6 +100,9 @@ def train(
         wrappers=wrappers or (),
         planned_steps=planned_steps,
     )
+    if callbacks.takes_envs(callback):
+        # The callback must reach the real environments, and not a JAX port.
+        request = request.changed(twin=False)
     if overwrite and out is None:
         raise InputError("overwrite replaces the run in out. Give out too.")
     folder = None if out is None else RunFolder(out, overwrite=overwrite)
@@ -116,7 +121,7 @@ def resume(
     wrappers: Sequence[WrapperLike] | None = None,
     algo: GivenAlgorithm = None,
     offline_data: DataLike | None = None,
-    callback: Callback | None = None,
+    callback: UserCallback | None = None,
     quiet: bool = False,
     stop_at_return: float | None = None,
     max_seconds: float | None = None,
@@ -139,7 +144,7 @@ def resume(
         algo: The algorithm again, if it is your own or holds code such as an encoder. A class is
             given the recorded settings, and an instance keeps its own.
         offline_data: The dataset that was mixed in, if it has moved or was not a file.
-        callback: Called with each row of metrics, as a dict. Returning True stops the run.
+        callback: As for `train`.
         quiet: Show warnings only, with no progress or notes.
         stop_at_return: Stop once an evaluation's mean return reaches this.
         max_seconds: Stop after this many seconds.

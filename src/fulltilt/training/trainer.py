@@ -12,6 +12,7 @@ from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.evaluation.evaluator import Evaluator
 from fulltilt.profiling import accounting
 from fulltilt.runs.config import Config
+from fulltilt.runs.metrics import EVAL_INFO
 from fulltilt.runs.options import Limits
 from fulltilt.runs.progress import Display
 from fulltilt.runs.recorder import Recorder
@@ -222,6 +223,7 @@ class Trainer:
             "eval_normalised": result.normalised,
             "eval_q": result.mean_q,
             "eval_prediction_error": result.prediction_error,
+            **{EVAL_INFO + key: mean for key, mean in result.info_means().items()},
         }
         return {name: value for name, value in values.items() if value is not None}
 

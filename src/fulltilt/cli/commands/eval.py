@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import sys
 from collections.abc import Sequence
 
@@ -22,6 +23,12 @@ def main(arguments: Sequence[str]) -> None:
         "--max-steps": "Truncate episodes here. Default: the time limit, or else 30000.",
     }.items():
         parser.add_argument(flag, type=number, metavar="N", help=text)
+    parser.add_argument(
+        "--info-keys",
+        nargs="+",
+        metavar="KEY",
+        help="Keys of the environment's info to report. Default: the run's.",
+    )
     parser.add_run()
     parser.add_flags(json="Print the result as JSON.")
     given = parser.parse(arguments)
@@ -32,13 +39,17 @@ def main(arguments: Sequence[str]) -> None:
         run = taken_run(given)
         result = ft.evaluate(run, **given)
     if as_json:
-        print(json.dumps(dataclasses.asdict(result)))
+        # JSON has no NaN, which marks an episode that did not give a key.
+        info = {key: [x if math.isfinite(x) else None for x in xs] for key, xs in result.info.items()}
+        print(json.dumps(dataclasses.asdict(result) | {"info": info}))
         return
     print(
         f"Mean return {figure(result.mean)} over {len(result.returns)} episodes (standard "
         f"deviation {figure(result.std)}, from {figure(min(result.returns))} to "
         f"{figure(max(result.returns))})."
     )
+    for key, mean in result.info_means().items():
+        print(f"Mean {key} {figure(mean)} at the end of an episode.")
     if result.normalised is not None:
         print(f"Human-normalised score {result.normalised:.3f} (random play is 0, a human 1).")
     if result.mean_q is not None:

@@ -17,17 +17,19 @@ from fulltilt.runs import overwriting
 from fulltilt.runs.config import Config
 from fulltilt.runs.experiments.writing import experiment_text
 from fulltilt.runs.folder import Summary
+from fulltilt.runs.metrics import EVAL_INFO, INFO
 from fulltilt.runs.options import Limits
 from fulltilt.runs.recorder import Recorder
 from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import worker_count
-from fulltilt.training.setup import memory_budget
+from fulltilt.training.setup import callbacks, memory_budget
 from fulltilt.training.setup.build_loop import build_loop
+from fulltilt.training.setup.callbacks import UserCallback
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.describe import describe
 from fulltilt.training.setup.image_notes import flattened_images
 from fulltilt.training.setup.resolve import ResolvedRun
-from fulltilt.training.trainer import Callback, Trainer
+from fulltilt.training.trainer import Trainer
 from fulltilt.training.validation import PREFIX, Validator
 
 NO_LIMITS = Limits()
@@ -37,7 +39,7 @@ def build(
     context: RunContext,
     run: ResolvedRun,
     limits: Limits = NO_LIMITS,
-    callback: Callback | None = None,
+    callback: UserCallback | None = None,
     fused_loop: type[FusedLoop] | None = None,
 ) -> Trainer:
     """Starts the workers, compiles the loop, gives it a state, and opens the run's files.
@@ -59,6 +61,7 @@ def build(
             "stop_at_return needs evaluations. Set eval_every, and give an environment to "
             "evaluate in (--env) if the source is a dataset."
         )
+    callbacks.require_reachable(callback, run.source, config.loop)
     data, held_out = run.offline_data, None
     if isinstance(run.source, Dataset):
         data = run.source
@@ -94,6 +97,7 @@ def build(
         experiment=experiment_text(config, run.asked, limits, has_callback=callback is not None),
     )
     context.callback(recorder.close)
+    callback = callbacks.connected(callback, run.source, loop, config.options.workers)
     return Trainer(config, loop, recorder, evaluator, validator, context.display, limits, callback)
 
 
@@ -200,6 +204,9 @@ def _metric_names(
     names = list(loop.metric_names)
     if validates:
         names += [PREFIX + name for name in loop.metric_names]
+    if config.loop != "dataset":
+        names += [INFO + key for key in config.options.info_keys]
     if eval_env:
         names += optional_metrics(config.algo, config.task, eval_env)
+        names += [EVAL_INFO + key for key in config.options.info_keys]
     return names

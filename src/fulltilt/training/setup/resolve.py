@@ -19,7 +19,7 @@ from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import worker_count
 from fulltilt.training.autotune.placement import Placement
 from fulltilt.training.request import RunRequest
-from fulltilt.training.setup import defaults, loop_choice, memory_budget, sources
+from fulltilt.training.setup import defaults, loop_choice, masks, memory_budget, sources
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.sources import Source
 
@@ -73,6 +73,9 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
         if warning := fine_tuning.unused_actions(source, task):
             display.warn(warning)
     task = dataclasses.replace(task, planning=planning)
+    with context.clock.phase("environment"):
+        task, options = masks.decide(algo, task, source, options, display)
+    sources.apply_options(options, source, env)
 
     memory_budget.require_room_to_act(algo, task, source, options)
     sources.declare_info(algo, task, source, env)
@@ -87,6 +90,8 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
     if earlier is None:
         return ResolvedRun(config, source, env, asked=request.options)
     config, offline_data = fine_tuning.with_offline_data(config, earlier, request.offline_data)
+    for warning in fine_tuning.about_masks(earlier, task, offline_data):
+        display.warn(warning)
     if earlier.path:
         config = dataclasses.replace(config, start=str(earlier.path.resolve()))
     return ResolvedRun(config, source, env, offline_data, earlier, asked=request.options)
@@ -139,6 +144,11 @@ def _require_something_to_evaluate(
         raise InputError("validation is done every eval_every steps. Make that more than 0.")
     if options.patience and not options.validation:
         raise InputError("patience counts validations. Set validation too, such as to 0.1.")
+    if options.info_keys and env is None and isinstance(source, Dataset):
+        raise InputError(
+            "info_keys are logged from an environment's episodes, and a dataset plays none. Name "
+            "one to evaluate in with --env, or leave them out."
+        )
     if options.eval_every and env is None and not options.validation:
         raise InputError(
             "A dataset has no episodes to evaluate in. Name an environment with --env, or hold "

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from fulltilt.core.errors import InputError
+from fulltilt.data.dataset import Dataset
 from fulltilt.envs import recipe
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers.cluster import LOCAL
@@ -38,7 +39,8 @@ def resolve_saved(context: RunContext, request: ResumeRequest) -> ResolvedRun:
 
     given_source, given_env = _sources_again(config, request)
     source, env = context.open_sources(given_source, given_env, options)
-    if config.start:
+    sources.apply_options(options, source, env)
+    if config.start or _has_wider_actions(config, source):
         source = fine_tuning.in_spaces_of(config.task, source)
     config = _with_same_source(config, source, display.note)
     config = _with_environments(config, source, env, display.warn)
@@ -107,6 +109,12 @@ def _with_environments(config: Config, source: Source, env: Source | None, warn:
     is_source = config.evaluation == config.source
     evaluation = origin if is_source else updated(config.evaluation, env)
     return dataclasses.replace(config, source=origin, evaluation=evaluation)
+
+
+def _has_wider_actions(config: Config, source: Source) -> bool:
+    """Whether a log's masks may show more actions than an older version counted in it."""
+    has_masks = isinstance(source, Dataset) and source.has_action_masks
+    return has_masks and sources.origin_of(source).checksum == config.source.checksum
 
 
 def _warn_of_changed_settings(recorded: dict[str, Json], config: Config, display: Display) -> None:

@@ -23,6 +23,7 @@ from fulltilt.envs.planning import planning_of
 from fulltilt.evaluation.evaluator import info_for_evaluation
 from fulltilt.runs import recorded_env
 from fulltilt.runs.config import Origin
+from fulltilt.runs.options import Options
 from fulltilt.system import references
 from fulltilt.training.request import DataLike, RunRequest
 
@@ -104,6 +105,13 @@ def planning_for(algo: Algorithm, source: Source) -> Planning | None:
     if algo.needs_reward_function and isinstance(source, Environment):
         return planning_of(source)
     return None
+
+
+def apply_options(options: Options, *sources: Source | None) -> None:
+    """Tells environments what to log and whether to obey masks, before any copy is made."""
+    for source in sources:
+        if isinstance(source, Environment):
+            source.logged_keys, source.use_masks = options.info_keys, options.action_masks
 
 
 def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:

@@ -108,6 +108,7 @@ def _prepare(request: RunRequest) -> _Prepared:
             request = dataclasses.replace(request, source=source)
         else:
             stack.callback(source.close)
+        sources.apply_options(options, source)
         algo = sources.adapt_to_source(request.algo, source, lambda _: None)
         request = dataclasses.replace(request, algo=algo, steps=request.steps or algo.plan().steps)
 
