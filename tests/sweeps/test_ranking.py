@@ -43,3 +43,16 @@ def test_settings_are_ranked_by_their_last_evaluation_and_lost_runs_count_agains
 def test_an_error_ranks_the_other_way():
     settings = [({"x": x}, [[{"misfit": x}]]) for x in (2, 1, 3)]
     assert [standing.score for standing in rank(settings, ["absent", "misfit"])] == [1, 2, 3]
+
+
+def test_any_metric_ranks_in_either_direction():
+    def curve(*costs):
+        return [{"eval_return": 0.0, "info/cost": x, "eval_info/cost": -x} for x in costs]
+
+    # The last tenth of ten rows is two rows, and an evaluation is only the last.
+    settings = [({"n": 0}, [curve(*[9] * 8, 1, 3)]), ({"n": 1}, [curve(4)])]
+    assert [x.score for x in ranking.rank(settings, metric="info/cost")] == [4, 2]
+    lowest = ranking.rank(settings, metric="eval_info/cost", lower_is_better=True)
+    assert [x.score for x in lowest] == [-4, -3]
+    with pytest.raises(InputError, match="Did you mean info/cost"):
+        ranking.rank(settings, metric="info/cots")
