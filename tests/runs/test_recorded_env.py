@@ -1,3 +1,4 @@
+import functools
 import json
 import shlex
 import shutil
@@ -49,6 +50,8 @@ def test_naming_the_source_again_brings_its_keywords_and_wrappers():
     assert total_reward(remade(origin, moved, wrappers=[])()) == 3 * 50
     the_class = type(source_of(moved)())
     assert total_reward(remade(origin, the_class)()) == 2 * (50 - 4)
+    smaller = functools.partial(the_class, capacity=1)
+    assert total_reward(remade(origin, smaller, wrappers=[])()) == 3 * 10
 
 
 def test_nothing_that_a_folder_names_is_imported():

@@ -17,12 +17,13 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
+@pytest.mark.every(2)
 def test_a_run_that_had_no_folder_is_saved_whole_and_resumes_exactly():
     options = {"eval_every": 16, "eval_episodes": 1, "log_every": 16}
     run = train(small("ppo"), "CartPole-v1", 32, **options)
     assert [row["steps"] for row in run.metrics] == [16, 32]
     assert run.save("saved") == run.path == Path("saved")
-    train(small("ppo"), "CartPole-v1", 32, out="direct", **options)
+    direct = train(small("ppo"), "CartPole-v1", 32, out="direct", **options)
     for name in ("config.json", "experiment.toml"):
         assert contents("saved")[name] == contents("direct")[name]
     assert_same_arrays(ft.load("saved").best().policy.arrays, run.best().policy.arrays)
@@ -36,10 +37,12 @@ def test_a_run_that_had_no_folder_is_saved_whole_and_resumes_exactly():
     with pytest.raises(ft.InputError, match="continuous"):
         train(small("td3"), "CartPole-v1", 16, out="direct", overwrite=True)
     assert contents("direct") == before
-    train(small("ppo"), "CartPole-v1", 16, out="direct", overwrite=True, start_from="direct")
+    train(small("ppo"), "CartPole-v1", 16, out="direct", overwrite=True, start_from="direct", seed=1)
     assert [row["steps"] for row in ft.load("direct").metrics] == [16]
     assert not Path("direct/best_policy.safetensors").exists()
     assert len(list(Path("direct").glob("events.*"))) == 1
+    with pytest.raises(ft.InputError, match="overwritten by another run"):
+        train(small("ppo"), "CartPole-v1", 16, start_from=direct)
 
 
 def test_a_run_with_a_folder_is_copied_and_replaces_only_a_run(capsys):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
+from fulltilt.core.errors import InputError
 from fulltilt.sweeps.ranking import interquartile_mean, interval, rank
 
 
@@ -51,8 +52,8 @@ def test_any_metric_ranks_in_either_direction():
 
     # The last tenth of ten rows is two rows, and an evaluation is only the last.
     settings = [({"n": 0}, [curve(*[9] * 8, 1, 3)]), ({"n": 1}, [curve(4)])]
-    assert [x.score for x in ranking.rank(settings, metric="info/cost")] == [4, 2]
-    lowest = ranking.rank(settings, metric="eval_info/cost", lower_is_better=True)
+    assert [x.score for x in rank(settings, metric="info/cost")] == [4, 2]
+    lowest = rank(settings, metric="eval_info/cost", lower_is_better=True)
     assert [x.score for x in lowest] == [-4, -3]
     with pytest.raises(InputError, match="Did you mean info/cost"):
-        ranking.rank(settings, metric="info/cots")
+        rank(settings, metric="info/cots")

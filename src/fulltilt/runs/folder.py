@@ -66,6 +66,12 @@ class RunFolder:
                 why = ", and is not part of a run of fulltilt's" if self.overwrite else ""
                 raise InputError(f"{path} would be overwritten{why}. Choose another folder.")
 
+    def require_idle(self) -> None:
+        """Refuses a folder in which a run is training."""
+        if self.holds_run():
+            with self.locked():
+                pass
+
     def holds_run(self) -> bool:
         """Whether fulltilt wrote a run or a sweep here. Other programs write a config.json too."""
         for path, key in ((self.config, "versions"), (self.group, "grid")):

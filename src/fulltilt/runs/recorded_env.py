@@ -4,6 +4,7 @@ A folder is only data, and may come from anyone. So what it names is used only i
 code which the user did not ask for. Anything else is refused, with the flags that ask for it.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Mapping, Sequence
@@ -87,6 +88,8 @@ class Remaker:
             return recipe.source_of(given, kwargs, self.wrappers)
         if isinstance(given, Recipe):
             return given
+        if isinstance(given, functools.partial):
+            kwargs = given.keywords | kwargs
         if held is not None:
             before = held if isinstance(held, Recipe) else Recipe(held)
             wrappers = before.wrappers if self.wrappers is None else self.wrappers
@@ -174,7 +177,7 @@ def _is_harmless(value: object, env_id: str | None = None) -> bool:
     Gymnasium's own environments load neither from a plain word, such as FrozenLake's "8x8".
     """
     if isinstance(value, dict):
-        value = list(value.values())
+        value = list(value.items())
     if isinstance(value, list | tuple):
         return all(_is_harmless(item, env_id) for item in value)
     if not isinstance(value, str):

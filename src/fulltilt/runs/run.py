@@ -24,7 +24,7 @@ from fulltilt.envs.recipe import WrapperLike
 from fulltilt.evaluation.evaluator import Evaluation, Evaluator, info_for_evaluation
 from fulltilt.evaluation.playing import require_fit
 from fulltilt.runs import metrics, overview, replay_dataset, saving
-from fulltilt.runs.config import Config, GivenAlgorithm
+from fulltilt.runs.config import Config, GivenAlgorithm, algorithm_to_json
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
 from fulltilt.runs.recorded_env import Remaker, is_same
@@ -199,7 +199,15 @@ class Run:
 
     def _saved(self) -> files.Arrays:
         store = self._store
-        return store.read_checkpoint(warnings.warn)[0] if isinstance(store, RunFolder) else store
+        if not isinstance(store, RunFolder):
+            return store
+        own = algorithm_to_json(self.algo) | {"seed": self._config.seed}
+        if self._session and any(store.read_config().get(name) != own[name] for name in own):
+            raise InputError(
+                f"{store.path} has been overwritten by another run, so this one's checkpoint is "
+                "gone. Train it again, or use the new one with ft.load."
+            )
+        return store.read_checkpoint(warnings.warn)[0]
 
 
 def read_config(folder: RunFolder, algo: GivenAlgorithm, *, to_train: bool = False) -> Config:

@@ -60,6 +60,7 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
         options = dataclasses.replace(options, life_loss=False, clip_rewards=False)
     if context.folder:
         context.folder.require_unused()
+        context.folder.require_idle()
     source, env = context.open_sources(*sources.with_arguments(request, display.warn), options)
     algo = sources.adapt_to_source(request.algo, source, display.note)
     steps = _planned_steps(algo, request.planned_steps or request.steps)
@@ -93,7 +94,9 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
     for warning in fine_tuning.about_masks(earlier, task, offline_data):
         display.warn(warning)
     if earlier.path:
-        config = dataclasses.replace(config, start=str(earlier.path.resolve()))
+        start = earlier.path.resolve()
+        is_replaced = context.folder and context.folder.path.resolve() == start
+        config = dataclasses.replace(config, start=repr(earlier) if is_replaced else str(start))
     return ResolvedRun(config, source, env, offline_data, earlier, asked=request.options)
 
 
