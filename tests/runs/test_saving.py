@@ -37,7 +37,9 @@ def test_a_run_that_had_no_folder_is_saved_whole_and_resumes_exactly():
     with pytest.raises(ft.InputError, match="continuous"):
         train(small("td3"), "CartPole-v1", 16, out="direct", overwrite=True)
     assert contents("direct") == before
-    train(small("ppo"), "CartPole-v1", 16, out="direct", overwrite=True, start_from="direct", seed=1)
+    train(
+        small("ppo"), "CartPole-v1", 16, out="direct", overwrite=True, start_from="direct", seed=1
+    )
     assert [row["steps"] for row in ft.load("direct").metrics] == [16]
     assert not Path("direct/best_policy.safetensors").exists()
     assert len(list(Path("direct").glob("events.*"))) == 1

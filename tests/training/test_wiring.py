@@ -8,8 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import shops
-from tensorboardX.proto.event_pb2 import Event
-from toys import assert_same_arrays, checkpoint, small, train
+from toys import small, train
 
 import fulltilt as ft
 from fulltilt.cli import main, run_flags

@@ -89,7 +89,7 @@ class Remaker:
         if isinstance(given, Recipe):
             return given
         if isinstance(given, functools.partial):
-            kwargs = given.keywords | kwargs
+            kwargs = {k: v for k, v in given.keywords.items() if k in origin.env_kwargs} | kwargs
         if held is not None:
             before = held if isinstance(held, Recipe) else Recipe(held)
             wrappers = before.wrappers if self.wrappers is None else self.wrappers

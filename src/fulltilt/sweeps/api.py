@@ -114,7 +114,10 @@ def _ranking_record(
     request: RunRequest, rank_by: str | None, lower_is_better: bool | None
 ) -> dict[str, object]:
     prefix, slash, key = str(rank_by).partition("/")
-    if prefix + slash in (INFO, EVAL_INFO) and key not in (*request.options.info_keys, "is_success"):
+    if prefix + slash in (INFO, EVAL_INFO) and key not in (
+        *request.options.info_keys,
+        "is_success",
+    ):
         raise InputError(f"rank_by is {rank_by}, which is not logged. Add {key} to info_keys.")
     if lower_is_better is not None:
         lower_is_better = checked("lower_is_better", lower_is_better, bool, Setting(""))

@@ -20,11 +20,11 @@ from fulltilt.system import watchdog
 from fulltilt.training.request import DataLike, PathLike, ResumeRequest, RunRequest
 from fulltilt.training.setup import callbacks
 from fulltilt.training.setup.build import build
+from fulltilt.training.setup.callbacks import UserCallback
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.resolve import resolve
 from fulltilt.training.setup.resume import resolve_saved
 from fulltilt.training.signature import listing_options
-from fulltilt.training.setup.callbacks import UserCallback
 
 
 @listing_options

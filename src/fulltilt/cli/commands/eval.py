@@ -40,7 +40,9 @@ def main(arguments: Sequence[str]) -> None:
         result = ft.evaluate(run, **given)
     if as_json:
         # JSON has no NaN, which marks an episode that did not give a key.
-        info = {key: [x if math.isfinite(x) else None for x in xs] for key, xs in result.info.items()}
+        info = {
+            key: [x if math.isfinite(x) else None for x in xs] for key, xs in result.info.items()
+        }
         print(json.dumps(dataclasses.asdict(result) | {"info": info}))
         return
     print(
