@@ -420,6 +420,17 @@ def test_a_time_limit_finds_the_episodes_of_a_d4rl_file():
     assert (data.episode_returns.tolist(), data.terminations.sum()) == ([6] * 10 + [3], 1)
 
 
+def test_masks_that_do_not_fit_are_explained_by_the_count_or_left_unused():
+    table = TRUE.assign(action=TRUE.index % 2, action_dose=0, action_mask="[1, 1, 1, 1, 0, 0]")
+    table = table.rename(columns={"action": "action_drug"})
+    assert "--action-count" in said(table)
+    assert load(table, action_count=3)._require_usable_masks().before.shape == (len(table), 6)
+    with pytest.raises(ft.InputError, match="--no-action-masks"):
+        ft.train(ft.BC(), load(table), steps=1, quiet=True)
+    run = ft.train(ft.BC(hidden=(4,)), load(table), steps=1, quiet=True, action_masks=False)
+    assert not run.policy.task.masked
+
+
 def test_every_flag_that_a_message_names_is_followed():
     def flags(source):
         nodes = ast.walk(ast.parse(source.read_text()))

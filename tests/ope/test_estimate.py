@@ -101,3 +101,33 @@ def test_a_policy_that_reads_info_is_given_that_of_each_step_and_of_the_next(alg
         ft.estimate(run, dataclasses.replace(data, infos={}, next_infos={}))
     with pytest.raises(ft.InputError, match="Leave sample out"):
         ft.estimate(run, data, sample=True)
+
+
+class Stall(gym.Env):
+    """Four steps that look alike. Action 1 pays 10, but is in stock a quarter of the time."""
+
+    observation_space, action_space = box(1), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([1000]), self.info()
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([1000]), 10.0 * action, False, self.time == 4, self.info()
+
+    def info(self):
+        return {"action_mask": np.array([True, self.np_random.random() < 0.25])}
+
+
+@pytest.mark.every(6)
+def test_every_estimator_obeys_the_masks():
+    """Always taking action 1 would be worth 40. Taking it when it is allowed is worth 10."""
+    data = ft.collect("random", Stall(), steps=8000, out="log")
+    # Without the logged probabilities, the clone must obey the masks too.
+    report = ft.estimate(always(1), dataclasses.replace(data, log_probabilities=None), gamma=1)
+    assert len(report.estimates) == 4
+    for name, found in report.estimates.items():
+        assert found.value == pytest.approx(10, rel=0.1), name
+    assert "only if you pass it mask=" in report.warnings[0]

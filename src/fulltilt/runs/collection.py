@@ -1,11 +1,12 @@
 """Recording a policy's play as a dataset."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import os
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,10 +14,12 @@ import jax
 import numpy as np
 from gymnasium import spaces
 
+from fulltilt.core.actions import MOST_CHOICES, ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, from_keywords, validate
-from fulltilt.core.spaces import Parts
-from fulltilt.core.step_spec import Info
+from fulltilt.core.spaces import Parts, without_text
+from fulltilt.core.step_spec import ACTION_MASK, Info, StepSpec
+from fulltilt.data import alignment
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.formats.minari_writer import MinariWriter
 from fulltilt.deploy.actor import Actor
@@ -24,13 +27,14 @@ from fulltilt.deploy.policy import Policy
 from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import COLLECTION, episode_seed
+from fulltilt.envs.recipe import WrapperLike, source_of
 from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, play, require_fit
 from fulltilt.runs.options import SEED
 from fulltilt.runs.run import Run, as_run, environment_for
 from fulltilt.system import files
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CollectOptions:
     """The keywords of `collect`, and the flags of its command."""
 
@@ -43,6 +47,10 @@ class CollectOptions:
     noise: Annotated[
         float, Setting("Standard deviation of noise on continuous actions, whose range is -1 to 1.")
     ] = 0.0
+    action_masks: Annotated[
+        bool | None,
+        Setting("Obey and record the environment's action masks (default: if the run did)."),
+    ] = None
 
     def __post_init__(self) -> None:
         validate(self)
@@ -53,22 +61,29 @@ def collect(
     env: EnvLike | None = None,
     *,
     out: str | os.PathLike[str],
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
     **settings: object,
 ) -> Dataset:
     """Plays a policy in the real environment, and writes its steps as a Minari dataset.
 
-    The dataset also holds each `info` key that the run's algorithm declares. For discrete actions
-    it holds the log probability of each one taken, which importance sampling needs.
+    The dataset also holds any action masks, and each `info` key that the run's algorithm declares.
+    For discrete actions it holds the log probability of each one taken, which importance sampling
+    needs.
 
     Args:
         run: A run, its folder, or "random" for uniformly random actions.
         env: Where to play. The default is the environment that the run was evaluated or trained in.
         out: The folder to write, which must be new or empty.
+        env_kwargs: Keywords for the environment, which add to or replace the run's own.
+        wrappers: The environment's wrappers, innermost first. The default is the run's own.
         steps: The number of steps to record. The default is 100,000.
         seed: Decides the episodes and every random action.
         sample: Sample actions from the policy, instead of taking the greedy ones.
         epsilon: The probability of a uniformly random action.
         noise: The standard deviation of Gaussian noise on continuous actions, scaled to [-1, 1].
+        action_masks: Whether to obey and record the environment's action masks. By default, random
+            play does, and so does a run that learned with masks.
 
     Example:
         >>> data = ft.collect("runs/sac", steps=50_000, noise=0.1, out="data/noisy")
@@ -78,21 +93,33 @@ def collect(
         raise InputError(f"{out} exists, and would be overwritten. Choose another name.")
     if run == "random" and env is None:
         raise InputError("Random play needs an environment. Name one with --env.")
-    trained = None if run == "random" else as_run(run, env)
+    if run == "random":
+        trained, environment = None, Environment(source_of(env, env_kwargs, wrappers))
+    else:
+        trained = as_run(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
+        environment = environment_for(trained, env, env_kwargs=env_kwargs, wrappers=wrappers)
     with contextlib.ExitStack() as stack:
-        environment = environment_for(trained, env) if trained else Environment(env)
         stack.callback(environment.close)
         environment.require_idle()
         adapter = environment.adapter
-        _require_plain_keys(adapter.observation_space)
-        if trained:
-            environment.evaluation_info = trained.policy.spec.info
-        behaviour = _BehaviourPolicy(trained.policy if trained else None, environment, options)
+        observation_space = without_text(adapter.observation_space)
+        _require_plain_keys(observation_space, "observation")
+        _require_plain_keys(adapter.action_space, "action")
+        policy = trained.policy if trained else None
+        masked = _obeys_masks(policy, environment, options)
+        if policy:
+            policy = policy.with_masks(masked)
+        recorded = (
+            policy.spec if policy else StepSpec(environment.observations, environment.actions)
+        )
+        recorded = dataclasses.replace(recorded, actions=environment.actions)
+        environment.evaluation_info = (recorded.with_mask() if masked else recorded).info
+        behaviour = _BehaviourPolicy(policy, environment, options, masked)
         with files.writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(".partial", ".", out.parent))
             folder = Path(scratch, "whole")
-            writer = MinariWriter(folder, adapter.observation_space, adapter.action_space)
+            writer = MinariWriter(folder, observation_space, adapter.action_space)
             with contextlib.closing(writer):
                 _record(writer, environment, behaviour, options)
                 writer.finish(out.name, repr(trained or "random"), adapter.gym_spec)
@@ -100,26 +127,37 @@ def collect(
     return Dataset.load(out)
 
 
-def _require_plain_keys(space: spaces.Space) -> None:
+def _obeys_masks(policy: Policy | None, env: Environment, options: CollectOptions) -> bool:
+    if options.action_masks and not env.has_action_masks():
+        raise InputError(f"{env.name} gives no action masks. Leave action_masks out.")
+    if options.action_masks is not None:
+        return options.action_masks
+    return policy.task.masked if policy else env.has_action_masks()
+
+
+def _require_plain_keys(space: spaces.Space, owner: str) -> None:
     """Refuses Dict keys that cannot name an HDF5 group, as Minari's format needs."""
     if isinstance(space, spaces.Dict):
         for key, inner in space.items():
             if not isinstance(key, str) or key in ("", "."):
                 raise InputError(
-                    f"A Minari dataset cannot hold the observation's key {key!r}. Rename it as "
-                    "text, such as with gymnasium.wrappers.TransformObservation."
+                    f"A Minari dataset cannot hold the {owner}'s key {key!r}. Rename it as "
+                    f"text, such as with gymnasium.wrappers.Transform{owner.title()}."
                 )
-            _require_plain_keys(inner)
+            _require_plain_keys(inner, owner)
     elif isinstance(space, spaces.Tuple):
         for inner in space:
-            _require_plain_keys(inner)
+            _require_plain_keys(inner, owner)
 
 
 class _BehaviourPolicy:
     """Acts in the environment's units, and keeps discrete actions' log probabilities if known."""
 
-    def __init__(self, policy: Policy | None, env: Environment, options: CollectOptions) -> None:
-        self._policy, self._options = policy, options
+    def __init__(
+        self, policy: Policy | None, env: Environment, options: CollectOptions, masked: bool
+    ) -> None:
+        self._policy, self._options, self._masked = policy, options, masked
+        self._env_actions = env.actions
         self.policy_takes = policy.task.observations if policy else None
         self._spec = policy.task.actions if policy else env.actions
         self._epsilon = options.epsilon if policy else 1.0
@@ -128,7 +166,7 @@ class _BehaviourPolicy:
             require_fit(policy.task, env)
         if self._epsilon and not self._spec.bounded:
             raise InputError("Random actions need bounds. Give the action space a low and high.")
-        if self._spec.kind != "continuous" and options.noise:
+        if not self._spec.continuous_size and options.noise:
             raise InputError("noise is for continuous actions. Use epsilon for discrete ones.")
 
     def reset(self) -> None:
@@ -140,6 +178,10 @@ class _BehaviourPolicy:
     def __call__(
         self, observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
     ) -> np.ndarray:
+        if info and self._masked:
+            # A policy that learned from a log may know fewer actions than the environment has.
+            allowed = alignment.masks(info[ACTION_MASK], self._env_actions, self._spec)
+            info = info | {ACTION_MASK: allowed}
         if self._policy and self._knows_probabilities(self._policy):
             action = self._from_probabilities(self._policy, observation, info)
         else:
@@ -147,9 +189,10 @@ class _BehaviourPolicy:
         return self._spec.to_env(action)
 
     def _knows_probabilities(self, policy: Policy) -> bool:
-        if self._spec.kind == "continuous" or policy.has_memory:
+        spec = self._spec
+        if spec.continuous_size or math.prod(spec.counts) > MOST_CHOICES or policy.has_memory:
             return False
-        # An algorithm's `logits` are not given `info`, so they would ignore an action mask.
+        # An algorithm's `logits` are not given `info`, so they would ignore what it reads there.
         return not (self._options.sample and policy.required_info)
 
     def _from_probabilities(self, policy: Policy, observation: Parts, info: Info) -> np.ndarray:
@@ -166,21 +209,33 @@ class _BehaviourPolicy:
     def _from_actor(self, observation: Parts, reward: np.ndarray, info: Info) -> np.ndarray:
         """The actor's action, with any noise. With no actor, epsilon is 1."""
         spec, options, random = self._spec, self._options, self._random
-        count, discrete = len(reward), spec.kind != "continuous"
+        count = len(reward)
         action, seed = spec.empty(count), int(random.integers(2**32)) if options.sample else None
         if self._actor:
             action = self._actor._next(observation, reward, info, seed=seed).copy()
-        uniform = random.random((count, spec.size))
-        uniform = uniform * spec.counts if discrete else 2 * uniform - 1
+        allowed = info[ACTION_MASK] if info and self._masked else np.ones((count, spec.mask_size))
+        uniform = _random_actions(spec, random.random((count, spec.size)), allowed)
         if options.noise:
-            action = np.clip(action + options.noise * random.normal(size=action.shape), -1, 1)
+            action = action.astype(np.float64)
+            amounts = action[:, spec.discrete_size :]
+            amounts[:] = np.clip(amounts + options.noise * random.normal(size=amounts.shape), -1, 1)
         replaced = random.random(count) < self._epsilon
         action[replaced] = uniform.reshape(action.shape)[replaced]
         if self._actor:
             self._actor._replace_last_action(action)
-        elif discrete:
-            self.log_probabilities.append(np.full(count, -np.log(spec.counts).sum()))
+        elif not spec.continuous_size:
+            counts = [flags.sum(1) for flags in spec.split_mask(allowed)]
+            self.log_probabilities.append(-np.log(counts).sum(0))
         return action
+
+
+def _random_actions(spec: ActionSpec, uniform: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """Uniformly random allowed actions in an algorithm's units, from draws in [0, 1)."""
+    actions, discrete = 2 * uniform - 1, slice(spec.discrete_size)
+    if spec.discrete_size:
+        indices = spec.random_allowed(uniform[:, discrete], allowed)
+        actions[:, discrete] = indices.reshape(len(uniform), -1)
+    return actions
 
 
 def _record(
@@ -218,7 +273,7 @@ def _episode(steps: list[PlayedStep], copy: int, env: Environment) -> dict[str, 
     return {
         "observations": env.observations.join(observation),
         "infos": info,
-        "actions": np.stack([step.action[copy] for step in steps]),
+        "actions": env.actions.nested(np.stack([step.action[copy] for step in steps])),
         "rewards": np.array([step.reward[copy] for step in steps], np.float64),
         "terminations": is_last & last.terminated[copy],
         "truncations": is_last & (last.truncated[copy] or not last.terminated[copy]),

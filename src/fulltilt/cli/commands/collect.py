@@ -12,7 +12,7 @@ from fulltilt.runs.collection import CollectOptions
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("collect")
     parser.add_argument("path", metavar="DIR", help="A run folder, or the word random.")
-    parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
+    parser.add_environment()
     parser.add_argument("--out", metavar="FOLDER", required=True, help="The dataset to write.")
     parser.add_run()
     parser.add_settings("the recording", settings.fields(CollectOptions))
