@@ -29,6 +29,7 @@ from fulltilt.kernels.library import Native
 from fulltilt.nets import matmul
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
+from fulltilt.samplers.hindsight import Goals, with_hindsight
 from fulltilt.system import sharding, trees
 
 
@@ -80,11 +81,13 @@ class Program:
     precision: str
     # The fraction of each batch that comes from a dataset, where there is replay too.
     offline_share: float = 0.0
-    # Whether replay is compressed on the host, and so is not the learner's.
+    # Whether replay is on the host, to be compressed or relabelled, and so is not the learner's.
     compress: bool = False
     # The devices that share each batch, if there are several.
     mesh: Mesh | None = None
     kernels: Native | None = None
+    # With these, batches are relabelled as the plan's `hindsight` says.
+    goals: Goals | None = None
 
     @functools.cached_property
     def env_spec(self) -> StepSpec:
@@ -167,7 +170,8 @@ class Program:
     @property
     def replay_sampler(self) -> Sampler:
         """The sampler that lays replay out."""
-        return self.schedule.plan.replay_samplers[0]
+        plan = self.schedule.plan
+        return with_hindsight(plan.replay_samplers[0], plan.hindsight, self.goals)
 
     def replay_rows(self) -> PyTree:
         """The shapes of all the rows that replay holds."""
@@ -201,6 +205,7 @@ class Program:
     ) -> tuple[Any, Any]:
         """A stage's batch from replay, a dataset or both, and the slots that it came from."""
         sampler, key = self.schedule.stages[index].sampler, sampling_key(seed, index, counter)
+        sampler = with_hindsight(sampler, self.schedule.plan.hindsight, self.goals)
         assert sampler.batch_size is not None
         if replay is None or data is None:
             return sampler.sample(replay or data, self.spec, sampler.batch_size, key)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.replay.episodes import EpisodeIndex
 from fulltilt.replay.priorities import Priorities
 
 
@@ -36,6 +37,10 @@ class ReplayBuffer(NamedTuple):
     head: Array
     filled: Array
     priorities: Priorities | None = None
+    # Only hindsight replay keeps these two. The second is whether a step that reached its goal has
+    # ever ended its episode, and whether one has ever not.
+    episodes: EpisodeIndex | None = None
+    after_success: Bool[Array, " 2"] | None = None
 
     @staticmethod
     def shapes(spec: StepSpec, *leading: int) -> Steps:
@@ -63,11 +68,12 @@ class ReplayBuffer(NamedTuple):
         if priorities:
             slots = jnp.ravel(rows[:, None] * envs + jnp.arange(envs)[None])
             priorities = priorities.set(slots, jnp.full(len(slots), priorities.largest))
-        return type(self)(
-            jax.tree.map(write, self.rows, new),
-            (self.head + length) % capacity,
-            jnp.minimum(self.filled + length, capacity),
-            priorities,
+        return self._replace(
+            rows=jax.tree.map(write, self.rows, new),
+            head=(self.head + length) % capacity,
+            filled=jnp.minimum(self.filled + length, capacity),
+            priorities=priorities,
+            episodes=self.episodes and self.episodes.add(rows, new.terminated | new.truncated),
         )
 
     def uniform_slots(self, size: int, key: PRNGKeyArray) -> Int[Array, " size"]:
@@ -124,7 +130,8 @@ class ReplayBuffer(NamedTuple):
     def cut(self) -> Self:
         """Truncates the episodes in progress, for when they cannot be continued."""
         truncated = self.rows.truncated.at[self.head - 1].set(True)
-        return self._replace(rows=self.rows._replace(truncated=truncated))
+        episodes = self.episodes and self.episodes.cut(self.head - 1)
+        return self._replace(rows=self.rows._replace(truncated=truncated), episodes=episodes)
 
 
 def _count_until(stops: Bool[Array, "batch step"]) -> Int[Array, "batch step+1"]:

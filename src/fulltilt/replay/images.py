@@ -20,16 +20,16 @@ _FOR_TRANSITIONS, _FOR_SEQUENCES = (8, 0.1), (40, 0.05)
 
 
 class Images:
-    """The compressed store of all the images in replay."""
+    """The compressed store of all the images in replay. Without `compress`, it holds none."""
 
-    def __init__(self, spec: ObservationSpec, plan: Plan) -> None:
+    def __init__(self, spec: ObservationSpec, plan: Plan, *, compress: bool = True) -> None:
         sequences = any(sampler.reads_sequences for sampler in plan.samplers)
         chunk, self._planned_fraction = _FOR_SEQUENCES if sequences else _FOR_TRANSITIONS
         self._parts = spec.parts
         self._frames = {
             i: Frames(part, plan.num_envs, chunk)
             for i, part in enumerate(spec.parts)
-            if part.is_byte_image
+            if compress and part.is_byte_image
         }
 
     @property

@@ -1,4 +1,4 @@
-"""The host loop for images, with its replay compressed on the host.
+"""The host loop with its replay on the host, for compressed images and for hindsight.
 
 The buffer holds references in the place of images, and is sampled as any other. While the learner
 takes one round's batches, the host collects the next round, draws its batches and decodes them. The
@@ -6,19 +6,23 @@ priorities that a round gives come into force together with its policy.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
 from fulltilt.core.experience import Rollout
 from fulltilt.core.plan import Plan
 from fulltilt.core.spaces import ObservationSpec
+from fulltilt.engine.collectors.base import Collector
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.engine.loops.host_replay import HostReplay
-from fulltilt.engine.program import LearnerState
+from fulltilt.engine.program import LearnerState, Program
+from fulltilt.profiling.clock import Clock
 from fulltilt.system import trees
 from fulltilt.system.files import Arrays
 
@@ -28,7 +32,11 @@ _ROUND_BYTES = 32_000_000
 
 def suits(plan: Plan, observations: ObservationSpec) -> bool:
     """Whether this plan's replay can be compressed."""
-    has_frames = any(part.is_byte_image for part in observations.parts)
+    frames = [part for part in observations.parts if part.is_byte_image]
+    # Hindsight computes rewards from the goals, and copies them from one part to another.
+    has_frames = bool(frames) and not (
+        plan.hindsight and any(part.path[:1] == ("desired_goal",) for part in frames)
+    )
     return has_frames and len(plan.stages) == 1 and plan.samplers[0].allows_compression
 
 
@@ -37,15 +45,31 @@ def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> 
     return asked is not False and suits(plan, observations)
 
 
-class CompressedHostLoop(HostLoop):
+class HostReplayLoop(HostLoop):
+    def __init__(
+        self,
+        program: Program,
+        device: jax.Device | Sharding,
+        clock: Clock,
+        make_replay: Callable[[Program, int, int], HostReplay],
+        make_collector: Callable[[int, int], Collector],
+        lag: int,
+    ) -> None:
+        """Like the collector, replay is made for a length of round and the rounds in flight."""
+        self._make_replay = make_replay
+        super().__init__(program, device, clock, None, make_collector, lag)
+
     def _round_length(self, lag: int) -> int:
         schedule, (stage,) = self.program.schedule, self.program.schedule.stages
         iteration = schedule.rate(stage) * trees.size_in_bytes(self.program.batch_shapes(0))
         return max(1, min(super()._round_length(lag), math.floor(_ROUND_BYTES / iteration)))
 
     def _set_up(self) -> Any:
-        self.replay = HostReplay(self.program, self.round, self._in_flight)
-        return self.replay.batch_shapes
+        self.replay = self._make_replay(self.program, self.round, self._in_flight)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((self.replay.updates_per_round, *x.shape), x.dtype),
+            self.program.batch_shapes(0),
+        )
 
     def block(
         self, learner: LearnerState, batches: PyTree, count: Array

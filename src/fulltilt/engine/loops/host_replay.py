@@ -1,4 +1,4 @@
-"""A replay of images that stays on the host, and gives the batches that a raw one would."""
+"""A replay that stays on the host, and gives the batches that one on the device would."""
 
 import math
 from typing import Any, NamedTuple
@@ -29,18 +29,20 @@ class Feedback(NamedTuple):
 
 
 class HostReplay:
-    """Stores rollouts with compressed images, and draws and decodes their batches."""
+    """Stores rollouts, and draws their batches. With `compress`, it keeps images compressed."""
 
-    def __init__(self, program: Program, round_length: int, rounds_in_flight: int) -> None:
+    def __init__(
+        self, program: Program, round_length: int, rounds_in_flight: int, *, compress: bool = True
+    ) -> None:
         self._program, self._round, plan = program, round_length, program.schedule.plan
         (self._stage,) = program.schedule.stages
-        self._sampler = self._stage.sampler
+        self._sampler = program.replay_sampler
         assert self._sampler.batch_size is not None
         self.batch_size = self._sampler.batch_size
-        self._images = Images(program.task.observations, plan)
+        self._images = Images(program.task.observations, plan, compress=compress)
         self._device = device = backend.cpu(1, "sampling")
         self._buffer_shapes = jax.eval_shape(self._empty)
-        self._updates_per_round = math.ceil(program.schedule.rate(self._stage) * round_length)
+        self.updates_per_round = math.ceil(program.schedule.rate(self._stage) * round_length)
         rollouts = program.rollout_shapes(
             round_length * plan.rollout_length, program.schedule.width
         )
@@ -56,7 +58,7 @@ class HostReplay:
             count,
             donate=True,
         )
-        shape = (rounds_in_flight, self._updates_per_round, self.batch_size)
+        shape = (rounds_in_flight, self.updates_per_round, self.batch_size)
         self._feedback = Feedback(
             np.zeros(shape, np.int32),
             np.zeros(shape, np.uint32),
@@ -67,10 +69,6 @@ class HostReplay:
             self._reprioritise = backend.compile_for(
                 device, self._reprioritised, self._buffer_shapes, one, np.uint32(0), donate=True
             )
-        self.batch_shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self._updates_per_round, *x.shape), x.dtype),
-            program.batch_shapes(0),
-        )
         # The learner reads one set of decoded images while the other is filled.
         self._decoded: list[dict[int, np.ndarray]] = [{}, {}]
 
@@ -102,7 +100,7 @@ class HostReplay:
         part = slice(done - base, due - base)
         feedback.slots[part], feedback.expiry[part] = slots[: due - done], expiry[: due - done]
         self._decoded.reverse()
-        batches = self._images.decoded(batches, self._allocate)
+        batches = self._images.decoded(self._finished(batches, due - done), self._allocate)
         self._images.drop_before(oldest)
         self._require_memory(first, count)
         return batches, feedback.priorities[part]
@@ -125,6 +123,10 @@ class HostReplay:
         )
         self._images.restore(arrays)
 
+    def _finished(self, batches: PyTree, count: int) -> PyTree:
+        """A chance to work on a round's batches in NumPy. Those after `count` are padding."""
+        return batches
+
     def _empty(self) -> Any:
         return self._program.empty_replay(self._images.referring(self._program.replay_rows()))
 
@@ -133,7 +135,7 @@ class HostReplay:
             lambda: self._program.sample(0, buffer, None, np.uint32(0), 0)
         )
         one = (batch, slots, jax.ShapeDtypeStruct(slots.shape, np.uint32))
-        return jax.tree.map(lambda x: jnp.zeros((self._updates_per_round, *x.shape), x.dtype), one)
+        return jax.tree.map(lambda x: jnp.zeros((self.updates_per_round, *x.shape), x.dtype), one)
 
     def _add_and_draw(
         self, buffer: Any, rows: PyTree, seed: Array, first: Array, count: Array
@@ -185,7 +187,9 @@ class HostReplay:
         before, after = (
             n * self._program.schedule.steps_per_iteration for n in (first, first + count)
         )
-        filling = after < self._program.schedule.plan.buffer_size
+        filling = (
+            self._images.planned_step_bytes and after < self._program.schedule.plan.buffer_size
+        )
         if filling and before // _STEPS_BETWEEN_CHECKS != after // _STEPS_BETWEEN_CHECKS:
             remedy = f"Its images compress badly, so lower buffer_size to {after // 2:,} or less."
             memory.require(_SPARE_BYTES, memory.available_bytes(), "More replay", remedy)

@@ -1,6 +1,8 @@
 """From a resolved run to its compiled loop."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
@@ -8,13 +10,16 @@ from fulltilt.engine import dataset_buffer
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop, SplitLoop
 from fulltilt.engine.loops.host import HostLoop
-from fulltilt.engine.loops.host_frames import CompressedHostLoop
+from fulltilt.engine.loops.host_frames import HostReplayLoop
+from fulltilt.engine.loops.host_hindsight import HindsightReplay
+from fulltilt.engine.loops.host_replay import HostReplay
 from fulltilt.engine.loops.streamed import StreamedLoop
 from fulltilt.engine.program import Program
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.profiling.clock import Clock
+from fulltilt.samplers.hindsight import Goals
 from fulltilt.training.autotune import kernel_choice
-from fulltilt.training.setup import collectors, memory_budget
+from fulltilt.training.setup import collectors, hindsight, memory_budget
 from fulltilt.training.setup.loop_choice import schedule_of
 from fulltilt.training.setup.resolve import ResolvedRun
 
@@ -35,7 +40,8 @@ def build_loop(
     """
     config, options, source = run.config, run.config.options, run.source
     data = source if isinstance(source, Dataset) else run.offline_data
-    program = _program(run, data)
+    goals = hindsight.goals_for(config.algo, source, run.offline_data)
+    program = _program(run, data, goals)
     expensive_acting = program.schedule.plan.expensive_acting
     fused_loop = fused_loop or (SplitLoop if expensive_acting else FusedLoop)
     with clock.phase("replay"):
@@ -63,12 +69,18 @@ def build_loop(
         source, program, pool, config.seed, clock, actor_device, placed.inference
     )
     with clock.phase("compile"):
-        host_loop = CompressedHostLoop if options.compress else HostLoop
         lag = 0 if options.lag is None else options.lag
-        return host_loop(program, device, clock, buffer, collector, lag)
+        if not program.compress:
+            return HostLoop(program, device, clock, buffer, collector, lag)
+        replay: Callable[[Program, int, int], HostReplay] = HostReplay
+        if goals:
+            replay = functools.partial(
+                HindsightReplay, goals=goals, name=source.name, compress=options.compress
+            )
+        return HostReplayLoop(program, device, clock, replay, collector, lag)
 
 
-def _program(run: ResolvedRun, data: Dataset | None) -> Program:
+def _program(run: ResolvedRun, data: Dataset | None, goals: Goals | None) -> Program:
     config, options = run.config, run.config.options
     task, plan = config.task, config.algo.plan()
     if data is not None:
@@ -80,13 +92,15 @@ def _program(run: ResolvedRun, data: Dataset | None) -> Program:
     if run.all_stages_at_once:
         stages = (dataclasses.replace(x.to_stage(), start=0, stop=None) for x in plan.stages)
         plan = dataclasses.replace(plan, stages=tuple(stages))
+    relabels_on_host = goals is not None and not goals.in_jax
     return Program(
         config.algo,
         task,
         schedule_of(plan, config.loop),
         options.precision,
         offline_share=0 if run.offline_data is None else options.offline_share,
-        compress=options.compress,
+        compress=options.compress or relabels_on_host,
+        goals=None if relabels_on_host else goals,
         mesh=run.placement.mesh,
         kernels=run.placement.kernels(options),
     )

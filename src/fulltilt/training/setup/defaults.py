@@ -16,7 +16,7 @@ from fulltilt.runs.options import Options, ResolvedOptions
 from fulltilt.runs.progress import Note
 from fulltilt.system import backend
 from fulltilt.training.autotune import kernel_choice, placement, tuning
-from fulltilt.training.setup import memory_budget
+from fulltilt.training.setup import hindsight, memory_budget
 from fulltilt.training.setup.loop_choice import schedule_of
 from fulltilt.training.setup.sources import Source
 
@@ -35,12 +35,14 @@ def resolved(
     has_env: bool,
 ) -> ResolvedOptions:
     """`options` with every choice made. `has_env` is whether there is one to evaluate in."""
+    hindsight.check(algo, source, note)
     program = Program(algo, task, schedule_of(algo.plan(), loop), "float32")
     schedule, on_host = program.schedule, loop in HOST_LOOPS
     compress = on_host and host_frames.is_chosen(options.compress, schedule.plan, task.observations)
     if options.compress and not compress:
         raise InputError(
-            "compress is for a replay of images from a Gymnasium environment. Leave it out here."
+            "compress is for a replay of images from a Gymnasium environment, other than goals "
+            "that hindsight replaces. Leave it out here."
         )
     # This comes before building the kernels and timing the devices, which can take a minute.
     available = memory_budget.most_available(options)
