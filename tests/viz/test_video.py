@@ -1,8 +1,12 @@
+import base64
 import os
+import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from PIL import Image, ImageSequence
 from toys import Counter, Tally, train
 
@@ -11,6 +15,7 @@ from fulltilt.cli import main
 from fulltilt.envs.rendering import Camera, offscreen
 
 
+@pytest.mark.every(4)
 @pytest.mark.parametrize("out", ["video.gif", "video.webp"])
 def test_a_video_is_made_with_no_display(out, monkeypatch, capsys):
     monkeypatch.delenv("DISPLAY", raising=False)
@@ -32,8 +37,12 @@ class Drawing(Counter):
         return self.frames.pop(0) if len(self.frames) > 1 else self.frames[0]
 
 
-def test_an_environment_that_draws_nothing_is_refused():
-    run = train(Tally(), Counter, 1)
+@pytest.fixture(scope="module")
+def run():
+    return train(Tally(), Counter, 1)
+
+
+def test_an_environment_that_draws_nothing_is_refused(run):
     for env, message in [
         (Counter, "render_mode='rgb_array'"),
         ("Counter-v0", "render_mode='rgb_array'"),
@@ -60,13 +69,55 @@ def test_transparency_and_palettes_are_applied():
     assert Camera(Drawing(red)).frame()[0, 0].tolist() == [200, 0, 0]
 
 
-def test_a_video_has_the_first_and_the_last_frame():
+def test_a_video_has_the_first_and_the_last_frame(run):
     env = Drawing(*(np.full((9, 9), 40 * step + 40, np.uint8) for step in range(6)))
     env.metadata = {"render_fps": 100}
-    ft.watch(train(Tally(), Counter, 1), env, out="video.gif")
+    ft.watch(run, env, out="video.gif")
     with Image.open("video.gif") as video:
         greys = [frame.convert("L").getpixel((0, 0)) for frame in ImageSequence.Iterator(video)]
     assert greys == [40, 120, 200, 240]
+
+
+def test_an_mp4_has_every_frame_even_if_its_sides_are_odd(run):
+    av = pytest.importorskip("av")
+    env = Drawing(*(np.full((17, 21), 40 * step + 40, np.uint8) for step in range(6)))
+    env.metadata = {"render_fps": 12.5}
+    assert "<video" in ft.watch(run, env, out="video.mp4")._repr_html_()
+    with av.open("video.mp4") as video:
+        assert video.streams.video[0].average_rate == 12.5
+        frames = np.array([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+    assert frames.shape == (6, 18, 22, 3)
+    np.testing.assert_allclose(frames.mean((1, 2, 3)), [40, 80, 120, 160, 200, 240], atol=3)
+
+
+def test_an_mp4_without_its_library_is_refused_before_any_play(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ft.InputError, match="needs PyAV.*pip install"):
+        ft.watch("no run", out="video.mp4")
+
+
+def test_what_watch_returns_is_the_return_and_shows_the_video_in_a_notebook(run):
+    saved, unsaved = (ft.watch(run, Drawing(np.eye(9)), out=out) for out in ("video.gif", None))
+    assert (saved, f"{saved:.1f}", saved.path, unsaved.path) == (5, "5.0", Path("video.gif"), None)
+    content = base64.b64encode(Path("video.gif").read_bytes()).decode()
+    assert content in pickle.loads(pickle.dumps(unsaved))._repr_html_()
+
+
+class Masked(Drawing):
+    action_space = spaces.Discrete(3)
+
+    def action_masks(self):
+        return np.arange(3) == self.count % 3
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return super().step(action)
+
+
+@pytest.mark.every(3)
+def test_a_video_obeys_masks():
+    run = train(ft.DQN(hidden=(4,)), lambda: Masked(np.eye(9)), 1)
+    assert ft.watch(run) == 5
 
 
 @pytest.mark.parametrize(

@@ -1,127 +1,164 @@
-"""Plots of sweeps: the interquartile mean of each setting, and where its time went."""
+"""`plot`: the curves of runs, their mean over seeds, and where a sweep's time went."""
 
-from collections.abc import Sequence
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.typing import ColorType
 
-from fulltilt.core.errors import InputError, counted
+from fulltilt.core.errors import InputError
+from fulltilt.core.keywords import checking_keywords
 from fulltilt.profiling.clock import PHASES
-from fulltilt.runs import metrics
-from fulltilt.runs.folder import RunFolder
-from fulltilt.sweeps.folder import GroupFolder
+from fulltilt.sweeps.gathering import Plottable, gather
 from fulltilt.sweeps.ranking import interquartile_mean, interval
-from fulltilt.system import files
-from fulltilt.viz import plots
+from fulltilt.viz import outliers, plots
+from fulltilt.viz.series import Record, Series, grouped, title
 
-# As many as there are colours.
-MOST_SETTINGS = 10
-_POINTS, _FEWEST_EVALUATIONS = 100, 3
+_MOST_POINTS = 200
+# In inches.
+_WIDTH, _PANEL_HEIGHT, _LINE_HEIGHT = 10, 4.2, 0.22
 # The colours of the phases, which differ from those of the curves.
 _COLOURS = ("#b3b3b3", "#66c2a5", "#fc8d62", "#e78ac3", "#e5c494", "#8da0cb", "#ffd92f", "#a6d854")
 
 
-class _Setting(NamedTuple):
-    """One combination of settings, with the folder and the metrics of each seed."""
+@checking_keywords()
+def plot(
+    runs: "Plottable | Iterable[Plottable]",
+    *,
+    metric: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    env: str | None = None,
+) -> Figure:
+    """Draws learning curves against steps and against wall time, as a Matplotlib figure.
 
-    label: str
-    folders: list[RunFolder]
-    curves: list[metrics.Rows]
+    Curves are labelled by the settings that differ. Runs that differ only in their seed are one
+    curve: their interquartile mean, with its 95% bootstrap interval.
+
+    Args:
+        runs: A run, a group, the folder of either or a folder of those, or a list of any of them.
+        metric: A column of metrics.csv. The default is the return, or else a run's loss.
+        out: A .png, .svg or .pdf file to write as well.
+        env: For one saved run of a model: where to plot its contexts. The default is its own.
+
+    Example:
+        >>> ft.plot([run, "runs/baseline"], metric="info/fill_rate")
+    """
+    if not isinstance(metric, str | None):
+        raise InputError(f"metric is {metric!r}. Give the name of one, such as 'eval_return'.")
+    path = None if out is None else Path(out).expanduser()
+    if path:
+        plots.require_format(path)
+    found = gather(runs)
+    panels = _panels(grouped(found.runs), metric, found.left_out)
+    series = [x for panel in panels.values() for x in panel]
+    drawn = [run for x in series for run in x.runs]
+    over_seeds = found.has_sweep or len(drawn) > len(series)
+
+    contexts = None
+    if metric is None and len(drawn) == 1 and not found.has_sweep:
+        folder = drawn[0].folder
+        if folder and drawn[0].config.get("planner_hints"):
+            # Only now, since it loads JAX.
+            from fulltilt.viz import context_plot
+
+            contexts = context_plot.of_run(folder.path, env)
+
+    heights = [_height(panel, over_seeds=over_seeds) for panel in panels.values()]
+    if found.has_sweep or contexts:
+        heights.append(_PANEL_HEIGHT if contexts else 1.4 + 0.3 * len(series))
+    page = plots.Page(figsize=(_WIDTH, sum(heights)), layout="constrained")
+    figures: Sequence[Figure | SubFigure] = [page]
+    if len(heights) > 1:
+        figures = page.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0].tolist()
+    palette = iter(plots.colours(len(series)))
+    for figure, (columns, panel) in zip(figures, panels.items(), strict=False):
+        colours = [next(palette) for _ in panel]
+        plots.draw_panel(figure, columns, panel, colours, _draw_band if over_seeds else None)
+    if contexts:
+        context_plot.draw(figures[-1], contexts)
+    elif found.has_sweep:
+        _draw_phases(figures[-1].subplots(), series)
+        figures[-1].legend(loc="outside lower center", ncols=5, frameon=False)
+    heading = _heading(drawn, found.left_out, over_seeds=over_seeds)
+    figures[0].suptitle(heading, size="medium", parse_math=False)
+    if path:
+        plots.save(page, path)
+    return page
 
 
-def plot(folders: Sequence[RunFolder], out: Path) -> None:
-    """Draws sweeps in one figure. A single run among them counts as a sweep of one."""
-    plots.require_format(out)
-    settings = [x for folder in folders for x in _settings(folder, named=len(folders) > 1)]
-    if not settings:
-        raise InputError(f"No run in {folders[0].path} has a curve yet. Let them train for longer.")
-    panels: dict[str, dict[str, _Setting]] = {}
-    for index, setting in enumerate(settings):
-        rows = [row for curve in setting.curves for row in curve]
-        panels.setdefault(plots.measure_of(setting.folders[0], rows), {})[f"C{index}"] = setting
-    heights = [*(4.2 + 0.15 * len(x) for x in panels.values()), 1.4 + 0.3 * len(settings)]
-    page = Figure(figsize=(10, sum(heights)), layout="constrained")
-    *above, below = page.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    for figure, (measure, by_colour) in zip(above, panels.items(), strict=True):
-        _draw_panel(figure, measure, by_colour)
-    above[0].suptitle(
-        "Interquartile mean over seeds, with its 95% bootstrap interval", size="medium"
-    )
-    _draw_phases(below.subplots(), settings)
-    below.legend(loc="outside lower center", ncols=5, frameon=False)
-    plots.save(page, out)
+def _panels(
+    series: Sequence[Series], metric: str | None, left_out: list[str]
+) -> dict[tuple[str, ...], list[Series]]:
+    """The series by the columns that draw them. Runs that have none of those join `left_out`.
 
-
-def _draw_panel(figure: SubFigure, measure: str, by_colour: dict[str, _Setting]) -> None:
-    settings = list(by_colour.values())
-    column = _column(measure, settings)
-    by_steps, by_time = figure.subplots(1, 2, sharey=True)
-    for colour, setting in by_colour.items():
-        _draw_band(by_steps, setting, "steps", column, colour)
-        _draw_band(by_time, setting, "wall_seconds", column, colour)
-    plots.label(by_steps, by_time, [x.folders[0].read_config() for x in settings], column)
-    names = [f"{x.label} ({counted(len(x.curves), 'seed')})" for x in settings]
-    legend = figure.legend(
-        by_steps.lines, names, loc="outside lower center", ncols=2, frameon=False
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-
-
-def _settings(folder: RunFolder, *, named: bool) -> list[_Setting]:
-    if not folder.group.exists():
-        folder.read_config()
-        return [_Setting(str(folder.path), [folder], [metrics.read(folder.metrics)])]
-    group, found = GroupFolder(folder), []
-    alike = {repr(same[0].changes): same for same in group.by_setting()}
-    for entry in group.ranking()[:MOST_SETTINGS]:
-        members = alike[repr(entry.settings)]
-        label = members[0].label
-        if named or not label:
-            label = f"{folder.path} {label}"
-        if runs := [(group.of(x), rows) for x in members if (rows := group.curve(x))]:
-            found.append(_Setting(label.strip(), [x for x, _ in runs], [x for _, x in runs]))
-    return found
-
-
-def _column(measure: str, settings: Sequence[_Setting]) -> str:
-    """The metric to draw: the preferred one of which every run has enough points."""
-    curves = [rows for x in settings for rows in x.curves]
-    columns = plots.columns_of(measure, curves)
-    fewest = {name: min(sum(name in row for row in rows) for rows in curves) for name in columns}
-    best = max(reversed(columns), key=lambda name: min(fewest[name], _FEWEST_EVALUATIONS))
-    if not fewest[best]:
+    Different losses cannot be compared, so each has a panel of its own.
+    """
+    by_measure: dict[str | None, list[Series]] = {}
+    for each in series:
+        by_measure.setdefault(plots.measure_of(each) if metric is None else metric, []).append(each)
+    panels: dict[tuple[str, ...], list[Series]] = {}
+    for measure, alike in by_measure.items():
+        if metric is None:
+            columns = plots.columns_of(measure, alike) if measure else ()
+        else:
+            columns = plots.columns_asked(metric, [run for x in alike for run in x.runs])
+        for each in alike:
+            left_out += [run.name for run in each.runs if not any(map(run.has, columns))]
+            if kept := [run for run in each.runs if any(map(run.has, columns))]:
+                panels.setdefault(columns, []).append(Series(each.label, kept))
+    if not panels:
         raise InputError(
-            f"These runs have no curve in common: some lack {' and some '.join(columns)}. Draw "
-            "them apart."
+            f"There is no curve to draw for {_listed(left_out)}: no episode has ended, and no "
+            "update has been made. Let it train for longer."
         )
-    return best
+    return panels
 
 
-def _draw_band(axes: Axes, setting: _Setting, x: str, y: str, colour: str) -> None:
+def _height(panel: Sequence[Series], *, over_seeds: bool) -> float:
+    names = plots.legend_names(panel, with_seeds=over_seeds)
+    return _PANEL_HEIGHT + _LINE_HEIGHT * math.ceil(len(names) / plots.legend_columns(names))
+
+
+def _heading(runs: Sequence[Record], left_out: Sequence[str], *, over_seeds: bool) -> str:
+    lines = [title(runs)]
+    if over_seeds:
+        lines.append("Interquartile mean over seeds, with its 95% bootstrap interval")
+    if left_out:
+        lines += textwrap.wrap(f"Not drawn: {_listed(left_out)}", 120)
+    return "\n".join(filter(None, lines))
+
+
+def _listed(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _draw_band(axes: Axes, series: Series, x: str, y: str, colour: ColorType) -> outliers.Drawn:
     """Draws the mean over seeds and its interval. A run that ended early keeps its last value."""
-    runs = [np.array([(row[x], row[y]) for row in rows if y in row]).T for rows in setting.curves]
-    at = np.linspace(max(run[0, 0] for run in runs), max(run[0, -1] for run in runs), _POINTS)
+    runs = [np.array([(row[x], row[y]) for row in r.rows if y in row]).T for r in series.runs]
+    at = np.unique(np.concatenate([run[0] for run in runs]))
+    at = at[at >= max(run[0, 0] for run in runs)]
+    if len(at) > _MOST_POINTS:
+        at = np.linspace(at[0], at[-1], _MOST_POINTS)
     values = np.array([np.interp(at, *run) for run in runs])
-    marker = "o" if at[0] == at[-1] else ""
-    axes.plot(at, interquartile_mean(values), color=colour, marker=marker)
-    axes.fill_between(at, *interval(values), color=colour, alpha=0.18, linewidth=0)
+    mean, edges = interquartile_mean(values), interval(values)
+    axes.plot(at, mean, color=colour, marker="o" if len(at) == 1 else "")
+    axes.fill_between(at, *edges, color=colour, alpha=0.18, linewidth=0)
+    return outliers.Drawn(mean, edges.ravel())
 
 
-def _draw_phases(axes: Axes, settings: Sequence[_Setting]) -> None:
-    def mean(setting: _Setting, phase: str) -> float:
-        with files.reading(setting.folders[0].summary):
-            return float(np.mean([x["phase_seconds"][phase] for x in summaries[setting.label]]))
-
-    summaries = {x.label: [folder.read_progress() for folder in x.folders] for x in settings}
-    rows, left = np.arange(len(settings)), np.zeros(len(settings))
+def _draw_phases(axes: Axes, series: Sequence[Series]) -> None:
+    spent = [[run.summary()["phase_seconds"] for run in x.runs] for x in series]
+    rows, left = np.arange(len(series)), np.zeros(len(series))
     for phase, colour in zip((*PHASES, "overhead"), (*_COLOURS, "#555555"), strict=True):
-        if (seconds := np.array([mean(x, phase) for x in settings])).any():
+        if (seconds := np.array([np.mean([run[phase] for run in x]) for x in spent])).any():
             axes.barh(rows, seconds, left=left, color=colour, label=phase, height=0.7)
             left = left + seconds
-    axes.set_yticks(rows, [x.label for x in settings], parse_math=False)
+    axes.set_yticks(rows, [textwrap.fill(x.label, 50) for x in series], parse_math=False)
     axes.set(xlabel="where a run's time went (s, mean over seeds)", ylim=(len(rows) - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import SubFigure
+from matplotlib.figure import Figure, SubFigure
 
 from fulltilt.deploy.policy import Policy
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EVALUATION, episode_seed
 from fulltilt.evaluation import model_error
 from fulltilt.evaluation.playing import play, require_fit
-from fulltilt.runs.run import load, recorded_id
+from fulltilt.runs.run import environment_for, load, recorded_id
 
 _TRAINING_EPISODES, _TEST_EPISODES, _MOST_STEPS = 100, 10, 200
 
@@ -31,7 +31,7 @@ def of_run(path: Path, env: str | None) -> Contexts | None:
     run = load(path)
     if not (env := env or recorded_id(run._config.source)):
         return None
-    with contextlib.closing(Environment(env)) as environment:
+    with contextlib.closing(environment_for(run, env)) as environment:
         require_fit(run.policy.task, environment)
         return contexts_of(run.policy, environment)
 
@@ -59,7 +59,7 @@ def contexts_of(policy: Policy, env: Environment) -> Contexts | None:
     return Contexts(np.array([x.mean(0) for x in found]), named, np.array(sets) > 0)
 
 
-def draw(figure: SubFigure, contexts: Contexts) -> None:
+def draw(figure: Figure | SubFigure, contexts: Contexts) -> None:
     """Draws the contexts on the first two principal components of the training set's."""
     trained = contexts.values[~contexts.tested]
     directions = np.linalg.svd(trained - trained.mean(0), full_matrices=False)[2][:2]

@@ -1,83 +1,48 @@
-"""Learning curves as a picture."""
+"""Learning curves as a picture: what a panel shows, and how it is drawn."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal
 
+import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
+from matplotlib.typing import ColorType
 
-from fulltilt.core.errors import InputError
-from fulltilt.runs import metrics
-from fulltilt.runs.folder import RunFolder
-from fulltilt.runs.metrics import Rows
+from fulltilt.core.errors import InputError, counted, nearest
 from fulltilt.system import files
+from fulltilt.viz import outliers
+from fulltilt.viz.series import Record, Series
 
 FORMATS = ("png", "svg", "pdf")
+# The measure that stands for both kinds of return.
+RETURN = "return"
 _RETURNS = {"episode_return": "while training", "eval_return": "in evaluation"}
 _FAINT: dict = {"linewidth": 1, "alpha": 0.45}
 _MARKED: dict = {"linewidth": 2, "marker": "o", "markersize": 4}
 _COUNTERS = ("steps", "updates", "wall_seconds", "steps_per_second")
+_FEWEST_EVALUATIONS = 3
+# The characters that fit across a legend.
+_LEGEND_WIDTH = 110
+
+# Draws the seeds of a series, one column against another, and returns the values that it drew.
+DrawBand = Callable[[Axes, Series, str, str, ColorType], outliers.Drawn]
 
 
-class _Curves(NamedTuple):
-    folder: RunFolder
-    config: dict[str, Any]
-    rows: Rows
-    colour: str
+class Page(Figure):
+    """A figure that a notebook shows as a cell's value, whether or not pyplot is in use.
 
-
-def plot(folders: Sequence[RunFolder], out: Path, env: str | None = None) -> None:
-    """Draws return against steps and against time. A run that has no returns shows a loss.
-
-    Different losses cannot be compared, so each has a panel of its own. One run of a model also
-    shows its contexts, in `env` or else in its own environment.
+    pyplot does not know of it, and so does not show it a second time.
     """
-    require_format(out)
-    configs = [folder.read_config() for folder in folders]
-    curves = [metrics.read(folder.metrics) for folder in folders]
-    panels: dict[str, list[int]] = {}
-    for index, (folder, rows) in enumerate(zip(folders, curves, strict=True)):
-        panels.setdefault(measure_of(folder, rows), []).append(index)
 
-    contexts = None
-    if len(folders) == 1 and configs[0].get("planner_hints"):
-        # Only now, since it loads JAX.
-        from fulltilt.viz import context_plot
-
-        contexts = context_plot.of_run(folders[0].path, env)
-    count = len(panels) + (1 if contexts else 0)
-    page = Figure(figsize=(10, 4.2 * count), layout="constrained")
-    figures = page.subfigures(count, squeeze=False)[:, 0]
-    if contexts:
-        context_plot.draw(figures[-1], contexts)
-    for figure, (measure, indices) in zip(figures, panels.items(), strict=False):
-        runs = [_Curves(folders[i], configs[i], curves[i], f"C{i}") for i in indices]
-        _draw_panel(figure, measure, runs)
-    save(page, out)
-
-
-def _draw_panel(figure: SubFigure, measure: str, runs: Sequence[_Curves]) -> None:
-    columns = columns_of(measure, [run.rows for run in runs])
-    by_steps, by_time = figure.subplots(1, 2, sharey=True)
-    handles = []
-    for folder, config, rows, colour in runs:
-        for column in columns:
-            _draw(by_steps, rows, "steps", column, colour, _style(column, columns))
-            _draw(by_time, rows, "wall_seconds", column, colour, _style(column, columns))
-        with files.reading(folder.config):
-            name = f"{config['algorithm']} on {config['source']['name']} ({folder.path})"
-        handles.append(Line2D([], [], color=colour, linewidth=3, label=name))
-    handles += [
-        Line2D([], [], color="0.3", label=_legend_text(column), **_style(column, columns))
-        for column in columns
-    ]
-    label(by_steps, by_time, [run.config for run in runs], measure)
-    legend = figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
 
 
 def require_format(out: Path) -> None:
@@ -85,13 +50,132 @@ def require_format(out: Path) -> None:
         raise InputError(f"Cannot draw {out}. End its name with .{', .'.join(FORMATS)}.")
 
 
-def label(by_steps: Axes, by_time: Axes, configs: Sequence[dict[str, Any]], column: str) -> None:
-    """Labels and styles a pair of axes that show one column of the metrics."""
-    units = {"updates" if config.get("loop") == "dataset" else "steps" for config in configs}
+def save(page: Figure, out: Path) -> None:
+    with files.replacing(out) as temporary:
+        page.savefig(temporary, format=out.suffix.lower().lstrip("."), dpi=130)
+
+
+def colours(count: int) -> list[ColorType]:
+    if count <= 10:
+        return [f"C{index}" for index in range(count)]
+    return [tuple(x) for x in matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, count))]
+
+
+def logged(runs: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for row in run.rows for name in row))
+
+
+def columns_asked(metric: str, runs: Sequence[Record]) -> tuple[str, ...]:
+    """The columns that draw the user's `metric`, or an error that lists those that exist."""
+    present = [name for name in logged(runs) if name not in ("steps", "wall_seconds")]
+    asked = _RETURNS if metric == RETURN else [metric]
+    if columns := tuple(name for name in asked if name in present):
+        return columns
+    advice = nearest(metric, present)
+    if not advice and metric.startswith(("info/", "eval_info/")):
+        advice = f" To log it, train with --info-keys {metric.partition('/')[2]}."
+    raise InputError(
+        f"No run has the metric {metric!r}.{advice} They have: {', '.join(present) or 'none yet'}."
+    )
+
+
+def measure_of(series: Series) -> str | None:
+    """`RETURN` if the runs have returns, or else the metric of their fit, if they have one yet."""
+    present, first = logged(series.runs), series.runs[0]
+    if any(name in _RETURNS for name in present):
+        return RETURN
+    validated = (
+        first.folder.validation_metrics() if first.folder else [first.config["validation_metric"]]
+    )
+    own = [name for name in present if name not in _COUNTERS]
+    return min(own, key=lambda name: (name not in validated, "loss" not in name), default=None)
+
+
+def columns_of(measure: str, series: Sequence[Series]) -> tuple[str, ...]:
+    """The columns of a measure that any run has: training's first, and then evaluation's."""
+    names = _RETURNS if measure == RETURN else (measure, f"validation_{measure}")
+    return tuple(name for name in names if any(x.has(name) for x in series))
+
+
+def legend_names(series: Sequence[Series], *, with_seeds: bool) -> list[str]:
+    if with_seeds:
+        return [f"{x.label} ({counted(len(x.runs), 'seed')})".lstrip() for x in series]
+    return [x.label or x.runs[0].name for x in series]
+
+
+def legend_columns(names: Sequence[str]) -> int:
+    return min(4, max(1, _LEGEND_WIDTH // (max(map(len, names)) + 8)))
+
+
+def draw_panel(
+    figure: Figure | SubFigure,
+    columns: Sequence[str],
+    series: Sequence[Series],
+    palette: Sequence[ColorType],
+    draw_band: DrawBand | None,
+) -> None:
+    """Draws columns against steps and against time. Without `draw_band`, each series is one run."""
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    columns = [_best_column(columns, series)] if draw_band else columns
+    names, drawn, handles = legend_names(series, with_seeds=bool(draw_band)), [], []
+    for each, name, colour in zip(series, names, palette, strict=True):
+        for axes, x in ((by_time, "wall_seconds"), (by_steps, "steps")):
+            if draw_band:
+                values = draw_band(axes, each, x, columns[0], colour)
+            else:
+                values = _draw_run(axes, each.runs[0], x, columns, colour)
+        by_steps.lines[-1].set_label(name)
+        handles.append(Line2D([], [], color=colour, linewidth=3))
+        drawn.append(values)
+    if len(columns) > 1:
+        handles += [Line2D([], [], color="0.3", **_style(column, columns)) for column in columns]
+        names = [*names, *map(_legend_text, columns)]
+    _label(by_steps, by_time, series, columns)
+    _leave_outliers_out(by_steps, drawn, names, columns[0])
+    legend = figure.legend(
+        handles, names, loc="outside lower center", ncols=legend_columns(names), frameon=False
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _best_column(columns: Sequence[str], series: Sequence[Series]) -> str:
+    """The one to draw over seeds: the last of which every run has enough points."""
+    curves = [run.rows for x in series for run in x.runs]
+    fewest = {name: min(sum(name in row for row in rows) for rows in curves) for name in columns}
+    best = max(reversed(columns), key=lambda name: min(fewest[name], _FEWEST_EVALUATIONS))
+    if not fewest[best]:
+        raise InputError(
+            f"These runs have no curve in common: some lack {' and some '.join(columns)}. Draw "
+            "them apart."
+        )
+    return best
+
+
+def _draw_run(
+    axes: Axes, run: Record, x: str, columns: Sequence[str], colour: ColorType
+) -> outliers.Drawn:
+    values = []
+    for y in filter(run.has, columns):
+        points, style = [row for row in run.rows if x in row and y in row], _style(y, columns)
+        # A line through one point would show nothing.
+        style = style | {"marker": "o"} if len(points) == 1 else style
+        axes.plot([row[x] for row in points], [row[y] for row in points], color=colour, **style)
+        values += [row[y] for row in points]
+    return outliers.Drawn(np.array(values))
+
+
+def _label(by_steps: Axes, by_time: Axes, series: Sequence[Series], columns: Sequence[str]) -> None:
+    loops = (run.config.get("loop") for x in series for run in x.runs)
+    units = {"updates" if loop == "dataset" else "steps" for loop in loops}
+    # A key of the user's keeps its spelling.
+    name = columns[0] if "/" in columns[0] else columns[0].replace("_", " ")
+    if columns[0] in _RETURNS:
+        name = RETURN if len(columns) > 1 else f"{RETURN} {_RETURNS[columns[0]]}"
+    by_steps.set_ylabel(name, parse_math=False)
     by_steps.set(
         xlabel=" or ".join(sorted(units)),
-        ylabel=f"return {_RETURNS[column]}" if column in _RETURNS else column.replace("_", " "),
-        yscale="log" if column.endswith("bellman_error") else "linear",
+        yscale="log" if columns[0].endswith("bellman_error") else "linear",
     )
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
     by_time.set(xlabel="wall time (s)")
@@ -101,30 +185,25 @@ def label(by_steps: Axes, by_time: Axes, configs: Sequence[dict[str, Any]], colu
         axes.spines[["top", "right"]].set_visible(False)
 
 
-def save(page: Figure, out: Path) -> None:
-    with files.replacing(out) as temporary:
-        page.savefig(temporary, format=out.suffix.lower().lstrip("."), dpi=130)
-
-
-def measure_of(folder: RunFolder, rows: Rows) -> str:
-    """What a run's curve shows: "return" if it has returns, or else the metric of its fit."""
-    present = list(dict.fromkeys(name for row in rows for name in row))
-    if any(name in _RETURNS for name in present):
-        return "return"
-    validated = folder.validation_metrics()
-    own = [name for name in present if name not in _COUNTERS]
-    if not own:
-        raise InputError(
-            f"{folder.path} has no curve to draw: no episode has ended in it, and it has made no "
-            "update. Let it train for longer."
-        )
-    return min(own, key=lambda name: (name not in validated, "loss" not in name))
-
-
-def columns_of(measure: str, curves: Sequence[Rows]) -> list[str]:
-    """The columns of a measure that any run has: training's first, and then evaluation's."""
-    names = _RETURNS if measure == "return" else (measure, f"validation_{measure}")
-    return [name for name in names if any(name in row for rows in curves for row in rows)]
+def _leave_outliers_out(
+    axes: Axes, drawn: Sequence[outliers.Drawn], names: Sequence[str], column: str
+) -> None:
+    worse: Literal["low", "high"] | None = None
+    if column in _RETURNS or column.endswith(("loss", "error")):
+        worse = "low" if column in _RETURNS else "high"
+    if axes.get_yscale() == "log" or (view := outliers.view(drawn, worse)) is None:
+        return
+    low, high = view
+    axes.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+    values = [np.concatenate(x) for x in drawn]
+    furthest = [x[np.argmax(abs(x - (low + high) / 2))] for x in values]
+    hidden = [
+        f"{name} reaches {value:.3g}"
+        for name, value in zip(names, furthest, strict=False)
+        if not low <= value <= high
+    ]
+    note = axes.set_title(f"Out of view: {'; '.join(hidden)}", loc="left", size="small")
+    note.set_parse_math(False)
 
 
 def _legend_text(column: str) -> str:
@@ -132,14 +211,7 @@ def _legend_text(column: str) -> str:
     return _RETURNS.get(column, "on held-out episodes" if held_out else "while training")
 
 
-def _style(column: str, columns: list[str]) -> dict:
+def _style(column: str, columns: Sequence[str]) -> dict:
     if column.startswith(("eval_", "validation_")):
         return _MARKED
     return _FAINT if len(columns) > 1 else {}
-
-
-def _draw(axes: Axes, rows: Rows, x: str, y: str, colour: str, style: dict) -> None:
-    points = [row for row in rows if x in row and y in row]
-    # A line through one point would show nothing.
-    style = style | {"marker": "o"} if len(points) == 1 else style
-    axes.plot([row[x] for row in points], [row[y] for row in points], color=colour, **style)

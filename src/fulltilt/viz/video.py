@@ -1,16 +1,18 @@
 """A video of a policy's play, made with no display."""
 
+import base64
 import contextlib
 import itertools
 import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
-from PIL import Image
 
 from fulltilt.core.errors import InputError
+from fulltilt.core.figures import figure
 from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Info
@@ -18,15 +20,15 @@ from fulltilt.envs import rendering
 from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EVALUATION, episode_seed
+from fulltilt.envs.recipe import WrapperLike
 from fulltilt.evaluation.playing import play, require_fit
 from fulltilt.runs.options import SEED
 from fulltilt.runs.run import Run, as_run, environment_for
 from fulltilt.system import files
+from fulltilt.viz import video_files
 
-FORMATS = ("gif", "webp")
-_LONGEST_SIDE = 480
 # Viewers slow a GIF down if its frames are shorter than this.
-_SHORTEST_FRAME_MS = 20
+_SHORTEST_FRAME_SECONDS = 0.02
 # Of 255. A grid of the integers 0 and 1 looks as black as an empty frame.
 _DARKEST_VISIBLE = 8
 
@@ -42,85 +44,122 @@ class WatchOptions:
         validate(self)
 
 
-class _Video(NamedTuple):
-    frames: list[Image.Image]
-    frame_ms: int
-    total_reward: float
+class Video(float):
+    """The sum of an episode's rewards, which a notebook displays as the episode's video.
+
+    Attributes:
+        path: The file that was written, or None if none was asked for.
+    """
+
+    path: Path | None
+    _kind: str
+    _content: bytes
+
+    def _repr_html_(self) -> str:
+        content = base64.b64encode(self._content).decode()
+        if self._kind == "mp4":
+            tag = f'<video src="data:video/mp4;base64,{content}" controls loop></video>'
+        else:
+            tag = f'<img src="data:image/{self._kind};base64,{content}" alt="An episode">'
+        return f"<figure>{tag}<figcaption>Return: {figure(self)}</figcaption></figure>"
 
 
 def watch(
     run: Run | str | os.PathLike[str],
     env: EnvLike | None = None,
     *,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[WrapperLike] | None = None,
     **settings: object,
-) -> float:
-    """Records one episode as a GIF or an animated WebP, and returns the sum of its rewards.
+) -> Video:
+    """Records one episode. Returns the sum of its rewards, which a notebook shows as the video.
 
     Args:
         run: A run, or its folder.
         env: Where to play. The default is the environment that the run was evaluated or trained in.
             One of your own needs `render_mode="rgb_array"`, or an adapter's `render` method.
-        out: The file to write, whose name ends with .gif or .webp.
+        out: The .gif, .webp or .mp4 file to write. Without one, the video is only for a notebook.
+        env_kwargs: Keywords that replace the run's own of the same names.
+        wrappers: Wrappers that replace all of the run's own.
         seed: Decides the episode.
         max_steps: Stops the recording. The default is 1,000.
 
     Example:
-        >>> ft.watch("runs/sac", out="pendulum.gif")
+        >>> ft.watch("runs/sac", out="pendulum.mp4")
     """
-    options, out = from_keywords(WatchOptions, settings), Path(out).expanduser()
-    run, kind = as_run(run, env), out.suffix.lower().lstrip(".")
-    if kind not in FORMATS:
-        raise InputError(f"Cannot write {out}. End its name with .{' or .'.join(FORMATS)}.")
+    options = from_keywords(WatchOptions, settings)
+    path = None if out is None else Path(out).expanduser()
+    kind = path.suffix.lower().lstrip(".") if path else "gif"
+    if kind not in video_files.FORMATS:
+        raise InputError(
+            f"Cannot write {path}. End its name with .{', .'.join(video_files.FORMATS)}."
+        )
+    video_files.require_encoder(kind)
+    run = as_run(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
     with (
         rendering.offscreen(),
-        contextlib.closing(environment_for(run, env, render=True)) as environment,
+        contextlib.closing(environment_for(run, env, env_kwargs=env_kwargs, wrappers=wrappers, render=True)) as environment,
     ):
-        video = _record(run, environment, options)
-    if not any(np.asarray(x.convert("RGB")).max() > _DARKEST_VISIBLE for x in video.frames):
+        episode = _Episode(run, environment, options)
+        content = video_files.encoded(episode.frames(), episode.frame_seconds, kind)
+    if episode.brightest <= _DARKEST_VISIBLE:
         raise InputError(
             f"Every frame that {environment.name} drew is black, so no video was written. Check "
             "that its render() gives values up to 255, or floats up to 1. If it needs a display, "
             "run under xvfb-run."
         )
-    first, *rest = video.frames
-    with files.replacing(out) as temporary:
-        first.save(
-            temporary, kind, save_all=True, append_images=rest, duration=video.frame_ms, loop=0
+    if path:
+        with files.replacing(path) as temporary:
+            temporary.write_bytes(content)
+    video = Video(episode.total_reward)
+    video.path, video._kind, video._content = path, kind, content
+    return video
+
+
+class _Episode:
+    """One episode, which is played as its frames are asked for."""
+
+    def __init__(self, run: Run, env: Environment, options: WatchOptions) -> None:
+        self._run, self._env, self._options = run, env, options
+        fps = env.adapter.render_fps
+        self._steps_per_frame = max(1, round(_SHORTEST_FRAME_SECONDS * fps))
+        self.frame_seconds = max(_SHORTEST_FRAME_SECONDS, self._steps_per_frame / fps)
+        self.total_reward, self.brightest = 0.0, 0
+
+    def frames(self) -> Iterator[np.ndarray]:
+        env, options, actor, task = (
+            self._env,
+            self._options,
+            self._run.actor(),
+            self._run.policy.task,
         )
-    return video.total_reward
+        env.require_idle()
+        batches = env.open_for_episodes(1)
+        camera = rendering.Camera(env.adapter.renderer(batches[0]))
+        require_fit(task, env)
+        first: list[np.ndarray] = []
 
+        def take() -> np.ndarray:
+            # An environment may draw each frame over the one before.
+            frame = camera.frame().copy()
+            self.brightest = max(self.brightest, int(frame.max()))
+            return frame
 
-def _record(run: Run, env: Environment, options: WatchOptions) -> _Video:
-    actor, task, fps = run.actor(), run.policy.task, env.adapter.render_fps
-    env.require_idle()
-    batches = env.open_for_episodes(1)
-    camera = rendering.Camera(env.adapter.renderer(batches[0]))
-    require_fit(task, env)
-    frames, total_reward = list[Image.Image](), 0.0
+        def choose(
+            observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
+        ) -> np.ndarray:
+            if not first:
+                first.append(take())
+            return task.actions.to_env(actor._next(observation, reward, info, only=playing))
 
-    def choose(
-        observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
-    ) -> np.ndarray:
-        if not frames:
-            frames.append(_small(camera.frame()))
-        return task.actions.to_env(actor._next(observation, reward, info, only=playing))
-
-    steps_per_frame = max(1, round(_SHORTEST_FRAME_MS * fps / 1000))
-    seed = episode_seed(options.seed, EVALUATION, 0)
-    steps = play(env, batches, choose, [seed], task.observations)
-    for number, step in enumerate(itertools.islice(steps, options.max_steps), 1):
-        total_reward, frame = total_reward + float(step.reward[0]), camera.frame()
-        is_last = step.terminated[0] or step.truncated[0] or number == options.max_steps
-        if number % steps_per_frame == 0 or is_last:
-            frames.append(_small(frame))
-    # A GIF counts time in hundredths of a second.
-    frame_ms = max(_SHORTEST_FRAME_MS, round(100 * steps_per_frame / fps) * 10)
-    return _Video(frames, frame_ms, total_reward)
-
-
-def _small(frame: np.ndarray) -> Image.Image:
-    """The frame at a byte a pixel, since every frame is held until the video is written."""
-    image = Image.fromarray(frame)
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    return image.quantize(method=Image.Quantize.FASTOCTREE)
+        seed = episode_seed(options.seed, EVALUATION, 0)
+        steps = play(env, batches, choose, [seed], task.observations)
+        for number, step in enumerate(itertools.islice(steps, options.max_steps), 1):
+            if number == 1:
+                yield from first
+            self.total_reward += float(step.reward[0])
+            frame = take()
+            is_last = step.terminated[0] or step.truncated[0] or number == options.max_steps
+            if number % self._steps_per_frame == 0 or is_last:
+                yield frame

@@ -3,12 +3,23 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import fulltilt as ft
 from fulltilt.cli.flags import Parser
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("plot")
-    parser.add_argument("paths", metavar="DIR", nargs="+", help="Folders of runs, or of sweeps.")
+    parser.add_argument(
+        "paths",
+        metavar="DIR",
+        nargs="+",
+        help="Folders of runs or of sweeps, or folders that hold those.",
+    )
+    parser.add_argument(
+        "--metric",
+        metavar="NAME",
+        help="A column of metrics.csv, such as info/fill_rate. Default: the return, or a loss.",
+    )
     parser.add_argument(
         "--out",
         metavar="FILE",
@@ -21,14 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     given = parser.parse(arguments)
 
-    from fulltilt.runs.folder import RunFolder
-    from fulltilt.sweeps import plots as sweeps
-    from fulltilt.viz import plots as runs
-
-    folders = [RunFolder(path) for path in given["paths"]]
-    out = Path(given.get("out", (folders[0].path if len(folders) == 1 else Path()) / "curve.png"))
-    if any(folder.group.exists() for folder in folders):
-        sweeps.plot(folders, out)
-    else:
-        runs.plot(folders, out, given.get("env"))
+    paths = given.pop("paths")
+    out = given.setdefault("out", Path(paths[0] if len(paths) == 1 else "", "curve.png"))
+    ft.plot(paths, **given)
     print(f"Wrote {out}")

@@ -14,8 +14,10 @@ from fulltilt.viz.video import WatchOptions
 def main(arguments: Sequence[str]) -> None:
     parser = Parser("watch")
     parser.add_argument("path", metavar="DIR", help="The run folder.")
-    parser.add_argument("--env", metavar="ID", help="The environment. Default: the run's.")
-    parser.add_argument("--out", metavar="FILE", help="A .gif or .webp. Default: play.gif in DIR.")
+    parser.add_environment()
+    parser.add_argument(
+        "--out", metavar="FILE", help="A .gif, .webp or .mp4. Default: play.gif in DIR."
+    )
     parser.add_run()
     parser.add_settings("the video", settings.fields(WatchOptions))
     given = parser.parse(arguments)
