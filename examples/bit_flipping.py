@@ -47,7 +47,7 @@ class BitFlipping(gym.Env):
         return (achieved == desired).all(axis=-1)
 
 
-def main(steps: int = 50_000) -> None:
+def main(steps: int = 40_000) -> None:
     for hindsight in (True, False):
         algo = ft.DQN(hindsight=hindsight, hidden=(256,), n_step=1, gamma=0.9)
         run = ft.train(algo, BitFlipping, steps=steps, quiet=True)

@@ -31,6 +31,7 @@ def with_goals(achieved, desired, **methods):
     def make():
         env = flipping(**methods)()
         env.observation_space = spaces.Dict(achieved_goal=achieved, desired_goal=desired)
+        env.observe = env.observation_space.sample
         return env
 
     return make

@@ -51,7 +51,10 @@ def test_a_group_and_a_run_with_different_losses_are_drawn():
     grid = {"first_seed": 0, "seeds": 3, "over": {}}
     Path("group/group.json").write_text(json.dumps({"grid": grid, "failures": {}}))
     figure = ft.plot([ft.Group("group"), "bc"])
-    assert drawn(figure) == {"bellman error": {"a (2 seeds)": 3}, "cloning loss": {"bc (1 seed)": 1}}
+    assert drawn(figure) == {
+        "bellman error": {"a (2 seeds)": 3},
+        "cloning loss": {"bc (1 seed)": 1},
+    }
     assert "Not drawn: group/seed-2" in figure.subfigs[0].get_suptitle()
 
 

@@ -92,7 +92,7 @@ def test_an_mp4_has_every_frame_even_if_its_sides_are_odd(run):
 
 def test_an_mp4_without_its_library_is_refused_before_any_play(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ft.InputError, match="needs PyAV.*pip install"):
+    with pytest.raises(ft.InputError, match=r"needs PyAV.*pip install"):
         ft.watch("no run", out="video.mp4")
 
 

@@ -99,7 +99,9 @@ def watch(
     run = as_run(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
     with (
         rendering.offscreen(),
-        contextlib.closing(environment_for(run, env, env_kwargs=env_kwargs, wrappers=wrappers, render=True)) as environment,
+        contextlib.closing(
+            environment_for(run, env, env_kwargs=env_kwargs, wrappers=wrappers, render=True)
+        ) as environment,
     ):
         episode = _Episode(run, environment, options)
         content = video_files.encoded(episode.frames(), episode.frame_seconds, kind)
