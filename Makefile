@@ -5,7 +5,7 @@ EXTRAS := dev,atari,minari,mujoco,onnx,ray,render,video
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-all test-jax test-jax-oldest test-jax-newest test-install test-address test-thread lint pytest bench
+.PHONY: demo install test test-all test-jax test-jax-oldest test-jax-newest test-install test-ecosystems test-address test-thread lint pytest bench
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -34,6 +34,16 @@ test-jax-oldest test-jax-newest: test-%:
 test-install: | $(BIN)/python
 	$(BIN)/python tests/installing.py $(PYTHONS)
 
+# Other libraries' environments, which are too large for `make test`. gymnax 0.0.9 forgets `six`,
+# and Brax's own pipelines fail under MuJoCo 4.
+# PyTorch comes first and by itself, so that pip can be given a CPU build of it.
+test-ecosystems:
+	$(PYTHON) -m venv .venv-ecosystems
+	.venv-ecosystems/bin/python -m pip install --quiet torch==2.13.0
+	.venv-ecosystems/bin/python -m pip install --quiet --editable . 'mujoco==3.8.1' \
+		pytest pytest-xdist hypothesis pgx stable-baselines3 envpool gymnax six brax playground
+	.venv-ecosystems/bin/pytest --all tests/ecosystems
+
 # The kernels under GCC's sanitisers. Python and XLA are not built for those, so they are not judged.
 test-address: RUNTIME := asan
 test-thread: RUNTIME := tsan
@@ -56,7 +66,7 @@ bench: install
 	$(BIN)/python benchmarks/speed.py
 
 # scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
-# generalisation, doctor, placement, sharing or precision
+# generalisation, doctor, placement, sharing, precision or ecosystems
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

@@ -29,19 +29,12 @@ _PACKAGES = {
 }
 
 
-def refuse_code_file(text: str) -> None:
-    """Refuses `my_env.py` and `my_env.py:MyEnv`, which are neither datasets nor ids."""
-    if match := re.fullmatch(r"(.*[/\\])?([^/\\]+)\.(?:py|ipynb)(:[^/\\]*)?", text, re.I):
-        raise InputError(
-            f"{text} is Python code, not a dataset or an id. In a module, call gymnasium.register"
-            f"('MyEnv-v0', MyEnv), and give the source as module:Id, such as {match[2]}:MyEnv-v0, "
-            "from the module's folder. In Python, pass the class itself."
-        )
+class NotMadeError(InputError):
+    """An id is unknown, or what it needs is not installed."""
 
 
 def make(env_id: str, **arguments: Any) -> gym.Env:
     """`gymnasium.make`, with errors that say what to do."""
-    refuse_code_file(env_id)
     try:
         _import_package_of(env_id)
         # Its checks only warn, and the ones that matter here are made on every step.
@@ -50,13 +43,13 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
         remedy = str(error)
         if "mujoco" in remedy.lower():
             remedy = f"Install MuJoCo: {install_command('mujoco')}"
-        raise InputError(f"{env_id} needs a package that is not installed. {remedy}") from error
+        raise NotMadeError(f"{env_id} needs a package that is not installed. {remedy}") from error
     except ImportError as error:
-        raise InputError(
+        raise NotMadeError(
             f"Cannot make {env_id}: {error}. Install it, or add its folder to PYTHONPATH."
         ) from error
     except gym.error.DeprecatedEnv as error:
-        raise InputError(str(error)) from error
+        raise NotMadeError(str(error)) from error
     except TypeError as error:
         # Gymnasium raises it for a class of the old `gym`, and for arguments that do not fit.
         if not re.search(r"gymnasium\.Env|(keyword|positional) argument", str(error)):
@@ -68,7 +61,7 @@ def make(env_id: str, **arguments: Any) -> gym.Env:
     except gym.error.Error as error:
         if env_id.split(":")[-1] in gym.registry:
             raise InputError(f"Cannot make {env_id}: {error}") from error
-        raise InputError(
+        raise NotMadeError(
             f"There is no environment {env_id!r}.{nearest(env_id.split(':')[-1], gym.registry)} "
             "For one that a package registers, write module:Id."
         ) from error
@@ -83,7 +76,7 @@ def _import_package_of(env_id: str) -> None:
             continue
         if importlib.util.find_spec(module) is None:
             package = module.replace("_", "-")
-            raise InputError(
+            raise NotMadeError(
                 f"{env_id} is not registered. Such ids come from the package {package}, which is "
                 f"not installed: pip install {package}"
             )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
@@ -15,7 +15,17 @@ from fulltilt.envs.adapters.compiled import JaxAdapter
 from fulltilt.envs.adapters.custom import BatchedEnvAdapter, EnvAdapter
 from fulltilt.envs.adapters.gymnasium_env import GymnasiumAdapter
 from fulltilt.envs.adapters.vector import VectorAdapter
+from fulltilt.envs.ecosystems import brax, envpool, gymnax, pgx, stable_baselines3
+from fulltilt.envs.ecosystems.jax_base import ForeignJaxEnv
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+
+
+class Simulator(Protocol):
+    """An environment of another library, whose class fulltilt does not import."""
+
+    @property
+    def step(self) -> Callable[..., object]: ...
+
 
 # An id, an environment, or a function that makes one.
 EnvLike = (
@@ -26,16 +36,28 @@ EnvLike = (
     | BatchedJaxEnv
     | EnvAdapter
     | BatchedEnvAdapter
+    | Simulator
+    # What `gymnax.make` returns.
+    | tuple[Simulator, object]
     | Callable[[], object]
 )
 
-# For each kind of object: from it, the function that made it and its id, to its adapter.
-_ADAPTERS: dict[type, Callable[[Any, Callable[[], Any] | None, str | None], Adapter]] = {
+# From an object, the function that made it and its id, to its adapter.
+_Adapt = Callable[[Any, Callable[[], Any] | None, str | None], Adapter]
+
+_ADAPTERS: dict[type, _Adapt] = {
     Adapter: lambda adapter, *_: adapter,
-    gym.Env: GymnasiumAdapter,
     VectorEnv: VectorAdapter,
+    gym.Env: GymnasiumAdapter,
     JaxEnv: lambda env, *_: JaxAdapter(env),
     BatchedJaxEnv: lambda env, *_: JaxAdapter(env),
+}
+# Other libraries' environments, each after the function that recognises one.
+_ECOSYSTEMS: dict[Callable[[object], bool], _Adapt] = {
+    stable_baselines3.recognises: stable_baselines3.VecEnvAdapter,
+    gymnax.recognises: lambda env, *_: _compiled(gymnax.GymnaxEnv(env)),
+    pgx.recognises: lambda env, *_: _compiled(pgx.PgxEnv(env)),
+    brax.recognises: lambda env, *_: _compiled(brax.BraxEnv(env)),
 }
 
 
@@ -59,10 +81,22 @@ def adapter_for(
     elif callable(source) and not isinstance(source, tuple(_ADAPTERS)):
         make = source
     env = make() if make else source
+    # A pool derives from Gymnasium's classes, but does not keep to all of their interface.
+    if envpool.recognises(env):
+        return envpool.EnvPoolAdapter(env, make, env_id)
     for kind, adapt in _ADAPTERS.items():
         if isinstance(env, kind):
             return adapt(env, make, env_id)
+    for recognises, adapt in _ECOSYSTEMS.items():
+        if recognises(env):
+            return adapt(env, make, env_id)
     raise InputError(f"A {type(env).__name__} is not an environment. {_remedy(env)}")
+
+
+def _compiled(env: ForeignJaxEnv) -> Adapter:
+    adapter = JaxAdapter(env)
+    adapter.num_envs = env.num_envs
+    return adapter
 
 
 def _remedy(given: object) -> str:

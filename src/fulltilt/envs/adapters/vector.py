@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -11,9 +12,12 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, info, sharing
+from fulltilt.envs.adapters import vector_copies
 from fulltilt.envs.adapters.base import required_space
 from fulltilt.envs.adapters.gymnasium_env import GymnasiumObjects, time_limit
 from fulltilt.envs.batch import EnvBatch, EnvList, StepResult
+from fulltilt.envs.control import Request
+from fulltilt.envs.reader import InfoReader
 
 # What Gymnasium 1, Gymnasium 0.29 and SuperSuit call an episode's last observation in `info`.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
@@ -39,6 +43,9 @@ class VectorAdapter(GymnasiumObjects[VectorEnv]):
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
         return self._batch_of(self._take(), spec)
 
+    def find_attribute(self, name: str) -> Any:
+        return vector_copies.find_attribute(self._first, name)
+
     def _batch_of(self, env: VectorEnv, spec: StepSpec) -> EnvBatch:
         # Stepping its copies directly is quicker, and checks each before its values are cast.
         return EnvList(env.envs, spec) if type(env) is SyncVectorEnv else VectorBatch(env, spec)
@@ -51,7 +58,7 @@ def _time_limit(env: VectorEnv) -> int | None:
         limits = [limit for copy in base.envs if (limit := time_limit(copy))]
         return max(limits) if len(limits) == env.num_envs else declared
     # `make_vec` passes a new limit on to the copies, and leaves the old one in its spec.
-    passed_on = spec.kwargs.get("max_episode_steps") if spec else None
+    passed_on = getattr(spec, "kwargs", {}).get("max_episode_steps")
     return passed_on or declared
 
 
@@ -120,7 +127,8 @@ class VectorBatch(EnvBatch):
         self.takes_seeds = type(env) is AsyncVectorEnv or self.mode == AutoresetMode.DISABLED
         self._is_gymnasiums = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         self._piped = base if isinstance(base, AsyncVectorEnv) and not base.shared_memory else None
-        self._name = type(env).__name__
+        self._name = contract.name_of(env)
+        self.reader = InfoReader(self._name, spec, self.count, vector_copies.action_masks(env))
         # What the environment last returned, after any autoreset.
         self._latest = spec.empty_parts(self.count)
 
@@ -130,18 +138,12 @@ class VectorBatch(EnvBatch):
             if self.mode == AutoresetMode.NEXT_STEP:
                 self.resetting = mask
             return self._latest
-        arguments: dict[str, object] = {"seed": [seeds.get(i) for i in range(self.count)]}
-        if not self._is_gymnasiums:
-            # Only Gymnasium's own classes take a seed for each copy.
-            arguments["seed"] = seeds[0] if mask.all() else None
-        if not mask.all():
-            arguments["options"] = {"reset_mask": mask}
+        arguments = self._reset_arguments(seeds, mask)
         if self._piped and self.mode == AutoresetMode.NEXT_STEP:
             _finish_autoresets(self._piped, mask)
         self.resetting, spec, parts = None, self.spec, self.spec.empty_parts(self.count)
         env_info = contract.reset(self.env, spec.observations, parts, slice(None), **arguments)
-        if spec.info:
-            info.copy_batch(self._name, spec, env_info, parts, reset=np.ones(self.count, bool))
+        self.reader.after_reset(env_info, parts, mask)
         if not self._is_gymnasiums:
             self._require_unchanged(parts, ~mask)
         self._latest = parts
@@ -149,16 +151,16 @@ class VectorBatch(EnvBatch):
 
     def step(self, actions: np.ndarray) -> StepResult:
         env, spec, count = self.env, self.spec, self.count
-        # An environment may keep its action or change it in place.
-        values, reward, terminated, truncated, env_info = contract.step(env, actions.copy())
+        result = contract.step(env, self._env_actions(actions))
+        values, reward, terminated, truncated, env_info = result
         reward = contract.rewards(env, reward, count)
         terminated = contract.flags(env, "terminated", terminated, count)
         truncated = contract.flags(env, "truncated", truncated, count)
         ended = terminated | truncated
         self._latest = parts = spec.empty_parts(count)
         contract.copy_observation(spec.observations, values, parts, slice(None))
-        if spec.info:
-            info.copy_batch(self._name, spec, env_info, parts, reset=self._autoreset_rows(ended))
+        autoreset = ended if self.mode == AutoresetMode.SAME_STEP else self.resetting
+        self.reader.after_step(env_info, parts, ended, autoreset)
         self.resetting = None
         if self._piped:
             _ENDED_LAST[self._piped] = ended.copy()
@@ -166,11 +168,21 @@ class VectorBatch(EnvBatch):
             parts = self._before_resets(parts, ended, env_info)
         return StepResult(parts, reward, terminated, truncated, ended.any())
 
-    def _autoreset_rows(self, ended: np.ndarray) -> np.ndarray:
-        """The copies for which this step returned what a reset gave."""
-        if self.mode == AutoresetMode.SAME_STEP:
-            return ended
-        return np.zeros_like(ended) if self.resetting is None else self.resetting
+    def apply(self, request: Request) -> list[object]:
+        return vector_copies.apply(self.env, request)
+
+    def _env_actions(self, actions: np.ndarray) -> object:
+        # An environment may keep its action or change it in place.
+        return self.spec.actions.nested(actions.copy())
+
+    def _reset_arguments(self, seeds: Mapping[int, int], mask: np.ndarray) -> dict[str, object]:
+        arguments: dict[str, object] = {"seed": [seeds.get(i) for i in range(self.count)]}
+        if not self._is_gymnasiums:
+            # Only Gymnasium's own classes take a seed for each copy.
+            arguments["seed"] = seeds[0] if mask.all() else None
+        if not mask.all():
+            arguments["options"] = {"reset_mask": mask}
+        return arguments
 
     def _require_unchanged(self, parts: Parts, rows: np.ndarray) -> None:
         new, old = (self.spec.separate(each)[0] for each in (parts, self._latest))
@@ -201,18 +213,18 @@ class VectorBatch(EnvBatch):
         parts = tuple(part.copy() for part in parts)
         for i, final in finals.items():
             contract.copy_observation(self.spec.observations, final, parts, i)
-            if self.spec.info:
-                info.copy_one(name, self.spec, self._final_info(env_info, i), parts, i, reset=False)
+            self.reader.after_final_step(i, self._final_info(env_info, i), parts)
         return parts
 
     def _final_info(self, env_info: object, copy: int) -> object:
-        if (final := info.info_of_copy(env_info, copy).get("final_info")) is None:
+        final = info.info_of_copy(env_info, copy).get("final_info")
+        if final is None and self.reader.declared:
             raise InputError(
                 f"{self._name}.step resets in the step that ends an episode, and does not give "
-                f"that episode's last {self.spec.info[0].name}. Put the last step's info in "
-                f"info['final_info']. {_GIVE_ONE}"
+                f"that episode's last {self.reader.declared[0].name}. Put the last step's info "
+                f"in info['final_info']. {_GIVE_ONE}"
             )
-        return final
+        return {} if final is None else final
 
 
 def _final_observation(env_info: object, copy: int) -> object:

@@ -1,0 +1,1 @@
+"""Environments of other libraries, which are recognised by their attributes and never imported."""
