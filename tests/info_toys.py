@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from plain_envs import NestedReporter, Reporter, report
+from plain_envs import Gated, NestedReporter, Reporter, allowed_at, report
 
 import fulltilt as ft
 from fulltilt.core.algorithm import Algorithm
@@ -135,3 +135,84 @@ class BatchedJaxReporter(ft.BatchedJaxEnv):
 
 def rows_of(times):
     return {key: np.array([report(time)[key] for time in times]) for key in INFO}
+
+
+MASKS = jnp.array([allowed_at(time) for time in range(6)])
+
+
+class JaxGated(ft.JaxEnv):
+    """`Gated`, compiled. A forbidden action earns NaN, which stops the run."""
+
+    action_space, max_episode_steps = Gated.action_space, 5
+
+    def __init__(self, where="info", table=MASKS):
+        self.where, self.table = where, table
+        self.observation_space = Gated(where).observation_space
+        if where == "method":
+            self.action_masks = lambda time: table[time]
+
+    def reset(self, key):
+        return 0, *self.report(jnp.int32(0))
+
+    def step(self, time, action, key):
+        observation, info = self.report(time + 1)
+        reward = jnp.where(MASKS[time, action], action, jnp.nan)
+        late = {"action_mask": self.table[time]} if self.where == "step" else {}
+        return time + 1, observation, reward, False, info | late
+
+    def report(self, time):
+        observation, mask = time[None].astype(float), {"action_mask": self.table[time]}
+        info = {"time": time, "early": jnp.where(time == 1, 0.5, jnp.nan), "is_success": time == 5}
+        if self.where == "observation":
+            return {"time": observation, **mask}, info
+        return observation, info | (mask if self.where == "info" else {})
+
+
+class BatchedJaxGated(ft.BatchedJaxEnv):
+    """Its even copies end after 5 steps, and its odd ones after 3."""
+
+    observation_space, action_space = Gated().observation_space, Gated.action_space
+
+    def reset(self, key, num_envs):
+        time = jnp.zeros(num_envs, int)
+        return time, time[:, None], {"action_mask": MASKS[time]}
+
+    def step(self, before, action, key):
+        final, reward = before + 1, jnp.where(MASKS[before, action], action, jnp.nan)
+        ended = final == 5 - 2 * (jnp.arange(len(final)) % 2)
+        time = jnp.where(ended, 0, final)
+        info = {"action_mask": MASKS[time], "time": time, "final_info": {"time": final}}
+        return (
+            time,
+            time[:, None],
+            reward,
+            ended,
+            ended & False,
+            info | {"final_obs": final[:, None]},
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Greedy(Algorithm):
+    """Values action a at a, and takes the highest that is allowed. It has nothing to compile."""
+
+    supports_action_masks = True
+    num_envs: int = 2
+    unrolls: int = 0
+
+    def plan(self):
+        return Plan((FromRollout(self.update),), self.num_envs, 4, unrolls=self.unrolls)
+
+    def init(self, key, task):
+        return jnp.arange(3.0)
+
+    def q_values(self, critic, observation, action):
+        return jnp.broadcast_to(critic[None], (len(action), 3))
+
+    def act(self, policy, memory, step, key, explore):
+        q = self.q_values(policy, None, step.first)
+        allowed = True if step.action_mask is None else step.action_mask
+        return jnp.where(allowed, q, -1).argmax(1), memory, ()
+
+    def update(self, state, rollout, key):
+        return state, {}

@@ -118,6 +118,25 @@ def info():
     return {name: sum(row[name] for row in rows) for name in counts}
 
 
+def control():
+    """A callback's changes and logged keys, with synchronous workers on Ray."""
+    from plain_envs import Course, progress
+    from toys import Tally
+
+    import fulltilt as ft
+
+    seen = []
+
+    def callback(row, envs):
+        seen.append([row["episode_return"], row["info/time"], envs.call("lengthen", by=0)])
+        envs.set_attr("pay", 2.0)
+
+    options = {"eval_every": 0, "quiet": True, "cluster": "local", "workers": 1, "log_every": 12}
+    source = functools.partial(Course, progress)
+    ft.train(Tally(num_envs=2), source, steps=24, callback=callback, info_keys=["time"], **options)
+    return seen
+
+
 def tokens():
     """What clients meet on a head that was started as the manual says."""
     make_token, start_head, _ = from_the_manual("ray")
@@ -160,5 +179,11 @@ if __name__ == "__main__":
     shell(f"ip link add near type veth peer name far; ip addr add {HEAD}/24 dev near")
     # The link goes when the other host does, and the head must keep its address.
     shell(f"ip link set near up; ip link set lo up; ip addr add {HEAD}/32 dev lo")
-    cases = {"two-hosts": two_hosts, "local": local, "info": info, "tokens": tokens}
+    cases = {
+        "two-hosts": two_hosts,
+        "local": local,
+        "info": info,
+        "control": control,
+        "tokens": tokens,
+    }
     print(json.dumps(cases[sys.argv[1]]()))

@@ -54,7 +54,12 @@ def test_info_and_trees_travel_in_rays_messages():
     assert found == {"ended_count": 16, "wrong_count": 0, "wrong_in_replay_count": 0}
 
 
-@pytest.mark.every(2)
+@pytest.mark.every(4)
+def test_a_callback_and_logged_keys_reach_across_rays_messages():
+    assert in_namespace("control")[0] == [[3, 3, [3, 3]], [6, 3, [3, 3]]]
+
+
+@pytest.mark.every(4)
 def test_a_cluster_started_as_the_manual_says_turns_away_a_client_without_its_token():
     found, said = in_namespace("tokens")
     assert "joined 1 CPU" in found.pop("right")

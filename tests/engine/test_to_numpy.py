@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from plain_envs import Picky
 from toys import Bandit, box
 
 import fulltilt as ft
@@ -47,6 +48,42 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
             np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
 
+HYBRID = spaces.Dict(gear=spaces.Discrete(3), pedals=box(2, -1, 1), lights=spaces.MultiBinary(2))
+
+
+@pytest.mark.parametrize(
+    ("algo", "action_space", "masked"),
+    [
+        (ft.DQN(learning_starts=9), spaces.Discrete(4), True),
+        (ft.SAC(learning_starts=9), spaces.Discrete(4), True),
+        (ft.PPO(), spaces.MultiDiscrete([3, 4]), True),
+        (ft.PPO(), HYBRID, True),
+        (ft.PPO(), HYBRID, False),
+    ],
+)
+@pytest.mark.every(5)
+def test_masked_and_hybrid_policies_act_in_numpy(algo, action_space, masked):
+    algo = type(algo)(**{**vars(algo), "num_envs": 3, "hidden": (8, 8)})
+    env = Environment(lambda: Picky(action_space))
+    task = Task(env.observations, env.actions, 100, masked=masked)
+    program = Program(algo, task, Schedule(algo.plan(), False), "float32")
+    env.info, env.use_masks = program.env_spec.info, masked
+    episodes = EpisodeTracker("it", env.open_batch(3), 7)
+    acting = SynchronousCollector(program, episodes, Clock(), 4, 1).acting
+    assert acting.split is not None
+    policy = jax.device_get(jax.tree.leaves(algo.policy(algo.init(jax.random.key(0), task))))
+    compiled = jax.jit(acting.act)
+    for tick in range(10):
+        episodes.begin()
+        inputs = [*episodes.observation, episodes.last_action, episodes.last_reward, episodes.first]
+        got = acting(policy, tick, inputs)
+        for ours, wanted in zip(
+            got, compiled([np.uint32(7), *policy], np.uint32(tick), inputs), strict=True
+        ):
+            np.testing.assert_allclose(ours, wanted, atol=1e-5, strict=True)
+        assert not masked or env.actions.allows(episodes.observation[-1], got[0]).all()
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -59,6 +96,7 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
         lambda x: jnp.broadcast_to(x[:, None, 1:], (2, 4, 2)),
         lambda x: jnp.einsum("ri,ro->io", x, x),
         lambda x: (x > 1).sum(0),
+        lambda x: (x > 0.5).astype(int).cumsum(1),
     ],
 )
 def test_each_operation(function):

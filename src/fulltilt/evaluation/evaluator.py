@@ -13,7 +13,8 @@ import numpy as np
 
 from fulltilt.core import frame_stack
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
-from fulltilt.core.errors import InputError
+from fulltilt.core.errors import InputError, counted
+from fulltilt.core.figures import figure
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import ACTION_MASK, Info, InfoPart
 from fulltilt.deploy.actor import Actor
@@ -25,6 +26,7 @@ from fulltilt.envs.episodes import EVALUATION, episode_seed
 from fulltilt.envs.interfaces import GymEnv
 from fulltilt.evaluation import model_error
 from fulltilt.evaluation.playing import MOST_COPIES, PlayedStep, known_choices, play, require_fit
+from fulltilt.system import tables
 
 # Ends an episode of an environment that has no time limit of its own.
 STEP_CAP = 30_000
@@ -77,6 +79,23 @@ class Evaluation:
         """
         finite = {key: list(filter(math.isfinite, values)) for key, values in self.info.items()}
         return {key: float(np.mean(values)) for key, values in finite.items() if values}
+
+    def _repr_html_(self) -> str:
+        returns = f"{figure(self.mean)} (standard deviation {figure(self.std)})"
+        figures = {
+            "Mean length": float(np.mean(self.lengths)),
+            **{f"Mean {key}": mean for key, mean in self.info_means().items()},
+            "Normalised score": self.normalised,
+            "Mean Q": self.mean_q,
+            "Prediction error": self.prediction_error,
+            **{f"Test set {n}": mean for n, mean in enumerate(self.test_sets or (), 1)},
+        }
+        rows = [["Mean return", returns]]
+        rows += [[name, figure(value)] for name, value in figures.items() if value is not None]
+        if self.capped:
+            rows.append(["Cut short by max_steps", str(self.capped)])
+        caption = f"Evaluation over {counted(len(self.returns), 'episode')}"
+        return tables.as_html(rows, caption=caption)
 
 
 def gives_mean_q(algo: Algorithm, task: Task) -> bool:
@@ -208,7 +227,7 @@ class Evaluator:
             "obeys them, so its returns may be better than those of the policy alone."
         )
         if self._with_masks is None:
-            self._with_masks = Policy(policy.algo, replace(policy.task, masked=True), policy.arrays)
+            self._with_masks = policy.with_masks()
         return self._with_masks.with_arrays(policy.arrays)
 
     def _play(self, policy: Policy, numbers: range) -> list[_EpisodeResult]:

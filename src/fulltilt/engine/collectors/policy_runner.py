@@ -17,6 +17,8 @@ from fulltilt.system.jax_internals import UnavailableError
 # Above this many multiplications a step, XLA's fixed cost no longer matters.
 _MOST_MULTIPLICATIONS_FOR_NUMPY = 4_000_000
 _MOST_STEPS_AHEAD = 512
+# Drawing an allowed action is written out several times, mostly in the branch for the warm-up.
+_OPERATIONS_FOR_MASKS = 50
 
 
 def is_light(program: Program, rows: int) -> bool:
@@ -78,8 +80,9 @@ class PolicyRunner:
 
     def _in_numpy(self, weights: list[Shaped], inputs: list[Shaped]) -> to_numpy.Split | None:
         slower = "Acting calls XLA on each step, which is slower than NumPy for a small policy."
+        most = to_numpy.MOST_OPERATIONS + _OPERATIONS_FOR_MASKS * self.program.task.masked
         try:
-            return to_numpy.Split(self.act, weights, inputs)
+            return to_numpy.Split(self.act, weights, inputs, most)
         except to_numpy.TooLongError:
             pass
         except to_numpy.UntranslatableError as error:

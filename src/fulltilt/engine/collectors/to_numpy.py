@@ -19,7 +19,7 @@ from fulltilt.envs.interfaces import Shaped
 from fulltilt.system import jax_internals
 
 # Past this many operations, one call into XLA is the cheaper way.
-_MOST_OPERATIONS = 80
+MOST_OPERATIONS = 80
 
 _UFUNCS = {
     **{name: name for name in ("add", "exp", "log", "log1p", "tanh", "sqrt", "square", "abs")},
@@ -60,13 +60,21 @@ class Split:
             the other two are lists of arrays.
         weights: Arrays or shapes like those that it will be given.
         inputs: Likewise.
+        most_operations: A longer translation is refused. Every branch counts.
     """
 
     step: Callable[
         [Sequence[np.ndarray], Sequence[np.ndarray], int, Sequence[np.ndarray]], list[np.ndarray]
     ]
 
-    def __init__(self, function: Callable, weights: list[Shaped], inputs: list[Shaped]) -> None:
+    def __init__(
+        self,
+        function: Callable,
+        weights: list[Shaped],
+        inputs: list[Shaped],
+        most_operations: int = MOST_OPERATIONS,
+    ) -> None:
+        self._most_operations = most_operations
         counter = jax.ShapeDtypeStruct((), np.uint32)
         self._jaxpr = jax.make_jaxpr(function)(weights, counter, inputs)
         self._names = [f"x{i}" for i in range(len(inputs))]
@@ -96,7 +104,7 @@ class Split:
             *(Operand(Needs.INPUTS, x) for x in self._names),
         ]
         results = ", ".join(map(writer.name, writer.run(self._jaxpr, arguments)))
-        if len(writer.lines) > _MOST_OPERATIONS:
+        if len(writer.lines) > self._most_operations:
             raise TooLongError(f"{len(writer.lines)} operations")
         body = [f"[{', '.join(self._names)}] = inputs", *writer.lines, f"return [{results}]"]
         self.source = "\n    ".join(["def step(fixed, varying, t, inputs):", *body])
@@ -216,6 +224,8 @@ def _expression(equation: jax_internals.Jaxpr, x: str, *rest: str) -> str:
             return f"{x}.sum({tuple(params['axes'])}, '{after.dtype}')"
         case "reduce_max":
             return f"{x}.max({tuple(params['axes'])})"
+        case "cumsum" if not params["reverse"]:
+            return f"{x}.cumsum({params['axis']}, '{after.dtype}')"
         case "argmax":
             return f"{x}.argmax({params['axes'][0]}).astype('{after.dtype}')"
         case "dot_general" if all(v.aval.ndim == 2 for v in (*equation.invars, *equation.outvars)):
