@@ -12,12 +12,14 @@ from toys import small, train
 
 import fulltilt as ft
 from fulltilt.cli import main, run_flags
+from fulltilt.envs.environment import Environment
 from fulltilt.runs.config import algorithm_to_json
 from fulltilt.runs.options import Options
 from fulltilt.runs.progress import Display
 from fulltilt.training.request import RunRequest
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.resolve import resolve
+from fulltilt.training.trials import probes
 
 
 class Turns(gym.Env):
@@ -67,6 +69,16 @@ def test_masks_hold_when_a_run_is_resumed_and_fine_tuned():
     for run in (resumed, tuned):
         assert {row["episode_return"] for row in run.metrics} == {4}
     assert resumed.action_probabilities([0.0], mask=[0, 1, 0]).tolist() == [0, 1, 0]
+
+
+def test_the_doctor_times_only_allowed_actions(capsys):
+    rewards = []
+
+    def watched():
+        return gym.wrappers.TransformReward(Turns(), lambda x: rewards.append(x) or x)
+
+    probes.environment(Environment(watched), ft.PPO())
+    assert (set(rewards), capsys.readouterr().err) == ({1}, "")
 
 
 def test_a_folder_from_before_masks_goes_on_without_them():

@@ -34,7 +34,8 @@ class SweepProgress:
                 self._display.warn(f"{name} failed. {failure.message}")
             elif not failure and summary["steps"]:
                 self._display.note(f"{name}: {summary['status']} at step {summary['steps']:,}.")
-        if time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READINGS and self._open:
+        is_due = time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READINGS
+        if (is_due and self._open) or any(failure is None for failure in ended.values()):
             for name, folder in self._open.items():
                 with contextlib.suppress(InputError):
                     self._steps[name] = min(self._totals[name], folder.read_progress()["steps"])

@@ -63,7 +63,7 @@ class Experiment:
                 name, value = accepted[written], literals.decoded(value)
                 if literals.is_object(value):
                     found[written] = value
-                elif name in declared and declared[name].optional and value in ("none", "None"):
+                elif name in declared and _means_none(declared[name], value):
                     found[written] = None
                 elif name in declared:
                     found[written] = declared[name].checked(value, written)
@@ -123,6 +123,11 @@ def _flattened(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from _flattened(value)
         else:
             yield key.replace("-", "_"), value
+
+
+def _means_none(field: settings.Field, value: object) -> bool:
+    """TOML has no null. Where a field takes any text, "none" may be a name such as a column's."""
+    return field.optional and field.kind is not str and value in ("none", "None")
 
 
 def _decoded(value: object) -> object:

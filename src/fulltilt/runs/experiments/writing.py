@@ -98,9 +98,8 @@ def _settings(algo: Algorithm) -> dict[str, object]:
         value = getattr(algo, field.name)
         if value is None and field.default is None:
             continue
-        if field.name in declared:
-            # TOML has no null.
-            found[field.name] = "none" if value is None else recorded[field.name]
+        if field.name in declared and value is not None:
+            found[field.name] = recorded[field.name]
         elif value is not field.default:
             found[field.name] = literals.encoded(value)
     return found

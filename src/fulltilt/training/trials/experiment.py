@@ -120,6 +120,7 @@ def _prepare(request: RunRequest) -> _Prepared:
         eval_env = training_env
         if given_env is not None:
             env = stack.enter_context(contextlib.closing(Environment(given_env, options.atari)))
+            sources.apply_options(options, env)
             eval_env = probes.environment(env, algo)
         peak = timings.peak_flops(backend.find_devices(options.device)[0].platform, "float32")
         downscaling = Downscaling.of(algo, source, options, step_seconds, peak)

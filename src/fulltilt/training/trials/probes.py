@@ -1,5 +1,6 @@
 """Timing parts of a run alone, where the run's own clock cannot tell them apart."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
+from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.deploy.actor import Actor
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop
@@ -33,8 +35,11 @@ _in_a_loop = functools.partial(timings.in_a_loop, timer=timings.typical)
 
 
 def environment(env: Environment, algo: Algorithm) -> EnvTiming:
-    """Times the steps and resets of one copy, under any action mask that `algo` declares."""
-    declared = step_spec(algo, Task(env.observations, env.actions, algo.plan().steps)).info
+    """Times the steps and resets of one copy, under its action masks if it has any."""
+    task = Task(env.observations, env.actions, algo.plan().steps)
+    if env.use_masks and ACTION_MASK not in algo.info_spaces(task):
+        task = dataclasses.replace(task, masked=env.has_action_masks())
+    declared = step_spec(algo, task).info
     env.info = tuple(part for part in declared if sizing.may_be_action_mask(part, env.actions))
     batch = env.open_batch(1)
     # The first steps may compile or load something, once.
