@@ -1,0 +1,1 @@
+"""`check`: what in a source would spoil training, found before any training."""
