@@ -22,6 +22,7 @@ from fulltilt.extend import (
     TrainState,
     Transitions,
     epsilon_greedy,
+    masked,
     pick,
     polyak_update,
 )
@@ -37,6 +38,7 @@ class MunchausenDQN(Algorithm):
     """Soft Q-learning that adds the log of the policy to the reward."""
 
     action_kinds = ("discrete",)
+    supports_action_masks = True
 
     hidden: Annotated[tuple[int, ...], Setting("Widths of the hidden layers.", low=1)] = (64, 64)
     batch_size: Annotated[int, Setting("Transitions in each update.", low=1)] = 64
@@ -66,15 +68,16 @@ class MunchausenDQN(Algorithm):
     def act(
         self, policy: MLP, memory: Any, step: TimeStep, key: Array, explore: bool
     ) -> tuple[Array, Any, Any]:
-        q = policy(step.observation)
-        action = epsilon_greedy(q, self.epsilon, key) if explore else q.argmax(-1)
+        q = masked(policy(step.observation), step.action_mask)
+        action = epsilon_greedy(q, self.epsilon, key, step.action_mask) if explore else q.argmax(-1)
         return action, memory, ()
 
     def update(self, state: State, batch: Transitions, key: Array) -> tuple[State, dict]:
         def soft_value(q: Array) -> Array:
             return self.temperature * jax.nn.logsumexp(q / self.temperature, axis=-1)
 
-        target_q, next_q = state.target(batch.observation), state.target(batch.next_observation)
+        target_q = masked(state.target(batch.observation), batch.action_mask)
+        next_q = masked(state.target(batch.next_observation), batch.next_action_mask)
         scaled_log_policy = jnp.clip(pick(target_q, batch.action) - soft_value(target_q), -1, 0)
         target = batch.reward + self.alpha * scaled_log_policy + batch.discount * soft_value(next_q)
 

@@ -1,5 +1,6 @@
 """What a user may ask of any algorithm. `test_features.py` holds each to the manual's table."""
 
+import dataclasses
 import functools
 import os
 import shutil
@@ -24,6 +25,7 @@ ACTIONS = {
     "Unbounded": box(2),
     "Discrete": spaces.Discrete(3),
     "Multi": spaces.MultiDiscrete([2, 3]),
+    "Hybrid": spaces.Dict(item=spaces.Discrete(3), amount=box(2, -2, 3)),
 }
 # V-MPO's policy is its target. On so few samples, TRPO's solver would magnify rounding.
 CHANGES = {"vmpo": {"target_period": 1}, "trpo": {"cg_damping": 0.1}}
@@ -42,7 +44,7 @@ class Drift(ft.JaxEnv):
         return (jax.random.normal(key, (2,)),) * 2
 
     def step(self, state, action, key):
-        state = state + (jnp.sum(action) - 1) / 4
+        state = state + (sum(map(jnp.sum, jax.tree.leaves(action))) - 1) / 4
         return state, state, -jnp.abs(state).sum(), False
 
     def planner_reward(self, observation, action, next_observation):
@@ -56,12 +58,52 @@ class FixedStart(Drift):
         return (jnp.asarray(SEEN[0]),) * 2
 
 
+def allowed_at(observation):
+    """Action 1 is never allowed, and the sign of the first value forbids one of the others."""
+    return jnp.stack(
+        [observation[..., 0] < 0, observation[..., 0] > 9e9, observation[..., 0] >= 0], -1
+    )
+
+
+class MaskedDrift(Drift):
+    """A forbidden action gives a reward of NaN, which ends a run with an error."""
+
+    def reset(self, key):
+        state, observation = super().reset(key)
+        return state, observation, {"action_mask": allowed_at(state)}
+
+    def step(self, state, action, key):
+        allowed = allowed_at(state)[action]
+        state, observation, reward, ended = super().step(state, action, key)
+        info = {"action_mask": allowed_at(state)}
+        return state, observation, jnp.where(allowed, reward, jnp.nan), ended, info
+
+
+class GoalDrift(Drift):
+    observation_space = spaces.Dict(achieved_goal=box(2), desired_goal=box(2), observation=box(2))
+
+    def reset(self, key):
+        state, _ = super().reset(key)
+        return state, self.observe(state)
+
+    def step(self, state, action, key):
+        state = super().step(state, action, key)[0]
+        return state, self.observe(state), self.compute_reward(state, jnp.zeros(2), {}), False
+
+    def observe(self, state):
+        return {"achieved_goal": state, "desired_goal": jnp.zeros(2), "observation": state}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -jnp.abs(achieved_goal - desired_goal).sum(-1)
+
+
 def log_of(space):
     random = np.random.default_rng(0)
     space.seed(0)
+    actions = [space.sample() for _ in range(40)]
     return ft.Dataset.from_arrays(
         observations=random.normal(size=(40, 2)),
-        actions=[space.sample() for _ in range(40)],
+        actions=jax.tree.map(lambda *rows: np.stack(rows), *actions),
         rewards=random.normal(size=40),
         terminations=np.arange(40) % 8 == 7,
         action_space=space,
@@ -108,7 +150,37 @@ class Journey:
         else:
             run = train(self.algo, (log_of if offline else Drift)(space), STEPS)
         assert run.summary["updates"] > 0
-        assert all(map(space.contains, run.actor().step(SEEN)))
+        assert all(run.actor().step(observation) in space for observation in SEEN)
+
+    def masks(self):
+        source = env = MaskedDrift(ACTIONS["Discrete"])
+        if self.offline:
+            source = ft.collect("random", env, steps=40)
+        run = train(self.algo, source, STEPS)
+        assert run.summary["updates"] > 0
+        assert np.isfinite(ft.evaluate(run, env, episodes=4).returns).all()
+        mask = np.eye(3, dtype=bool)[[1, 0, 2, 1, 1]]
+        assert run.actor().step(SEEN, mask=mask).tolist() == [1, 0, 2, 1, 1]
+
+    def hindsight(self):
+        algo = dataclasses.replace(self.algo, hindsight=True)
+        plain, relabelled = (train(x, GoalDrift(self.space), STEPS) for x in (self.algo, algo))
+        self._assert_differ(plain, relabelled)
+
+    def schedules(self):
+        name = "learning_rate" if hasattr(self.algo, "learning_rate") else "max_kl"
+        if hasattr(self.algo, "anneal_learning_rate"):
+            constant = train(
+                dataclasses.replace(self.algo, anneal_learning_rate=False), self.source, STEPS
+            )
+        else:
+            constant = self._whole
+        rows, schedule = [], ft.Schedule(getattr(self.algo, name), 1e-9)
+        algo = dataclasses.replace(self.algo, **{name: schedule})
+        self._assert_differ(
+            constant, train(algo, self.source, STEPS, log_every=16, callback=rows.append)
+        )
+        assert 0 < rows[-1][name] < schedule.start / 3
 
     def resume(self):
         shutil.copytree(self._halfway.path, "resumed")
@@ -154,6 +226,10 @@ class Journey:
         ft.export(self._whole, "policy.onnx")
         (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": SEEN})
         np.testing.assert_allclose(actions, self._whole.policy(SEEN), atol=1e-4)
+
+    def _assert_differ(self, first, second):
+        arrays = second.policy.arrays
+        assert not all(np.allclose(x, arrays[name]) for name, x in first.policy.arrays.items())
 
     @functools.cached_property
     def _whole(self):

@@ -31,20 +31,24 @@ CHECKS = {
     "doctor": ("Doctor", Journey.doctor),
     "seeds": ("Seeds", Journey.seeds),
     "devices": ("Two devices", Journey.two_devices),
+    "masks": ("Masks", Journey.masks),
+    "hindsight": ("Hindsight", Journey.hindsight),
+    "schedules": ("Schedules", Journey.schedules),
     "environment": ("Environment", functools.partial(Journey.learn_from, offline=False)),
     "dataset": ("Dataset", functools.partial(Journey.learn_from, offline=True)),
     **{k.lower(): (k, functools.partial(Journey.learn_from, space=x)) for k, x in ACTIONS.items()},
 }
-# These share one trained run, so they take their turn together, on one commit in 6.
-TOGETHER, PERIOD = list(CHECKS)[:4], 6
+# These share one trained run, so they take their turn together, on one commit in 9.
+TOGETHER, PERIOD = list(CHECKS)[:4], 9
 # Each other "yes" runs on one in 5 of those commits. A "no" compiles little, and always runs.
 OTHERS_PERIOD = 5 * PERIOD
 # The cause that a refusal must give, for each column that has a "no".
 REFUSALS = {
-    **dict.fromkeys(["Box", "Discrete", "Multi"], r"takes [\w -]+ actions, but"),
+    **dict.fromkeys(["Box", "Discrete", "Multi", "Hybrid", "Masks"], r"takes [\w -]+ actions, but"),
     "Unbounded": r"needs bounded actions|takes (?!continuous)[\w -]+ actions, but",
     "Environment": "learns only from a dataset",
     "Dataset": "cannot learn from a dataset|which a dataset lacks",
+    "Hindsight": "has no setting 'hindsight'. It is for",
     "Export": "has memory",
 }
 

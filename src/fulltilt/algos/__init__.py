@@ -55,7 +55,7 @@ _ALGORITHMS = {
     "ipg": Entry(
         "fulltilt.algos.on_policy.ipg",
         "IPG",
-        "A mix of TRPO's gradient and a critic's. Any actions.",
+        "A mix of TRPO's gradient and a critic's. Continuous or discrete actions.",
     ),
     "stein": Entry(
         "fulltilt.algos.on_policy.stein",
@@ -102,7 +102,9 @@ _ALGORITHMS = {
         "Implicit Q-learning, for datasets. Continuous actions.",
     ),
     "cql": Entry(
-        "fulltilt.algos.offline.cql", "CQL", "Conservative Q-learning, for datasets. Any actions."
+        "fulltilt.algos.offline.cql",
+        "CQL",
+        "Conservative Q-learning, for datasets. Continuous or discrete actions.",
     ),
     "calql": Entry(
         "fulltilt.algos.offline.calql",
@@ -125,7 +127,9 @@ _ALGORITHMS = {
         "Batch-constrained Q-learning, for datasets. Discrete actions.",
     ),
     "dt": Entry(
-        "fulltilt.algos.offline.dt", "DT", "Decision Transformer, for datasets. Any actions."
+        "fulltilt.algos.offline.dt",
+        "DT",
+        "Decision Transformer, for datasets. Continuous or discrete actions.",
     ),
 }
 CLASSES = {name: entry.class_name for name, entry in _ALGORITHMS.items()}

@@ -171,6 +171,8 @@ def hint(name: str, known: Collection[str], *, flags: bool = False) -> str:
             difference = ours.difference.format(steps=spelt("steps"))
             advice = f" Use {spelt(ours.name)}"
             return f"{advice}, {difference}." if difference else f"{advice}."
+    if name == "hindsight":
+        return " It is for algorithms that replay transitions. Use sac, td3 or dqn, for example."
     if name in _TRANSLATIONS or name in _WITHOUT_COUNTERPART:
         return " Nothing here corresponds to it."
     meant = _mistyped(name, known)

@@ -58,7 +58,7 @@ class DiscreteState(eqx.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class CQL(ConservativeSettings):
-    """Conservative Q-learning, which lowers Q outside the dataset: offline, for any actions.
+    """Conservative Q-learning lowers Q outside the dataset: for continuous or discrete actions.
 
     Example:
         >>> run = ft.train(ft.CQL(), "log.csv", steps=50_000)

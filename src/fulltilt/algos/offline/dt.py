@@ -98,7 +98,7 @@ class Policy(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DT(settings.CommonSettings):
-    """Decision Transformer, which imitates given the return-to-go: offline, for most actions.
+    """Decision Transformer imitates, given the return-to-go: for continuous or discrete actions.
 
     Example:
         >>> run = ft.train(ft.DT(), "log.csv", steps=20_000)

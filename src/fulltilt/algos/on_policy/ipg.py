@@ -68,7 +68,7 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class IPG(OffPolicyCriticSettings):
-    """A mix of TRPO's sampled gradient and an off-policy critic's, for most kinds of action.
+    """A mix of TRPO's sampled gradient and a critic's, for continuous or discrete actions.
 
     As in the released code, only the sampled term is standardised, so the critic's real weight is
     usually far above nu. With --rescale it is nu.
