@@ -24,6 +24,7 @@ from .algos.on_policy.vtrace import VTrace as VTrace
 from .algos.value.dqn import DQN as DQN
 from .algos.value.r2d2 import R2D2 as R2D2
 from .algos.value.rainbow import Rainbow as Rainbow
+from .checking.api import check as check
 from .core.errors import InputError as InputError
 from .core.schedule import Schedule as Schedule
 from .data.dataset import Dataset as Dataset

@@ -3,6 +3,7 @@
 `Advice`, `Report` and `Standing` are other names for `Recommendation`, `OPEResult` and `RankEntry`.
 """
 
+from fulltilt.checking.result import Check
 from fulltilt.data.inspection import Inspection
 from fulltilt.deploy.actor import Actor
 from fulltilt.diagnosis.result import Diagnosis, Recommendation
@@ -18,6 +19,7 @@ Standing = RankEntry
 __all__ = [
     "Actor",
     "Advice",
+    "Check",
     "Diagnosis",
     "Estimate",
     "Evaluation",

@@ -13,6 +13,7 @@ from fulltilt.system import streams, watchdog
 from fulltilt.system.references import UnaskedCodeError
 
 COMMANDS = {
+    "check": "Play a few episodes of a source, and report what would spoil training.",
     "train": "Train an algorithm in an environment or on a dataset.",
     "resume": "Continue a run, or a sweep, from its latest checkpoint.",
     "doctor": "Find what makes a run slow, and try the remedies.",
