@@ -16,7 +16,7 @@ from training import cold, fulltilt
 import fulltilt as ft
 from fulltilt import cli
 from fulltilt.core.experience import TimeStep
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.kernels import library
 from fulltilt.kernels.instructions import PLAIN, runnable
 from fulltilt.runs import metrics
@@ -77,7 +77,7 @@ def paper_parts() -> list[list[str]]:
     update = seconds(ALGO.gradient_step, state, batch, turns=21)
     plain = seconds(Unfactorised(**dataclasses.asdict(ALGO)).gradient_step, state, batch, turns=3)
 
-    schedule = Schedule(ALGO.plan(), False)
+    schedule = UpdateSchedule(ALGO.plan(), False)
     updates = schedule.updates_after(ALGO.iterations)
     actions = schedule.plan.steps - schedule.steps_per_iteration + EVALUATED
     hours = (updates * update / 3600, actions * action / 3600)

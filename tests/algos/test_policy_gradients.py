@@ -14,7 +14,7 @@ import fulltilt as ft
 from fulltilt.algos.on_policy import policy_gradient
 from fulltilt.algos.on_policy.off_policy_critic import fit_critic
 from fulltilt.core.experience import Rollout, TimeStep, Transitions
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.maths.distributions import Gaussian
 from fulltilt.optim.targets import polyak_update
 
@@ -97,7 +97,7 @@ def test_an_iteration_makes_the_batch_times_the_ratio_in_updates(steps, ratio, u
     plan = ft.QProp(
         num_envs=1, rollout_length=steps, updates_per_step=ratio, learning_starts=0
     ).plan()
-    assert Schedule(plan, offline=False).updates_after(1000) == 1000 * updates
+    assert UpdateSchedule(plan, offline=False).updates_after(1000) == 1000 * updates
 
 
 @pytest.mark.learns

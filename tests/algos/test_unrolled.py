@@ -14,7 +14,7 @@ from fulltilt.algos.on_policy.actor_learner import PopArt
 from fulltilt.algos.on_policy.vmpo import e_step, kl_constraint_loss
 from fulltilt.algos.value.r2d2 import burn_in
 from fulltilt.core.experience import Rollout, Sequences, TimeStep
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.maths.distributions import Categorical, Gaussian, MultiCategorical
 from fulltilt.nets.mlp import MLP, Layer
 from fulltilt.nets.recurrent import LSTM, LSTMState
@@ -152,6 +152,6 @@ def test_r2d2s_exploration_priority_and_replay_ratio():
     assert algo.epsilons(jnp.array([0, 63])).tolist() == pytest.approx([0.4, 0.4**8], rel=1e-5)
     assert ft.R2D2(num_envs=1).epsilons(jnp.array([0])) == pytest.approx(0.4)
     assert algo.priority(jnp.array([[1.0], [-3]])) == pytest.approx(2.9**0.9)
-    schedule = Schedule(algo.plan(), False, actors=True)
+    schedule = UpdateSchedule(algo.plan(), False, actors=True)
     updates = schedule.updates_after(schedule.first_replay_iteration + 1000)
     assert updates * algo.batch_size / (1000 * schedule.width) == pytest.approx(0.75, abs=0.002)

@@ -11,7 +11,7 @@ from plain_envs import Ticker
 from toys import Counter, Tally, train
 
 import fulltilt as ft
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.runs.options import Options
 from fulltilt.system import backend
 from fulltilt.training.autotune import placement
@@ -81,7 +81,7 @@ def test_several_devices_give_the_update_of_one_and_their_run_goes_on_with_one(t
 )
 def test_no_device_is_idle_without_a_reason(given, actors, small, chosen, why, monkeypatch):
     monkeypatch.setattr(backend, "find_devices", lambda name: range(4))
-    schedule = Schedule(ft.VTrace().plan(), False, actors)
+    schedule = UpdateSchedule(ft.VTrace().plan(), False, actors)
     settled, note = placement.choose(Options(**given), schedule, small=small)
     assert tuple(settled.values()) == chosen
     assert why in note if why else not note

@@ -11,7 +11,7 @@ from fulltilt.core.algorithm import Task
 from fulltilt.engine.collectors import to_numpy
 from fulltilt.engine.collectors.synchronous import SynchronousCollector
 from fulltilt.engine.program import Program
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EpisodeTracker
 from fulltilt.profiling.clock import Clock
@@ -34,7 +34,7 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     algo = type(algo)(**{**vars(algo), "num_envs": 3, "hidden": (8, 8)})
     env = Environment(lambda: Bandit(action_space, None, MIXED))
     task = Task(env.observations, env.actions, 100)
-    program = Program(algo, task, Schedule(algo.plan(), False), "float32")
+    program = Program(algo, task, UpdateSchedule(algo.plan(), False), "float32")
     episodes = EpisodeTracker("it", env.open_batch(3), 7)
     acting = SynchronousCollector(program, episodes, Clock(), 4, 1).acting
     assert acting.split is not None
@@ -66,7 +66,7 @@ def test_masked_and_hybrid_policies_act_in_numpy(algo, action_space, masked):
     algo = type(algo)(**{**vars(algo), "num_envs": 3, "hidden": (8, 8)})
     env = Environment(lambda: Picky(action_space))
     task = Task(env.observations, env.actions, 100, masked=masked)
-    program = Program(algo, task, Schedule(algo.plan(), False), "float32")
+    program = Program(algo, task, UpdateSchedule(algo.plan(), False), "float32")
     env.info, env.use_masks = program.env_spec.info, masked
     episodes = EpisodeTracker("it", env.open_batch(3), 7)
     acting = SynchronousCollector(program, episodes, Clock(), 4, 1).acting

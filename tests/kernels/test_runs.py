@@ -10,7 +10,7 @@ from toys import small, train
 import fulltilt as ft
 from fulltilt.core.algorithm import Task
 from fulltilt.engine.program import Program
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.kernels import instructions, library
 from fulltilt.runs.options import Options
 from fulltilt.system import backend, files, processor
@@ -57,7 +57,7 @@ def test_resuming_is_exact_on_fewer_cores_and_close_on_the_plain_path(monkeypatc
 )
 def test_xla_keeps_its_threads_where_it_has_work(algo, threads):
     task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), 1)
-    schedule = Schedule(algo.plan(), offline=False)
+    schedule = UpdateSchedule(algo.plan(), offline=False)
     program = Program(algo, task, schedule, "float32", kernels=library.Native("avx2", 2))
     assert kernel_choice.threads_for_xla(program, 2) == threads
 
@@ -66,7 +66,7 @@ def test_xla_keeps_its_threads_where_it_has_work(algo, threads):
 def test_bfloat16_is_the_default_only_on_a_dataset(offline, precision, monkeypatch):
     monkeypatch.setattr(backend, "has_fast_bfloat16", lambda: True)
     task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), 1)
-    program = Program(ft.SAC(), task, Schedule(ft.SAC().plan(), offline), "float32")
+    program = Program(ft.SAC(), task, UpdateSchedule(ft.SAC().plan(), offline), "float32")
     assert tuning.precision_at(tuning.Place("cpu", 2), program, Options()) == precision
 
 

@@ -12,7 +12,7 @@ from toys import small, train
 
 import fulltilt as ft
 from fulltilt.cli import main
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.viz import context_plot
 
 runpy.run_path(str(Path(__file__).parents[2] / "examples" / "hidden_motor.py"))
@@ -78,7 +78,7 @@ def test_the_paper_preset_has_the_papers_length():
     plan = ft.RIA.preset("paper").plan()
     assert plan.steps == 40_000
     # The released code drops 1% of the rows, and makes 514,500.
-    assert Schedule(plan, False).updates_after(20) == 525_000
+    assert UpdateSchedule(plan, False).updates_after(20) == 525_000
 
 
 @pytest.mark.parametrize(

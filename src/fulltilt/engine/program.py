@@ -23,7 +23,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Steps, StepSpec
 from fulltilt.engine import unroll_batching
 from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
 from fulltilt.nets import matmul
@@ -77,7 +77,7 @@ class Program:
 
     algo: Algorithm
     task: Task
-    schedule: Schedule
+    schedule: UpdateSchedule
     precision: str
     # The fraction of each batch that comes from a dataset, where there is replay too.
     offline_share: float = 0.0

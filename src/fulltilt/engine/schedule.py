@@ -14,7 +14,7 @@ DEFAULT_LAG = 64
 
 
 @dataclass(frozen=True)
-class Schedule:
+class UpdateSchedule:
     """When each stage of a plan is called, on one kind of source."""
 
     plan: Plan

@@ -7,7 +7,7 @@ from jax import Device
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fulltilt.core.errors import InputError
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.kernels.library import Native
 from fulltilt.runs.options import Options, ResolvedOptions
 from fulltilt.system import backend, sharding
@@ -58,7 +58,9 @@ class Placement(NamedTuple):
         return backend.available_bytes(self.learners[0])
 
 
-def choose(options: Options, schedule: Schedule, *, small: bool) -> tuple[dict[str, Any], str]:
+def choose(
+    options: Options, schedule: UpdateSchedule, *, small: bool
+) -> tuple[dict[str, Any], str]:
     """The options `devices` and `inference_device`, and a note if any device is left idle.
 
     `small` is whether an update is too small to gain from more hardware.

@@ -3,7 +3,7 @@
 from fulltilt.core.plan import Plan
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine import unroll_batching
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.runs.config import LoopName
 from fulltilt.runs.options import Options
 from fulltilt.training.setup.sources import Source
@@ -25,7 +25,7 @@ def _allows_asynchronous_workers(plan: Plan) -> bool:
     return bool(plan.unrolls) and all(sampler.reads_sequences for sampler in plan.replay_samplers)
 
 
-def schedule_of(plan: Plan, loop: LoopName) -> Schedule:
+def schedule_of(plan: Plan, loop: LoopName) -> UpdateSchedule:
     if loop == "actors":
-        return Schedule(plan, offline=False, actors=True)
-    return Schedule(unroll_batching.for_synchronous_envs(plan), offline=loop == "dataset")
+        return UpdateSchedule(plan, offline=False, actors=True)
+    return UpdateSchedule(unroll_batching.for_synchronous_envs(plan), offline=loop == "dataset")

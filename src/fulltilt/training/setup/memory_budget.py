@@ -13,7 +13,7 @@ from fulltilt.core.context import Scope
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.engine.program import Program
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.replay.images import Images
 from fulltilt.runs.config import HOST_LOOPS
@@ -103,7 +103,7 @@ def require_room_to_act(algo: Algorithm, task: Task, source: Source, options: Op
         )
 
 
-def require_countable(algo: Algorithm, schedule: Schedule) -> None:
+def require_countable(algo: Algorithm, schedule: UpdateSchedule) -> None:
     """Refuses an iteration with more work than compiled code can count in int32."""
     updates = (*_UPDATES, *settings.costing(type(algo), "updates"), *_ROLLOUT)
     for count, unit, remedy in (

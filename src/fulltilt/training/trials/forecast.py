@@ -9,7 +9,7 @@ import numpy as np
 
 from fulltilt.engine import flops
 from fulltilt.engine.program import Program
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.profiling import shares
 from fulltilt.profiling.clock import PHASES
 from fulltilt.system import files, trees
@@ -122,7 +122,7 @@ def _row_costs(program: Program) -> list[float]:
     ]
 
 
-def _rows(schedule: Schedule, iterations: int, costs: list[float]) -> float:
+def _rows(schedule: UpdateSchedule, iterations: int, costs: list[float]) -> float:
     """The rows of all batches in the first `iterations`, each weighted by its stage's cost."""
     stages = zip(schedule.stages, costs, strict=True)
     return sum(schedule.updates_by(x, iterations) * schedule.rows(x) * cost for x, cost in stages)

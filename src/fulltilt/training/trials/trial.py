@@ -11,7 +11,7 @@ from fulltilt.core.errors import InputError
 from fulltilt.engine.loops import host_frames
 from fulltilt.engine.loops.fused import FusedLoop
 from fulltilt.engine.program import Program
-from fulltilt.engine.schedule import Schedule
+from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.profiling.load import Load, LoadMeter, resident_bytes
 from fulltilt.profiling.profile import EnvTiming
 from fulltilt.runs.config import Config
@@ -62,7 +62,7 @@ class Trial:
     config: Config
     program: Program
     placement: Placement
-    tried_schedule: Schedule
+    tried_schedule: UpdateSchedule
     # Setting up, and the timed part.
     start: Span
     steady: Span
