@@ -66,7 +66,7 @@ bench: install
 	$(BIN)/python benchmarks/speed.py
 
 # scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
-# generalisation, doctor, placement, sharing, precision or ecosystems
+# generalisation, doctor, placement, sharing, precision, ecosystems, masks or hindsight
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 
