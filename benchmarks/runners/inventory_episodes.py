@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 from inventory import Inventory
 
-# No run trains on these seeds. The first set chooses a policy, and the second confirms its return.
-CHOOSING, CONFIRMING = range(10**6, 10**6 + 100), range(2 * 10**6, 2 * 10**6 + 200)
+# The seeds of the episodes. No run trains on them.
+EPISODES = range(10**6, 10**6 + 200)
 
 
 def play(

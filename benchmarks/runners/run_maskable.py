@@ -11,13 +11,13 @@ import time
 import numpy as np
 import torch
 from inventory import Inventory
-from inventory_episodes import CHOOSING, CONFIRMING, play
+from inventory_episodes import EPISODES, play
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-COPIES = 40
+COPIES = 20
 
 parser = argparse.ArgumentParser()
 parser.add_argument("settings", type=json.loads)
@@ -34,7 +34,7 @@ class KeepCopies(BaseCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        self.copies: list[tuple[int, float, dict]] = []
+        self.copies: list[tuple[float, dict]] = []
 
     def _on_rollout_start(self) -> None:
         if self.num_timesteps >= (len(self.copies) + 1) * args.steps / COPIES:
@@ -42,7 +42,7 @@ class KeepCopies(BaseCallback):
 
     def _on_training_end(self) -> None:
         weights = copy.deepcopy(self.model.policy.state_dict())
-        self.copies.append((self.num_timesteps, time.time() - args.started, weights))
+        self.copies.append((time.time() - args.started, weights))
 
     def _on_step(self) -> bool:
         return True
@@ -64,8 +64,7 @@ def act(observation: dict[str, np.ndarray], mask: np.ndarray) -> np.ndarray:
 
 
 curve = []
-for steps, seconds, weights in kept.copies:
+for seconds, weights in kept.copies:
     model.policy.load_state_dict(weights)
-    returns = {"chosen_by": play(act, CHOOSING)[0], "confirmed": play(act, CONFIRMING)[0]}
-    curve.append({"steps": steps, "seconds": seconds, **returns})
+    curve.append([seconds, *play(act, EPISODES)])
 print(json.dumps(curve))
