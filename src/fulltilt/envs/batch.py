@@ -9,7 +9,7 @@ import numpy as np
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import Parts
+from fulltilt.core.spaces import Part, Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import contract, masks
 from fulltilt.envs.control import Request
@@ -18,6 +18,7 @@ from fulltilt.envs.reader import InfoReader
 from fulltilt.system import memory
 
 _NUMBERS = frozenset({float, int, np.float64, np.float32, np.int64})
+_INTEGERS = frozenset({int, np.int64})
 _BOOLEANS = frozenset({bool, np.bool_})
 
 
@@ -99,6 +100,10 @@ def split_actions(spec: ActionSpec, actions: np.ndarray) -> Any:
     return [spec.nested(action) for action in actions] if spec.parts else actions.copy()
 
 
+def _plain_dtypes(part: Part) -> tuple[np.dtype, np.dtype]:
+    return part.dtype, np.dtype(float if part.kind == "real" else part.dtype)
+
+
 class EnvList(EnvBatch):
     """Single environments with Gymnasium's `reset` and `step`, stepped one after another."""
 
@@ -113,7 +118,11 @@ class EnvList(EnvBatch):
         # and anything else goes through the full checks.
         first = spec.parts[0]
         self._plain_shape = None if first.path else first.shape
-        self._plain_dtypes = (first.dtype, np.dtype(float if first.kind == "real" else first.dtype))
+        self._plain_dtypes = _plain_dtypes(first)
+        # So are the values of a Dict that holds no other.
+        parts = spec.observations.parts
+        is_flat = all(len(part.path) == 1 for part in parts)
+        self._plain_keys = [(x.path[0], x.shape, _plain_dtypes(x)) for x in parts if is_flat]
 
     @classmethod
     def made_by(cls, make: Callable[[], Steppable], count: int, spec: StepSpec) -> Self:
@@ -148,7 +157,7 @@ class EnvList(EnvBatch):
                 and value.dtype in self._plain_dtypes
             ):
                 parts[0][i] = value
-            else:
+            elif not (type(value) is dict and self._copied_plain_dict(value, parts, i)):
                 contract.copy_observation(self.spec.observations, value, parts, i)
             if type(terminated) not in _BOOLEANS:
                 terminated = contract.flags(env, "terminated", terminated, 1)[0]
@@ -162,6 +171,20 @@ class EnvList(EnvBatch):
                 terminations[i], truncations[i] = terminated, truncated
         any_ended = terminations is not self._all_false
         return StepResult(parts, rewards, terminations, truncations, any_ended)
+
+    def _copied_plain_dict(self, observation: dict, parts: Parts, row: int) -> bool:
+        """Copies an observation in, unless one of its values needs the full checks."""
+        for stored, (key, shape, dtypes) in zip(parts, self._plain_keys, strict=False):
+            value: Any = observation.get(key)
+            if type(value) in _INTEGERS:
+                # Whole numbers from 0 to 255 fit whatever the part is stored as.
+                is_plain = not shape and 0 <= value <= 255
+            else:
+                is_plain = getattr(value, "shape", 0) == shape and value.dtype in dtypes
+            if not is_plain:
+                return False
+            stored[row] = value
+        return bool(self._plain_keys)
 
     def apply(self, request: Request) -> list[object]:
         return [request.on(self.envs[i]) for i in request.copies]

@@ -12,7 +12,8 @@ from fulltilt.core.spaces import ObservationSpec
 from fulltilt.core.step_spec import ACTION_MASK, InfoPart, StepSpec
 from fulltilt.envs import sharing
 from fulltilt.envs.adapters import atari
-from fulltilt.envs.adapters.base import Adapter, required_space
+from fulltilt.envs.adapters.base import Adapter, mask_source_of, required_space
+from fulltilt.envs.adapters.custom import SimulatorAdapter
 from fulltilt.envs.adapters.gymnasium_env import name_of
 from fulltilt.envs.adapters.selection import adapter_for
 from fulltilt.envs.batch import EnvBatch, EnvList
@@ -57,6 +58,10 @@ class Environment:
         self.count = adapter.num_envs
         self._open_batches, self._batches = contextlib.ExitStack(), list[EnvBatch]()
         self._open_batches.callback(adapter.release)
+        # A user's simulator may be slow or impossible to make twice. So the one that was reset to
+        # look for masks stays open, for the next batch to take.
+        self._probed: EnvBatch | None = None
+        self._open_batches.callback(self._close_probed)
         self._warnings: set[str] = set()
         _check_attributes(adapter, self.name, self.actions)
 
@@ -78,7 +83,11 @@ class Environment:
         """
         if not (self.actions.discrete_size and self.adapter.may_have_action_masks):
             return None
-        return self.adapter.find_action_masks(StepSpec(self.observations, self.actions))
+        spec = StepSpec(self.observations, self.actions)
+        if not isinstance(self.adapter, SimulatorAdapter):
+            return self.adapter.find_action_masks(spec)
+        self._probed = self.adapter.open_batch(self.count or 1, spec.with_mask())
+        return mask_source_of(self._probed)
 
     def has_action_masks(self) -> bool:
         return self.action_mask_source is not None
@@ -124,7 +133,8 @@ class Environment:
 
     def open_batch(self, count: int) -> EnvBatch:
         """Copies that step together, for training. A fixed number of copies overrides `count`."""
-        batch = self.adapter.open_batch(self.count or count, self.step_spec)
+        count, spec = self.count or count, self.step_spec
+        batch = self._reused(count, spec) or self.adapter.open_batch(count, spec)
         return self._opened([batch], self.reading)[0]
 
     def open_for_episodes(
@@ -145,6 +155,8 @@ class Environment:
         if spec.mask or (any_masks and may_have_masks and not declared):
             # A policy that learned from a dataset may know fewer actions than these.
             spec = spec.with_mask()
+        if reused := self._reused(self.count or count, spec):
+            return self._opened([reused], reading)
         try:
             batches = self.adapter.open_for_episodes(self.count or count, spec, may_share=may_share)
         except Exception as error:
@@ -159,6 +171,8 @@ class Environment:
     def worker_factory(self) -> EnvFactory | None:
         """How a worker makes copies, if it can."""
         make = self.adapter.worker_factory()
+        if make is not None:
+            self._close_probed()
         return None if make is None else EnvFactory(make, self.step_spec, self.reading)
 
     def require_idle(self) -> None:
@@ -168,6 +182,21 @@ class Environment:
     def close(self) -> None:
         """Closes the environments that were made for it, and never one that it was handed."""
         self._open_batches.close()
+
+    def _reused(self, count: int, spec: StepSpec) -> EnvBatch | None:
+        """The copies that were probed, if there are as many as are wanted."""
+        probed = self._probed
+        if probed is None or probed.count != count:
+            self._close_probed()
+            return None
+        assert isinstance(self.adapter, SimulatorAdapter)
+        self._probed = None
+        return self.adapter.reopened(probed, spec)
+
+    def _close_probed(self) -> None:
+        if probed := self._probed:
+            self._probed = None
+            probed.close()
 
     def _opened(self, batches: Sequence[EnvBatch], reading: Reading) -> Sequence[EnvBatch]:
         self._batches += batches

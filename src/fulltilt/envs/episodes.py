@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from fulltilt.core.errors import non_finite_environment
-from fulltilt.core.spaces import Parts
+from fulltilt.core.spaces import Part, Parts
 from fulltilt.core.step_spec import StepSpec
 from fulltilt.envs import control, masks, sharing
 from fulltilt.envs.batch import EnvBatch, StepResult, where_rows
@@ -45,13 +45,19 @@ def check(name: str, spec: StepSpec, parts: Parts, step: int, envs: EnvIndices =
     `envs` has the index of each row's environment, and `step` is the run's, for the message.
     """
     for part, array in zip(spec.parts, parts, strict=True):
-        # A sum of squares is the quickest test. It can overflow, so a failure is looked into.
-        if part.kind == "discrete" or (
-            part.kind == "real" and not math.isfinite(np.vdot(array, array))
-        ):
+        if not _is_plainly_valid(part, array):
             bad = np.nonzero(~part.valid(array))[0]
             if len(bad):
                 raise non_finite_environment(name, int(envs[bad[0]]), step, part.name)
+
+
+def _is_plainly_valid(part: Part, array: np.ndarray) -> bool:
+    """The quickest test, which may fail a valid array: a sum of squares can overflow."""
+    if part.kind != "discrete":
+        return part.kind != "real" or math.isfinite(np.vdot(array, array))
+    if part.shape or not (values := array.tolist()):
+        return False
+    return part.starts[0] <= min(values) and max(values) < part.starts[0] + part.sizes[0]
 
 
 def check_result(

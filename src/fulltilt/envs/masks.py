@@ -57,6 +57,11 @@ def checked(env: str, source: str, actions: ActionSpec, given: object) -> np.nda
     """One copy's mask as it is stored. It must allow an action."""
     if given is None:
         raise missing(env, source)
+    if type(given) is np.ndarray and given.dtype == bool and given.ndim == 1:
+        # The usual form needs no conversion, and this runs on every step of every copy.
+        is_for_one_value = given.shape == actions.counts
+        if is_for_one_value and np.count_nonzero(given):
+            return given.view(np.uint8)
     try:
         mask = actions.joined_mask(given)
     except (TypeError, ValueError) as error:

@@ -131,7 +131,7 @@ class Game(BatchedEnvAdapter):
 
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
         kind = AdaptedBatch if spec.info else _UncheckedBatch
-        return kind(self, count, spec)
+        return kind(self, self.make(count), count, spec)
 
     def open_for_episodes(self, count: int, spec: StepSpec, *, may_share: bool) -> list[EnvBatch]:
         """Each game has an emulator apart, so that it can stop at its end."""

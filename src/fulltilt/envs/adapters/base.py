@@ -103,9 +103,7 @@ class Adapter(ABC):
     def find_action_masks(self, spec: StepSpec) -> str | None:
         """Where it keeps its masks, if it has any. The first is checked."""
         with self.probe(spec.with_mask()) as batch:
-            batch.reader.configure(Reading(if_no_masks="allow"), messages.warn)
-            batch.reset(dict.fromkeys(range(batch.count), 0))
-            return batch.reader.mask_source
+            return mask_source_of(batch)
 
     def compiled_env(self) -> "JaxEnv | BatchedJaxEnv | None":
         """The environment as JAX functions, if it is written so."""
@@ -136,6 +134,13 @@ class Adapter(ABC):
             return None
         random, expert = self.reference_scores
         return (score - random) / (expert - random)
+
+
+def mask_source_of(batch: EnvBatch) -> str | None:
+    """Resets a batch whose spec has a mask, and says where it found the masks, if anywhere."""
+    batch.reader.configure(Reading(if_no_masks="allow"), messages.warn)
+    batch.reset(dict.fromkeys(range(batch.count), 0))
+    return batch.reader.mask_source
 
 
 def required_space(env: object, name: str) -> gym.Space:

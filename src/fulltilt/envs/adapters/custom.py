@@ -18,7 +18,7 @@ from fulltilt.envs.interfaces import Renderer
 from fulltilt.envs.reader import InfoReader
 
 
-class _SimulatorAdapter(Adapter):
+class SimulatorAdapter(Adapter):
     """What the two public adapters share. Each method is given the simulator that `make` made."""
 
     @abstractmethod
@@ -45,15 +45,19 @@ class _SimulatorAdapter(Adapter):
     def close(self, simulator: Any) -> None:
         """Frees a simulator that is no longer needed."""
 
+    @abstractmethod
+    def reopened(self, batch: EnvBatch, spec: StepSpec) -> EnvBatch:
+        """The batch's own simulators, in a batch that reports `spec` and takes its place."""
+
     def worker_factory(self) -> MakeBatch | None:
         return None if self.num_envs else self.open_batch
 
     @property
     def _has_training_signal(self) -> bool:
-        return type(self).training_signal is not _SimulatorAdapter.training_signal
+        return type(self).training_signal is not SimulatorAdapter.training_signal
 
 
-class EnvAdapter(_SimulatorAdapter):
+class EnvAdapter(SimulatorAdapter):
     """Connects a simulator that runs one episode at a time. Pass an instance as the source.
 
     Set `observation_space` and `action_space`, and define `make`, `reset` and `step`. The adapter
@@ -98,12 +102,16 @@ class EnvAdapter(_SimulatorAdapter):
         kind = _ListWithTrainingSignal if self._has_training_signal else _SimulatorList
         return kind.made_by(lambda: _OneSimulator(self, self.make()), count, spec)
 
+    def reopened(self, batch: EnvBatch, spec: StepSpec) -> EnvBatch:
+        assert isinstance(batch, EnvList)
+        return type(batch)(batch.envs, spec, owned=True)
+
     def renderer(self, batch: EnvBatch) -> Renderer | None:
         assert isinstance(batch, EnvList)
         return batch.envs[0]
 
 
-class BatchedEnvAdapter(_SimulatorAdapter):
+class BatchedEnvAdapter(SimulatorAdapter):
     """Connects a simulator that steps many copies in one call. Pass an instance as the source.
 
     It is like `EnvAdapter`, and the spaces are still those of one copy. But actions, observations,
@@ -146,7 +154,11 @@ class BatchedEnvAdapter(_SimulatorAdapter):
         """
 
     def open_batch(self, count: int, spec: StepSpec) -> EnvBatch:
-        return AdaptedBatch(self, count, spec)
+        return AdaptedBatch(self, self.make(count), count, spec)
+
+    def reopened(self, batch: EnvBatch, spec: StepSpec) -> EnvBatch:
+        assert isinstance(batch, AdaptedBatch)
+        return AdaptedBatch(self, batch.env.simulator, batch.count, spec)
 
     def renderer(self, batch: EnvBatch) -> Renderer | None:
         assert isinstance(batch, AdaptedBatch)
@@ -232,8 +244,10 @@ class _ListWithTrainingSignal(_SimulatorList):
 class AdaptedBatch(EnvBatch):
     """The copies of a `BatchedEnvAdapter`, checked and given a time limit."""
 
-    def __init__(self, adapter: BatchedEnvAdapter, count: int, spec: StepSpec) -> None:
-        self.env = _BatchedSimulator(adapter, adapter.make(count))
+    def __init__(
+        self, adapter: BatchedEnvAdapter, simulator: object, count: int, spec: StepSpec
+    ) -> None:
+        self.env = _BatchedSimulator(adapter, simulator)
         self.count, self.spec, self._name = count, spec, type(adapter).__name__
         self.reader = InfoReader(self._name, spec, count, self.env.action_masks)
         self._time_limit = adapter.max_episode_steps
