@@ -155,7 +155,7 @@ class Journey:
     def masks(self):
         source = env = MaskedDrift(ACTIONS["Discrete"])
         if self.offline:
-            source = ft.collect("random", env, steps=40)
+            source = ft.collect("random", env, steps=40, out="masked-v0")
         run = train(self.algo, source, STEPS)
         assert run.summary["updates"] > 0
         assert np.isfinite(ft.evaluate(run, env, episodes=4).returns).all()
@@ -175,7 +175,7 @@ class Journey:
             )
         else:
             constant = self._whole
-        rows, schedule = [], ft.Schedule(getattr(self.algo, name), 1e-9)
+        rows, schedule = [], ft.Schedule(getattr(self.algo, name) or 1e-3, 1e-9)
         algo = dataclasses.replace(self.algo, **{name: schedule})
         self._assert_differ(
             constant, train(algo, self.source, STEPS, log_every=16, callback=rows.append)

@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").r
 _QUICK = {
     "train": "--steps 48 --eval-episodes 1",
     "doctor": "--seconds 1 --eval-episodes 1",
+    "check": "--episodes 2",
     "resume": "--steps 64",
     "eval": "--episodes 1",
     "collect": "--steps 400",

@@ -108,6 +108,8 @@ def provide(name, request):
             [np.arange(2000) // 200, data.observations, data.actions, data.rewards]
         )
         np.savetxt(name, table, delimiter=",", header="episode,x,y,spin,action,reward", comments="")
+    elif name.startswith("examples/"):
+        shutil.copytree(ROOT / "examples", "examples", dirs_exist_ok=True)
     elif name == "runs/sac":
         train(small("sac"), "Pendulum-v1", 30, out=name)
     elif name in ("runs/bc", "runs/cql"):

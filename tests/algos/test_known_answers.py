@@ -1,5 +1,7 @@
 """Each algorithm, through the engine, on a task whose answer is known."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,7 +85,7 @@ def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
 @pytest.mark.every(4)
 def test_discrete_spaces_that_start_below_zero(algo):
     three = spaces.Discrete(3, start=-1)
-    run = train(algo, Bandit(three, lambda seen, action: float(action == -seen), three), 1500)
+    run = train(algo, lambda: Bandit(three, lambda seen, x: float(x == -seen), three), 1500)
     assert run.policy([-1, 0, 1]).tolist() == [1, 0, -1]
     assert run.policy(1) == -1
 
@@ -122,7 +124,7 @@ def pay_for_mixed(_, action):
 )
 @pytest.mark.every(7)
 def test_each_part_of_a_hybrid_action_is_learned(algo):
-    source = Bandit(MIXED, pay_for_mixed)
+    source = functools.partial(Bandit, MIXED, pay_for_mixed)
     if algo.needs_dataset:
         logged = {"amount": np.full((9, 1), 7.0), "item": np.full(9, 2), "flags": [[1, 0]] * 9}
         ones = np.ones((9, 1))

@@ -152,9 +152,9 @@ def test_outcomes_of_episodes_that_are_said_to_be_truncated_get_a_warning():
 
 def test_even_a_quiet_run_prints_a_warning_about_its_data(capsys):
     data = load(TRUE, endings="truncated")
-    # SAC is refused for these actions, which saves compiling anything.
+    # TD3 is refused for these actions, which saves compiling anything.
     with pytest.raises(ft.InputError, match="continuous actions"):
-        ft.train(ft.SAC(), data, steps=1, quiet=True)
+        ft.train(ft.TD3(), data, steps=1, quiet=True)
     assert "Warning: The last rewards of 40 episodes" in capsys.readouterr().err
 
 

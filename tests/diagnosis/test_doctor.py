@@ -80,7 +80,7 @@ def test_a_run_is_explained_from_its_records_while_it_goes_and_after(capsys):
     [
         ("nowhere", "nowhere"),
         ("sac", "SOURCE"),
-        ("sac CartPole-v1", "continuous"),
+        ("td3 CartPole-v1", "continuous"),
         ("sac Pendulum-v1 --seconds 0", "seconds"),
     ],
 )

@@ -1,6 +1,7 @@
 """Environments that break Gymnasium's contract are handled, or refused with the method's name."""
 
 import functools
+from pathlib import Path
 
 import gymnasium as gym
 import jax.numpy as jnp
@@ -162,7 +163,10 @@ def test_what_is_not_a_gymnasium_environment_gets_its_own_remedy():
 
 @pytest.mark.parametrize("name", ["my_env.py", "envs/my_env.py", "my_env.py:MyEnv"])
 def test_a_python_file_is_not_read_as_a_table(name):
-    with pytest.raises(ft.InputError, match="module:Id, such as my_env:"):
+    file = Path(name.partition(":")[0])
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("from toys import Counter\n\n\nclass MyCounter(Counter): ...\n")
+    with pytest.raises(ft.InputError, match="MyCounter"):
         train(Tally(), name, 1)
 
 

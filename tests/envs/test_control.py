@@ -47,7 +47,7 @@ def check_the_handle(episodes, envs):
     for mistake, message in [
         (
             lambda: envs.set_attr("lenght", 1),
-            "Course has no attribute 'lenght'. Did you mean 'length'",
+            "Course has no attribute 'lenght'. Did you mean length",
         ),
         (lambda: envs.call("pay"), "not a method"),
         (lambda: envs.call("reset"), "Only training may"),

@@ -81,7 +81,9 @@ def test_keys_reach_the_metrics_and_evaluation_from_every_host_loop(workers, unr
     run = train(
         Greedy(unrolls=unrolls), source, 32, workers=workers, info_keys=keys, callback=rows.append
     )
-    assert {name: value for name, value in rows[-1].items() if "info/" in name} == MEANS
+    # With asynchronous workers, no episode need have ended since the row before the last.
+    logged = [{name: value for name, value in row.items() if "info/" in name} for row in rows]
+    assert [means for means in logged if means][-1] == MEANS
     assert capsys.readouterr().err.count("'absent', for which") == 1
     info = ft.evaluate(run, episodes=2).info
     assert np.isnan(info.pop("absent")).all()

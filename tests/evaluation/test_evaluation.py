@@ -138,13 +138,14 @@ def test_one_instance_serves_training_and_evaluation(capsys):
     Robot.steps = 0
     run = ft.train(small("dqn"), "Robot-v0", steps=10, eval_every=5, eval_episodes=1)
     assert "shares the one instance" in capsys.readouterr().err
-    # The second episode is cut by an evaluation of 5 steps, and the last evaluation takes 8. The
-    # episode of 6 steps shows that the robot does not repeat itself, and gets no step.
+    # The first reset looks for masks, and gets no step. The second episode is cut by an evaluation
+    # of 6 steps, and the last evaluation takes 9. The episode of 7 steps shows that the robot does
+    # not repeat itself, and gets no step.
     data = run.dataset()
-    assert data.observations[:, 1].tolist() == [3] * 3 + [4] * 2 + [7] * 5
-    assert np.flatnonzero(data.terminations).tolist() == [2]
+    assert data.observations[:, 1].tolist() == [4] * 4 + [5] + [8] * 5
+    assert np.flatnonzero(data.terminations).tolist() == [3]
     assert data.truncations[4]
-    assert Robot.steps == 10 + 5 + 8
+    assert Robot.steps == 10 + 6 + 9
     with pytest.raises(ft.InputError, match=r"the robot is in use.*set num_envs to 1"):
         train(small("dqn", num_envs=2), "Robot-v0", 10)
 

@@ -83,7 +83,7 @@ def test_a_second_process_is_refused_until_the_first_is_gone():
 def test_a_config_of_another_program_is_not_taken_for_a_false_start():
     FOLDER.path.mkdir()
     FOLDER.config.write_text('{"format": 1}')
-    with pytest.raises(ft.InputError, match="already holds"):
+    with pytest.raises(ft.InputError, match="would be overwritten"):
         victims.go_on("run", 20)
     assert Path("run/config.json").read_text() == '{"format": 1}'
 

@@ -25,7 +25,7 @@ ATARI = Bandit(spaces.Discrete(4), None, spaces.Box(0, 255, (4, 84, 84), np.uint
         (ft.PPO(), 7, {}, "not an environment"),
         (ft.PPO, "CartPole-v1", {}, "with brackets"),
         (ft.TD3BC(), "logs/missing.h5", {}, "missing.h5: there is no such file"),
-        (ft.SAC(), "CartPole-v1", {}, "SAC takes continuous actions, but CartPole-v1 has discrete"),
+        (ft.TD3(), "CartPole-v1", {}, "TD3 takes continuous actions, but CartPole-v1 has discrete"),
         (ft.DQN(), "Pendulum-v1", {}, "DQN takes discrete actions"),
         (ft.DQN(), Bandit(spaces.MultiDiscrete([2, 5]), None), {}, "multi-discrete .* 2 x 5"),
         (ft.SAC(), Bandit(box(1), None), {}, "finite low and high"),
