@@ -275,7 +275,7 @@ class Stein(settings.CommonSettings):
     ) -> tuple[TrainState[Actor], Array]:
         """Up to `epochs` steps on the whole rollout, until the KL is four times its target."""
         samples = rows.samples
-        optimiser = make_optimiser(self, self.learning_rate or _default_rate(9e-4, actor.net.mlp))
+        optimiser = make_optimiser(self, _rate(self.learning_rate, 9e-4, actor.net.mlp))
 
         def divergence(net: Actor) -> Array:
             return samples.behaviour.kl(net(samples.observation)).mean()
@@ -324,7 +324,7 @@ class Stein(settings.CommonSettings):
             for new, old in zip(latest, state.previous, strict=True)
         )
         inputs = _with_time(_scaled(state.moments, observation), time)
-        rate = self.critic_learning_rate or _default_rate(1e-3, state.value.net)
+        rate = _rate(self.critic_learning_rate, 1e-3, state.value.net)
 
         def gradient_step(value: TrainState[MLP], index: Array) -> tuple[TrainState[MLP], Array]:
             minibatch, target = shard((inputs[index], returns[index]))
@@ -355,7 +355,9 @@ def _with_time(observation: Array, time: Array) -> Array:
     return jnp.column_stack([observation, time / 1000])
 
 
-def _default_rate(base: float, mlp: MLP) -> float:
-    """The released rule: `base` over the square root of the middle layer's width."""
+def _rate(given: float | None, base: float, mlp: MLP) -> float:
+    """`given`, or the released rule: `base` over the square root of the middle layer's width."""
+    if given is not None:
+        return given
     layers = mlp.hidden or (mlp.head,)
     return base / math.sqrt(len(layers[len(layers) // 2].bias))
