@@ -41,7 +41,8 @@ CONTESTANTS = {
 }
 TAXI = [
     "dqn Taxi-v4 --steps 100000 --hidden 64 --n-step 1 --num-envs 8",
-    f"ppo Taxi-v4 --steps 200000 {TUNED} --ent-coef 0.01",
+    "ppo Taxi-v4 --steps 200000 --num-envs 32 --rollout-length 32 --minibatch-size 256 --epochs 8 "
+    "--learning-rate linear:5e-3:0 --gamma 0.97 --normalise-rewards --ent-coef 0.02",
 ]
 
 

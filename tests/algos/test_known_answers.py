@@ -115,7 +115,7 @@ def pay_for_mixed(_, action):
         ft.PPO(**QUICK_PPO),
         ft.PPO(**QUICK_PPO, memory="lstm", memory_size=4, sequence_length=4),
         ft.VPG(hidden=(16,), num_envs=4, rollout_length=8, learning_rate=0.02),
-        ft.TRPO(hidden=(16,), num_envs=4, rollout_length=32, max_kl=0.03),
+        ft.TRPO(hidden=(16,), num_envs=4, rollout_length=64, max_kl=0.03),
         ft.VTrace(hidden=(16,), num_envs=8, batch_size=8, rollout_length=2, learning_rate=0.01),
         ft.VMPO(hidden=(16,), num_envs=8, rollout_length=2, target_period=2, learning_rate=0.01),
         ft.BC(hidden=(16,), batch_size=32),
@@ -131,7 +131,9 @@ def test_each_part_of_a_hybrid_action_is_learned(algo):
         source = ft.Dataset.from_arrays(
             observations=ones, actions=logged, rewards=ones, terminations=ones, action_space=MIXED
         )
-    action = train(algo, source, 4000).actor().step(np.ones(1))
+    # TRPO's steps keep their size at the optimum, so its mean settles only as its noise shrinks.
+    steps = 16_000 if isinstance(algo, ft.TRPO) else 4000
+    action = train(algo, source, steps).actor().step(np.ones(1))
     assert (action["item"], action["flags"].tolist()) == (2, [1, 0])
     assert action["amount"][0] == pytest.approx(7, abs=0.7)
 
