@@ -43,6 +43,10 @@ def small(name, **changes):
     if name in ("vpg", "trpo", "qprop", "ipg", "stein"):
         wanted = SMALL | {"num_envs": 2, "rollout_length": 8, "critic_hidden": (8, 8)}
         wanted |= {"phi_hidden": (8, 8), "phi_steps": 2}
+    if name == "pqn":
+        wanted = SMALL_PPO | {"num_envs": 2, "rollout_length": 8}
+    if name == "crossq":
+        wanted = SMALL | {"critic_hidden": (16,)}
     if name in PLANNERS:
         wanted = SMALL | {"num_envs": 2, "rollout_length": 8, "encoder_hidden": (8,), "members": 2}
         wanted |= {"hidden": (8, 8), "context_size": 3, "context_steps": 2, "horizon": 3}

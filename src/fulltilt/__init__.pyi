@@ -1,6 +1,8 @@
+from .algos.actor_critic.crossq import CrossQ as CrossQ
 from .algos.actor_critic.ddpg import DDPG as DDPG
 from .algos.actor_critic.sac import SAC as SAC
 from .algos.actor_critic.td3 import TD3 as TD3
+from .algos.actor_critic.tqc import TQC as TQC
 from .algos.model_based.cadm import CaDM as CaDM
 from .algos.model_based.ria import RIA as RIA
 from .algos.model_based.tmcl import TMCL as TMCL
@@ -22,6 +24,7 @@ from .algos.on_policy.vmpo import VMPO as VMPO
 from .algos.on_policy.vpg import VPG as VPG
 from .algos.on_policy.vtrace import VTrace as VTrace
 from .algos.value.dqn import DQN as DQN
+from .algos.value.pqn import PQN as PQN
 from .algos.value.r2d2 import R2D2 as R2D2
 from .algos.value.rainbow import Rainbow as Rainbow
 from .checking.api import check as check

@@ -30,6 +30,7 @@ from fulltilt.maths.distributions import (
     masked,
     pick,
 )
+from fulltilt.maths.elementwise import standard_normal
 from fulltilt.maths.losses import critic_metrics
 from fulltilt.maths.returns import discounted_sums, gae
 from fulltilt.maths.schedules import linear_schedule
@@ -126,6 +127,7 @@ __all__ = [
     "polyak_update",
     "relu",
     "shard",
+    "standard_normal",
     "track",
     "trainable_part",
 ]

@@ -248,5 +248,10 @@ def test_an_algorithm_has_its_own_functions_and_inherits_only_settings(name):
     for base in kind.__mro__[1 : kind.__mro__.index(Algorithm)]:
         (node,) = ast.parse(inspect.getsource(base)).body
         methods = {x.name for x in node.body if isinstance(x, ast.FunctionDef)}
-        # These check settings, and fill one in.
-        assert methods <= {"__post_init__", "__init_subclass__", "for_episodes_of"}
+        # These check settings, fill one in, and list some.
+        assert methods <= {
+            "__post_init__",
+            "__init_subclass__",
+            "for_episodes_of",
+            "traced_settings",
+        }

@@ -16,16 +16,20 @@ pytestmark = pytest.mark.learns
 QUICK = {"hidden": (32,), "batch_size": 32, "learning_starts": 200, "learning_rate": 3e-3}
 QUICK_PPO = {"hidden": (32,), "rollout_length": 128, "minibatch_size": 32, "learning_rate": 3e-3}
 STEADY = {**QUICK, "gamma": 0.9, "buffer_size": 1000}
+NO_ENTROPY = {"initial_temperature": 1e-9, "target_entropy": -99}
+QUICK_PQN = QUICK_PPO | {"num_envs": 4, "rollout_length": 8}
 
 
 @pytest.mark.parametrize(
     ("algo", "action_space"),
     [
-        (ft.SAC(**STEADY, tau=0.1, initial_temperature=1e-9, target_entropy=-99), box(1, -1, 1)),
+        (ft.SAC(**STEADY, **NO_ENTROPY, tau=0.1), box(1, -1, 1)),
+        (ft.TQC(**STEADY, **NO_ENTROPY, tau=0.1, quantiles=5), box(1, -1, 1)),
+        (ft.PQN(**QUICK_PQN, gamma=0.9), spaces.Discrete(2)),
         (ft.TD3(**STEADY, tau=0.1, n_step=3), box(1, -1, 1)),
         (ft.DQN(**STEADY, target_period=10), spaces.Discrete(2)),
     ],
-    ids=["sac", "td3", "dqn"],
+    ids=["sac", "tqc", "pqn", "td3", "dqn"],
 )
 @pytest.mark.fault("time limit")
 @pytest.mark.every(4)
@@ -54,8 +58,16 @@ def test_ppo_values_a_time_limit_by_what_would_follow():
 
 @pytest.mark.parametrize(
     "algo",
-    [ft.SAC(**QUICK), ft.TD3(**QUICK), ft.DDPG(**QUICK), ft.PPO(**QUICK_PPO)],
-    ids=["sac", "td3", "ddpg", "ppo"],
+    [
+        ft.SAC(**QUICK),
+        ft.SAC(**QUICK, policy_delay=2, layer_norm=True, normalise_rewards=True),
+        ft.TQC(**QUICK, quantiles=5),
+        ft.CrossQ(**QUICK, critic_hidden=(32,)),
+        ft.TD3(**QUICK),
+        ft.DDPG(**QUICK),
+        ft.PPO(**QUICK_PPO),
+    ],
+    ids=["sac", "delayed-sac", "tqc", "crossq", "td3", "ddpg", "ppo"],
 )
 @pytest.mark.fault("uneven bounds")
 @pytest.mark.every(4)
@@ -78,8 +90,9 @@ def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
         ft.PPO(**QUICK_PPO),
         ft.PPO.preset("a2c", hidden=(32,), learning_rate=0.01),
         ft.SAC(**QUICK),
+        ft.PQN(**QUICK_PQN),
     ],
-    ids=["dqn", "plain-dqn", "ppo", "a2c", "sac"],
+    ids=["dqn", "plain-dqn", "ppo", "a2c", "sac", "pqn"],
 )
 @pytest.mark.fault("discrete start")
 @pytest.mark.every(4)

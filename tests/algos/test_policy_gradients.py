@@ -108,7 +108,7 @@ def test_an_iteration_makes_the_batch_times_the_ratio_in_updates(steps, ratio, u
         ft.TRPO(**QUICK, baseline="neural"),
         ft.QProp.preset("unbiased", **GUIDED),
         ft.IPG(**GUIDED, nu=1, states="replay", reparameterised=True),
-        ft.Stein(**QUICK, learning_rate=0.01, target_kl=0.02, phi_hidden=(8,), phi_steps=10),
+        ft.Stein(**QUICK, learning_rate=0.005, target_kl=0.01, phi_hidden=(8,), phi_steps=10),
     ],
     ids=lambda algo: type(algo).__name__,
 )

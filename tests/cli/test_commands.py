@@ -69,7 +69,7 @@ def test_a_real_dataset_from_the_command_line(real_data, capsys):
         ("train sac Pendulum-v1 --batchsize 3", "Did you mean --batch-size"),
         ("train sac Pendulum-v1 --steps many", "--steps"),
         ("train sac Pendulum-v1 --gamma 2", "from 0 to 1"),
-        ("train sac Pendulum-v1 --preset fast", "It has none"),
+        ("train td3 Pendulum-v1 --preset fast", "It has none"),
         ("train sac Pendulum-v0", "Pendulum-v1"),
         ("resume nowhere", "holds no run"),
         ("eval nowhere", "holds no run"),

@@ -91,7 +91,7 @@ def test_a_sweep_knows_the_other_names():
         ("TD3PlusBC", " Use td3bc."),
         ("DiscreteCQLConfig", " Use cql."),
         ("a2c", " Use ppo with --preset a2c."),
-        ("tqc", ""),
+        ("redq", ""),
     ],
 )
 def test_an_algorithm_is_offered_only_if_it_is_the_one_that_was_meant(name, advice):

@@ -43,7 +43,7 @@ def test_numpy_acts_as_the_compiled_policy_does(algo, action_space):
     for tick in range(10):
         episodes.begin()
         inputs = [*episodes.observation, episodes.last_action, episodes.last_reward, episodes.first]
-        expected = compiled([np.uint32(7), *policy], np.uint32(tick), inputs)
+        expected = compiled([*acting.constants, *policy], np.uint32(tick), inputs)
         for got, wanted in zip(acting(policy, tick, inputs), expected, strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
@@ -78,7 +78,7 @@ def test_masked_and_hybrid_policies_act_in_numpy(algo, action_space, masked):
         inputs = [*episodes.observation, episodes.last_action, episodes.last_reward, episodes.first]
         got = acting(policy, tick, inputs)
         for ours, wanted in zip(
-            got, compiled([np.uint32(7), *policy], np.uint32(tick), inputs), strict=True
+            got, compiled([*acting.constants, *policy], np.uint32(tick), inputs), strict=True
         ):
             np.testing.assert_allclose(ours, wanted, atol=1e-5, strict=True)
         assert not masked or env.actions.allows(episodes.observation[-1], got[0]).all()

@@ -19,7 +19,7 @@ from toys import Counter, small, train
 
 from fulltilt.engine.collectors import to_numpy
 from fulltilt.kernels import instructions
-from fulltilt.system import backend, jax_internals, processor
+from fulltilt.system import backend, jax_internals, processor, trace_cache
 
 
 def lowered():
@@ -145,6 +145,8 @@ def test_a_jax_that_has_renamed_its_cache_is_left_alone(monkeypatch, tmp_path, c
 def test_a_jaxpr_of_another_form_costs_only_the_fast_paths(monkeypatch, capsys):
     monkeypatch.delattr(jax_internals, "is_variable")
     monkeypatch.delattr(jax_internals, "inner_jaxprs")
+    # An earlier test may have stored this program's count of operations.
+    monkeypatch.setattr(trace_cache, "_source_files", lambda: None)
     monkeypatch.setattr(processor, "cores", lambda: 2)
     assert train(small("ddpg"), Counter, 30, workers=0).summary["updates"] > 0
     said = capsys.readouterr().err

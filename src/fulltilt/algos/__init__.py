@@ -24,6 +24,16 @@ _ALGORITHMS = {
         "SAC",
         "Soft actor-critic. Continuous or discrete actions.",
     ),
+    "tqc": Entry(
+        "fulltilt.algos.actor_critic.tqc",
+        "TQC",
+        "SAC with truncated quantile critics. Continuous actions.",
+    ),
+    "crossq": Entry(
+        "fulltilt.algos.actor_critic.crossq",
+        "CrossQ",
+        "SAC with batch normalisation and no targets. Continuous actions.",
+    ),
     "td3": Entry(
         "fulltilt.algos.actor_critic.td3", "TD3", "Twin delayed DDPG. Continuous actions."
     ),
@@ -37,6 +47,11 @@ _ALGORITHMS = {
         "fulltilt.algos.value.rainbow",
         "Rainbow",
         "DQN with six improvements, for Atari too. Discrete actions.",
+    ),
+    "pqn": Entry(
+        "fulltilt.algos.value.pqn",
+        "PQN",
+        "Q-learning with many environments and no replay. Discrete actions.",
     ),
     "ppo": Entry(
         "fulltilt.algos.on_policy.ppo", "PPO", "Proximal policy optimisation. Any actions."

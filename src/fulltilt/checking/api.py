@@ -22,6 +22,7 @@ from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.registry import NotMadeError
 from fulltilt.runs.options import SEED
+from fulltilt.runs.source_kinds import is_data
 from fulltilt.training.request import DataLike
 from fulltilt.training.setup import sources
 
@@ -65,7 +66,7 @@ def check(
         >>> found.problems, found.algorithms
     """
     options = from_keywords(CheckOptions, settings)
-    if sources.is_data(source):
+    if is_data(source):
         if env_kwargs or wrappers or settings:
             raise InputError("The source is a dataset, so nothing is played. Give only the source.")
         data = sources.open_source(source)

@@ -1,5 +1,7 @@
 """The `fulltilt` command. Each subcommand parses, calls the Python interface and prints."""
 
+import atexit
+import gc
 import re
 import shlex
 import sys
@@ -31,12 +33,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command. Returns 0 done, 2 bad input, 130 interrupted, and 1 for any other failure."""
     arguments = sys.argv[1:] if argv is None else argv
     with streams.forgiving() as output, watchdog.watching():
+        if argv is None:
+            _start_process(arguments)
         status = _dispatch(*arguments) if arguments else _dispatch("--help")
         output.flush()
         # A reader such as `head` that has had enough needs no explanation.
         if output.error and not streams.lost_its_reader(output):
             print(f"fulltilt: Cannot write the output: {output.error.strerror}.", file=sys.stderr)
         return status or int(output.error is not None)
+
+
+def _start_process(arguments: Sequence[str]) -> None:
+    """What suits a process that is only this command, and not a program that calls `main`."""
+    # Imports and tracing make millions of objects that live on. Collecting garbage at the usual
+    # threshold of 700 would search them again and again, and so would the interpreter's exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    is_plain = not any(re.fullmatch("-h|--(he|qu)[a-z]*", word) for word in arguments)
+    if len(arguments) > 1 and arguments[0] in ("train", "resume") and is_plain:
+        print(f"Starting fulltilt {__version__}.", flush=True)
 
 
 def _dispatch(command: str, *arguments: str) -> int:

@@ -1,18 +1,23 @@
 """The flags that describe a run, which `train` and `doctor` share."""
 
 import argparse
+import functools
 import re
+import shlex
 import typing
 from collections.abc import Sequence
 
 from fulltilt import algos
-from fulltilt.cli.flags import Keywords, Parser, number, number_or_word
+from fulltilt.cli.flags import Keywords, Parser, flag_of, number, number_or_word
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
-from fulltilt.runs.algorithm_names import algorithm_named
+from fulltilt.runs.algorithm_names import AUTO, algorithm_named
 from fulltilt.runs.options import SECTIONS, SEED, STEPS
 from fulltilt.sweeps.grid import MAX_PARALLEL, SEEDS, sweepable
 from fulltilt.system import literals
+
+if typing.TYPE_CHECKING:
+    from fulltilt.runs.auto.recipes import Recipe
 
 QUIET_HELP = "Show warnings only, with no progress or notes."
 _SOURCE_HELP = "An environment id, file.py:name or module:name, or the path of a dataset."
@@ -113,7 +118,18 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Keywords:
     algorithm, given = algorithm_named(arguments[0]), parser.parse(arguments[1:])
     if "over" in given:
         given["over"] = _swept(given["over"], algorithm, given)
-    return assembled(given | {"algo": algorithm})
+    return assembled(given | {"algo": algorithm}, functools.partial(_as_command, arguments[1:]))
+
+
+def _as_command(arguments: Sequence[str], recipe: "Recipe") -> str:
+    """The command that does what `auto` does with these arguments."""
+    words = ["fulltilt", "train", recipe.algorithm, *arguments]
+    for name, value in ({"preset": recipe.preset} | recipe.keywords).items():
+        if isinstance(value, bool):
+            words.append(flag_of(name if value else f"no_{name}"))
+        elif value is not None:
+            words += [flag_of(name), *map(str, value if isinstance(value, tuple) else [value])]
+    return shlex.join(words)
 
 
 def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, list[object]]:
@@ -151,7 +167,8 @@ def _algorithms(command: str) -> Parser:
     usage = "%(prog)s ALGO SOURCE [flags]\n       %(prog)s --config FILE [flags]"
     if command == "doctor":
         usage += "\n       %(prog)s DIR"
-    listing = "\n".join(f"  {name:8}{summary}" for name, summary in algos.SUMMARIES.items())
+    summaries = {AUTO: "Chooses one of the others, and its settings.", **algos.SUMMARIES}
+    listing = "\n".join(f"  {name:8}{summary}" for name, summary in summaries.items())
     parser = Parser(
         command,
         usage=usage,

@@ -165,6 +165,14 @@ class Algorithm(metaclass=_AcceptingAliases):
         """The algorithm, with any settings filled in that depend on the episodes' time limit."""
         return self
 
+    def traced_settings(self) -> tuple[str, ...]:
+        """The float settings that the compiled program takes as arguments, and not as constants.
+
+        A run with other values of them compiles nothing. In `init`, `act` and the updates they are
+        JAX arrays, so they cannot decide a shape or a Python branch. One that is 0 stays a number.
+        """
+        return ()
+
     @abstractmethod
     def plan(self) -> Plan:
         """What the algorithm learns from, and how often."""

@@ -98,6 +98,12 @@ class Schedule(float):
             value = value * xp.minimum(progress / self.warmup_fraction, 1)
         return value
 
+    def _between(self, start: Any, end: Any) -> Self:
+        """The same shape between other ends, which may be traced. As a number it is NaN."""
+        schedule = float.__new__(type(self), math.nan)
+        vars(schedule).update(vars(self), start=start, end=end)
+        return schedule
+
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.start, self.end, self.shape, self.end_fraction, self.warmup_fraction
 
@@ -120,8 +126,8 @@ class Schedule(float):
 def is_zero(coefficient: Any) -> bool:
     """Whether a setting is the plain number 0, so that its term can be left out of the program.
 
-    In a run with a schedule or in a vectorised sweep the setting is a JAX array, which `if` cannot
-    test.
+    A setting is a JAX array, which `if` cannot test, if it has a schedule, is swept in a vectorised
+    sweep, or is one of the algorithm's `traced_settings`.
 
     Example:
         >>> if not is_zero(self.entropy_weight):

@@ -12,6 +12,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Info
 from fulltilt.deploy import inputs
 from fulltilt.deploy.policy import ActorInput, Policy, padded, padded_size
+from fulltilt.system import forks
 
 
 class Actor:
@@ -93,7 +94,8 @@ class Actor:
         A `seed` explores. With the mask `only`, those rows act separately, and the others repeat
         their last action.
         """
-        policy, weights = self._policy, self._policy.weights
+        forks.require_unforked()
+        policy, weights = self._policy, self._policy.stepwise_weights
         count, first = len(observation[0]), self._tick == 0
         if first:
             self._memory = frame_stack.init_memory(policy.algo, self._task, count)

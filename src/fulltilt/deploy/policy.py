@@ -20,7 +20,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import ACTION_MASK, Info, InfoPart
 from fulltilt.deploy import given_masks, inputs
 from fulltilt.deploy.info_use import info_read_by_act
-from fulltilt.system import forks, trees
+from fulltilt.system import backend, forks, trees
 from fulltilt.system.files import Arrays
 
 Tree = TypeVar("Tree")
@@ -29,6 +29,7 @@ Tree = TypeVar("Tree")
 CRITIC = "q_values"
 # A larger batch is served in pieces of this size.
 _LARGEST_BATCH = 4096
+_SMALL_POLICY_BYTES = 2_000_000
 
 
 class _Weights(NamedTuple):
@@ -90,6 +91,18 @@ class Policy:
     def weights(self) -> list[Array]:
         forks.require_unforked()
         return self._weights.policy
+
+    @functools.cached_property
+    def stepwise_weights(self) -> list[Array]:
+        """`weights`, placed for many small calls in turn.
+
+        JAX's shared CPU device hands each call to another thread, which takes several times as long
+        as a small network does.
+        """
+        weights = self.weights
+        if self.algo.plan().expensive_acting or trees.size_in_bytes(weights) > _SMALL_POLICY_BYTES:
+            return weights
+        return jax.device_put(jax.device_get(weights), backend.cpu(1, "playing"))
 
     @functools.cached_property
     def has_memory(self) -> bool:

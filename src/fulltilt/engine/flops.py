@@ -15,13 +15,16 @@ import numpy as np
 
 from fulltilt.engine.program import Program
 from fulltilt.kernels.operation import PRIMITIVE_NAME
-from fulltilt.system import jax_internals
+from fulltilt.system import jax_internals, trace_cache
 
 
 def of_stage(program: Program, index: int) -> float:
     """The FLOPs of one call. With `gradient_steps_for`, that is one gradient step."""
     step = functools.partial(program.step, index, seed=np.uint32(0), counter=0)
-    return count(step, program.state_shapes, program.batch_shapes(index))
+    return trace_cache.remembered(
+        program.identity("flops", index),
+        lambda: count(step, program.state_shapes, program.batch_shapes(index)),
+    )
 
 
 def of_learning(program: Program, iterations: int) -> float:

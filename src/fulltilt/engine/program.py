@@ -18,10 +18,12 @@ from fulltilt.core import frame_stack, settings
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.experience import Rollout, TimeStep
 from fulltilt.core.plan import BELLMAN_SCALE, PRIORITY, Metrics
+from fulltilt.core.schedule import Schedule
 from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import Steps, StepSpec
 from fulltilt.engine import unroll_batching
+from fulltilt.engine.identity import identity_of
 from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
 from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.kernels import library
@@ -30,7 +32,7 @@ from fulltilt.nets import matmul
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
 from fulltilt.samplers.hindsight import Goals, with_hindsight
-from fulltilt.system import sharding, trees
+from fulltilt.system import sharding, trace_cache, trees
 
 
 class Totals(NamedTuple):
@@ -55,6 +57,8 @@ class LearnerState(NamedTuple):
     seed: Array
     # A dataset that lives on the device.
     data: ReplayBuffer | None = None
+    # The run's `Program.coefficients`. Like the dataset, they are not saved in a checkpoint.
+    coefficients: Mapping[str, Any] | None = None
 
 
 class Observed(NamedTuple):
@@ -102,9 +106,32 @@ class Program:
         extras = jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), self._row.extras)
         return dataclasses.replace(self.env_spec, extras=extras)
 
-    def init(self, seed: Array) -> LearnerState:
+    @functools.cached_property
+    def coefficients(self) -> dict[str, np.ndarray]:
+        """The settings that compiled code is given as arguments. Of a schedule, its two ends."""
+        values = {name: getattr(self.algo, name) for name in self.algo.traced_settings()}
+        return {
+            name: np.array([x.start, x.end] if isinstance(x, Schedule) else x, np.float32)
+            for name, x in values.items()
+            if isinstance(x, Schedule) or (x is not None and x != 0)
+        }
+
+    @functools.cached_property
+    def _identity(self) -> str | None:
+        return identity_of(self)
+
+    def identity(self, *purpose: object) -> str | None:
+        """The key in `trace_cache` of something that follows from the program and `purpose`."""
+        return self._identity and repr((self._identity, purpose))
+
+    def init(self, seed: Array, coefficients: Metrics) -> LearnerState:
         """The first state. The caller supplies any dataset."""
-        state = self.algo.init(key_for(seed, Stream.INIT), self.task)
+        algo = self.with_coefficients(coefficients).algo
+        starts = {name: schedule.start for name, schedule in settings.schedules(algo).items()}
+        state = settings.unchecked_replace(algo, starts).init(key_for(seed, Stream.INIT), self.task)
+        return self._learner(state, seed, coefficients)
+
+    def _learner(self, state: PyTree, seed: Array, coefficients: Metrics) -> LearnerState:
         # Python numbers are weakly typed, which their successors in a loop would not be.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         plan, replay = self.schedule.plan, None
@@ -113,7 +140,7 @@ class Program:
         totals = tuple(
             Totals(dict.fromkeys(names, jnp.zeros(())), jnp.int32(0)) for names in self.metric_names
         )
-        return LearnerState(state, replay, totals, jnp.int32(0), seed)
+        return LearnerState(state, replay, totals, jnp.int32(0), seed, None, coefficients)
 
     # Acting
 
@@ -282,6 +309,16 @@ class Program:
             self, algo=algo, schedule=dataclasses.replace(self.schedule, plan=plan)
         )
 
+    def with_coefficients(self, given: Mapping[str, Any] | None) -> "Program":
+        """The same program, reading its `coefficients` from a compiled function's arguments."""
+        schedules = settings.schedules(self.algo)
+        return self.with_settings(
+            {
+                name: schedules[name]._between(*value) if name in schedules else value
+                for name, value in (given or {}).items()
+            }
+        )
+
     def _scheduled_values(self, elapsed: ArrayLike) -> Metrics:
         """The value of each setting that has a schedule, after this many steps of the run."""
         return {
@@ -341,6 +378,13 @@ class Program:
     def state_shapes(self) -> PyTree:
         return jax.eval_shape(lambda: self.algo.init(jax.random.key(0), self.task))
 
+    @functools.cached_property
+    def learner_shapes(self) -> LearnerState:
+        def around(state: PyTree, coefficients: Metrics) -> LearnerState:
+            return self._learner(state, jnp.uint32(0), coefficients)
+
+        return jax.eval_shape(around, self.state_shapes, self.coefficients)
+
     @property
     def plain(self) -> "Program":
         """The same program without native kernels."""
@@ -384,7 +428,9 @@ class Program:
             step = functools.partial(self.step, index, seed=np.uint32(0), counter=0)
             return tuple(jax.eval_shape(step, self.state_shapes, self.batch_shapes(index))[1])
 
-        return tuple(map(names, range(len(self.schedule.stages))))
+        stages = range(len(self.schedule.stages))
+        found = trace_cache.remembered(self.identity("metrics"), lambda: list(map(names, stages)))
+        return tuple(map(tuple, found))
 
     @functools.cached_property
     def _row(self) -> Rollout:

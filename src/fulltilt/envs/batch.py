@@ -147,7 +147,10 @@ class EnvList(EnvBatch):
         """
         rewards = np.zeros(self.count, np.float32)
         terminations = truncations = self._all_false
-        actions, reads_every_step = split_actions(self.spec.actions, actions), bool(self.spec.info)
+        actions = split_actions(self.spec.actions, actions)
+        reads_every_step = bool(self.reader.declared or self.reader.mask_source)
+        if self.spec.mask and not self.reader.mask_source:
+            parts[-1][:] = 1
         for i in copies:
             env = self.envs[i]
             value, reward, terminated, truncated, env_info = contract.step(env, actions[i])

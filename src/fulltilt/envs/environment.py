@@ -20,6 +20,7 @@ from fulltilt.envs.batch import EnvBatch, EnvList
 from fulltilt.envs.classic_control import port_of
 from fulltilt.envs.interfaces import GymEnv
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
+from fulltilt.envs.locomotion.tasks import Locomotion, task_of
 from fulltilt.envs.reader import Reading
 from fulltilt.envs.workers.worker import EnvFactory
 from fulltilt.system import messages
@@ -131,10 +132,23 @@ class Environment:
             return port_of(adapter.gym_spec, adapter.observation_space, adapter.action_space)
         return None
 
-    def open_batch(self, count: int) -> EnvBatch:
-        """Copies that step together, for training. A fixed number of copies overrides `count`."""
+    def locomotion(self, count: int) -> type[Locomotion] | None:
+        """The task, if so many copies of it can be stepped as a batch, which reports no `info`."""
+        usable = count > 1 and self.id and not (self.info or self.logged_keys)
+        return task_of(self.adapter.gym_spec) if usable else None
+
+    def open_batch(self, count: int, *, physics_threads: int = 0) -> EnvBatch:
+        """Copies that step together, for training. A fixed number of copies overrides `count`.
+
+        With `physics_threads`, a MuJoCo task is stepped as a batch if it can be.
+        """
         count, spec = self.count or count, self.step_spec
         batch = self._reused(count, spec) or self.adapter.open_batch(count, spec)
+        if physics_threads and (task := self.locomotion(count)):
+            from fulltilt.envs.locomotion.batch import LocomotionBatch
+
+            assert isinstance(batch, EnvList)
+            batch = LocomotionBatch(batch, task, self.time_limit, physics_threads)
         return self._opened([batch], self.reading)[0]
 
     def open_for_episodes(

@@ -193,6 +193,12 @@ class Evaluator:
             info=self._logged(played),
         )
 
+    def one_episode(self, policy: Policy, number: int) -> tuple[float, int]:
+        """The return and the length of an episode that no evaluation plays."""
+        number += self._episodes
+        (episode,) = self._play(policy, range(number, number + 1))
+        return episode.total_reward, episode.length
+
     def with_test_sets(self, policy: Policy) -> Evaluation:
         """Evaluates on the training set of dynamics, and then on each test set that there is."""
         training, tests = self(policy), []

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from fulltilt.core.schedule import is_zero
 from fulltilt.kernels import library
 from fulltilt.kernels.gradients import Differentiable, Tangents
 from fulltilt.kernels.library import Kernel, Native
@@ -44,7 +45,7 @@ class NoisyLayer(eqx.Module):
         mean = Layer.of(key, inputs, outputs)
         weight, bias = sigma / inputs**0.5, sigma / outputs**0.5
         spread = Layer(jnp.full((outputs, inputs), weight), jnp.full(outputs, bias))
-        return cls(Layer(mean.weight.T, mean.bias), spread if sigma else None)
+        return cls(Layer(mean.weight.T, mean.bias), None if is_zero(sigma) else spread)
 
     @staticmethod
     def draw_noise(layers: Sequence["NoisyLayer"], rows: int, key: PRNGKeyArray) -> list[Noise]:

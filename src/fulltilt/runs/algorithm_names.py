@@ -9,11 +9,17 @@ from fulltilt.system import references
 if TYPE_CHECKING:
     from fulltilt.core.algorithm import Algorithm
 
+AUTO = "auto"
+
 
 def algorithm_named(name: str) -> "type[Algorithm]":
     """The class for a built-in algorithm's name, or for `file.py:Class` or `module:Class`."""
     if name.endswith(".toml"):
         raise InputError(f"{name} is an experiment, not an algorithm. Give it with --config.")
+    if name.lower() == AUTO:
+        from fulltilt.runs.auto.name import Auto
+
+        return Auto
     place, own = references.split(name)
     if not place:
         return algos.named(name)

@@ -75,7 +75,10 @@ class HardwareOptions:
 class WorkerOptions:
     twin: Annotated[
         bool,
-        Setting("Train on the environment's JAX port, if its id has one.", aliases=("jax_env",)),
+        Setting(
+            "Train on a faster copy, if the id has one: a JAX port, or MuJoCo as a batch.",
+            aliases=("jax_env",),
+        ),
     ] = True
     action_masks: Annotated[
         bool, Setting("Obey the action masks of the environment or the dataset, if it has any.")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, Interrupted, KeywordError
@@ -33,7 +33,7 @@ from fulltilt.training.request import DataLike, ResumeRequest, RunRequest
 @checking_keywords(at_once=MAX_PARALLEL.aliases)
 @taking_config
 def sweep(
-    algo: Algorithm | None = None,
+    algo: Algorithm | Literal["auto"] | None = None,
     source: EnvLike | DataLike | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
@@ -80,7 +80,7 @@ def sweep(
         >>> runs = ft.sweep(ft.PPO(), "CartPole-v1", out="runs/rates", seeds=5, over=over)
         >>> runs.ranking()[0].settings
     """
-    assert algo is not None and source is not None
+    assert algo is not None and algo != "auto" and source is not None
     if out is None:
         raise KeywordError("A sweep needs a folder for its runs. Give it with out=.")
     folder, request = RunFolder(out, overwrite=overwrite), RunRequest.of(algo, source, keywords)

@@ -7,10 +7,10 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.schedule import Schedule
 from fulltilt.core.vocabulary import hint
 from fulltilt.envs import recipe
+from fulltilt.runs.source_kinds import is_data
 from fulltilt.sweeps.grid import ENV_PREFIX, sweepable
 from fulltilt.system import literals
 from fulltilt.training.request import RunRequest
-from fulltilt.training.setup import sources
 
 
 def checked(over: object, request: RunRequest) -> tuple[dict[str, list[object]], list[str]]:
@@ -58,7 +58,7 @@ def _require_env_keyword(name: str, request: RunRequest) -> None:
         )
     if name.startswith(ENV_PREFIX) or name in request.env_kwargs:
         return
-    env = request.env if sources.is_data(request.source) else request.source
+    env = request.env if is_data(request.source) else request.source
     declared = recipe.recipe_of(env).keyword_names() if recipe.can_make(env) else []
     if name not in declared:
         advice = hint(name, [*sweepable(algorithm), *declared])

@@ -10,7 +10,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxtyping import PyTree
 
 from fulltilt.core.errors import InputError
-from fulltilt.system import cache, jax_internals, memory, processor
+from fulltilt.system import cache, jax_internals, memory, processor, trace_cache
 from fulltilt.system.extras import install_command
 from fulltilt.system.once import once_per_process
 
@@ -73,17 +73,20 @@ def compile_for(
     *examples: PyTree,
     donate: bool = False,
     once: bool = False,
+    identity: str | None = None,
+    like: PyTree = None,
 ) -> jax.stages.Compiled:
     """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
 
     `device` may be a sharding over several. With `donate`, the first argument's buffers are written
-    in place. What will run only `once` is not worth optimising.
+    in place. What will run only `once` is not worth optimising. With an `identity`, the trace is
+    kept in `trace_cache`, and `like` has the structure of the result.
     """
     sharding = device if isinstance(device, Sharding) else make_single_device_sharding(device)
     device = next(iter(sharding.device_set))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     jitted = jax.jit(
-        function,
+        trace_cache.traced_once(identity, function, shapes, like, device.platform),
         in_shardings=sharding,
         out_shardings=sharding,
         donate_argnums=(0,) if donate else (),

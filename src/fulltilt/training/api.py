@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError
@@ -30,7 +30,7 @@ from fulltilt.training.signature import listing_options
 @listing_options
 @taking_config
 def train(
-    algo: Algorithm | None = None,
+    algo: Algorithm | Literal["auto"] | None = None,
     source: EnvLike | DataLike | None = None,
     *,
     config: PathLike | None = None,
@@ -53,7 +53,8 @@ def train(
     error in `callback` or in an environment saves it too.
 
     Args:
-        algo: The algorithm with its settings, such as `ft.SAC(batch_size=64)`.
+        algo: The algorithm with its settings, such as `ft.SAC(batch_size=64)`. With "auto", both
+            are chosen for the least time to a good policy, and printed.
         source: An environment id, a Gymnasium environment or vector environment, a `JaxEnv`, an
             `EnvAdapter`, a class or function that makes one of those, `file.py:name` or
             `module:name`, the path of a dataset, or a `Dataset`.
@@ -82,7 +83,7 @@ def train(
         >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000, out="runs/sac")
         >>> action = run.policy(observation)
     """
-    assert algo is not None and source is not None
+    assert algo is not None and algo != "auto" and source is not None
     planned_steps = options.pop("planned_steps", None)
     keywords = [*inspect.signature(train).parameters, *spellings(Options)]
     require_options(options, dict.fromkeys(keywords), algo)

@@ -9,7 +9,7 @@ import numpy as np
 
 from fulltilt.core.errors import DivergedError, InputError, Interrupted, Remark, diverged
 from fulltilt.engine.loops.base import BlockReport, Loop
-from fulltilt.evaluation.evaluator import Evaluator
+from fulltilt.evaluation.evaluator import Evaluation, Evaluator
 from fulltilt.profiling import accounting
 from fulltilt.runs.config import Config
 from fulltilt.runs.metrics import EVAL_INFO
@@ -18,6 +18,7 @@ from fulltilt.runs.progress import Display
 from fulltilt.runs.recorder import Recorder
 from fulltilt.runs.run import Run
 from fulltilt.training.interrupts import Interrupts
+from fulltilt.training.screening import Screening
 from fulltilt.training.validation import PREFIX, Validator
 
 Callback = Callable[[dict[str, float]], object]
@@ -46,10 +47,11 @@ class Trainer:
         display: Display,
         limits: Limits,
         callback: Callback | None,
+        screening: Screening | None = None,
     ) -> None:
         self.config, self.loop, self.recorder = config, loop, recorder
         self.evaluator, self.validator, self.display = evaluator, validator, display
-        self.limits, self.callback = limits, callback
+        self.limits, self.callback, self.screening = limits, callback, screening
         self.schedule, self.clock = loop.program.schedule, loop.clock
         self._block_length = 1
         # Whether a block has begun and not ended, so that the loop's state may be half changed.
@@ -101,7 +103,11 @@ class Trainer:
         options, status = self.config.options, "running"
         log_at = min(last, self._next_multiple(options.log_every))
         evaluate_at = min(last, self._next_multiple(options.eval_every))
-        report = self._advance(min(log_at, evaluate_at))
+        screen_at = self.screening.due if self.screening else _NEVER
+        report = self._advance(min(log_at, evaluate_at, screen_at))
+        passed = self._screen() if self.loop.iteration == screen_at else None
+        if passed:
+            evaluate_at = screen_at
         if self.loop.iteration == last:
             status = "finished"
         elif self._out_of_time():
@@ -109,7 +115,7 @@ class Trainer:
         ending = status != "running"
         if ending or self.loop.iteration in (log_at, evaluate_at):
             is_due = ending or self.loop.iteration == evaluate_at
-            stop = self._log(report, evaluate=evaluating and is_due)
+            stop = self._log(report, evaluate=evaluating and is_due, played=passed)
             if stop and not ending:
                 status = stop
         self.display.update(self.steps)
@@ -185,12 +191,15 @@ class Trainer:
                 raise diverged(name, self.steps)
         return report
 
-    def _log(self, report: BlockReport, *, evaluate: bool) -> str | None:
-        """Writes a row of metrics. Returns the reason to stop, if it gives one."""
+    def _log(self, report: BlockReport, *, evaluate: bool, played: Evaluation | None) -> str | None:
+        """Writes a row of metrics. Returns the reason to stop, if it gives one.
+
+        `played` is any evaluation that the current policy has already had.
+        """
         values, stop = report.means(), None
         self.loop.clear_totals()
         if evaluate and self.evaluator:
-            values |= self._evaluate(self.evaluator)
+            values |= self._evaluate(self.evaluator, played)
             goal = self.limits.stop_at_return
             if goal is not None and values["eval_return"] >= goal:
                 stop = "reached the return"
@@ -209,10 +218,17 @@ class Trainer:
             stop = "stopped by the callback"
         return stop
 
-    def _evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+    def _screen(self) -> Evaluation | None:
+        assert self.screening is not None
         self._require_finite_weights()
         with self.clock.phase("evaluation"):
-            result = evaluator(self.recorder.policy_with(self.loop.policy()))
+            policy = self.recorder.policy_with(self.loop.policy())
+            return self.screening.passing_evaluation(policy, self.loop.iteration)
+
+    def _evaluate(self, evaluator: Evaluator, played: Evaluation | None) -> dict[str, float]:
+        self._require_finite_weights()
+        with self.clock.phase("evaluation"):
+            result = played or evaluator(self.recorder.policy_with(self.loop.policy()))
             self.recorder.keep_if_best(result.mean, self.steps)
         if result.capped:
             self.display.note(f"The step cap cut {result.capped} evaluation episodes short.")

@@ -25,17 +25,20 @@ class Validator:
         )
         self._program, self._batches = program, jax.device_put(chunks(0, 0), device)
         self._compiled = backend.compile_for(
-            device, self._metrics, program.state_shapes, chunks.shapes
+            device, self._metrics, program.coefficients, program.state_shapes, chunks.shapes
         )
 
     def __call__(self, state: PyTree) -> dict[str, float]:
-        return {PREFIX + k: float(v) for k, v in self._compiled(state, self._batches).items()}
+        metrics = self._compiled(self._program.coefficients, state, self._batches)
+        return {PREFIX + name: float(value) for name, value in metrics.items()}
 
-    def _metrics(self, state: PyTree, chunk: list[PyTree]) -> Metrics:
+    def _metrics(self, coefficients: Metrics, state: PyTree, chunk: list[PyTree]) -> Metrics:
+        program = self._program.with_coefficients(coefficients)
+
         def metrics_of(batches: list[PyTree]) -> Metrics:
             metrics: Metrics = {}
             for index, batch in enumerate(batches):
-                metrics |= self._program.update(index, state, batch, jnp.uint32(0), 0)[1]
+                metrics |= program.update(index, state, batch, jnp.uint32(0), 0)[1]
             return {name: value for name, value in metrics.items() if name != PRIORITY}
 
         return pooled(jax.lax.map(metrics_of, chunk))

@@ -4,14 +4,16 @@ For discrete actions, the expectations over actions are exact sums (Christodoulo
 arXiv:1910.07207).
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fulltilt.algos.common import fast
 from fulltilt.algos.common.critics import (
     actor_optimiser,
     bellman_loss,
@@ -23,11 +25,18 @@ from fulltilt.algos.common.critics import (
 from fulltilt.algos.common.gaussian_actors import squashed_action, state_dependent_gaussian
 from fulltilt.algos.common.max_entropy import (
     MaxEntropySettings,
+    PolicyDelay,
     init_log_temperature,
     step_temperature,
     tune_temperature,
 )
-from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
+from fulltilt.algos.common.off_policy import (
+    Scaled,
+    make_networks,
+    make_scaler,
+    replay_plan,
+    step_on_each_minibatch,
+)
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.extend import (
     MLP,
@@ -45,6 +54,7 @@ from fulltilt.extend import (
     masked,
     pick,
     polyak_update,
+    standard_normal,
 )
 
 
@@ -77,19 +87,23 @@ class SAC(MaxEntropySettings):
 
     action_kinds = ("continuous", "discrete", "multi-discrete")
     state_family = "sac"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast": fast.ONLINE | {"learning_rate": 3e-3, "tau": 0.03, "n_step": 3}
+    }
 
+    policy_delay: PolicyDelay = 1
     target_entropy_fraction: Annotated[
         float,
         Setting("For discrete actions: the entropy to aim for, over a uniform policy's.", high=1),
     ] = 0.3
 
     def plan(self) -> Plan:
-        return replay_plan(self, self.update)
+        return replay_plan(self, self.update, minibatches=self.policy_delay)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
         actor: MLP | DiscreteActor
         if task.actions.kind == "continuous":
             actor = networks.mlp(2 * task.actions.size, actor_key)
@@ -116,25 +130,32 @@ class SAC(MaxEntropySettings):
         return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        batch = state.scaler.batch(batch)
+        """`policy_delay` steps of the critics, and then one of the actor and the temperature."""
+        batch, delay = state.scaler.batch(batch), self.policy_delay
         if isinstance(state.actor.net, DiscreteActor):
             return self.update_discrete(state, batch)
-        noise, next_noise = jax.random.normal(key, (2, *batch.action.shape))
+        noise, next_noise = standard_normal(key, (2, *batch.action.shape))
         temperature = jnp.exp(state.log_temperature.net)
+        next_policy = state_dependent_gaussian(state.actor.net(batch.next_observation))
 
         # The critics regress on r + gamma * (min Q'(s', a') - alpha * log pi(a' | s')), a' ~ pi.
-        next_policy = state_dependent_gaussian(state.actor.net(batch.next_observation))
-        next_action, next_log_prob = next_policy.squashed_sample(next_noise)
-        next_q = state.target_critics(batch.next_observation, next_action)
-        next_value = reduce_critics(next_q, self.critic_reduction) - temperature * next_log_prob
-        target = batch.reward + batch.discount * next_value
-        critics, metrics = regress_critics(self, state.critics, batch, target)
+        def step_critics(state: State, minibatch: PyTree) -> tuple[State, Metrics]:
+            batch, (next_action, next_log_prob) = minibatch
+            next_q = state.target_critics(batch.next_observation, next_action)
+            next_value = reduce_critics(next_q, self.critic_reduction) - temperature * next_log_prob
+            target = batch.reward + batch.discount * next_value
+            critics, metrics = regress_critics(self, state.critics, batch, target)
+            return self._with_critics(state, critics), metrics
+
+        data = (batch, next_policy.squashed_sample(next_noise))
+        state, metrics = step_on_each_minibatch(step_critics, state, data, delay)
+        observation = batch.observation[::delay]
 
         # The actor minimises alpha * log pi(a | s) - min Q(s, a), with a reparameterised.
         def actor_loss(actor: MLP) -> tuple[Array, Metrics]:
-            policy = state_dependent_gaussian(actor(batch.observation))
-            action, log_prob = policy.squashed_sample(noise)
-            q = reduce_critics(critics.net(batch.observation, action), self.critic_reduction)
+            policy = state_dependent_gaussian(actor(observation))
+            action, log_prob = policy.squashed_sample(noise[::delay])
+            q = reduce_critics(state.critics.net(observation, action), self.critic_reduction)
             loss = jnp.mean(temperature * log_prob - q)
             return loss, {"actor_loss": loss, "entropy": -log_prob.mean()}
 
@@ -142,8 +163,7 @@ class SAC(MaxEntropySettings):
         log_temperature = tune_temperature(
             self, state.log_temperature, actor_metrics["entropy"], batch.action.shape[-1]
         )
-        target_critics = polyak_update(state.target_critics, critics.net, self.tau)
-        state = State(actor, critics, target_critics, log_temperature, state.scaler)
+        state = state._replace(actor=actor, log_temperature=log_temperature)
         return state, metrics | actor_metrics | {"temperature": temperature}
 
     def update_discrete(self, state: State, batch: Transitions) -> tuple[State, Metrics]:
@@ -154,17 +174,23 @@ class SAC(MaxEntropySettings):
             q = reduce_critics(critics.table(observation), self.critic_reduction)
             return jnp.sum(jax.nn.softmax(policy.logits) * q, -1) + temperature * policy.entropy()
 
-        next_policy = state.actor.net(batch.next_observation, batch.next_action_mask)
-        next_value = soft_value(next_policy, state.target_critics, batch.next_observation)
-        target, choice = batch.reward + batch.discount * next_value, actions.to_choice(batch.action)
-        critics, metrics = state.critics.minimise(
-            lambda net: bellman_loss(pick(net.table(batch.observation), choice[None]), target),
-            critic_optimiser(self),
-        )
+        def step_critics(state: State, batch: Transitions) -> tuple[State, Metrics]:
+            next_policy = state.actor.net(batch.next_observation, batch.next_action_mask)
+            next_value = soft_value(next_policy, state.target_critics, batch.next_observation)
+            target = batch.reward + batch.discount * next_value
+            choice = actions.to_choice(batch.action)
+            critics, metrics = state.critics.minimise(
+                lambda net: bellman_loss(pick(net.table(batch.observation), choice[None]), target),
+                critic_optimiser(self),
+            )
+            return self._with_critics(state, critics), metrics
+
+        state, metrics = step_on_each_minibatch(step_critics, state, batch, self.policy_delay)
+        batch = jax.tree.map(lambda x: x[:: self.policy_delay], batch)
 
         def actor_loss(actor: DiscreteActor) -> tuple[Array, Metrics]:
             policy = actor(batch.observation, batch.action_mask)
-            loss = -soft_value(policy, critics.net, batch.observation).mean()
+            loss = -soft_value(policy, state.critics.net, batch.observation).mean()
             return loss, {"actor_loss": loss, "entropy": policy.entropy().mean()}
 
         actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
@@ -173,8 +199,7 @@ class SAC(MaxEntropySettings):
         uniform_entropy = jnp.log(actions.choices if allowed is None else allowed.sum(-1)).mean()
         excess = actor_metrics["entropy"] - self.target_entropy_fraction * uniform_entropy
         log_temperature = step_temperature(self, state.log_temperature, excess)
-        target_critics = polyak_update(state.target_critics, critics.net, self.tau)
-        state = State(actor, critics, target_critics, log_temperature, state.scaler)
+        state = state._replace(actor=actor, log_temperature=log_temperature)
         return state, metrics | actor_metrics | {"temperature": temperature}
 
     def logits(self, policy: Scaled[DiscreteActor], observation: Array) -> Array:
@@ -185,3 +210,7 @@ class SAC(MaxEntropySettings):
 
     def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
         return mean_q(critic, observation, action)
+
+    def _with_critics(self, state: State, critics: TrainState[Critics]) -> State:
+        targets = polyak_update(state.target_critics, critics.net, self.tau)
+        return state._replace(critics=critics, target_critics=targets)

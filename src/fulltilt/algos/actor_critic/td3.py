@@ -35,7 +35,7 @@ class TD3(DeterministicSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
-        critics = Critics.of(networks, self.num_critics, critic_key)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
         return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:

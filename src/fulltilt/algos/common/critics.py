@@ -28,6 +28,7 @@ class ActorCriticSettings(OffPolicySettings):
     tau: settings.Tau = 0.005
     num_critics: NumCritics = 2
     critic_reduction: CriticReduction = "min"
+    layer_norm: settings.LayerNorm = False
 
 
 def actor_optimiser(algo: ActorCriticSettings) -> Optimiser:

@@ -22,6 +22,7 @@ from fulltilt.extend import (
     TrainState,
     is_zero,
     polyak_update,
+    standard_normal,
 )
 
 PolicyDelay = Annotated[
@@ -78,7 +79,7 @@ def smoothed_action(algo: DeterministicSettings, action: Array, key: PRNGKeyArra
     """Target policy smoothing: `clip(action + clip(noise, -c, c), -1, 1)`."""
     if is_zero(algo.target_noise):
         return action
-    noise = algo.target_noise * jax.random.normal(key, action.shape)
+    noise = algo.target_noise * standard_normal(key, action.shape)
     noise = jnp.clip(noise, -algo.target_noise_clip, algo.target_noise_clip)
     return jnp.clip(action + noise, -1, 1)
 

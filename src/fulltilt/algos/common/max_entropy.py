@@ -1,4 +1,4 @@
-"""SAC's learned temperature, which CQL and Cal-QL also use (Haarnoja et al., 2018)."""
+"""SAC's learned temperature, which its descendants also use (Haarnoja et al., 2018)."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,11 +8,12 @@ from jaxtyping import Array
 
 from fulltilt.algos.common.critics import ActorCriticSettings
 from fulltilt.algos.common.optimisers import make_optimiser
-from fulltilt.extend import Setting, TrainState
+from fulltilt.extend import Count, Setting, TrainState
 
 InitialTemperature = Annotated[
     float, Setting("The entropy's weight (alpha) at the start. It is then learned.", low=1e-12)
 ]
+PolicyDelay = Annotated[int, Count("Critic updates for each update of the actor.", 1, 100)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,14 @@
 """What algorithms that learn from sampled transitions share: settings, the plan and scaling."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
-from jaxtyping import Array
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.extend import (
@@ -12,14 +16,18 @@ from fulltilt.extend import (
     FromReplay,
     Hindsight,
     InputError,
+    Metrics,
     NetworkBuilder,
     Plan,
     Scaler,
     Setting,
     Task,
+    Transitions,
 )
 
 Net = TypeVar("Net")
+State = TypeVar("State")
+Data = TypeVar("Data")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,10 @@ class OffPolicySettings(settings.CommonSettings):
     scale_rewards: Annotated[
         bool, Setting("Divide rewards by their root mean square in the dataset, if there is one.")
     ] = True
+    normalise_observations: settings.NormaliseObservations = False
+    normalise_rewards: Annotated[
+        bool, Setting("Divide rewards by their running root mean square.")
+    ] = False
     gamma: settings.Gamma = 0.99
     n_step: settings.NStep = 1
     buffer_size: settings.BufferSize = 1_000_000
@@ -46,17 +58,11 @@ class OffPolicySettings(settings.CommonSettings):
         bool, Setting("Hindsight replay: also learn from the goals that episodes did achieve.")
     ] = False
     hindsight_goals: Annotated[
-        int,
-        Count(
-            "Transitions with a new goal, for each one that keeps its own.",
-            low=1,
-        ),
+        int, Count("Transitions with a new goal, for each one that keeps its own.", low=1)
     ] = 4
     hindsight_strategy: Annotated[
         Literal["future", "final", "episode"],
-        Setting(
-            "The steps of the same episode that new goals come from.",
-        ),
+        Setting("The steps of the same episode that new goals come from."),
     ] = "future"
 
 
@@ -70,10 +76,23 @@ class Scaled(NamedTuple, Generic[Net]):
         return self.net(self.scaler(observation), *rest)  # type: ignore[operator]
 
 
-def replay_plan(algo: OffPolicySettings, update: Callable, **batch_options: bool) -> Plan:
-    """One stage on sampled transitions. `batch_options` go to `FromReplay`."""
+def replay_plan(
+    algo: OffPolicySettings, update: Callable, minibatches: int = 1, **batch_options: bool
+) -> Plan:
+    """One stage on sampled transitions. `batch_options` go to `FromReplay`.
+
+    Each call of `update` is given `minibatches` batches as one, and takes a gradient step on each.
+    """
+    if algo.normalise_observations or algo.normalise_rewards:
+        update = functools.partial(_with_running_statistics, update)
     stage = FromReplay(
-        update, algo.batch_size, algo.gamma, algo.updates_per_step, algo.n_step, **batch_options
+        update,
+        minibatches * algo.batch_size,
+        algo.gamma,
+        algo.updates_per_step / minibatches,
+        algo.n_step,
+        gradient_steps=minibatches,
+        **batch_options,
     )
     hindsight = Hindsight(algo.hindsight_goals, algo.hindsight_strategy)
     if hindsight != Hindsight() and not algo.hindsight:
@@ -93,11 +112,30 @@ def replay_plan(algo: OffPolicySettings, update: Callable, **batch_options: bool
     )
 
 
+def _with_running_statistics(
+    update: Callable, state: PyTree, batch: Transitions, key: PRNGKeyArray
+) -> tuple[PyTree, Metrics]:
+    return update(eqx.tree_at(lambda x: x.scaler, state, state.scaler.add(batch)), batch, key)
+
+
+def step_on_each_minibatch(
+    step: Callable[[State, Data], tuple[State, Metrics]], state: State, data: Data, count: int
+) -> tuple[State, Metrics]:
+    """Splits the rows of `data` into `count` minibatches. The metrics are means over those."""
+    if count == 1:
+        return step(state, data)
+    # Taking every count-th row gives each its share of any rows that came from a dataset.
+    minibatches = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), data)
+    state, metrics = jax.lax.scan(step, state, minibatches)
+    return state, jax.tree.map(jnp.mean, metrics)
+
+
 def make_networks(algo: OffPolicySettings, task: Task) -> NetworkBuilder:
     return NetworkBuilder(task, algo.hidden, algo.history, algo.encoder)
 
 
 def make_scaler(algo: OffPolicySettings, task: Task) -> Scaler:
-    return Scaler.of(
+    fixed = Scaler.of(
         task, algo.history, observations=algo.scale_observations, rewards=algo.scale_rewards
     )
+    return fixed.running(observations=algo.normalise_observations, rewards=algo.normalise_rewards)

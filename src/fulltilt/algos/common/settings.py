@@ -26,6 +26,8 @@ MemorySize = Annotated[int, Count("Width of the LSTM.", low=1, aliases=("lstm_si
 ScaleObservations = Annotated[
     bool, Setting("Standardise observations by the dataset's statistics, if there is one.")
 ]
+NormaliseObservations = Annotated[bool, Setting("Standardise observations by running statistics.")]
+LayerNorm = Annotated[bool, Setting("Layer normalisation after each hidden layer of Q-networks.")]
 
 BatchSize = Annotated[int, Count("Transitions in each update.", low=1)]
 LearningRate = Annotated[float, Setting("The optimiser's step size.", low=1e-12)]
@@ -38,6 +40,9 @@ CriticLearningRate = Annotated[
 AnnealLearningRate = Annotated[
     bool,
     Setting("Lower the learning rate linearly over the planned steps, unless it is a schedule."),
+]
+AdamBetas = Annotated[
+    tuple[float, ...], Setting("Decay rates of Adam's two moments.", high=0.999999)
 ]
 AdamEpsilon = Annotated[float, Setting("Added to Adam's denominator.", low=1e-12)]
 MaxGradNorm = Annotated[float, Setting("Clip the gradient's global norm to this (0: never).")]
@@ -76,6 +81,8 @@ _FORMER_METHODS = (
     *("acting_net", "actor_loss", "ascend", "calibrate", "choose", "cloning_loss", "descend"),
     *("errors", "eta_of", "fit_critics", "improve", "next_value", "reduce", "terms", "variate"),
 )
+# The float settings that decide the form of a program, and not only its numbers.
+_BRANCHED_ON = ("updates_per_step", "huber_threshold", "max_grad_norm", "threshold")
 _OF_ADAM = ("adam_betas", "adam_epsilon", "weight_decay")
 
 
@@ -96,9 +103,7 @@ class CommonSettings(Algorithm):
     optimiser: (
         Callable[[ArrayLike], optax.GradientTransformation] | optax.GradientTransformation | None
     ) = dataclasses.field(default=None, metadata={"only_for_training": True})
-    adam_betas: Annotated[
-        tuple[float, ...], Setting("Decay rates of Adam's two moments.", high=0.999999)
-    ] = (0.9, 0.999)
+    adam_betas: AdamBetas = (0.9, 0.999)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -130,6 +135,13 @@ class CommonSettings(Algorithm):
         rate = getattr(self, "learning_rate", None)
         if isinstance(rate, Schedule) and hasattr(self, "anneal_learning_rate"):
             object.__setattr__(self, "anneal_learning_rate", False)
+
+    def traced_settings(self) -> tuple[str, ...]:
+        # A user's subclass may branch on any setting, and an Optax optimiser gets plain numbers.
+        if not type(self).__module__.startswith("fulltilt.") or self.optimiser is not None:
+            return ()
+        floats = (name for name, value in vars(self).items() if isinstance(value, float))
+        return tuple(name for name in floats if name not in _BRANCHED_ON)
 
 
 def is_transformation(given: object) -> bool:

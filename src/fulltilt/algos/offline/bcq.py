@@ -64,6 +64,7 @@ class BCQ(OffPolicySettings):
     tau: settings.Tau = 0.005
     num_critics: NumCritics = 1
     critic_reduction: CriticReduction = "min"
+    layer_norm: settings.LayerNorm = False
     threshold: Annotated[
         float,
         Setting("Least probability of an allowed action, relative to the likeliest.", high=1),
@@ -76,7 +77,7 @@ class BCQ(OffPolicySettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         behaviour_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
         return State(
             critics=TrainState.of(critics, optimiser),
             target_critics=critics,

@@ -29,6 +29,7 @@ from fulltilt.extend import (
     TrainState,
     Transitions,
     polyak_update,
+    standard_normal,
 )
 
 
@@ -65,7 +66,7 @@ class State(NamedTuple):
 def init_state(algo: ConservativeSettings, key: PRNGKeyArray, task: Task) -> State:
     actor_key, critic_key = jax.random.split(key)
     networks, optimiser = make_networks(algo, task), make_optimiser(algo)
-    critics = Critics.of(networks, algo.num_critics, critic_key)
+    critics = Critics.of(networks, algo.num_critics, critic_key, layer_norm=algo.layer_norm)
     return State(
         actor=TrainState.of(networks.mlp(2 * task.actions.size, actor_key), optimiser),
         critics=TrainState.of(critics, optimiser),
@@ -94,7 +95,7 @@ def propose_actions(
 ) -> Proposals:
     uniform_key, normal_key = jax.random.split(key)
     count, shape = algo.action_samples, batch.action.shape
-    noise = jax.random.normal(normal_key, (2 * count + 1, *shape))
+    noise = standard_normal(normal_key, (2 * count + 1, *shape))
     policy = state_dependent_gaussian(actor(batch.observation))
     next_policy = state_dependent_gaussian(actor(batch.next_observation))
     both = jax.tree.map(lambda *pair: jnp.stack(pair).repeat(count, 0), policy, next_policy)

@@ -5,13 +5,16 @@ DQN, as in d3rlpy, where the paper has QR-DQN.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fulltilt.algos.common import fast
 from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
 from fulltilt.algos.common.gaussian_actors import squashed_action
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
@@ -66,6 +69,7 @@ class CQL(ConservativeSettings):
 
     action_kinds = ("continuous", "discrete", "multi-discrete")
     state_family = "sac"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"fast": fast.OFFLINE}
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
@@ -73,7 +77,9 @@ class CQL(ConservativeSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State | DiscreteState:
         if task.actions.kind == "continuous":
             return init_state(self, key, task)
-        critics = Critics.of(make_networks(self, task), self.num_critics, key)
+        critics = Critics.of(
+            make_networks(self, task), self.num_critics, key, layer_norm=self.layer_norm
+        )
         return DiscreteState(
             critics=TrainState.of(critics, make_optimiser(self)),
             target_critics=critics,

@@ -67,7 +67,7 @@ class IQL(AdvantageWeightingSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, critic_key, value_key = jax.random.split(key, 3)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
         return State(
             actor=TrainState.of(BoundedGaussian.of(networks, actor_key), optimiser),
             critics=TrainState.of(critics, optimiser),

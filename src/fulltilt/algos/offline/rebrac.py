@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fulltilt.algos.common import fast, settings
 from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.deterministic import (
     DeterministicSettings,
@@ -32,14 +33,16 @@ class ReBRAC(DeterministicSettings):
 
     state_family = "td3"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast": fast.OFFLINE | {"tau": 0.03},
         "paper": {
             "hidden": (256, 256, 256),
             "batch_size": 1024,
             "actor_penalty": 0.001,
             "scale_rewards": False,
-        }
+        },
     }
 
+    layer_norm: settings.LayerNorm = True
     actor_penalty: Annotated[
         float, Setting("Weight (beta_1) of the actor's squared distance to the dataset's action.")
     ] = 0.02
@@ -53,7 +56,7 @@ class ReBRAC(DeterministicSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=True)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
         return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:

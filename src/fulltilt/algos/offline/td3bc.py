@@ -1,13 +1,14 @@
 """TD3 with behaviour cloning (Fujimoto and Gu, 2021, arXiv:2106.06860)."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common import settings
+from fulltilt.algos.common import fast, settings
 from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
 from fulltilt.algos.common.deterministic import (
     DeterministicSettings,
@@ -31,6 +32,7 @@ class TD3BC(DeterministicSettings):
     """
 
     state_family = "td3"
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"fast": fast.OFFLINE | {"tau": 0.03}}
 
     learning_rate: settings.LearningRate = 3e-4
     alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5
@@ -41,7 +43,7 @@ class TD3BC(DeterministicSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
-        critics = Critics.of(networks, self.num_critics, critic_key)
+        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
         return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:

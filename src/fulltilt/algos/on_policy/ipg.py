@@ -50,6 +50,7 @@ from fulltilt.extend import (
     TimeStep,
     Transitions,
     is_zero,
+    standard_normal,
 )
 
 
@@ -210,4 +211,4 @@ class IPG(OffPolicyCriticSettings):
 
     def _noise(self, samples: Samples, key: PRNGKeyArray) -> Array | None:
         """It is drawn once, so that the line search compares like with like."""
-        return jax.random.normal(key, samples.action.shape) if self.reparameterised else None
+        return standard_normal(key, samples.action.shape) if self.reparameterised else None

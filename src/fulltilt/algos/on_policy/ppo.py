@@ -84,6 +84,17 @@ class PPO(settings.CommonSettings):
 
     action_kinds = settings.ANY_ACTIONS
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast": {
+            "learning_rate": 2e-3,
+            "gamma": 0.995,
+            "num_envs": 16,
+            "rollout_length": 64,
+            "minibatch_size": 128,
+            "epochs": 6,
+            "entropy_weight": 0.01,
+            "normalise_observations": True,
+            "normalise_rewards": True,
+        },
         # A2C is PPO with one gradient step on each whole rollout (Huang et al., 2022,
         # arXiv:2205.09123). Adam without momentum is RMSProp with bias correction.
         "a2c": {
@@ -169,9 +180,7 @@ class PPO(settings.CommonSettings):
     normalise_advantages: Annotated[bool, Setting("Standardise each minibatch's advantages.")] = (
         True
     )
-    normalise_observations: Annotated[
-        bool, Setting("Standardise observations by running statistics.")
-    ] = False
+    normalise_observations: settings.NormaliseObservations = False
     normalise_rewards: Annotated[
         bool, Setting("Divide rewards by the running standard deviation of the discounted return.")
     ] = False

@@ -241,7 +241,7 @@ class Stein(settings.CommonSettings):
             return state.value.net(_with_time(_scaled(state.moments, observation), time))[:, 0]
 
         # Returns are then of the size of one reward.
-        reward = rollout.reward * (1 - self.gamma if self.gamma < 0.999 else 1)
+        reward = rollout.reward * jnp.where(self.gamma < 0.999, 1 - self.gamma, 1)
         times, raw = estimate_advantages(
             rollout._replace(reward=reward), state.times, value, self.gamma, self.gae_lambda
         )

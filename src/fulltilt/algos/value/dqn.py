@@ -8,6 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from fulltilt.algos.common import settings
 from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
 from fulltilt.algos.value.q_learning import (
     QLearningSettings,
@@ -70,13 +71,15 @@ class DQN(QLearningSettings):
         }
     }
 
+    layer_norm: settings.LayerNorm = False
+
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         outputs = task.actions.choices + 1 if self.duelling else task.actions.choices
-        q = QNetwork(make_networks(self, task).mlp(outputs, key), self.duelling)
-        return init_state(self, task, q)
+        mlp = make_networks(self, task).mlp(outputs, key, layer_norm=self.layer_norm)
+        return init_state(self, task, QNetwork(mlp, self.duelling))
 
     def policy(self, state: State) -> Scaled[QPolicy]:
         return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)

@@ -23,6 +23,16 @@ from fulltilt.extend import (
     periodic_update,
 )
 
+FinalEpsilon = Annotated[float, Setting("The final probability of a random action.", high=1)]
+ExplorationShare = Annotated[
+    float,
+    Setting(
+        "Fraction of the planned steps over which epsilon falls from 1.",
+        high=1,
+        aliases=("exploration_fraction",),
+    ),
+]
+
 
 @dataclass(frozen=True, kw_only=True)
 class QLearningSettings(OffPolicySettings):
@@ -44,17 +54,8 @@ class QLearningSettings(OffPolicySettings):
     ] = True
     duelling: Annotated[bool, Setting("Duelling network: Q is a value plus advantages.")] = True
     target_period: settings.TargetPeriod = 128
-    final_epsilon: Annotated[
-        float, Setting("The final probability of a random action.", high=1)
-    ] = 0.1
-    exploration_share: Annotated[
-        float,
-        Setting(
-            "Fraction of the planned steps over which epsilon falls from 1.",
-            high=1,
-            aliases=("exploration_fraction",),
-        ),
-    ] = 0.5
+    final_epsilon: FinalEpsilon = 0.1
+    exploration_share: ExplorationShare = 0.5
 
 
 class State(eqx.Module):

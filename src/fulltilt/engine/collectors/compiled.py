@@ -16,6 +16,7 @@ from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.engine.program import LearnerState, Observed, Program
 from fulltilt.engine.rng import Stream, key_for
 from fulltilt.envs import contract, info, logged, masks
+from fulltilt.envs.classic_control.base import Port
 from fulltilt.envs.jax_batch import BatchState, batch_of, where_rows
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 from fulltilt.envs.reader import Reading
@@ -51,6 +52,9 @@ class CompiledCollector:
         warn: Callable[[str], None],
     ) -> None:
         self.name, self.program = name, program
+        # What stands for the environment in `trace_cache`. Nothing can for a user's own.
+        is_port = isinstance(env, Port)
+        self.identity = f"{type(env).__name__} {env.max_episode_steps}" if is_port else None
         self.batched = batch_of(env, program.env_spec)
         self.count = program.schedule.plan.num_envs
         self.batched.follow(reading.logged_keys, self.count, warn)
@@ -73,7 +77,7 @@ class CompiledCollector:
 
     def collect(self, state: EnvState, learner: LearnerState) -> tuple[EnvState, Rollout]:
         """One rollout of the learner's policy."""
-        program, batch = self.program, self.batched
+        program, batch = self.program.with_coefficients(learner.coefficients), self.batched
         length = program.schedule.plan.rollout_length
         policy = program.algo.policy(learner.state)
         ticks = learner.iteration * length + jnp.arange(length)

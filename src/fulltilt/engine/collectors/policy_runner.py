@@ -57,9 +57,10 @@ class PolicyRunner:
         device: jax.Device | None = None,
     ) -> None:
         self.program = program
-        self._seed = np.array(seed, np.uint32)
+        constants = (np.array(seed, np.uint32), program.coefficients)
+        self.constants = jax.tree.leaves(constants)
         policy = program.algo.policy(program.state_shapes)
-        weights, self._weights_structure = jax.tree.flatten((self._seed, policy))
+        weights, self._weights_structure = jax.tree.flatten((constants, policy))
         inputs, self._inputs_structure = jax.tree.flatten((row.step, row.memory))
         self._span = min(steps_per_policy, _MOST_STEPS_AHEAD)
         self._policy: list[np.ndarray] | None = None
@@ -92,11 +93,12 @@ class PolicyRunner:
         return None
 
     def act(self, weights: list[Array], tick: Array, inputs: list[Array]) -> list[Array]:
-        """The pure function behind a call. The first of `weights` is the seed."""
-        seed, policy = jax.tree.unflatten(self._weights_structure, weights)
+        """The pure function behind a call. `weights` begin with the seed and the coefficients."""
+        (seed, coefficients), policy = jax.tree.unflatten(self._weights_structure, weights)
+        program = self.program.with_coefficients(coefficients)
         observed, memory = jax.tree.unflatten(self._inputs_structure, inputs)
-        key = self.program.acting_key(seed, tick)
-        action, next_memory, extras = self.program.act(policy, memory, observed, tick, key)
+        key = program.acting_key(seed, tick)
+        action, next_memory, extras = program.act(policy, memory, observed, tick, key)
         return [action, *jax.tree.leaves((next_memory, extras))]
 
     def __call__(
@@ -106,13 +108,13 @@ class PolicyRunner:
         changed, self._policy = policy is not self._policy, policy
         if self.split is None:
             if changed:
-                self._weights = jax.device_put([self._seed, *policy], self._device)
+                self._weights = jax.device_put([*self.constants, *policy], self._device)
             return [np.asarray(x) for x in self._compiled(self._weights, np.uint32(tick), inputs)]
         index = tick % self._span
         if changed or tick - index != self._first_ahead:
             # Spans start at fixed ticks, so that a resumed run computes the very same ones.
             self._first_ahead = tick - index
             counters = np.arange(self._first_ahead, self._first_ahead + self._span, dtype=np.uint32)
-            ahead = self._compiled([self._seed, *policy], counters)
+            ahead = self._compiled([*self.constants, *policy], counters)
             self._fixed, self._varying = ([np.asarray(x) for x in group] for group in ahead)
         return self.split.step(self._fixed, self._varying, index, inputs)

@@ -55,7 +55,7 @@ class Loop(ABC):
     ) -> None:
         """`data` is a dataset on the host, for the learner to hold on the device."""
         self.program, self.device, self.clock, self._data = program, device, clock, data
-        self.shapes: LearnerState = jax.eval_shape(program.init, np.uint32(0))._replace(
+        self.shapes: LearnerState = program.learner_shapes._replace(
             data=jax.eval_shape(lambda buffer: buffer, data)
         )
         self.iteration = 0
@@ -69,9 +69,17 @@ class Loop(ABC):
         """Collects and learns. How a run is cut into these calls never changes its result."""
 
     def begin(self, seed: int) -> None:
+        program, arguments = self.program, (np.uint32(seed), self.program.coefficients)
         with self.clock.phase("compile"):
-            init = backend.compile_for(self.device, self.program.init, np.uint32(seed), once=True)
-        self.learner = init(np.uint32(seed))
+            init = backend.compile_for(
+                self.device,
+                program.init,
+                *arguments,
+                once=True,
+                identity=program.identity("init"),
+                like=program.learner_shapes,
+            )
+        self.learner = init(*arguments)
         self._load_data()
 
     def start_from(self, state: PyTree) -> None:
@@ -79,7 +87,7 @@ class Loop(ABC):
         self.learner = self.learner._replace(state=state)
 
     def snapshot(self) -> Arrays:
-        arrays = trees.to_arrays(self.learner._replace(replay=None, data=None), "learner")
+        arrays = trees.to_arrays(_saved_part(self.learner), "learner")
         if self.learner.replay is not None:
             arrays |= checkpoints.to_arrays(self.learner.replay)
         return arrays
@@ -91,7 +99,8 @@ class Loop(ABC):
             zeros = trees.to_arrays(self._zeros(totals), f"learner.totals.{index}")
             if not zeros.keys() <= arrays.keys():
                 arrays = arrays | zeros
-        learner = trees.from_arrays(self.shapes._replace(replay=None, data=None), arrays, "learner")
+        learner = trees.from_arrays(_saved_part(self.shapes), arrays, "learner")
+        learner = learner._replace(coefficients=self.program.coefficients)
         if self.shapes.replay is not None:
             learner = learner._replace(replay=checkpoints.from_arrays(self.shapes.replay, arrays))
         self.learner, self.iteration = backend.place(learner, self.device), int(learner.iteration)
@@ -134,3 +143,8 @@ class Loop(ABC):
     def _zeros(self, shapes: PyTree) -> Any:
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         return jax.device_put(zeros, self.device)
+
+
+def _saved_part(learner: LearnerState) -> LearnerState:
+    """Replay has a format of its own, and the run's configuration gives the other two."""
+    return learner._replace(replay=None, data=None, coefficients=None)

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
+from fulltilt.core.experience import Rollout
 from fulltilt.engine.collectors.compiled import CompiledCollector, EnvState
 from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.engine.program import LearnerState, Program, Totals
@@ -44,11 +45,13 @@ class FusedLoop(Loop):
         self._length = functools.lru_cache(256)(lambda n: jax.device_put(np.int32(n), device))
 
     def block(self, carried: Carried, length: Array) -> tuple[Carried, Any]:
+        program = self.program.with_coefficients(carried[0].coefficients)
+
         def iteration(_: Array, carried: Carried) -> Carried:
             (learner, world), rollout = carried, None
             if self.source and world is not None:
                 world, rollout = self.source.collect(world, learner)
-            return self.program.learn(learner, rollout), world
+            return program.learn(learner, rollout), world
 
         learner, world = jax.lax.fori_loop(0, length, iteration, carried)
         return (learner, world), (learner.totals, world and _to_report(world))
@@ -67,7 +70,12 @@ class FusedLoop(Loop):
         if self.source:
             with self.clock.phase("compile"):
                 init = backend.compile_for(
-                    self.device, self.source.init, np.uint32(seed), once=True
+                    self.device,
+                    self.source.init,
+                    np.uint32(seed),
+                    once=True,
+                    identity=self._identity("environments"),
+                    like=self.carried_shapes[1],
                 )
             self.world = init(np.uint32(seed))
 
@@ -96,9 +104,21 @@ class FusedLoop(Loop):
         return arrays | trees.to_arrays(totals, "world.logged_totals")
 
     def _compile(self) -> None:
+        learner, world = self.carried_shapes
         self.compiled_block = backend.compile_for(
-            self.device, self.block, self.carried_shapes, np.int32(0), donate=True
+            self.device,
+            self.block,
+            self.carried_shapes,
+            np.int32(0),
+            donate=True,
+            identity=self._identity("fused"),
+            like=((learner, world), (learner.totals, world and _to_report(world))),
         )
+
+    def _identity(self, purpose: str) -> str | None:
+        if self.source is None:
+            return self.program.identity(purpose)
+        return self.source.identity and self.program.identity(purpose, self.source.identity)
 
     def _reported(self, totals: tuple[Totals, ...], from_world: PyTree) -> BlockReport:
         if self.source is None:
@@ -132,7 +152,10 @@ class SplitLoop(FusedLoop):
         rollout = self.program.rollout_shapes(plan.rollout_length, plan.num_envs)
         compile_for = functools.partial(backend.compile_for, self.device, donate=True)
         self.compiled_collect = compile_for(self.source.collect, world, learner)
-        self.compiled_learn = compile_for(self.program.learn, learner, rollout)
+        self.compiled_learn = compile_for(self._learn, learner, rollout)
+
+    def _learn(self, learner: LearnerState, rollout: Rollout) -> LearnerState:
+        return self.program.with_coefficients(learner.coefficients).learn(learner, rollout)
 
 
 def _to_report(world: EnvState) -> PyTree:

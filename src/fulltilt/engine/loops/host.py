@@ -55,11 +55,18 @@ class HostLoop(Loop):
         self._compiled_early: Any = None
         if schedule.plan.early and self._in_flight == 1 and not program.compress:
             self._compiled_early = backend.compile_for(
-                device, program.learn_early, self.shapes, donate=True
+                device, self._early_stages, self.shapes, donate=True
             )
         self.input_shapes = self._set_up()
         self.compiled_block = backend.compile_for(
-            device, self.block, self.shapes, self.input_shapes, np.int32(0), donate=True
+            device,
+            self.block,
+            self.shapes,
+            self.input_shapes,
+            np.int32(0),
+            donate=True,
+            identity=program.identity(type(self).__name__, bool(self._compiled_early)),
+            like=(self.shapes, self._reported_like()),
         )
 
     @property
@@ -69,12 +76,14 @@ class HostLoop(Loop):
     def block(
         self, learner: LearnerState, rollouts: Rollout, count: Array
     ) -> tuple[LearnerState, Any]:
+        program = self.program.with_coefficients(learner.coefficients)
+
         def iteration(index: Array, learner: LearnerState) -> LearnerState:
             rollout = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, index * self.length, self.length),
                 rollouts,
             )
-            learn = self.program.learn_from if self._compiled_early else self.program.learn
+            learn = program.learn_from if self._compiled_early else program.learn
             return learn(learner, rollout)
 
         learner = jax.lax.fori_loop(0, count, iteration, learner)
@@ -151,6 +160,13 @@ class HostLoop(Loop):
     def _set_up(self) -> Any:
         """Prepares any replay on the host, and returns the shapes of what `block` is given."""
         return self.program.rollout_shapes(self.round * self.length, self.program.schedule.width)
+
+    def _reported_like(self) -> PyTree:
+        """A pytree with the structure of what `block` gives beside the learner."""
+        return jax.tree.leaves(self.program.algo.policy(self.shapes.state))
+
+    def _early_stages(self, learner: LearnerState) -> LearnerState:
+        return self.program.with_coefficients(learner.coefficients).learn_early(learner)
 
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
         """On the host's thread: the work that `_learn` is given."""

@@ -71,16 +71,20 @@ class HostReplayLoop(HostLoop):
             self.program.batch_shapes(0),
         )
 
+    def _reported_like(self) -> PyTree:
+        return super()._reported_like(), "priorities"
+
     def block(
         self, learner: LearnerState, batches: PyTree, count: Array
     ) -> tuple[LearnerState, Any]:
-        schedule, (stage,) = self.program.schedule, self.program.schedule.stages
+        program = self.program.with_coefficients(learner.coefficients)
+        schedule, (stage,) = program.schedule, program.schedule.stages
         done, due = (schedule.calls_by(stage, learner.iteration + n) for n in (0, count))
 
         def update(counter: Array, carried: PyTree) -> Any:
             state, totals, priorities = carried
             batch = jax.tree.map(lambda x: x[counter - done], batches)
-            state, metrics, new = self.program.step(0, state, batch, learner.seed, counter)
+            state, metrics, new = program.step(0, state, batch, learner.seed, counter)
             priorities = priorities if new is None else priorities.at[counter - done].set(new)
             return state, totals.add(metrics), priorities
 

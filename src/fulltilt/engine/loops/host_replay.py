@@ -54,6 +54,7 @@ class HostReplay:
             self._buffer_shapes,
             rows,
             np.uint32(0),
+            program.coefficients,
             count,
             count,
             donate=True,
@@ -92,6 +93,7 @@ class HostReplay:
             self._buffer,
             self._images.store(rows, count * length),
             self._seed,
+            self._program.coefficients,
             np.int32(first),
             np.int32(count),
         )
@@ -138,9 +140,16 @@ class HostReplay:
         return jax.tree.map(lambda x: jnp.zeros((self.updates_per_round, *x.shape), x.dtype), one)
 
     def _add_and_draw(
-        self, buffer: Any, rows: PyTree, seed: Array, first: Array, count: Array
+        self,
+        buffer: Any,
+        rows: PyTree,
+        seed: Array,
+        coefficients: PyTree,
+        first: Array,
+        count: Array,
     ) -> Any:
-        schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
+        program = self._program.with_coefficients(coefficients)
+        schedule, length = program.schedule, program.schedule.plan.rollout_length
 
         def iteration(index: Array, carried: PyTree) -> Any:
             new = jax.tree.map(
@@ -155,7 +164,7 @@ class HostReplay:
             )
 
             def draw(counter: Array, drawn: PyTree) -> Any:
-                batch, slots = self._program.sample(0, buffer, None, seed, counter)
+                batch, slots = program.sample(0, buffer, None, seed, counter)
                 one = (batch, slots, buffer.expiry(slots, ticks))
                 return jax.tree.map(lambda x, y: x.at[counter - base].set(y), drawn, one)
 

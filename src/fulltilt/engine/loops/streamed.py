@@ -39,9 +39,11 @@ class StreamedLoop(Loop):
         self._fetched: dict[int, Future] = {}
 
     def block(self, learner: LearnerState, chunk: PyTree, count: Array) -> LearnerState:
+        program = self.program.with_coefficients(learner.coefficients)
+
         def iteration(_: Array, learner: LearnerState) -> LearnerState:
             batches = jax.tree.map(lambda x: x[learner.iteration % self.chunks.length], chunk)
-            return self.program.learn(learner, None, batches)
+            return program.learn(learner, None, batches)
 
         return jax.lax.fori_loop(0, count, iteration, learner)
 

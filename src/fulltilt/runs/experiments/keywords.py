@@ -15,7 +15,9 @@ from fulltilt.core.spaces import tuples
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.envs import recipe
-from fulltilt.runs.algorithm_names import algorithm_named
+from fulltilt.runs.algorithm_names import AUTO, algorithm_named
+from fulltilt.runs.auto import choice
+from fulltilt.runs.auto.name import Auto
 from fulltilt.runs.experiments.reading import Experiment
 from fulltilt.runs.options import SWEEP_KEYWORDS, Options
 from fulltilt.runs.run import load
@@ -40,27 +42,29 @@ def taking_config(function: Callable[Arguments, Result]) -> Callable[Arguments, 
             # Python's own error says what is wrong with such a call.
             return call(*positional, **keywords)
         given: dict[str, Any] = by_place | keywords
-        if (config := given.get("config")) is not None:
+        is_auto = isinstance(name := given.get("algo"), str) and name.lower() == AUTO
+        config = given.get("config")
+        if config is not None or (is_auto and given.get("source") is not None):
             # For the function's own parameters, None means that nothing was given.
             given = assembled({k: v for k, v in given.items() if v is not None or k not in own})
-            if "over" not in own and given.keys() & SWEEP_KEYWORDS:
+            if config and "over" not in own and given.keys() & SWEEP_KEYWORDS:
                 raise InputError(f"{config} describes a sweep. Give it to ft.sweep.")
         algo = given.get("algo")
         if algo is None:
             raise KeywordError("Give an algorithm such as ft.SAC(), or a TOML file with config=.")
         # The doctor also takes a run's folder alone.
-        if given.get("source") is None and not isinstance(algo, str | os.PathLike):
+        if given.get("source") is None and (is_auto or not isinstance(algo, str | os.PathLike)):
             raise KeywordError("Give the algorithm's source too: an environment or a dataset.")
         return call(**given)
 
     return filled_in
 
 
-def assembled(given: Mapping[str, Any]) -> dict[str, Any]:
+def assembled(given: Mapping[str, Any], spell: choice.Spell = choice.as_python) -> dict[str, Any]:
     """The arguments, with the algorithm made from its settings and any dataset read.
 
     `given` may hold `config`, `preset`, the algorithm's settings and options for reading a dataset.
-    Its `algo` may be a name, a class or an instance.
+    Its `algo` may be a name, a class or an instance. `spell` writes out what `auto` chooses.
     """
     values = dict(given)
     experiment = Experiment(values.pop("config")) if "config" in values else None
@@ -73,6 +77,10 @@ def assembled(given: Mapping[str, Any]) -> dict[str, Any]:
         values = settings.by_field_name(owner, values)
     if experiment:
         values = _overridden(experiment, kind, values)
+    if kind is Auto:
+        _read_dataset(values)
+        values = choice.chosen(values, spell)
+        algo = kind = values["algo"]
 
     chosen = _taken(values, kind)
     if isinstance(algo, Algorithm):
@@ -82,11 +90,16 @@ def assembled(given: Mapping[str, Any]) -> dict[str, Any]:
         values["algo"] = kind.preset(values.pop("preset"), **chosen)
     else:
         values["algo"] = kind(**_inherited(values.get("start_from"), kind, chosen) | chosen)
+    _read_dataset(values)
+    return values
+
+
+def _read_dataset(values: dict[str, Any]) -> None:
+    """Replaces any options for reading a dataset with the dataset that they give."""
     if reading := _taken(values, ReadOptions):
         name = "offline_data" if "offline_data" in values else "source"
         if not isinstance(values[name], Dataset):
             values[name] = Dataset.load(values[name], **reading)
-    return values
 
 
 def _overridden(

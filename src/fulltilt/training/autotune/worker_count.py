@@ -14,6 +14,7 @@ from fulltilt.envs.workers.pool import Pool, WorkerConfig
 from fulltilt.envs.workers.processes import ProcessPool
 from fulltilt.envs.workers.worker import EnvFactory
 from fulltilt.runs.options import Options
+from fulltilt.training.setup import loop_choice
 from fulltilt.training.setup.sources import Source
 
 Note = Callable[[str], None]
@@ -38,7 +39,12 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
     if options.workers == 0 or plan.num_envs == 1 or not isinstance(source, Environment):
         return 0
     # A natively batched simulator already does what synchronous workers would.
-    if source.compiled(options.twin) or (source.adapter.natively_batched and not plan.unrolls):
+    is_batched = source.adapter.natively_batched or (
+        options.twin and source.locomotion(plan.num_envs)
+    )
+    if source.compiled(options.twin) or (
+        is_batched and not loop_choice.allows_asynchronous_workers(plan)
+    ):
         return 0
     try:
         _factory(source, options)

@@ -22,7 +22,8 @@ from fulltilt.runs.options import Limits
 from fulltilt.runs.recorder import Recorder
 from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import worker_count
-from fulltilt.training.setup import callbacks, memory_budget
+from fulltilt.training.screening import Screening
+from fulltilt.training.setup import callbacks, defaults, memory_budget
 from fulltilt.training.setup.build_loop import build_loop
 from fulltilt.training.setup.callbacks import UserCallback
 from fulltilt.training.setup.context import RunContext
@@ -98,7 +99,24 @@ def build(
     )
     context.callback(recorder.close)
     callback = callbacks.connected(callback, run.source, loop, config.options.workers)
-    return Trainer(config, loop, recorder, evaluator, validator, context.display, limits, callback)
+    screening = None
+    if limits.stop_at_return is not None and evaluator and _may_screen(run, evaluator):
+        screening = Screening(
+            evaluator, limits.stop_at_return, loop.program.schedule, loop.iteration
+        )
+    return Trainer(
+        config, loop, recorder, evaluator, validator, context.display, limits, callback, screening
+    )
+
+
+def _may_screen(run: ResolvedRun, evaluator: Evaluator) -> bool:
+    """Not if the user said when to evaluate, or if an episode would disturb or delay training."""
+    config = run.config
+    if evaluator.borrows_training_env or config.algo.plan().expensive_acting:
+        return False
+    if run.asked is not None:
+        return run.asked.eval_every is None
+    return config.options.eval_every == defaults.usual_eval_every(config.task.steps, config.options)
 
 
 def _loop(context: RunContext, run: ResolvedRun, fused_loop: type[FusedLoop] | None) -> Loop:

@@ -18,6 +18,7 @@ from fulltilt.engine.program import Program
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.profiling.clock import Clock
 from fulltilt.samplers.hindsight import Goals
+from fulltilt.system import processor
 from fulltilt.training.autotune import kernel_choice
 from fulltilt.training.setup import collectors, hindsight, memory_budget
 from fulltilt.training.setup.loop_choice import schedule_of
@@ -65,8 +66,11 @@ def build_loop(
     actor_device = None
     if options.act_on == "learner":
         actor_device = device if expensive_acting else placed.learners[0]
+    # A learner that works while the environments step keeps its own cores.
+    busy = options.threads if options.lag and placed.platform == "cpu" else 0
+    physics_threads = max(1, processor.cores() - busy) if options.twin else 0
     collector = collectors.on_host(
-        source, program, pool, config.seed, clock, actor_device, placed.inference
+        source, program, pool, config.seed, clock, actor_device, placed.inference, physics_threads
     )
     with clock.phase("compile"):
         lag = 0 if options.lag is None else options.lag

@@ -33,11 +33,16 @@ def on_host(
     clock: Clock,
     acting_device: jax.Device | None,
     inference_device: jax.Device | None,
+    physics_threads: int,
 ) -> Callable[[int, int], Collector]:
     """Opens the environments. The result makes their collector, as `HostLoop` expects."""
     plan = program.schedule.plan
     with clock.phase("environment"):
-        batch = SynchronousWorkers(pool) if pool else source.open_batch(plan.num_envs)
+        batch = (
+            SynchronousWorkers(pool)
+            if pool
+            else source.open_batch(plan.num_envs, physics_threads=physics_threads)
+        )
 
     def collector(round_length: int, in_flight: int) -> Collector:
         if pool and program.schedule.actors:

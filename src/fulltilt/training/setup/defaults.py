@@ -99,7 +99,11 @@ def _eval_every(program: Program, options: Options, *, has_env: bool) -> int:
     if program.schedule.plan.expensive_acting:
         # Evaluating costs as much as collecting, and the training return already shows progress.
         return program.task.steps
-    return math.ceil(program.task.steps / (_VALIDATIONS if options.validation else _EVALUATIONS))
+    return usual_eval_every(program.task.steps, options)
+
+
+def usual_eval_every(steps: int, options: Options) -> int:
+    return math.ceil(steps / (_VALIDATIONS if options.validation else _EVALUATIONS))
 
 
 def _is_large(data: Dataset, device: Device) -> bool:

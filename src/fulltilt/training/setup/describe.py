@@ -33,6 +33,9 @@ def _extras(run: ResolvedRun) -> list[str]:
     if options.workers:
         workers = counted(options.workers, "worker")
         clauses.append(f"with {workers} on Ray" if options.cluster else f"with {workers}")
+    source, copies = run.source, run.config.algo.plan().num_envs
+    if options.twin and not isinstance(source, Dataset) and source.locomotion(copies):
+        clauses.append("with MuJoCo stepped as a batch (disable with --no-twin)")
     if options.compress:
         clauses.append("with compressed frames")
     if offline_data:

@@ -12,14 +12,14 @@ from fulltilt.training.setup.sources import Source
 def loop_name(source: Source, plan: Plan, options: Options) -> LoopName:
     if isinstance(source, Dataset):
         return "dataset"
-    if options.workers and _allows_asynchronous_workers(plan) and options.lag is None:
+    if options.workers and allows_asynchronous_workers(plan) and options.lag is None:
         return "actors"
     # Workers step the real environment, never its JAX port.
     use_port = options.twin and not options.workers
     return "stepped" if source.compiled(use_port) is None else "compiled"
 
 
-def _allows_asynchronous_workers(plan: Plan) -> bool:
+def allows_asynchronous_workers(plan: Plan) -> bool:
     # Unrolls then arrive from any environments. A buffer of single steps would join those of
     # different ones, since it takes a whole row of environments at a time.
     return bool(plan.unrolls) and all(sampler.reads_sequences for sampler in plan.replay_samplers)

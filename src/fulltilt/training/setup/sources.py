@@ -2,11 +2,8 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable
 from typing import Any
-
-import gymnasium as gym
 
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
@@ -14,7 +11,6 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.data.dataset import Dataset
-from fulltilt.data.io.options import MINARI_ID
 from fulltilt.envs import recipe
 from fulltilt.envs.adapters import atari
 from fulltilt.envs.adapters.selection import EnvLike
@@ -24,7 +20,7 @@ from fulltilt.evaluation.evaluator import info_for_evaluation
 from fulltilt.runs import recorded_env
 from fulltilt.runs.config import Origin
 from fulltilt.runs.options import Options
-from fulltilt.system import references
+from fulltilt.runs.source_kinds import is_data
 from fulltilt.training.request import DataLike, RunRequest
 
 Source = Dataset | Environment
@@ -63,27 +59,6 @@ def with_arguments(
     if env is not None and request.wrappers:
         warn("env is already made, so it is evaluated as it is. Wrap it as the source is wrapped.")
     return made, env
-
-
-def is_data(source: object) -> bool:
-    """Whether the source is a dataset or the path of one, and not an environment."""
-    if not isinstance(source, str | os.PathLike):
-        return isinstance(source, Dataset)
-    is_code = references.is_file(os.fspath(source))
-    return not is_code and (not isinstance(source, str) or is_path(source))
-
-
-def is_path(text: str) -> bool:
-    """Whether the text names a dataset, and not an environment."""
-    if text in gym.registry or atari.names_a_game(text):
-        return False
-    # A colon names a module, unless it follows the letter of a Windows drive.
-    names_module = ":" in text[2:]
-    looks_like_file = re.search(r"^[./~]|\.[A-Za-z]\w*$", text) or os.path.exists(text)  # noqa: PTH110
-    is_minari_id = re.fullmatch(MINARI_ID, text) and (
-        text.split("/")[0] not in {spec.namespace for spec in gym.registry.values()}
-    )
-    return bool(is_minari_id or (looks_like_file and not names_module))
 
 
 def origin_of(source: Source) -> Origin:

@@ -1,0 +1,1 @@
+"""Gymnasium's MuJoCo locomotion tasks, stepped as a batch."""

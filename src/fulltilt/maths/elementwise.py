@@ -1,0 +1,52 @@
+"""Costly elementwise functions, in the form that XLA's CPU compiler runs well.
+
+Left alone, it fuses such a function into each of its users, and so computes it several times. It
+also vectorises only the last axis, which for an action is too short. In a small SAC that was a
+third of the update.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+
+def standard_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
+    """The values of `jax.random.normal`, for an update that uses them in several places.
+
+    Example:
+        >>> noise = standard_normal(key, batch.action.shape)
+    """
+    return _unfused(lambda key: jax.random.normal(key, (math.prod(shape),)), key).reshape(shape)
+
+
+@jax.custom_jvp
+def tanh_and_log_slope(x: Array) -> tuple[Array, Array]:
+    """`tanh(x)`, and `log(1 - tanh(x) ** 2)` in a form that stays exact where tanh saturates."""
+
+    def both(x: Array) -> tuple[Array, Array]:
+        return jnp.tanh(x), 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
+
+    tanh, log_slope = _unfused(both, x.reshape(-1))
+    return tanh.reshape(x.shape), log_slope.reshape(x.shape)
+
+
+@tanh_and_log_slope.defjvp
+def _derivatives(primals: tuple[Array], tangents: tuple[Array]) -> PyTree:
+    (tanh, log_slope), (tangent,) = tanh_and_log_slope(*primals), tangents
+    return (tanh, log_slope), ((1 - tanh**2) * tangent, -2 * tanh * tangent)
+
+
+def _unfused(function: Callable[[Array], PyTree], argument: Array) -> PyTree:
+    """Nothing is fused across a branch, and the barrier hides that this one is always taken."""
+
+    def never(argument: Array) -> PyTree:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, argument))
+
+    def in_a_branch(argument: Array) -> PyTree:
+        return jax.lax.cond(jax.lax.optimization_barrier(True), function, never, argument)
+
+    # On a GPU a branch would wait for the host.
+    return jax.lax.platform_dependent(argument, cpu=in_a_branch, default=function)

@@ -1,0 +1,1 @@
+"""`auto`: choosing an algorithm and its settings from facts about the problem."""

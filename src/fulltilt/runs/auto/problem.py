@@ -1,0 +1,86 @@
+"""The facts that `auto` chooses from. The name of the task is not one of them."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fulltilt.core.actions import ActionSpec
+from fulltilt.core.errors import InputError
+from fulltilt.core.settings import checked, from_keywords
+from fulltilt.core.spaces import ObservationSpec
+from fulltilt.data.dataset import Dataset
+from fulltilt.envs import recipe
+from fulltilt.envs.environment import Environment
+from fulltilt.envs.workers import sizing
+from fulltilt.runs.options import STEPS, Limits, Options
+from fulltilt.system import processor
+
+Owner = TypeVar("Owner")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is to be learned, with what budget and on what machine."""
+
+    observations: ObservationSpec
+    actions: ActionSpec
+    cores: int
+    steps: int | None = None
+    limits: Limits = dataclasses.field(default_factory=Limits)
+    # The transitions of a dataset. It is None for an environment, which the rest describe.
+    rows: int | None = None
+    time_limit: int | None = None
+    # The number of copies, if it cannot be chosen.
+    fixed_copies: int | None = None
+    # The wall time of one copy's step. It is 0 if that is compiled, or if no spare can be timed.
+    step_seconds: float = 0.0
+    is_atari: bool = False
+
+
+def problem_of(given: Mapping[str, Any]) -> Problem:
+    """From the keywords of `train`. Any dataset among them has been read."""
+    source, steps = given["source"], given.get("steps")
+    steps = steps if steps is None else checked("steps", steps, int, STEPS)
+    limits, options = _among(given, Limits), _among(given, Options)
+    if given.get("start_from") is not None:
+        raise InputError(
+            "auto starts a new run, and start_from needs the earlier run's networks. Name the "
+            "algorithm in the place of auto."
+        )
+    budget: dict[str, Any] = {"cores": processor.cores(), "steps": steps, "limits": limits}
+    if isinstance(source, Dataset):
+        return Problem(source.observation_spec, source.action_spec, **budget, rows=len(source))
+
+    made = recipe.source_of(
+        source,
+        recipe.checked_kwargs(given.get("env_kwargs")),
+        recipe.checked_wrappers(given.get("wrappers") or ()),
+    )
+    with contextlib.closing(Environment(made, options.atari)) as env:
+        is_atari = env.adapter.preset == "atari"
+        can_time = not (is_atari or env.compiled(options.twin)) and env.worker_factory()
+        return Problem(
+            env.observations,
+            env.actions,
+            **budget,
+            time_limit=env.time_limit,
+            fixed_copies=env.count or (None if env.has_copies else 1),
+            step_seconds=_step_seconds(env) if can_time else 0.0,
+            is_atari=is_atari,
+        )
+
+
+def _among(given: Mapping[str, Any], owner: type[Owner]) -> Owner:
+    names = given.keys() & inspect.signature(owner).parameters.keys()
+    return from_keywords(owner, {name: given[name] for name in names})
+
+
+def _step_seconds(env: Environment) -> float:
+    spec = env.step_spec
+    # Timing must not take an action that a mask forbids.
+    spec = spec.with_mask() if env.has_action_masks() else spec
+    env.close()
+    return sizing.time_and_close(env.adapter.open_spare(spec)).wall

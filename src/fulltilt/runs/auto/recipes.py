@@ -1,0 +1,115 @@
+"""The rules by which `auto` chooses. docs/auto.md has the evidence for each."""
+
+import math
+from typing import Any, NamedTuple
+
+from fulltilt.core.actions import MOST_CHOICES
+from fulltilt.runs.auto.problem import Problem
+from fulltilt.runs.options import STEPS, Limits
+
+# From this many seconds a step, it pays to spend arithmetic on needing fewer steps.
+_SLOW_STEP = 2e-3
+# With either of these and no return to stop at, the final score matters more than the start.
+_LONG_STEPS, _LONG_SECONDS = 500_000, 3600
+# Observations with more features than this would not fit through the narrow networks.
+_MANY_FEATURES = 64
+# A log has only so much to teach, so a closer fit is worth its time sooner.
+_MANY_FEATURES_IN_A_LOG = 15
+# An evaluation plays about this many steps, within those bounds on its episodes.
+_EVALUATION_STEPS, _FEWEST_EPISODES, _MOST_EPISODES = 10_000, 10, 100
+# Up to this many steps, Atari is played by the algorithm that needs the fewest.
+_FEW_ATARI_STEPS = 400_000
+# No recipe takes its usual number of steps in less time than this.
+_LEAST_USUAL_SECONDS = 3
+
+
+class Recipe(NamedTuple):
+    """An algorithm by its command-line name, a preset, and keywords on top of that."""
+
+    reason: str
+    algorithm: str
+    preset: str | None
+    keywords: dict[str, Any]
+
+
+def recipe_for(problem: Problem) -> Recipe:
+    recipe = _for_environment(problem) if problem.rows is None else _for_log(problem, problem.rows)
+    keywords = dict(recipe.keywords)
+    # Longer training overfits a log, and the settings for images follow a schedule.
+    if problem.rows is None and problem.steps is None and not problem.observations.has_image:
+        keywords |= _until_stopped(problem.limits, keywords["steps"])
+    if problem.fixed_copies:
+        keywords["num_envs"] = problem.fixed_copies
+        if recipe.algorithm == "ppo":
+            keywords["rollout_length"] = max(8, math.ceil(1024 / problem.fixed_copies))
+    if problem.time_limit and problem.step_seconds < _SLOW_STEP:
+        episodes = min(_EVALUATION_STEPS // problem.time_limit, _MOST_EPISODES)
+        if episodes > _FEWEST_EPISODES:
+            keywords["eval_episodes"] = episodes
+    return recipe._replace(keywords=keywords)
+
+
+def _until_stopped(limits: Limits, usual_steps: int) -> dict[str, int]:
+    """Steps enough that a return or a time ends the run, with rows of metrics as often as ever."""
+    if limits == Limits():
+        return {}
+    # Powers of ten let runs with similar limits share a compiled program.
+    factor = max((limits.max_seconds or 0) / _LEAST_USUAL_SECONDS, 10)
+    steps = min(usual_steps * 10 ** math.ceil(math.log10(factor)), int(STEPS.high))
+    keywords = {"steps": steps, "log_every": usual_steps // 50}
+    # With a return to stop at, screening evaluates.
+    return keywords | ({"eval_every": usual_steps // 5} if limits.stop_at_return is None else {})
+
+
+def _for_environment(problem: Problem) -> Recipe:
+    actions = problem.actions
+    if problem.is_atari and problem.steps and problem.steps <= _FEW_ATARI_STEPS:
+        reason = "auto chose Rainbow, for few steps of Atari."
+        return Recipe(reason, "rainbow", "data-efficient", {"steps": problem.steps})
+    if problem.observations.has_image:
+        return Recipe("auto chose PPO, for images.", "ppo", "atari", {"steps": 10_000_000})
+    is_slow = problem.step_seconds >= _SLOW_STEP
+    keywords: dict[str, Any] = {}
+    if all(part.kind != "real" for part in problem.observations.parts):
+        # Standardising a one-hot code magnifies the rare states.
+        keywords["normalise_observations"] = False
+    elif problem.observations.size > _MANY_FEATURES:
+        keywords["hidden"] = (128, 128)
+    if actions.kind == "continuous" and actions.bounded:
+        if _is_long(problem):
+            reason = "auto chose SAC's standard settings, which end higher on so long a budget."
+            return Recipe(reason, "sac", None, {"learning_starts": 10_000, "steps": 1_000_000})
+        steps = 50_000 if is_slow else 200_000
+        reason = "auto chose TQC, for bounded continuous actions."
+        if (warm_up := (problem.steps or steps) // 10) < 10_000:
+            keywords["learning_starts"] = warm_up
+        if is_slow:
+            reason += " A step is slow, so each gets more updates."
+            keywords |= {"updates_per_step": 2.0, "learning_starts": min(warm_up, 1000)}
+            keywords["num_envs"] = min(max(problem.cores, 4), 64)
+        return Recipe(reason, "tqc", "fast", keywords | {"steps": steps})
+    kind = "unbounded" if actions.kind == "continuous" else actions.kind
+    keywords["steps"] = 100_000 if is_slow else 300_000
+    return Recipe(f"auto chose PPO, for {kind} actions.", "ppo", "fast", keywords)
+
+
+def _for_log(problem: Problem, rows: int) -> Recipe:
+    actions = problem.actions
+    # About 25 passes over the log, in round numbers.
+    keywords: dict[str, Any] = {"steps": min(max(round(rows // 5, -4), 10_000), 500_000)}
+    if actions.kind == "hybrid" or math.prod(actions.counts) > MOST_CHOICES:
+        reason = "auto chose BC, since no other algorithm learns such actions from a log."
+        return Recipe(reason, "bc", None, keywords)
+    name, label = ("rebrac", "ReBRAC") if actions.kind == "continuous" else ("cql", "CQL")
+    reason = f"auto chose {label}, for a log of {rows:,} steps with {actions.kind} actions."
+    if problem.observations.has_image:
+        return Recipe(reason, name, None, keywords)
+    if problem.observations.size > _MANY_FEATURES_IN_A_LOG or _is_long(problem):
+        keywords["hidden"] = (128, 128)
+    return Recipe(reason, name, "fast", keywords)
+
+
+def _is_long(problem: Problem) -> bool:
+    limits = problem.limits
+    is_long = (problem.steps or 0) >= _LONG_STEPS or (limits.max_seconds or 0) >= _LONG_SECONDS
+    return is_long and limits.stop_at_return is None

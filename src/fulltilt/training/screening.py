@@ -1,0 +1,50 @@
+"""Looking between evaluations for a policy that may have reached `stop_at_return`."""
+
+import math
+
+from fulltilt.deploy.policy import Policy
+from fulltilt.engine.schedule import UpdateSchedule
+from fulltilt.evaluation.evaluator import Evaluation, Evaluator
+
+# A run overshoots its goal by about half of this fraction of its steps.
+_GROWTH = 0.1
+# Rough costs, in steps of a screening episode: of one update, and of one step of training.
+_UPDATE_COST, _STEP_COST = 1.0, 0.1
+# Training must cost this many times the episodes that screen it.
+_TRAINING_PER_EPISODE = 3
+
+
+class Screening:
+    """Plays one episode now and then. Only if that reaches the goal is a whole evaluation due.
+
+    It is paced by counts and never by the clock, so one seed always stops at the same step.
+
+    Args:
+        evaluator: Plays the episodes.
+        goal: The return to reach.
+        schedule: The run's.
+        iteration: Where the run is now.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, goal: float, schedule: UpdateSchedule, iteration: int
+    ) -> None:
+        self._evaluator, self._goal = evaluator, goal
+        stage = schedule.busiest
+        updates = float(schedule.rate(stage)) * stage.gradient_steps
+        self._iteration_cost = _UPDATE_COST * updates + _STEP_COST * schedule.steps_per_iteration
+        # The iteration after which the next episode is due. Before an update there is no need.
+        self.due = max(iteration, schedule.first_replay_iteration) + 1
+
+    def passing_evaluation(self, policy: Policy, iteration: int) -> Evaluation | None:
+        """An evaluation of the policy, if that shows it to have reached the goal."""
+        # Each has another start, so that no unlucky one holds the run back for long.
+        total_reward, steps = self._evaluator.one_episode(policy, iteration)
+        result = self._evaluator(policy) if total_reward >= self._goal else None
+        steps += max(result.lengths) if result else 0
+        wait = max(_GROWTH * iteration, _TRAINING_PER_EPISODE * steps / self._iteration_cost)
+        self.due = iteration + math.ceil(wait)
+        # Looking often gives luck many chances, so the mean must pass by its standard error.
+        if result and result.mean - result.std / math.sqrt(len(result.returns)) >= self._goal:
+            return result
+        return None

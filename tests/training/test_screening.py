@@ -1,0 +1,44 @@
+from types import SimpleNamespace
+
+import pytest
+from toys import Bandit, box, make_loop, small, train
+
+import fulltilt as ft
+from fulltilt.evaluation.evaluator import Evaluation
+from fulltilt.training.screening import Screening
+
+LEARNER = ft.DDPG(hidden=(16,), batch_size=16, learning_starts=50, learning_rate=3e-3)
+
+
+def bandit():
+    return Bandit(box(1, -1, 1), lambda _, action: float(action[0]))
+
+
+def test_a_run_stops_long_before_its_first_scheduled_evaluation():
+    first, second = (
+        ft.train(LEARNER, bandit, stop_at_return=0.9, quiet=True).summary for _ in "ab"
+    )
+    assert first["status"] == "reached the return"
+    assert first["best_return"] >= 0.9
+    assert first["steps"] == second["steps"] < 1000
+
+
+def test_a_given_interval_is_the_only_one():
+    run = train(LEARNER, bandit, 100_000, stop_at_return=0.9, eval_every=1500)
+    assert run.summary["steps"] == 1500
+
+
+class Scripted(SimpleNamespace):
+    def one_episode(self, policy, number):
+        return self.first, 10
+
+    def __call__(self, policy):
+        return Evaluation(self.mean, 4.0, [self.mean] * 4, [10] * 4, 0)
+
+
+@pytest.mark.parametrize(("first", "mean", "passes"), [(9, 20, 0), (10, 11.9, 0), (10, 12, 1)])
+def test_the_mean_must_pass_by_its_standard_error(first, mean, passes):
+    schedule = make_loop(small("ddpg"), bandit, begun=False).program.schedule
+    screening = Screening(Scripted(first=first, mean=mean), 10, schedule, 0)
+    assert (screening.passing_evaluation(None, 1000) is not None) == passes
+    assert screening.due == 1100
