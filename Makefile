@@ -65,7 +65,7 @@ pytest: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
+# race, scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
 # generalisation, doctor, placement, sharing, precision, ecosystems, masks or hindsight
 bench-%: install
 	$(BIN)/python benchmarks/$*.py

@@ -31,7 +31,10 @@ TURNS = 3
 # Each group is one call of pip. PyTorch comes first, so that no peer picks another build of it.
 INSTALLS = {
     "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1"]],
-    "sb3": [["torch==2.13.0"], ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]"]],
+    "sb3": [
+        ["torch==2.13.0"],
+        ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]", "box2d", "pygame-ce"],
+    ],
     "contrib": [["torch==2.13.0"], ["sb3-contrib==2.9.2", "gymnasium[mujoco]"]],
     "rejax": [["rejax==0.1.3", "gymnax==0.0.9"]],
     "rllib": [["torch==2.13.0"], ["ray[rllib]==2.61.0", "ale-py", "opencv-python-headless"]],
