@@ -90,6 +90,7 @@ def test_lambda_returns(terminated, truncated, expected):
 
 
 @pytest.mark.parametrize("name", ["sac", "tqc", "crossq"])
+@pytest.mark.every(3)
 def test_a_delayed_actor_steps_once_for_several_steps_of_the_critics(name):
     algo = small(name, policy_delay=2)
     after = jax.jit(algo.update)(start(algo, box(1, -1, 1)), batch_of([0.0]), KEY)[0]

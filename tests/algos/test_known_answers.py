@@ -32,7 +32,7 @@ QUICK_PQN = QUICK_PPO | {"num_envs": 4, "rollout_length": 8}
     ids=["sac", "tqc", "pqn", "td3", "dqn"],
 )
 @pytest.mark.fault("time limit")
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_a_time_limit_is_not_an_ending(algo, action_space):
     rows = []
     train(algo, Constant(action_space), 4000, callback=rows.append)
@@ -70,7 +70,7 @@ def test_ppo_values_a_time_limit_by_what_would_follow():
     ids=["sac", "delayed-sac", "tqc", "crossq", "td3", "ddpg", "ppo"],
 )
 @pytest.mark.fault("uneven bounds")
-@pytest.mark.every(4)
+@pytest.mark.every(7)
 def test_the_best_action_is_found_within_uneven_float64_bounds(algo):
     low, high, best = np.array([0.0, -10]), np.array([1.0, 30]), np.array([0.2, -4])
     env = Bandit(

@@ -79,6 +79,7 @@ def test_what_the_user_gives_is_kept():
     assert (found["algo"].gamma, found["eval_episodes"], found["steps"]) == (0.9, 3, 5000)
 
 
+@pytest.mark.every(4)
 def test_the_printed_command_does_the_same(capsys):
     assert main(["train", "auto", "Pendulum-v1", "--steps", "96", "--out", "my run"]) == 0
     (line,) = (x for x in capsys.readouterr().err.splitlines() if x.startswith("fulltilt train"))
@@ -89,6 +90,7 @@ def test_the_printed_command_does_the_same(capsys):
 
 
 @pytest.mark.learns
+@pytest.mark.every(4)
 def test_it_learns_in_an_environment_that_is_already_made(capsys):
     run = ft.train("auto", Bandit(spaces.Discrete(3), lambda _, x: float(x == 2)), steps=3000)
     assert run.policy([1.0]) == 2

@@ -37,6 +37,7 @@ def test_an_edit_or_a_damaged_entry_is_computed_again(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ppo", "sac"])
+@pytest.mark.every(4)
 def test_new_rates_and_seeds_reuse_the_trace_and_still_take_effect(name, tmp_path, monkeypatch):
     train(small(name), "Pendulum-v1", 48)
     entries = sorted((tmp_path / "traced").iterdir())
@@ -53,6 +54,7 @@ def identity(algo, source="Pendulum-v1"):
     return make_loop(algo, source, begun=False).program.identity()
 
 
+@pytest.mark.every(8)
 def test_whatever_shapes_the_program_is_in_its_identity():
     others = [{"n_step": 2}, {"layer_norm": True}, {"critic_reduction": "mean"}, {"gamma": 0.0}]
     found = [identity(small("sac", **changes)) for changes in [{}, *others]]

@@ -1,5 +1,7 @@
 """What cannot fit is refused before it is taken, and the advice names settings that exist."""
 
+import gc
+import mmap
 import re
 import typing
 
@@ -54,11 +56,15 @@ def test_what_cannot_fit_is_refused_before_its_environments_are_made(algo, optio
 
 @pytest.mark.usefixtures("one_gigabyte")
 def test_heavy_environments_are_refused_after_the_first_few():
+    # Garbage that was freed during the measuring would hide the growth.
+    gc.collect()
     made = []
 
     def make():
         assert len(made) < 8
-        made.append(np.ones(40_000_000, np.uint8))
+        # Unlike an array, this cannot reuse memory that an earlier test freed.
+        made.append(mmap.mmap(-1, 40_000_000, flags=mmap.MAP_PRIVATE))
+        np.frombuffer(made[-1], np.uint8).fill(1)
 
     with pytest.raises(ft.InputError, match=r"100 environments of \d\d\.\d MB each .* num_envs"):
         memory.copies(make, 100)
