@@ -55,7 +55,7 @@ def made_quick(command, *words):
     flags = _QUICK.get(command, "").split()
     if command == "train" and ("--env" in words or not Path(words[1]).exists()):
         flags += ["--eval-every", "48"]
-    if command in ("train", "doctor") and ":" not in words[0]:
+    if command in ("train", "doctor") and words[0] in algos.CLASSES:
         usual, swept = algos.named(words[0])(), " ".join(words).replace("-", "_")
         for name, value in dataclasses.asdict(small(words[0])).items():
             # A setting may be repeated only under the name that the command uses for it.
