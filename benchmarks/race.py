@@ -89,7 +89,7 @@ def seeds_of(
     return found
 
 
-def race(name: str, seeds: int, limit: float, *, peers: bool) -> dict[str, list[dict]]:
+def race(name: str, seeds: int, limit: float) -> dict[str, list[dict]]:
     task, results = TASKS[name], {}
     limits = {"stop_at_return": task.mark, "max_seconds": OUR_LIMIT}
 
@@ -100,7 +100,7 @@ def race(name: str, seeds: int, limit: float, *, peers: bool) -> dict[str, list[
 
     run = functools.partial(our_run, task)
     results[OURS] = seeds_of(f"{name}: {OURS}", run, SEEDS, warm_up_ours)
-    if not peers or name not in PEERS:
+    if seeds == 0 or name not in PEERS:
         return results
     # Where runs are long, compiling hardly counts.
     if median(results[OURS]) < 10:
@@ -146,7 +146,7 @@ def main() -> None:
     asked = parser.parse_args()
     titles = [f"{name}, {task.mark:,g}" for name, task in TASKS.items()]
     for name in asked.tasks:
-        results = race(name, asked.peer_seeds, asked.peer_seconds, peers=asked.peer_seeds > 0)
+        results = race(name, asked.peer_seeds, asked.peer_seconds)
         pages.publish("auto.md", "race", HEADER, rows_of(name, results), titles)
     draw(pages.read("auto.md", "race"), pages.DOCS / "race.png")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fulltilt.engine.rng import key_for
-from fulltilt.maths.elementwise import standard_normal, tanh_and_log_slope
+from fulltilt.maths.elementwise import standard_normal, tanh_and_log_jacobian
 
 
 def test_the_noise_is_that_of_jax():
@@ -12,15 +12,15 @@ def test_the_noise_is_that_of_jax():
     np.testing.assert_allclose(standard_normal(key, (5, 3)), jax.random.normal(key, (5, 3)), 1e-6)
 
 
-def test_tanh_and_its_log_slope():
+def test_tanh_and_its_log_jacobian():
     # At log(3) / 2, tanh is a half. Far out, the slope is 4 * exp(-2x).
     x = jnp.array([[0, np.log(3) / 2, 50]])
-    tanh, log_slope = tanh_and_log_slope(x)
+    tanh, log_jacobian = tanh_and_log_jacobian(x)
     assert tanh[0].tolist() == pytest.approx([0, 0.5, 1])
-    assert log_slope[0].tolist() == pytest.approx([0, np.log(0.75), np.log(4) - 100], abs=1e-5)
-    of_tanh, of_log_slope = jax.vmap(jax.jacrev(tanh_and_log_slope))(x[0])
+    assert log_jacobian[0].tolist() == pytest.approx([0, np.log(0.75), np.log(4) - 100], abs=1e-5)
+    of_tanh, of_log_jacobian = jax.vmap(jax.jacrev(tanh_and_log_jacobian))(x[0])
     assert of_tanh.tolist() == pytest.approx([1, 0.75, 0], abs=1e-6)
-    assert of_log_slope.tolist() == pytest.approx([0, -1, -2])
+    assert of_log_jacobian.tolist() == pytest.approx([0, -1, -2])
 
 
 def used_twice(key):

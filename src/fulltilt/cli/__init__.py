@@ -44,13 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _start_process(arguments: Sequence[str]) -> None:
-    """What suits a process that is only this command, and not a program that calls `main`."""
+    """Tunes garbage collection and prints a first line. Not for a program that calls `main`."""
     # Imports and tracing make millions of objects that live on. Collecting garbage at the usual
     # threshold of 700 would search them again and again, and so would the interpreter's exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    is_plain = not any(re.fullmatch("-h|--(he|qu)[a-z]*", word) for word in arguments)
-    if len(arguments) > 1 and arguments[0] in ("train", "resume") and is_plain:
+    wants_help_or_quiet = any(re.fullmatch("-h|--(he|qu)[a-z]*", word) for word in arguments)
+    if len(arguments) > 1 and arguments[0] in ("train", "resume") and not wants_help_or_quiet:
         print(f"Starting fulltilt {__version__}.", flush=True)
 
 

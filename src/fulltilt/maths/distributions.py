@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from fulltilt.core.actions import allowed_index
-from fulltilt.maths.elementwise import tanh_and_log_slope
+from fulltilt.maths.elementwise import tanh_and_log_jacobian
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # It is finite, since an entropy multiplies it by a probability of 0, and several may be added up.
@@ -37,8 +37,8 @@ class Gaussian(NamedTuple):
 
     def squashed_sample(self, noise: Array) -> tuple[Array, Array]:
         """tanh of the sample that standard normal `noise` gives, and its log probability."""
-        action, log_slope = tanh_and_log_slope(self.mean + jnp.exp(self.log_std) * noise)
-        return action, _normal_log_prob(noise, self.log_std) - log_slope.sum(-1)
+        action, log_jacobian = tanh_and_log_jacobian(self.mean + jnp.exp(self.log_std) * noise)
+        return action, _normal_log_prob(noise, self.log_std) - log_jacobian.sum(-1)
 
     def entropy(self) -> Array:
         return jnp.sum(self.log_std + 0.5 + _LOG_ROOT_TWO_PI, axis=-1)

@@ -1,8 +1,7 @@
 """Costly elementwise functions, in the form that XLA's CPU compiler runs well.
 
 Left alone, it fuses such a function into each of its users, and so computes it several times. It
-also vectorises only the last axis, which for an action is too short. In a small SAC that was a
-third of the update.
+also vectorises only the last axis, which for an action is too short.
 """
 
 import math
@@ -23,20 +22,20 @@ def standard_normal(key: PRNGKeyArray, shape: Sequence[int]) -> Array:
 
 
 @jax.custom_jvp
-def tanh_and_log_slope(x: Array) -> tuple[Array, Array]:
+def tanh_and_log_jacobian(x: Array) -> tuple[Array, Array]:
     """`tanh(x)`, and `log(1 - tanh(x) ** 2)` in a form that stays exact where tanh saturates."""
 
     def both(x: Array) -> tuple[Array, Array]:
         return jnp.tanh(x), 2 * (math.log(2) - x - jax.nn.softplus(-2 * x))
 
-    tanh, log_slope = _unfused(both, x.reshape(-1))
-    return tanh.reshape(x.shape), log_slope.reshape(x.shape)
+    tanh, log_jacobian = _unfused(both, x.reshape(-1))
+    return tanh.reshape(x.shape), log_jacobian.reshape(x.shape)
 
 
-@tanh_and_log_slope.defjvp
+@tanh_and_log_jacobian.defjvp
 def _derivatives(primals: tuple[Array], tangents: tuple[Array]) -> PyTree:
-    (tanh, log_slope), (tangent,) = tanh_and_log_slope(*primals), tangents
-    return (tanh, log_slope), ((1 - tanh**2) * tangent, -2 * tanh * tangent)
+    (tanh, log_jacobian), (tangent,) = tanh_and_log_jacobian(*primals), tangents
+    return (tanh, log_jacobian), ((1 - tanh**2) * tangent, -2 * tanh * tangent)
 
 
 def _unfused(function: Callable[[Array], PyTree], argument: Array) -> PyTree:

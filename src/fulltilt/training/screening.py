@@ -33,12 +33,12 @@ class Screening:
         stage = schedule.busiest
         updates = float(schedule.rate(stage)) * stage.gradient_steps
         self._iteration_cost = _UPDATE_COST * updates + _STEP_COST * schedule.steps_per_iteration
-        # The iteration after which the next episode is due. Before an update there is no need.
+        # The iteration after which the next episode is due. The first follows the first update.
         self.due = max(iteration, schedule.first_replay_iteration) + 1
 
     def passing_evaluation(self, policy: Policy, iteration: int) -> Evaluation | None:
         """An evaluation of the policy, if that shows it to have reached the goal."""
-        # Each has another start, so that no unlucky one holds the run back for long.
+        # Each episode has a new seed, so that no unlucky start holds the run back for long.
         total_reward, steps = self._evaluator.one_episode(policy, iteration)
         result = self._evaluator(policy) if total_reward >= self._goal else None
         steps += max(result.lengths) if result else 0

@@ -111,11 +111,8 @@ class CrossQ(MaxEntropySettings):
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, *critic_keys = jax.random.split(key, 1 + self.num_critics)
-        networks, optimiser, size = (
-            make_networks(self, task),
-            make_optimiser(self),
-            task.actions.size,
-        )
+        networks, optimiser = make_networks(self, task), make_optimiser(self)
+        size = task.actions.size
         actor = RenormalisedMLP.of(networks, 2 * size, actor_key)
         networks = dataclasses.replace(networks, hidden=self.critic_hidden)
         critics = [RenormalisedMLP.of(networks, 1, key, extra=size) for key in critic_keys]

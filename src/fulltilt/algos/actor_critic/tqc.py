@@ -102,11 +102,8 @@ class TQC(MaxEntropySettings):
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, *critic_keys = jax.random.split(key, 1 + self.num_critics)
-        networks, optimiser, size = (
-            make_networks(self, task),
-            make_optimiser(self),
-            task.actions.size,
-        )
+        networks, optimiser = make_networks(self, task), make_optimiser(self)
+        size = task.actions.size
         critics = QuantileCritics(
             tuple(
                 networks.mlp(self.quantiles, key, extra=size, layer_norm=self.layer_norm)

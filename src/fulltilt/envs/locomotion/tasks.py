@@ -125,7 +125,7 @@ class Humanoid(Locomotion):
         return super().cost(data, action.astype(np.float64)) + contact
 
 
-# Matched by entry point, so that an id which the user registered anew is never swapped.
+# Matched by entry point, so that another class registered under one of these ids is never swapped.
 _TASKS: dict[str, type[Locomotion]] = {
     "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": HalfCheetah,
     "gymnasium.envs.mujoco.swimmer_v5:SwimmerEnv": Swimmer,

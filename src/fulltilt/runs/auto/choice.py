@@ -13,10 +13,10 @@ from fulltilt.runs.progress import Display
 from fulltilt.runs.source_kinds import is_data
 
 # Writes a recipe as the user would type it.
-Spell = Callable[[Recipe], str]
+RecipeFormatter = Callable[[Recipe], str]
 
 
-def chosen(given: Mapping[str, Any], spell: Spell) -> dict[str, Any]:
+def chosen(given: Mapping[str, Any], format_recipe: RecipeFormatter) -> dict[str, Any]:
     """The keywords, with the chosen class as `algo` and its recipe under those that were given."""
     if "preset" in given:
         raise InputError("auto chooses the preset. Leave that out, or name an algorithm.")
@@ -29,8 +29,9 @@ def chosen(given: Mapping[str, Any], spell: Spell) -> dict[str, Any]:
         raise InputError(f"auto chose {recipe.algorithm}, which has no gamma. Leave that out.")
     values = settings.by_field_name(kind, values)
     added = {name: value for name, value in recipe.keywords.items() if name not in values}
+    explicit = format_recipe(recipe._replace(keywords=added))
     Display(quiet=bool(values.get("quiet"))).note(
-        f"{recipe.reason} This does the same:\n{spell(recipe._replace(keywords=added))}"
+        f"{recipe.reason} This does the same:\n{explicit}"
     )
     return values | added | {"algo": kind} | ({"preset": recipe.preset} if recipe.preset else {})
 

@@ -54,11 +54,7 @@ def problem_of(given: Mapping[str, Any]) -> Problem:
     if isinstance(source, Dataset):
         return Problem(source.observation_spec, source.action_spec, **budget, rows=len(source))
 
-    made = recipe.source_of(
-        source,
-        recipe.checked_kwargs(given.get("env_kwargs")),
-        recipe.checked_wrappers(given.get("wrappers") or ()),
-    )
+    made = recipe.source_of(source, given.get("env_kwargs"), given.get("wrappers"))
     with contextlib.closing(Environment(made, options.atari)) as env:
         is_atari = env.adapter.preset == "atari"
         can_time = not (is_atari or env.compiled(options.twin)) and env.worker_factory()

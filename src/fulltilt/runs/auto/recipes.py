@@ -1,4 +1,4 @@
-"""The rules by which `auto` chooses. docs/auto.md has the evidence for each."""
+"""The rules by which `auto` chooses. docs/auto.md lists them, and says which were raced."""
 
 import math
 from typing import Any, NamedTuple
@@ -13,13 +13,13 @@ _SLOW_STEP = 2e-3
 _LONG_STEPS, _LONG_SECONDS = 500_000, 3600
 # Observations with more features than this would not fit through the narrow networks.
 _MANY_FEATURES = 64
-# A log has only so much to teach, so a closer fit is worth its time sooner.
+# A log's run has a fixed length, so its final score counts, and a lower limit applies.
 _MANY_FEATURES_IN_A_LOG = 15
 # An evaluation plays about this many steps, within those bounds on its episodes.
 _EVALUATION_STEPS, _FEWEST_EPISODES, _MOST_EPISODES = 10_000, 10, 100
 # Up to this many steps, Atari is played by the algorithm that needs the fewest.
 _FEW_ATARI_STEPS = 400_000
-# No recipe takes its usual number of steps in less time than this.
+# A recipe's default number of steps takes at least this many seconds.
 _LEAST_USUAL_SECONDS = 3
 
 
@@ -50,7 +50,7 @@ def recipe_for(problem: Problem) -> Recipe:
 
 
 def _until_stopped(limits: Limits, usual_steps: int) -> dict[str, int]:
-    """Steps enough that a return or a time ends the run, with rows of metrics as often as ever."""
+    """Plans so many steps that `limits` end the run, and keeps logs and evaluations frequent."""
     if limits == Limits():
         return {}
     # Powers of ten let runs with similar limits share a compiled program.

@@ -60,11 +60,14 @@ def taking_config(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return filled_in
 
 
-def assembled(given: Mapping[str, Any], spell: choice.Spell = choice.as_python) -> dict[str, Any]:
+def assembled(
+    given: Mapping[str, Any], format_recipe: choice.RecipeFormatter = choice.as_python
+) -> dict[str, Any]:
     """The arguments, with the algorithm made from its settings and any dataset read.
 
     `given` may hold `config`, `preset`, the algorithm's settings and options for reading a dataset.
-    Its `algo` may be a name, a class or an instance. `spell` writes out what `auto` chooses.
+    Its `algo` may be a name, a class or an instance.
+    If it is `auto`, the chosen recipe is printed as `format_recipe` writes it.
     """
     values = dict(given)
     experiment = Experiment(values.pop("config")) if "config" in values else None
@@ -79,7 +82,7 @@ def assembled(given: Mapping[str, Any], spell: choice.Spell = choice.as_python) 
         values = _overridden(experiment, kind, values)
     if kind is Auto:
         _read_dataset(values)
-        values = choice.chosen(values, spell)
+        values = choice.chosen(values, format_recipe)
         algo = kind = values["algo"]
 
     chosen = _taken(values, kind)
