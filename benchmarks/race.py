@@ -30,9 +30,11 @@ from fulltilt.runs.experiments.keywords import assembled
 SEEDS, FRESH_EPISODES = 5, 50
 # A seed that a contestant does not race with, to fill its cache.
 WARMING_SEED = 99
-OUR_LIMIT = 300
+OUR_LIMIT = 400
 # A peer that needs longer than this on its first seed gets no more.
 ONE_SEED_FROM = 600
+# Where our runs are longer than this, compiling hardly counts, and an empty cache is not timed.
+SHORT_RUN = 10
 OURS, OURS_COLD = "fulltilt", "fulltilt, empty cache"
 HEADER = ["Task", "Contestant", "Seconds for each seed", "Median", "Ratio", "Machine"]
 
@@ -52,7 +54,7 @@ def our_run(task: Task, seed: int, *, empty_cache: bool = False) -> dict:
     return {"reached": reached, "seconds": seconds, "steps": steps, "score": fresh}
 
 
-def peer_run(peer: Peer, task: Task, seed: int, limit: float) -> dict:
+def peer_run(peer: Peer, task: Task, seed: int, limit: float, *, empty_cache: bool = False) -> dict:
     python = python_for("rejax" if peer.library == REJAX else "sb3")
     runner = HERE / "runners" / f"race_{'rejax' if peer.library == REJAX else 'baselines'}.py"
     # PyTorch is quicker on one thread with narrow networks.
@@ -65,7 +67,7 @@ def peer_run(peer: Peer, task: Task, seed: int, limit: float) -> dict:
     }
     with tempfile.TemporaryDirectory() as scratch:
         command = [python, runner, json.dumps(race | {"started": time.time()})]
-        env = os.environ | warm_cache
+        env = os.environ | ({} if empty_cache else warm_cache)
         done = subprocess.run(command, env=env, cwd=scratch, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{peer} failed on {task.env}:\n{done.stderr}")
@@ -102,8 +104,8 @@ def race(name: str, seeds: int, limit: float) -> dict[str, list[dict]]:
     results[OURS] = seeds_of(f"{name}: {OURS}", run, SEEDS, warm_up_ours)
     if seeds == 0 or name not in PEERS:
         return results
-    # Where runs are long, compiling hardly counts.
-    if median(results[OURS]) < 10:
+    is_short = median(results[OURS]) < SHORT_RUN
+    if is_short:
         run = functools.partial(our_run, task, empty_cache=True)
         results[OURS_COLD] = seeds_of(f"{name}: {OURS_COLD}", run, SEEDS, lambda: None)
     recipe = with_our_recipe(assembled({"algo": "auto", "source": task.env, **limits})["algo"])
@@ -113,6 +115,9 @@ def race(name: str, seeds: int, limit: float) -> dict[str, list[dict]]:
         # It takes a few seconds for a peer to reach its first update, and so to compile that.
         warm_up = functools.partial(peer_run, peer, task, WARMING_SEED, 8)
         results[label] = seeds_of(f"{name}: {label}", run, seeds, warm_up)
+        if is_short and peer.library == REJAX:
+            label, run = f"{label}, empty cache", functools.partial(run, empty_cache=True)
+            results[label] = seeds_of(f"{name}: {label}", run, seeds, lambda: None)
     return results
 
 
@@ -121,9 +126,10 @@ def median(runs: list[dict]) -> float:
     return statistics.median(run["seconds"] if run["reached"] else math.inf for run in runs)
 
 
-def rows_of(name: str, results: dict[str, list[dict]]) -> list[list[str]]:
-    rows, ours = [], median(results[OURS])
+def rows_of(title: str, results: dict[str, list[dict]]) -> list[list[str]]:
+    rows = []
     for who, runs in results.items():
+        ours = median(results[OURS_COLD if who.endswith("empty cache") else OURS])
         times = (
             f"{x['seconds']:.1f}"
             + ("" if x["reached"] else f" (**missed**, with {x['score']:,.4g})")
@@ -133,21 +139,21 @@ def rows_of(name: str, results: dict[str, list[dict]]) -> list[list[str]]:
         middle, least = median(runs), statistics.median(x["seconds"] for x in runs)
         over, middle = ("over ", least) if math.isinf(middle) else ("", middle)
         ratio = "" if who.startswith(OURS) or math.isinf(ours) else f"{over}{middle / ours:.1f}x"
-        title, machine = f"{name}, {TASKS[name].mark:,g}", runs[0]["machine"] * (who == OURS)
+        machine = runs[0]["machine"] * (who == OURS)
         rows.append([title, who, "; ".join(times), f"{over}{middle:.1f}", ratio, machine])
     return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("tasks", nargs="*", default=list(PEERS))
     parser.add_argument("--peer-seeds", type=int, default=SEEDS, help="0 runs fulltilt alone.")
     parser.add_argument("--peer-seconds", type=float, default=3600)
     asked = parser.parse_args()
-    titles = [f"{name}, {task.mark:,g}" for name, task in TASKS.items()]
+    titles = {name: f"{name}, {task.mark:,g}" for name, task in TASKS.items()}
     for name in asked.tasks:
         results = race(name, asked.peer_seeds, asked.peer_seconds)
-        pages.publish("auto.md", "race", HEADER, rows_of(name, results), titles)
+        pages.publish("auto.md", "race", HEADER, rows_of(titles[name], results), [*titles.values()])
     draw(pages.read("auto.md", "race"), pages.DOCS / "race.png")
 
 

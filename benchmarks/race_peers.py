@@ -72,6 +72,23 @@ PEERS = {
     ],
     "LunarLander": [
         zoo_ppo(n_envs=16, n_steps=1024, gae_lambda=0.98, gamma=0.999, n_epochs=4, ent_coef=0.01),
+        Peer(
+            SBX,
+            "DQN",
+            {
+                "n_timesteps": 100_000,
+                "learning_rate": 6.3e-4,
+                "batch_size": 128,
+                "buffer_size": 50_000,
+                "learning_starts": 0,
+                "target_update_interval": 250,
+                "train_freq": 4,
+                "gradient_steps": 4,
+                "exploration_fraction": 0.12,
+                "exploration_final_eps": 0.1,
+                "policy_kwargs": {"net_arch": [256, 256]},
+            },
+        ),
     ],
     "HalfCheetah": [MUJOCO_SAC],
     "Hopper": [
@@ -113,6 +130,7 @@ def with_our_recipe(algo: ft.PPO | ft.TQC) -> Peer:
     shared = {"n_envs": algo.num_envs, "learning_rate": algo.learning_rate, "gamma": algo.gamma}
     shared |= {"n_timesteps": 10_000_000, "policy_kwargs": {"net_arch": list(algo.hidden)}}
     if isinstance(algo, ft.PPO):
+        shared["policy_kwargs"]["log_std_init"] = algo.initial_log_std
         return zoo_ppo(
             **shared,
             normalize=True,

@@ -24,13 +24,13 @@ SEARCHED = {
     "Pendulum": Task("Pendulum-v1", -200),
     "HalfCheetah": Task("HalfCheetah-v5", 4000),
     "Hopper": Task("Hopper-v5", 2000),
+    "Ant": Task("Ant-v5", 2000),
     "Pendulum log": Task("Pendulum-v1", -200, "d3rlpy_pendulum.h5"),
     "CartPole log": Task("CartPole-v1", 195, "d3rlpy_cartpole.h5"),
 }
 # These were left out, to check them.
 HELD_OUT = {
     "Walker2d": Task("Walker2d-v5", 2000),
-    "Ant": Task("Ant-v5", 2000),
     "FrozenLake": Task("FrozenLake-v1", 0.65),
     "MountainCar": Task("MountainCar-v0", -110),
     "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 9100),

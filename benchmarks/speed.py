@@ -30,7 +30,7 @@ TURNS = 3
 
 # Each group is one call of pip. PyTorch comes first, so that no peer picks another build of it.
 INSTALLS = {
-    "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1"]],
+    "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1", "mujoco", "imageio"]],
     "sb3": [
         ["torch==2.13.0"],
         ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]", "box2d", "pygame-ce"],

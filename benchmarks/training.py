@@ -14,6 +14,7 @@ from unittest import mock
 
 import pages
 
+from fulltilt.kernels import instructions, library
 from fulltilt.system.cache import private_cache
 
 RUNS = pages.ROOT / "benchmarks" / ".runs"
@@ -28,6 +29,8 @@ def cold() -> Iterator[Path]:
     The native kernels stay, since a machine builds them once for all programs.
     """
     (kernels := private_cache() / "kernels").mkdir(exist_ok=True)
+    for name in instructions.runnable()[:1]:
+        library.load(name)
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.dict(os.environ, XDG_CACHE_HOME=scratch),

@@ -5,6 +5,7 @@ import haste
 import pytest
 from hypothesis import settings
 
+from fulltilt.kernels import instructions, library
 from fulltilt.system import backend, fallbacks
 
 pytest.register_assert_rewrite("journeys", "toys")
@@ -19,6 +20,9 @@ def private_compile_cache(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     os.environ["XDG_CACHE_HOME"] = str((base if worker_id == "master" else base.parent) / "cache")
     backend.use_compile_cache()
+    # Until the kernels are built, short runs go without them, and two might then differ.
+    for name in instructions.runnable()[:1]:
+        library.load(name)
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,8 @@ if entropy := settings.pop("entropy_for_each_dimension", None):
 for name in settings.pop("falling", ()):
     settings[name] = lambda remaining, start=settings[name]: remaining * start
 if settings.get("policy_kwargs", {}).get("activation_fn") == "relu":
-    settings["policy_kwargs"]["activation_fn"] = torch.nn.ReLU
+    relu = importlib.import_module("flax.linen").relu if race.library == "SBX" else torch.nn.ReLU
+    settings["policy_kwargs"]["activation_fn"] = relu
 library = importlib.import_module("sbx" if race.library == "SBX" else "stable_baselines3")
 model = getattr(library, race.algorithm)("MlpPolicy", env, seed=race.seed, **settings)
 referee = Referee(race, first_look=settings.get("learning_starts", 0) + 500)

@@ -80,6 +80,15 @@ def test_a_run_resumes_exactly_is_scored_and_can_be_watched(monkeypatch):
         assert (video.size, video.n_frames > 10) == ((160, 210), True)
 
 
+@pytest.mark.every(3)
+def test_a_run_on_a_small_screen_is_evaluated_on_that_screen(monkeypatch):
+    monkeypatch.setattr(atari.Game, "max_episode_steps", 20)
+    algo = ft.PPO.preset("fast-atari", num_envs=2, rollout_length=4, minibatch_size=8)
+    run = train(algo, "ALE/Pong-v5", 8, out="run", screen_size=42)
+    assert run.policy(np.zeros((4, 42, 42), np.uint8)) in range(6)
+    assert ft.evaluate("run", episodes=1).lengths == [20]
+
+
 @pytest.mark.parametrize(
     ("env_id", "message"),
     [

@@ -11,7 +11,7 @@ import fulltilt as ft
 from fulltilt.core.algorithm import Task
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import UpdateSchedule
-from fulltilt.kernels import instructions, library
+from fulltilt.kernels import building, instructions, library
 from fulltilt.runs.options import Options
 from fulltilt.system import backend, files, processor
 from fulltilt.training.autotune import kernel_choice, tuning
@@ -86,11 +86,25 @@ def test_with_no_working_compiler_a_run_is_plain(compiler, said, monkeypatch, tm
     monkeypatch.setenv("CXX", compiler)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "_loaded", {})
+    monkeypatch.setattr(kernel_choice, "_WORK_THAT_REPAYS_BUILDING", 0)
     train(ALGO, DATA, 5, out="run", quiet=False)
     assert path_of("run") == "plain"
     assert said in capsys.readouterr().err
     with pytest.raises(ft.InputError, match=said):
         train(ALGO, DATA, 5, kernels="avx2")
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_built", "chosen"), [(2000, False, False), (20_000, False, True), (10, True, True)]
+)
+def test_only_a_run_that_repays_it_waits_for_the_build(steps, is_built, chosen, monkeypatch):
+    assert building.is_built(instructions.runnable()[0])
+    monkeypatch.setattr(library, "is_ready", lambda _: is_built)
+    task = Task(*sources.spaces_of(sources.open_source("Pendulum-v1")), steps)
+    program = Program(ft.SAC(), task, UpdateSchedule(ft.SAC().plan(), offline=False), "float32")
+    notes = []
+    assert (kernel_choice.choose("auto", program, notes.append) != "plain") == chosen
+    assert any("too short" in note for note in notes) != chosen
 
 
 def test_another_processor_has_the_plain_path(monkeypatch):

@@ -66,6 +66,25 @@ def test_images_get_the_settings_for_images():
     assert chosen(bandit(spaces.Discrete(2), image))["algo"] == ft.PPO.preset("atari")
 
 
+def test_many_features_with_a_cheap_step_get_ppo():
+    assert chosen(bandit(BOUNDED, box(100)))["algo"] == ft.PPO.preset("fast-continuous")
+    slow = bandit(BOUNDED, box(100), pay=lambda *_: time.sleep(0.004) or 0.0)
+    assert type(chosen(slow)["algo"]) is ft.TQC
+
+
+@pytest.mark.parametrize(
+    ("budget", "algo", "screen_size"),
+    [
+        ({"steps": 100_000}, ft.Rainbow.preset("data-efficient"), None),
+        ({"stop_at_return": 18}, ft.PPO.preset("fast-atari"), 42),
+        ({"steps": 10_000_000}, ft.PPO.preset("atari"), None),
+    ],
+)
+def test_the_budget_decides_how_atari_is_played(budget, algo, screen_size):
+    found = chosen("ALE/Pong-v5", **budget)
+    assert (found["algo"], found.get("screen_size")) == (algo, screen_size)
+
+
 def test_the_budget_decides_the_warm_up_the_recipe_and_the_length():
     assert chosen("Pendulum-v1", steps=3000)["algo"].learning_starts == 300
     assert chosen("Pendulum-v1", max_seconds=3600)["algo"] == ft.SAC(learning_starts=10_000)

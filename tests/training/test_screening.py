@@ -36,8 +36,8 @@ class Scripted(SimpleNamespace):
         return Evaluation(self.mean, 4.0, [self.mean] * 4, [10] * 4, 0)
 
 
-@pytest.mark.parametrize(("first", "mean", "passes"), [(9, 20, 0), (10, 11.9, 0), (10, 12, 1)])
-def test_the_mean_must_pass_by_its_standard_error(first, mean, passes):
+@pytest.mark.parametrize(("first", "mean", "passes"), [(9, 20, 0), (10, 13.9, 0), (10, 14, 1)])
+def test_the_mean_must_pass_by_two_standard_errors(first, mean, passes):
     schedule = make_loop(small("ddpg"), bandit, begun=False).program.schedule
     screening = Screening(Scripted(first=first, mean=mean), 10, schedule, 0)
     assert (screening.passing_evaluation(None, 1000) is not None) == passes

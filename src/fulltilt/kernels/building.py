@@ -36,21 +36,19 @@ def compiler() -> list[str]:
     raise BuildError(f"There is no {named[0] if named else 'C++ compiler'}. Install g++.")
 
 
+def is_built(name: str) -> bool:
+    path = _cached_path(name)
+    return path is not None and cache.read(path) is not None
+
+
 def load(name: str, announce: Callable[[], None]) -> ctypes.CDLL:
     """`announce` is called if there will be a wait."""
-    flags = [*_FLAGS.split(), *instructions.compiler_flags(name)]
-    flags += shlex.split(os.environ.get("FULLTILT_CXXFLAGS", ""))
-    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
-    digest = hashlib.sha256(
-        repr((sources, flags, importlib.metadata.version("jaxlib"))).encode()
-    ).hexdigest()
-    home = cache.private_cache()
-    path = home and home / "kernels" / f"{name}-{digest[:16]}.so"
+    path = _cached_path(name)
     try:
         with cache.making(path) if path else contextlib.nullcontext():
             library = _open_cached(path) if path else None
             if library is None:
-                command = [*compiler(), *flags]
+                command = [*compiler(), *_flags(name)]
                 announce()
                 content = _compile(command)
                 library = _open(content, path if path and cache.write(path, content) else None)
@@ -61,6 +59,18 @@ def load(name: str, announce: Callable[[], None]) -> ctypes.CDLL:
         remedy = f"Delete {path}, and name" if path else "Name"
         raise BuildError(f"They fail their own check. {remedy} another compiler in CXX.")
     return library
+
+
+def _flags(name: str) -> list[str]:
+    own = shlex.split(os.environ.get("FULLTILT_CXXFLAGS", ""))
+    return [*_FLAGS.split(), *instructions.compiler_flags(name), *own]
+
+
+def _cached_path(name: str) -> Path | None:
+    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
+    key = repr((sources, _flags(name), importlib.metadata.version("jaxlib")))
+    digest, home = hashlib.sha256(key.encode()).hexdigest(), cache.private_cache()
+    return home and home / "kernels" / f"{name}-{digest[:16]}.so"
 
 
 def _open_cached(path: Path) -> ctypes.CDLL | None:

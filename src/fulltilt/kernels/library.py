@@ -29,6 +29,11 @@ class Kernel(enum.IntEnum):
     CHAIN, CHAIN_GRADIENT, NOISY, NOISY_GRADIENT, ADAM, POLYAK, INTERLEAVE = range(7)
 
 
+def is_ready(instructions: str) -> bool:
+    """Whether the kernels can be loaded with no wait for a compiler."""
+    return instructions in _loaded or building.is_built(instructions)
+
+
 def load(instructions: str, announce: Callable[[], None] = lambda: None) -> str:
     """Loads the kernels. Returns the name that XLA knows them by, or raises `BuildError`."""
     target = f"fulltilt-{instructions}"

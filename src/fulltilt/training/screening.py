@@ -12,6 +12,8 @@ _GROWTH = 0.1
 _UPDATE_COST, _STEP_COST = 1.0, 0.1
 # Training must cost this many times the episodes that screen it.
 _TRAINING_PER_EPISODE = 3
+# Looking often gives luck many chances, so a mean must pass the goal by this many standard errors.
+_MARGIN = 2
 
 
 class Screening:
@@ -44,7 +46,7 @@ class Screening:
         steps += max(result.lengths) if result else 0
         wait = max(_GROWTH * iteration, _TRAINING_PER_EPISODE * steps / self._iteration_cost)
         self.due = iteration + math.ceil(wait)
-        # Looking often gives luck many chances, so the mean must pass by its standard error.
-        if result and result.mean - result.std / math.sqrt(len(result.returns)) >= self._goal:
-            return result
-        return None
+        if result is None:
+            return None
+        standard_error = result.std / math.sqrt(len(result.returns))
+        return result if result.mean - _MARGIN * standard_error >= self._goal else None

@@ -1,4 +1,4 @@
-"""Settings that several `fast` presets share. docs/auto.md says how they were found.
+"""The settings of the `fast` presets. docs/auto.md says how they were found.
 
 Narrow networks make an update cheap, and large steps of the optimiser and the targets make up for
 there being few updates.
@@ -18,3 +18,40 @@ ONLINE: dict[str, Any] = {
     "initial_temperature": 0.1,
 }
 OFFLINE: dict[str, Any] = {"hidden": (64, 64), "batch_size": 128, "learning_rate": 2e-3}
+
+PPO: dict[str, Any] = {
+    "learning_rate": 2e-3,
+    "gamma": 0.995,
+    "num_envs": 16,
+    "rollout_length": 64,
+    "minibatch_size": 128,
+    "epochs": 6,
+    "entropy_weight": 0.01,
+    "normalise_observations": True,
+    "normalise_rewards": True,
+}
+# With many motors, the usual noise on each would throw a body over before it learned anything.
+PPO_CONTINUOUS: dict[str, Any] = PPO | {
+    "initial_log_std": -1.3,
+    "learning_rate": 5e-4,
+    "gamma": 0.98,
+    "gae_lambda": 0.85,
+    "rollout_length": 256,
+    "minibatch_size": 256,
+    "epochs": 8,
+    "entropy_weight": 0.0,
+}
+# For a `screen_size` of 42. Standardising each pixel removes the background and shows what moves.
+PPO_ATARI: dict[str, Any] = PPO | {
+    "torso": "small",
+    "hidden": (64,),
+    "activation": "relu",
+    "learning_rate": 8e-4,
+    "anneal_learning_rate": True,
+    "gamma": 0.99,
+    "gae_lambda": 0.9,
+    "minibatch_size": 256,
+    "epochs": 3,
+    "clip": 0.15,
+    "normalise_rewards": False,
+}

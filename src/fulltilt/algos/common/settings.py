@@ -14,7 +14,7 @@ from fulltilt.extend import Algorithm, Count, InputError, Schedule, Setting
 
 Hidden = Annotated[tuple[int, ...], Count("Widths of each network's hidden layers.", low=1)]
 CNN = Annotated[
-    Literal["canonical", "data-efficient", "resnet"],
+    Literal["canonical", "small", "data-efficient", "resnet"],
     Setting("The convolutional network for images.", aliases=("cnn",)),
 ]
 History = Annotated[

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common import settings
+from fulltilt.algos.common import fast, settings
 from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
 from fulltilt.extend import (
     MLP,
@@ -84,17 +84,9 @@ class PPO(settings.CommonSettings):
 
     action_kinds = settings.ANY_ACTIONS
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "fast": {
-            "learning_rate": 2e-3,
-            "gamma": 0.995,
-            "num_envs": 16,
-            "rollout_length": 64,
-            "minibatch_size": 128,
-            "epochs": 6,
-            "entropy_weight": 0.01,
-            "normalise_observations": True,
-            "normalise_rewards": True,
-        },
+        "fast": fast.PPO,
+        "fast-continuous": fast.PPO_CONTINUOUS,
+        "fast-atari": fast.PPO_ATARI,
         # A2C is PPO with one gradient step on each whole rollout (Huang et al., 2022,
         # arXiv:2205.09123). Adam without momentum is RMSProp with bias correction.
         "a2c": {
@@ -148,6 +140,7 @@ class PPO(settings.CommonSettings):
     initial_log_std: Annotated[
         float, Setting("Initial log standard deviation of continuous actions.", low=-20, high=2)
     ] = 0.0
+    torso: settings.CNN = "canonical"
     history: settings.History = 1
     memory: settings.Memory = "none"
     memory_size: settings.MemorySize = 64
@@ -210,7 +203,7 @@ class PPO(settings.CommonSettings):
         )
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        networks = NetworkBuilder(task, hidden=(), history=self.history, encoder=self.encoder)
+        networks = NetworkBuilder(task, (), self.history, self.encoder, self.torso)
         torso: Any
         if self.memory == "lstm":
             torso_key = jax.random.fold_in(key, 2)

@@ -24,7 +24,7 @@ _COLOUR_SCREEN = {"grayscale": False, "img_height": 210, "img_width": 160, "stac
 
 @dataclass(frozen=True)
 class AtariOptions:
-    """The settings of an Atari game. The last two change only what the learner is trained on."""
+    """The settings of an Atari game. `life_loss` and `clip_rewards` change only training."""
 
     sticky_actions: Annotated[
         float, Setting("Atari: probability that a frame repeats the last action.", high=1)
@@ -37,6 +37,9 @@ class AtariOptions:
         bool, Setting("Atari: train as if a lost life were a termination (episodic life).")
     ] = True
     clip_rewards: Annotated[bool, Setting("Atari: train on rewards clipped to [-1, 1].")] = True
+    screen_size: Annotated[
+        int, Setting("Atari: the height and width that frames are resized to.", 16, 160)
+    ] = 84
 
     def __post_init__(self) -> None:
         validate(self)
@@ -150,6 +153,7 @@ class Game(BatchedEnvAdapter):
     def _vector_env(self, count: int, **screen: Any) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
 
+        screen = dict.fromkeys(("img_height", "img_width"), self.rules.screen_size) | screen
         try:
             return AtariVectorEnv(
                 self.rom,

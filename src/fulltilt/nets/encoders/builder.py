@@ -18,7 +18,7 @@ from fulltilt.nets.encoders.custom import CustomEncoder, Encoder
 from fulltilt.nets.encoders.resnet import ResNet
 from fulltilt.nets.mlp import MLP
 
-CNN = Literal["canonical", "data-efficient", "resnet"]
+CNN = Literal["canonical", "small", "data-efficient", "resnet"]
 # From a batch of flat observations to a batch of features.
 EncoderModule = Callable[[Array], Array]
 

@@ -21,11 +21,13 @@ from fulltilt.nets.mlp import Layer
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
     "canonical": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+    # For screens of half the usual size, of which it sees the same patches as the canonical one.
+    "small": ((16, 4, 2), (32, 4, 2)),
     "data-efficient": ((32, 5, 5), (64, 5, 5)),
 }
 _FEWEST_BFLOAT16_CHANNELS = 32
 _MOST_AT_ONCE, _PIECE = 128, 4
-_SMALL_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
+_TINY_IMAGE_LAYERS, _SMALLEST_FOR_FULL = ((16, 4, 2), (32, 3, 1)), 36
 
 
 def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> Layer:
@@ -97,7 +99,7 @@ class Convolutions(eqx.Module):
     def __init__(
         self, height: int, width: int, channels: int, variant: str, key: PRNGKeyArray
     ) -> None:
-        plan = _LAYERS[variant] if min(height, width) >= _SMALLEST_FOR_FULL else _SMALL_LAYERS
+        plan = _LAYERS[variant] if min(height, width) >= _SMALLEST_FOR_FULL else _TINY_IMAGE_LAYERS
         inputs = [channels, *(outputs for outputs, _, _ in plan)]
         self.layers = tuple(
             kernel_layer(jax.random.fold_in(key, i), kernel, inputs[i], outputs)

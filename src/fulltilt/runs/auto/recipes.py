@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from fulltilt import algos
 from fulltilt.core.actions import MOST_CHOICES
 from fulltilt.runs.auto.problem import Problem
 from fulltilt.runs.options import STEPS, Limits
@@ -17,8 +18,9 @@ _MANY_FEATURES = 64
 _MANY_FEATURES_IN_A_LOG = 15
 # An evaluation plays about this many steps, within those bounds on its episodes.
 _EVALUATION_STEPS, _FEWEST_EPISODES, _MOST_EPISODES = 10_000, 10, 100
-# Up to this many steps, Atari is played by the algorithm that needs the fewest.
-_FEW_ATARI_STEPS = 400_000
+# Up to the first, Atari is played by the algorithm that needs the fewest steps. From the second,
+# the whole screen and a large network are worth their cost.
+_FEW_ATARI_STEPS, _LONG_ATARI_STEPS = 100_000, 5_000_000
 # A recipe's default number of steps takes at least this many seconds.
 _LEAST_USUAL_SECONDS = 3
 
@@ -41,7 +43,9 @@ def recipe_for(problem: Problem) -> Recipe:
     if problem.fixed_copies:
         keywords["num_envs"] = problem.fixed_copies
         if recipe.algorithm == "ppo":
-            keywords["rollout_length"] = max(8, math.ceil(1024 / problem.fixed_copies))
+            preset = algos.named("ppo").presets[str(recipe.preset)]
+            rollout = preset["num_envs"] * preset["rollout_length"]
+            keywords["rollout_length"] = max(8, math.ceil(rollout / problem.fixed_copies))
     if problem.time_limit and problem.step_seconds < _SLOW_STEP:
         episodes = min(_EVALUATION_STEPS // problem.time_limit, _MOST_EPISODES)
         if episodes > _FEWEST_EPISODES:
@@ -63,9 +67,8 @@ def _until_stopped(limits: Limits, usual_steps: int) -> dict[str, int]:
 
 def _for_environment(problem: Problem) -> Recipe:
     actions = problem.actions
-    if problem.is_atari and problem.steps and problem.steps <= _FEW_ATARI_STEPS:
-        reason = "auto chose Rainbow, for few steps of Atari."
-        return Recipe(reason, "rainbow", "data-efficient", {"steps": problem.steps})
+    if problem.is_atari and not _is_long(problem, _LONG_ATARI_STEPS):
+        return _for_atari(problem)
     if problem.observations.has_image:
         return Recipe("auto chose PPO, for images.", "ppo", "atari", {"steps": 10_000_000})
     is_slow = problem.step_seconds >= _SLOW_STEP
@@ -79,6 +82,9 @@ def _for_environment(problem: Problem) -> Recipe:
         if _is_long(problem):
             reason = "auto chose SAC's standard settings, which end higher on so long a budget."
             return Recipe(reason, "sac", None, {"learning_starts": 10_000, "steps": 1_000_000})
+        if problem.observations.size > _MANY_FEATURES and not is_slow:
+            reason = "auto chose PPO, for continuous actions with many features and a cheap step."
+            return Recipe(reason, "ppo", "fast-continuous", {"steps": 1_000_000})
         steps = 50_000 if is_slow else 200_000
         reason = "auto chose TQC, for bounded continuous actions."
         if (warm_up := (problem.steps or steps) // 10) < 10_000:
@@ -91,6 +97,14 @@ def _for_environment(problem: Problem) -> Recipe:
     kind = "unbounded" if actions.kind == "continuous" else actions.kind
     keywords["steps"] = 100_000 if is_slow else 300_000
     return Recipe(f"auto chose PPO, for {kind} actions.", "ppo", "fast", keywords)
+
+
+def _for_atari(problem: Problem) -> Recipe:
+    if problem.steps and problem.steps <= _FEW_ATARI_STEPS:
+        reason = "auto chose Rainbow, for few steps of Atari."
+        return Recipe(reason, "rainbow", "data-efficient", {"steps": problem.steps})
+    reason = "auto chose PPO on a small screen, for Atari."
+    return Recipe(reason, "ppo", "fast-atari", {"steps": 2_000_000, "screen_size": 42})
 
 
 def _for_log(problem: Problem, rows: int) -> Recipe:
@@ -109,7 +123,7 @@ def _for_log(problem: Problem, rows: int) -> Recipe:
     return Recipe(reason, name, "fast", keywords)
 
 
-def _is_long(problem: Problem) -> bool:
+def _is_long(problem: Problem, steps: int = _LONG_STEPS) -> bool:
     limits = problem.limits
-    is_long = (problem.steps or 0) >= _LONG_STEPS or (limits.max_seconds or 0) >= _LONG_SECONDS
+    is_long = (problem.steps or 0) >= steps or (limits.max_seconds or 0) >= _LONG_SECONDS
     return is_long and limits.stop_at_return is None

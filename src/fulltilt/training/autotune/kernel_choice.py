@@ -14,8 +14,10 @@ from fulltilt.runs.progress import Note
 from fulltilt.system import fallbacks
 from fulltilt.system.jax_internals import UnavailableError
 
-# The least `Program.size_of_work` for kernels. Two layers of 64 at batch 64 come to twice this.
+# The least `Program.update_cost` for kernels. Two layers of 64 at batch 64 come to twice this.
 _LEAST_WORK = 3_000_000
+# In the same units, for a whole run. On so much work they save the seven seconds of their build.
+_WORK_THAT_REPAYS_BUILDING = 3.5e12
 # Below this fraction of the FLOPs, what the kernels leave to XLA needs no thread pool.
 _LITTLE = 0.05
 
@@ -25,12 +27,18 @@ def are_worthwhile(program: Program) -> bool:
 
 
 def choose(asked: str, program: Program, note: Note) -> ResolvedKernels:
-    """The kernels of a new run. They change the rounding, so no timing or length decides them."""
+    """The kernels of a new run. They change the rounding, so no timing decides them."""
     if asked != "auto":
-        found = required(asked, note)
-    else:
-        found = _best(instructions.runnable(), note) if are_worthwhile(program) else PLAIN
-    return cast(ResolvedKernels, found)
+        return cast(ResolvedKernels, required(asked, note))
+    names = instructions.runnable() if are_worthwhile(program) else []
+    # Building them in the background instead would make the next run, with this seed, differ.
+    if names and not (any(map(library.is_ready, names)) or _repays_building(program)):
+        note(
+            "The run is too short to repay building the native kernels, and goes without. "
+            f"A longer one builds them for all later runs, and so does --kernels {names[0]}."
+        )
+        names = []
+    return cast(ResolvedKernels, _best(names, note))
 
 
 def required(asked: str, note: Note) -> str:
@@ -76,6 +84,15 @@ def threads_for_xla(program: Program, threads: int) -> int:
         fallbacks.report(f"XLA keeps threads that it may have no work for. {error}")
         return threads
     return 1 if left < _LITTLE * whole else threads
+
+
+def _repays_building(program: Program) -> bool:
+    schedule, task = program.schedule, program.task
+    # `update_cost` misses most of the work of convolutions and of planning.
+    if task.observations.has_image or schedule.plan.expensive_acting:
+        return True
+    updates = schedule.updates_after(schedule.iterations_for(task.steps))
+    return updates * program.update_cost >= _WORK_THAT_REPAYS_BUILDING
 
 
 def _best(names: list[str], note: Note) -> str:

@@ -21,7 +21,7 @@ from fulltilt.system import backend, fallbacks, processor
 from fulltilt.system.jax_internals import UnavailableError
 from fulltilt.training.autotune import kernel_choice, timings
 
-# In `Program.size_of_work`. Two layers of 100 at batch 64 come to a third of this.
+# In `Program.update_cost`. Two layers of 100 at batch 64 come to a third of this.
 _SMALL_WORK = 80_000_000
 # In FLOPs. A CPU needs half a minute for the first, and half a second for the second.
 _RUN_WORTH_TIMING, _LONGEST_CALL_TIMED = 3e12, 5e10
