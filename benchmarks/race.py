@@ -91,7 +91,7 @@ def seeds_of(
     return found
 
 
-def race(name: str, seeds: int, limit: float) -> dict[str, list[dict]]:
+def race(name: str, seeds: int, limit: float, *, gives_recipe: bool) -> dict[str, list[dict]]:
     task, results = TASKS[name], {}
     limits = {"stop_at_return": task.mark, "max_seconds": OUR_LIMIT}
 
@@ -108,8 +108,10 @@ def race(name: str, seeds: int, limit: float) -> dict[str, list[dict]]:
     if is_short:
         run = functools.partial(our_run, task, empty_cache=True)
         results[OURS_COLD] = seeds_of(f"{name}: {OURS_COLD}", run, SEEDS, lambda: None)
-    recipe = with_our_recipe(assembled({"algo": "auto", "source": task.env, **limits})["algo"])
-    labelled = {str(peer): peer for peer in PEERS[name]} | {f"{recipe}, our recipe": recipe}
+    labelled = {str(peer): peer for peer in PEERS[name]}
+    if gives_recipe:
+        recipe = with_our_recipe(assembled({"algo": "auto", "source": task.env, **limits})["algo"])
+        labelled[f"{recipe}, our recipe"] = recipe
     for label, peer in labelled.items():
         run = functools.partial(peer_run, peer, task, limit=limit)
         # It takes a few seconds for a peer to reach its first update, and so to compile that.
@@ -149,10 +151,11 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", default=list(PEERS))
     parser.add_argument("--peer-seeds", type=int, default=SEEDS, help="0 runs fulltilt alone.")
     parser.add_argument("--peer-seconds", type=float, default=3600)
+    parser.add_argument("--our-recipe", action=argparse.BooleanOptionalAction, default=True)
     asked = parser.parse_args()
     titles = {name: f"{name}, {task.mark:,g}" for name, task in TASKS.items()}
     for name in asked.tasks:
-        results = race(name, asked.peer_seeds, asked.peer_seconds)
+        results = race(name, asked.peer_seeds, asked.peer_seconds, gives_recipe=asked.our_recipe)
         pages.publish("auto.md", "race", HEADER, rows_of(titles[name], results), [*titles.values()])
     draw(pages.read("auto.md", "race"), pages.DOCS / "race.png")
 

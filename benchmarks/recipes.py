@@ -53,6 +53,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30)
     asked = parser.parse_args()
 
+    # A process loads NumPy before it takes its core, and two threads on one core would only wait.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     context, available = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
     cores = context.Queue()
     for core in available:

@@ -29,14 +29,17 @@ CORES = os.cpu_count() or 1
 TURNS = 3
 
 # Each group is one call of pip. PyTorch comes first, so that no peer picks another build of it.
+# The peers on JAX are spared the slow import that fulltilt's own requirements avoid.
+QUICK_IMPORT = "ml-dtypes!=0.7.0; python_version < '3.12'"
 INSTALLS = {
     "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1", "mujoco", "imageio"]],
     "sb3": [
         ["torch==2.13.0"],
         ["stable-baselines3==2.9.2", "sbx-rl==0.28.0", "gymnasium[mujoco]", "box2d", "pygame-ce"],
+        [QUICK_IMPORT],
     ],
     "contrib": [["torch==2.13.0"], ["sb3-contrib==2.9.2", "gymnasium[mujoco]"]],
-    "rejax": [["rejax==0.1.3", "gymnax==0.0.9"]],
+    "rejax": [["rejax==0.1.3", "gymnax==0.0.9", QUICK_IMPORT]],
     "rllib": [["torch==2.13.0"], ["ray[rllib]==2.61.0", "ale-py", "opencv-python-headless"]],
     "factory": [["torch==2.13.0"], ["sample-factory==2.1.1", "ale-py"]],
 }

@@ -58,7 +58,7 @@ def trained(name: str, command: str, *more: object) -> Path:
     folder = RUNS / name
     if not folder.exists():
         fulltilt("train", *words(command), *more, "--out", folder)
-    elif summary(folder)["status"] != "finished":
+    elif summary(folder)["status"] not in ("finished", "reached the return"):
         fulltilt("resume", folder)
     return folder
 

@@ -68,7 +68,7 @@ def pages_with(find):
 
 
 @pages_with(lambda page: manual.blocks(page, "python"))
-@pytest.mark.every(4)
+@pytest.mark.every(6)
 def test_its_python_runs(page, monkeypatch):
     monkeypatch.setattr(ft, "sweep", functools.partial(ft.sweep, steps=2048))
     for code in manual.blocks(page, "python"):

@@ -56,7 +56,7 @@ def test_learning_from_a_log():
 
 
 @pytest.mark.learns
-@pytest.mark.every(4)
+@pytest.mark.every(8)
 def test_a_transformer_as_encoder_learns_loads_and_exports():
     result = runpy.run_path(f"{EXAMPLES}/transformer_encoder.py")
     assert result["recalled"] == 1

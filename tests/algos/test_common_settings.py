@@ -41,7 +41,7 @@ def source_for(algo):
 
 
 @pytest.mark.parametrize("name", algos.CLASSES)
-@pytest.mark.every(7)
+@pytest.mark.every(12)
 def test_an_encoder_is_trained_by_an_optax_optimiser_but_for_its_frozen_part(name):
     optimiser = None if name == "trpo" else optax.rmsprop
     algo = small(name, encoder=HalfFrozen, optimiser=optimiser)

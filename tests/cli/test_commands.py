@@ -147,6 +147,15 @@ def test_a_second_start_finds_its_programs_compiled(tmp_path):
     assert entries_after(0) == entries_after(1) != set()
 
 
+def test_objects_in_cycles_are_finalised_as_the_process_ends():
+    program = (
+        "import sys, fulltilt.cli as cli; sys.argv = ['fulltilt', '--version']; cli.main()\n"
+        "class Cycle:\n    def __del__(self): print('finalised')\n"
+        "cycle = Cycle(); cycle.itself = cycle; del cycle"
+    )
+    assert "finalised" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
 def test_a_reader_that_stops_early_gets_no_traceback():
     reading, writing = os.pipe()
     os.close(reading)

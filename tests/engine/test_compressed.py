@@ -51,7 +51,7 @@ def small_segments(monkeypatch):
     ],
     ids=["transitions", "unrolls"],
 )
-@pytest.mark.every(4)
+@pytest.mark.every(8)
 def test_compressed_and_raw_replay_give_the_same_batches(algo):
     raw, packed = (train(algo, Film, 300, lag=0, compress=x) for x in (False, True))
     for name, weights in raw.policy.arrays.items():

@@ -58,7 +58,14 @@ def test_a_slow_step_gets_more_updates():
 
 
 def test_discrete_observations_are_not_standardised():
-    assert chosen("Taxi-v4")["algo"] == ft.PPO.preset("fast", normalise_observations=False)
+    found = chosen(bandit(spaces.MultiDiscrete([2, 3]), spaces.Discrete(5)))
+    assert found["algo"] == ft.PPO.preset("fast", normalise_observations=False)
+
+
+def test_a_table_of_states_gets_dqn_which_explores_no_longer_in_a_long_run():
+    assert chosen("Taxi-v4")["algo"] == ft.DQN.preset("fast")
+    found = chosen("Taxi-v4", stop_at_return=7)
+    assert found["algo"].exploration_share * found["steps"] == pytest.approx(20_000)
 
 
 def test_images_get_the_settings_for_images():

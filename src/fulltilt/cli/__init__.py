@@ -49,6 +49,8 @@ def _start_process(arguments: Sequence[str]) -> None:
     # threshold of 700 would search them again and again, and so would the interpreter's exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # This runs first. Garbage that was frozen would never be finalised, and ale-py reports that.
+    atexit.register(gc.collect)
     wants_help_or_quiet = any(re.fullmatch("-h|--(he|qu)[a-z]*", word) for word in arguments)
     if len(arguments) > 1 and arguments[0] in ("train", "resume") and not wants_help_or_quiet:
         print(f"Starting fulltilt {__version__}.", flush=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn
 from fulltilt.cli import COMMANDS
 from fulltilt.core import settings, spelling
 from fulltilt.core.errors import InputError
+from fulltilt.core.spelling import flag_of
 from fulltilt.core.vocabulary import hint
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.system import literals
@@ -36,10 +37,6 @@ def number_or_word(text: str) -> int | float | str | None:
 def taken(given: Keywords, owner: type) -> Keywords:
     """Removes the settings of a dataclass from what was parsed, and returns them."""
     return {f.name: given.pop(f.name) for f in settings.fields(owner) if f.name in given}
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _name_of(flag: str) -> str:

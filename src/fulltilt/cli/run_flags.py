@@ -8,9 +8,10 @@ import typing
 from collections.abc import Sequence
 
 from fulltilt import algos
-from fulltilt.cli.flags import Keywords, Parser, flag_of, number, number_or_word
+from fulltilt.cli.flags import Keywords, Parser, number, number_or_word
 from fulltilt.core import settings
 from fulltilt.core.errors import InputError
+from fulltilt.core.spelling import as_flags
 from fulltilt.runs.algorithm_names import AUTO, algorithm_named
 from fulltilt.runs.options import SECTIONS, SEED, STEPS
 from fulltilt.sweeps.grid import MAX_PARALLEL, SEEDS, sweepable
@@ -123,13 +124,8 @@ def parse(parser: Parser, arguments: Sequence[str]) -> Keywords:
 
 def _as_command(arguments: Sequence[str], recipe: "Recipe") -> str:
     """The command that does what `auto` does with these arguments."""
-    words = ["fulltilt", "train", recipe.algorithm, *arguments]
-    for name, value in ({"preset": recipe.preset} | recipe.keywords).items():
-        if isinstance(value, bool):
-            words.append(flag_of(name if value else f"no_{name}"))
-        elif value is not None:
-            words += [flag_of(name), *map(str, value if isinstance(value, tuple) else [value])]
-    return shlex.join(words)
+    keywords = ({"preset": recipe.preset} if recipe.preset else {}) | recipe.keywords
+    return shlex.join(["fulltilt", "train", recipe.algorithm, *arguments, *as_flags(keywords)])
 
 
 def _swept(texts: Sequence[str], algorithm: type, given: Keywords) -> dict[str, list[object]]:

@@ -55,3 +55,18 @@ def respelled(given: Mapping[str, Any], accepted: Spellings) -> dict[str, Any]:
 
 def given_twice(first: str, second: str) -> str:
     return f"{first} and {second} are two names for one setting. Give only one of them."
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flags(keywords: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that give these keywords."""
+    words = []
+    for name, value in keywords.items():
+        if isinstance(value, bool):
+            words.append(flag_of(name if value else f"no_{name}"))
+        else:
+            words += [flag_of(name), *map(str, value if isinstance(value, tuple) else [value])]
+    return words

@@ -8,6 +8,7 @@ import jax
 
 from fulltilt.core import settings
 from fulltilt.core.algorithm import Algorithm
+from fulltilt.core.spelling import as_flags
 from fulltilt.diagnosis.causes import Cause
 from fulltilt.kernels import instructions
 from fulltilt.runs.config import HOST_LOOPS, Config
@@ -30,14 +31,7 @@ class Remedy(NamedTuple):
     @property
     def flags(self) -> list[str]:
         """The changes as words of a command line, under the names that config.json uses."""
-        words = []
-        for name, value in self.changes.items():
-            flag = name.replace("_", "-")
-            if isinstance(value, bool):
-                words.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                words += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
-        return words
+        return as_flags(self.changes)
 
 
 def candidates(

@@ -55,3 +55,14 @@ PPO_ATARI: dict[str, Any] = PPO | {
     "clip": 0.15,
     "normalise_rewards": False,
 }
+
+DQN: dict[str, Any] = {
+    "hidden": (128, 128),
+    "batch_size": 64,
+    "learning_rate": 1e-3,
+    "n_step": 3,
+    "num_envs": 16,
+    "target_period": 64,
+    "final_epsilon": 0.05,
+    "exploration_share": 0.05,
+}

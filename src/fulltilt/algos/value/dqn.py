@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common import settings
+from fulltilt.algos.common import fast, settings
 from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
 from fulltilt.algos.value.q_learning import (
     QLearningSettings,
@@ -55,6 +55,7 @@ class DQN(QLearningSettings):
     """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast": fast.DQN,
         # The network, optimiser and schedule that Rainbow's canonical preset has.
         "atari": {
             "hidden": (512,),
@@ -68,7 +69,7 @@ class DQN(QLearningSettings):
             "target_period": 2_000,
             "final_epsilon": 0.01,
             "exploration_share": 0.02,
-        }
+        },
     }
 
     layer_norm: settings.LayerNorm = False

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 import fulltilt as ft
 from fulltilt import algos
 from fulltilt.cli import run_flags
-from fulltilt.cli.flags import Parser, flag_of, number
+from fulltilt.cli.flags import Parser, number
 from fulltilt.cli.printing import print_list, print_table
 from fulltilt.core import settings
+from fulltilt.core.spelling import flag_of
 from fulltilt.runs.options import SWEEP_KEYWORDS, Options
 from fulltilt.system.memory import readable
 

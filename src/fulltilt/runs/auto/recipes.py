@@ -21,6 +21,8 @@ _EVALUATION_STEPS, _FEWEST_EPISODES, _MOST_EPISODES = 10_000, 10, 100
 # Up to the first, Atari is played by the algorithm that needs the fewest steps. From the second,
 # the whole screen and a large network are worth their cost.
 _FEW_ATARI_STEPS, _LONG_ATARI_STEPS = 100_000, 5_000_000
+# DQN's epsilon falls over this many steps.
+_EXPLORING_STEPS = 20_000
 # A recipe's default number of steps takes at least this many seconds.
 _LEAST_USUAL_SECONDS = 3
 
@@ -40,6 +42,10 @@ def recipe_for(problem: Problem) -> Recipe:
     # Longer training overfits a log, and the settings for images follow a schedule.
     if problem.rows is None and problem.steps is None and not problem.observations.has_image:
         keywords |= _until_stopped(problem.limits, keywords["steps"])
+    if recipe.algorithm == "dqn":
+        # Exploration is set as a fraction of the run, and must not grow with a long one.
+        steps = problem.steps or keywords["steps"]
+        keywords["exploration_share"] = min(_EXPLORING_STEPS / steps, 0.5)
     if problem.fixed_copies:
         keywords["num_envs"] = problem.fixed_copies
         if recipe.algorithm == "ppo":
@@ -74,6 +80,9 @@ def _for_environment(problem: Problem) -> Recipe:
     is_slow = problem.step_seconds >= _SLOW_STEP
     keywords: dict[str, Any] = {}
     if all(part.kind != "real" for part in problem.observations.parts):
+        if actions.kind == "discrete":
+            reason = "auto chose DQN, for discrete observations and actions."
+            return Recipe(reason, "dqn", "fast", {"steps": 400_000})
         # Standardising a one-hot code magnifies the rare states.
         keywords["normalise_observations"] = False
     elif problem.observations.size > _MANY_FEATURES:

@@ -14,7 +14,8 @@ RUNS = {
         50,
         9535,
     ),
-    "pong": ("auto ALE/Pong-v5 --stop-at-return 18", 20, 18),
+    # Stopped at 18, it scored 17.6 on fresh games.
+    "pong": ("auto ALE/Pong-v5 --stop-at-return 19", 20, 18),
 }
 HEADER = ["`fulltilt train ...`", "Steps", "Minutes", "Score", "Mark", "Machine"]
 
