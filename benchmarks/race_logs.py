@@ -24,7 +24,7 @@ import fulltilt as ft
 # Both sides are scored on the same episodes, since their starts vary by more than the 5%.
 EPISODES, FIRST_SEED = 20, 1000
 # The environment of each log, and the seconds that d3rlpy has to show its best.
-LOGS = {"Pendulum log": ("Pendulum-v1", 90), "Medium HalfCheetah log": ("HalfCheetah-v5", 360)}
+LOGS = {"Pendulum log": ("Pendulum-v1", 60), "Medium HalfCheetah log": ("HalfCheetah-v5", 240)}
 
 
 def log_of(name: str) -> Path:

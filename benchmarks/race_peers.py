@@ -24,6 +24,11 @@ def zoo_ppo(n_timesteps: int = 1_000_000, **settings: Any) -> Peer:
     return Peer(SB3, "PPO", {"n_timesteps": n_timesteps, **settings})
 
 
+def sbx_ppo(**settings: Any) -> Peer:
+    """SBX starts later than Stable-Baselines3 and then takes more steps a second."""
+    return zoo_ppo(**settings)._replace(library=SBX)
+
+
 def rejax_ppo(**settings: Any) -> Peer:
     sizes = {"num_envs": 5, "num_steps": 100, "num_epochs": 5, "num_minibatches": 5}
     rest = {"learning_rate": 7.5e-4, "max_grad_norm": 0.5, "total_timesteps": 100_000}
@@ -71,7 +76,7 @@ PEERS = {
         ),
     ],
     "LunarLander": [
-        zoo_ppo(n_envs=16, n_steps=1024, gae_lambda=0.98, gamma=0.999, n_epochs=4, ent_coef=0.01),
+        sbx_ppo(n_envs=16, n_steps=1024, gae_lambda=0.98, gamma=0.999, n_epochs=4, ent_coef=0.01),
         Peer(
             SBX,
             "DQN",
@@ -92,7 +97,7 @@ PEERS = {
     ],
     "HalfCheetah": [MUJOCO_SAC],
     "Hopper": [
-        zoo_ppo(
+        sbx_ppo(
             normalize=True,
             batch_size=32,
             n_steps=512,
@@ -108,7 +113,7 @@ PEERS = {
         MUJOCO_SAC,
     ],
     "Walker2d": [
-        zoo_ppo(
+        sbx_ppo(
             normalize=True,
             batch_size=32,
             n_steps=512,
@@ -121,7 +126,7 @@ PEERS = {
         ),
         MUJOCO_SAC,
     ],
-    "Ant": [zoo_ppo(normalize=True), MUJOCO_SAC],
+    "Ant": [sbx_ppo(normalize=True), MUJOCO_SAC],
 }
 
 

@@ -33,12 +33,20 @@ class Scripted(SimpleNamespace):
         return self.first, 10
 
     def __call__(self, policy):
-        return Evaluation(self.mean, 4.0, [self.mean] * 4, [10] * 4, 0)
+        return Evaluation(self.mean, 0.0, [self.mean] * 3, [10] * 3, 0)
+
+    def fresh_returns(self, policy, count, number):
+        return [self.fresh] * count
 
 
-@pytest.mark.parametrize(("first", "mean", "passes"), [(9, 20, 0), (10, 13.9, 0), (10, 14, 1)])
-def test_the_mean_must_pass_by_two_standard_errors(first, mean, passes):
+# Three returns of 20 and six of f have a mean of (20 + 2f) / 3, and a standard error of
+# (20 - f) * sqrt(2) / 9. Less two of those, that is 10 at f = 9.81.
+@pytest.mark.parametrize(
+    ("first", "mean", "fresh", "passes"),
+    [(9, 20, 20, False), (10, 9, 50, False), (10, 20, 9.7, False), (10, 20, 9.9, True)],
+)
+def test_with_fresh_episodes_the_mean_must_pass_by_two_standard_errors(first, mean, fresh, passes):
     schedule = make_loop(small("ddpg"), bandit, begun=False).program.schedule
-    screening = Screening(Scripted(first=first, mean=mean), 10, schedule, 0)
+    screening = Screening(Scripted(first=first, mean=mean, fresh=fresh), 10, schedule, 0)
     assert (screening.passing_evaluation(None, 1000) is not None) == passes
-    assert screening.due == 1100
+    assert 1100 <= screening.due <= 1120

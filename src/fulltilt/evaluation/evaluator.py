@@ -172,9 +172,7 @@ class Evaluator:
         with contextlib.ExitStack() as stack:
             if self.borrows_training_env:
                 stack.enter_context(sharing.frozen_statistics(self._batches))
-            played = []
-            for start in range(0, self._episodes, self.copies):
-                played += self._play(policy, range(start, min(start + self.copies, self._episodes)))
+            played = self._play_all(policy, range(self._episodes))
         returns = [episode.total_reward for episode in played]
         values = [value for episode in played for value in episode.best_values]
         trajectories = [episode.trajectory for episode in played if episode.trajectory]
@@ -198,6 +196,12 @@ class Evaluator:
         number += self._episodes
         (episode,) = self._play(policy, range(number, number + 1))
         return episode.total_reward, episode.length
+
+    def fresh_returns(self, policy: Policy, count: int, number: int) -> list[float]:
+        """The returns of `count` episodes that no evaluation plays, from this `number` on."""
+        first = self._episodes + number
+        played = self._play_all(policy, range(first, first + count))
+        return [episode.total_reward for episode in played]
 
     def with_test_sets(self, policy: Policy) -> Evaluation:
         """Evaluates on the training set of dynamics, and then on each test set that there is."""
@@ -235,6 +239,10 @@ class Evaluator:
         if self._with_masks is None:
             self._with_masks = policy.with_masks()
         return self._with_masks.with_arrays(policy.arrays)
+
+    def _play_all(self, policy: Policy, numbers: range) -> list[_EpisodeResult]:
+        rounds = (numbers[i : i + self.copies] for i in range(0, len(numbers), self.copies))
+        return [episode for some in rounds for episode in self._play(policy, some)]
 
     def _play(self, policy: Policy, numbers: range) -> list[_EpisodeResult]:
         """Plays the episodes with these numbers, side by side."""

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from fulltilt.deploy.policy import Policy
 from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.evaluation.evaluator import Evaluation, Evaluator
@@ -14,6 +16,8 @@ _UPDATE_COST, _STEP_COST = 1.0, 0.1
 _TRAINING_PER_EPISODE = 3
 # Looking often gives luck many chances, so a mean must pass the goal by this many standard errors.
 _MARGIN = 2
+# An evaluation with fewer can miss a policy's rare failures, so fresh episodes are added to it.
+_ENOUGH_EPISODES = 20
 
 
 class Screening:
@@ -43,10 +47,17 @@ class Screening:
         # Each episode has a new seed, so that no unlucky start holds the run back for long.
         total_reward, steps = self._evaluator.one_episode(policy, iteration)
         result = self._evaluator(policy) if total_reward >= self._goal else None
+        returns = result.returns if result else []
         steps += max(result.lengths) if result else 0
+        if result and result.mean >= self._goal and len(returns) < _ENOUGH_EPISODES:
+            returns = returns + self._evaluator.fresh_returns(
+                policy, 2 * len(returns), iteration + 1
+            )
+            steps += 2 * max(result.lengths)
         wait = max(_GROWTH * iteration, _TRAINING_PER_EPISODE * steps / self._iteration_cost)
         self.due = iteration + math.ceil(wait)
-        if result is None:
-            return None
-        standard_error = result.std / math.sqrt(len(result.returns))
-        return result if result.mean - _MARGIN * standard_error >= self._goal else None
+        return result if returns and _lower_bound(returns) >= self._goal else None
+
+
+def _lower_bound(returns: list[float]) -> float:
+    return float(np.mean(returns) - _MARGIN * np.std(returns) / math.sqrt(len(returns)))
