@@ -65,8 +65,9 @@ pytest: install
 bench: install
 	$(BIN)/python benchmarks/speed.py
 
-# race, scaling, loading, learning, medium, estimates, atari, actors, control_variates, planning,
-# generalisation, doctor, placement, sharing, precision, ecosystems, masks or hindsight
+# race, race_logs, long, scaling, loading, learning, medium, estimates, atari, actors,
+# control_variates, planning, generalisation, doctor, placement, sharing, precision, ecosystems,
+# masks or hindsight
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

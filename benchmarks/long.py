@@ -14,7 +14,7 @@ RUNS = {
         50,
         9535,
     ),
-    # Stopped at 18, it scored 17.6 on fresh games.
+    # The mark is for fresh games, so it stops a point above that.
     "pong": ("auto ALE/Pong-v5 --stop-at-return 19", 20, 18),
 }
 HEADER = ["`fulltilt train ...`", "Steps", "Minutes", "Score", "Mark", "Machine"]

@@ -12,6 +12,7 @@ from toys import Bandit, assert_same_arrays, box, checkpoint
 import fulltilt as ft
 from fulltilt import algos
 from fulltilt.cli import main
+from fulltilt.runs import progress
 from fulltilt.runs.experiments.keywords import assembled
 
 BOUNDED = box(2, -1, 1)
@@ -147,3 +148,11 @@ def test_a_fast_preset_is_valid_and_is_not_the_default(name):
     algo = algos.named(name).preset("fast")
     assert algo.plan().stages
     assert algo != type(algo)()
+
+
+def test_the_time_left_is_no_more_than_the_limit_on_seconds(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    display = progress.Display(quiet=False)
+    display.start(0, 10**15, "steps", seconds=90)
+    display.update(1)
+    assert "0:01:30 left" in capsys.readouterr().err

@@ -6,6 +6,7 @@ A notebook gets a bar of its own, in the output of the cell.
 import contextvars
 import datetime
 import logging
+import math
 import sys
 import time
 from collections import deque
@@ -60,8 +61,10 @@ class Display:
     def warn(self, text: str) -> None:
         messages.log(logging.WARNING, text, self._print)
 
-    def start(self, steps: int, total: int, unit: str) -> None:
+    def start(self, steps: int, total: int, unit: str, seconds: float = math.inf) -> None:
+        """`seconds` is the time until a limit ends the run."""
         self._total, self._unit, self._printed = total, unit, time.perf_counter()
+        self._deadline = self._printed + seconds
         self._recent.append((time.perf_counter(), steps))
         if not self._quiet and notebooks.is_running():
             self._cell = notebooks.ProgressBar(steps, total)
@@ -86,7 +89,8 @@ class Display:
         if steps <= steps_then:
             return
         rate = (steps - steps_then) / (now - then)
-        left = datetime.timedelta(seconds=round((self._total - steps) / rate))
+        seconds = min((self._total - steps) / rate, max(0, self._deadline - now))
+        left = datetime.timedelta(seconds=round(seconds))
         # An evaluation's `info` stands in where training has none, as on a dataset.
         info = list((self._info[EVAL_INFO] | self._info[INFO]).items())[:_MOST_INFO_KEYS]
         shown = [*self._returns.items(), *info]
@@ -128,6 +132,6 @@ class NotesOnly(Display):
         """Never, since the sweep decides when its runs stop."""
         return False
 
-    def start(self, steps: int, total: int, unit: str) -> None: ...
+    def start(self, steps: int, total: int, unit: str, seconds: float = math.inf) -> None: ...
 
     def update(self, steps: int) -> None: ...

@@ -84,7 +84,8 @@ class Trainer:
         last = self.schedule.iterations_for(self.config.steps)
         self._note_rounding(last * self.schedule.steps_per_iteration)
         unit = "updates" if self.schedule.offline else "steps"
-        self.display.start(self.steps, last * self.schedule.steps_per_iteration, unit)
+        seconds = (self.limits.max_seconds or math.inf) - self.clock.since_start()
+        self.display.start(self.steps, last * self.schedule.steps_per_iteration, unit, seconds)
         status = "finished" if self.loop.iteration >= last else "running"
         if status == "finished":
             self.save(status)
