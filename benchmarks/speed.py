@@ -28,9 +28,9 @@ PEERS = Path(os.environ.get("FULLTILT_PEERS", HERE / ".peers"))
 CORES = os.cpu_count() or 1
 TURNS = 3
 
-# Each group is one call of pip. PyTorch comes first, so that no peer picks another build of it.
 # The peers on JAX are spared the slow import that fulltilt's own requirements avoid.
 QUICK_IMPORT = "ml-dtypes!=0.7.0; python_version < '3.12'"
+# Each group is one call of pip. PyTorch comes first, so that no peer picks another build of it.
 INSTALLS = {
     "d3rlpy": [["torch==2.13.0"], ["d3rlpy==2.8.1", "mujoco", "imageio"]],
     "sb3": [

@@ -108,7 +108,7 @@ class Program:
 
     @functools.cached_property
     def coefficients(self) -> dict[str, np.ndarray]:
-        """The settings that compiled code is given as arguments. Of a schedule, its two ends."""
+        """The settings that compiled code takes as arguments. A schedule gives its two ends."""
         values = {name: getattr(self.algo, name) for name in self.algo.traced_settings()}
         return {
             name: np.array([x.start, x.end] if isinstance(x, Schedule) else x, np.float32)

@@ -82,7 +82,7 @@ class Scaler(eqx.Module):
         return cls(tiled[0], tiled[1], reward_scale)
 
     def running(self, *, observations: bool, rewards: bool) -> Self:
-        """A scaler whose statistics of either kind are those of the batches given to `add`."""
+        """A copy that scales observations, rewards or both by statistics that `add` updates."""
         size = len(self.mean) if observations and self.mean is not None else None
         return dataclasses.replace(
             self,
@@ -91,7 +91,7 @@ class Scaler(eqx.Module):
         )
 
     def add(self, batch: Transitions) -> Self:
-        """The scaler with a batch, as yet unscaled, in any running statistics."""
+        """A copy whose running statistics, if it has any, include this unscaled batch."""
         scaler = self
         if self.observation_moments is not None:
             # Some rows of each batch are enough, and all of them would slow a small update.

@@ -16,7 +16,7 @@ _UPDATE_COST, _STEP_COST = 1.0, 0.1
 _TRAINING_PER_EPISODE = 3
 # Looking often gives luck many chances, so a mean must pass the goal by this many standard errors.
 _MARGIN = 2
-# An evaluation with fewer can miss a policy's rare failures, so fresh episodes are added to it.
+# An evaluation with fewer episodes than this can miss rare failures, so fresh ones are added.
 _ENOUGH_EPISODES = 20
 
 
@@ -46,17 +46,21 @@ class Screening:
         """An evaluation of the policy, if that shows it to have reached the goal."""
         # Each episode has a new seed, so that no unlucky start holds the run back for long.
         total_reward, steps = self._evaluator.one_episode(policy, iteration)
-        result = self._evaluator(policy) if total_reward >= self._goal else None
-        returns = result.returns if result else []
-        steps += max(result.lengths) if result else 0
-        if result and result.mean >= self._goal and len(returns) < _ENOUGH_EPISODES:
-            returns = returns + self._evaluator.fresh_returns(
-                policy, 2 * len(returns), iteration + 1
-            )
-            steps += 2 * max(result.lengths)
-        wait = max(_GROWTH * iteration, _TRAINING_PER_EPISODE * steps / self._iteration_cost)
-        self.due = iteration + math.ceil(wait)
-        return result if returns and _lower_bound(returns) >= self._goal else None
+        if not total_reward >= self._goal:
+            self._postpone(iteration, steps)
+            return None
+        result = self._evaluator(policy)
+        returns, steps = result.returns, steps + max(result.lengths)
+        if result.mean >= self._goal and len(returns) < _ENOUGH_EPISODES:
+            fresh = self._evaluator.fresh_returns(policy, 2 * len(returns), iteration + 1)
+            returns, steps = returns + fresh, steps + 2 * max(result.lengths)
+        self._postpone(iteration, steps)
+        return result if _lower_bound(returns) >= self._goal else None
+
+    def _postpone(self, iteration: int, steps_played: int) -> None:
+        """Sets when the next episode is due. The more that was played, the later that is."""
+        to_repay = _TRAINING_PER_EPISODE * steps_played / self._iteration_cost
+        self.due = iteration + math.ceil(max(_GROWTH * iteration, to_repay))
 
 
 def _lower_bound(returns: list[float]) -> float:

@@ -144,6 +144,13 @@ class CommonSettings(Algorithm):
         return tuple(name for name in floats if name not in _BRANCHED_ON)
 
 
+def rollout_too_short(steps: int, minibatch_size: int) -> InputError:
+    return InputError(
+        f"minibatch_size is {minibatch_size}, but a rollout has only {steps} steps "
+        "(num_envs x rollout_length). Lower minibatch_size or raise rollout_length."
+    )
+
+
 def is_transformation(given: object) -> bool:
     """Whether it is an optimiser itself, such as `optax.adam(1e-3)`, and no function of a rate."""
     return hasattr(given, "init") and hasattr(given, "update") and not isinstance(given, type)

@@ -182,10 +182,7 @@ class PPO(settings.CommonSettings):
         steps, length = self.num_envs * self.rollout_length, self._steps_per_sample
         minibatch_size = self.minibatch_size or steps
         if steps < max(minibatch_size, 2):
-            raise InputError(
-                f"minibatch_size is {minibatch_size}, but a rollout has only {steps} steps "
-                "(num_envs x rollout_length). Lower minibatch_size or raise rollout_length."
-            )
+            raise settings.rollout_too_short(steps, minibatch_size)
         if self.rollout_length % length or minibatch_size % length:
             fitting = math.gcd(self.rollout_length, minibatch_size)
             raise InputError(

@@ -15,12 +15,16 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
 from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
-from fulltilt.algos.value.q_learning import ExplorationShare, FinalEpsilon, QPolicy
+from fulltilt.algos.value.q_learning import (
+    ExplorationShare,
+    FinalEpsilon,
+    QPolicy,
+    scheduled_epsilon,
+)
 from fulltilt.extend import (
     MLP,
     Count,
     FromRollout,
-    InputError,
     Metrics,
     NetworkBuilder,
     Plan,
@@ -31,7 +35,6 @@ from fulltilt.extend import (
     TrainState,
     epsilon_greedy,
     gae,
-    linear_schedule,
     masked,
     minibatch_indices,
     pick,
@@ -87,10 +90,7 @@ class PQN(settings.CommonSettings):
     def plan(self) -> Plan:
         steps = self.num_envs * self.rollout_length
         if steps < self.minibatch_size:
-            raise InputError(
-                f"minibatch_size is {self.minibatch_size}, but a rollout has only {steps} steps "
-                "(num_envs x rollout_length). Lower minibatch_size or raise rollout_length."
-            )
+            raise settings.rollout_too_short(steps, self.minibatch_size)
         gradient_steps = self.epochs * (steps // self.minibatch_size)
         stage = FromRollout(self.update, gradient_steps, self.minibatch_size)
         return Plan((stage,), self.num_envs, self.rollout_length, history=self.history)
@@ -109,8 +109,7 @@ class PQN(settings.CommonSettings):
         q = policy(step.observation)
         if not explore:
             return jnp.argmax(masked(q, step.action_mask), axis=-1), memory, ()
-        length = self.exploration_share * policy.planned_steps
-        epsilon = linear_schedule(1.0, self.final_epsilon, step.elapsed, length)
+        epsilon = scheduled_epsilon(self, policy, step.elapsed)
         return epsilon_greedy(q, epsilon, key, step.action_mask), memory, ()
 
     def update(self, state: State, rollout: Rollout, key: PRNGKeyArray) -> tuple[State, Metrics]:

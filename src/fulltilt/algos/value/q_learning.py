@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -93,7 +93,17 @@ def restart_schedules(algo: QLearningSettings, earlier: State, fresh: State) -> 
     return dataclasses.replace(earlier, online=online, planned_steps=fresh.planned_steps)
 
 
-def scheduled_epsilon(algo: QLearningSettings, policy: QPolicy, elapsed: Array) -> Array:
+class EpsilonSettings(Protocol):
+    """The settings of epsilon's schedule, which PQN has too."""
+
+    @property
+    def final_epsilon(self) -> float: ...
+
+    @property
+    def exploration_share(self) -> float: ...
+
+
+def scheduled_epsilon(algo: EpsilonSettings, policy: QPolicy, elapsed: Array) -> Array:
     length = algo.exploration_share * policy.planned_steps
     return linear_schedule(1.0, algo.final_epsilon, elapsed, length)
 

@@ -146,5 +146,5 @@ class Loop(ABC):
 
 
 def _saved_part(learner: LearnerState) -> LearnerState:
-    """Replay has a format of its own, and the run's configuration gives the other two."""
+    """Replay is saved in a format of its own. The configuration gives data and coefficients."""
     return learner._replace(replay=None, data=None, coefficients=None)

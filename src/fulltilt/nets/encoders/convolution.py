@@ -21,7 +21,7 @@ from fulltilt.nets.mlp import Layer
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
     "canonical": ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
-    # For screens of half the usual size, of which it sees the same patches as the canonical one.
+    # For 42x42 screens. Its receptive fields are those of the first two canonical layers at 84x84.
     "small": ((16, 4, 2), (32, 4, 2)),
     "data-efficient": ((32, 5, 5), (64, 5, 5)),
 }

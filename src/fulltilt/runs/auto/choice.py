@@ -17,7 +17,7 @@ RecipeFormatter = Callable[[Recipe], str]
 
 
 def chosen(given: Mapping[str, Any], format_recipe: RecipeFormatter) -> dict[str, Any]:
-    """The keywords, with the chosen class as `algo` and its recipe under those that were given."""
+    """The given keywords, with the chosen class as `algo` and its recipe filling in the rest."""
     if "preset" in given:
         raise InputError("auto chooses the preset. Leave that out, or name an algorithm.")
     values = {name: value for name, value in given.items() if name != "gamma" or value is not None}

@@ -8,19 +8,20 @@ from fulltilt.core.actions import MOST_CHOICES
 from fulltilt.runs.auto.problem import Problem
 from fulltilt.runs.options import STEPS, Limits
 
-# From this many seconds a step, it pays to spend arithmetic on needing fewer steps.
+# If a step takes this many seconds or more, extra updates are worth the steps that they save.
 _SLOW_STEP = 2e-3
 # With either of these and no return to stop at, the final score matters more than the start.
 _LONG_STEPS, _LONG_SECONDS = 500_000, 3600
 # Observations with more features than this would not fit through the narrow networks.
 _MANY_FEATURES = 64
-# A log's run has a fixed length, so its final score counts, and a lower limit applies.
+# A run on a log cannot stop early, so its final score counts, and wider networks are used sooner.
 _MANY_FEATURES_IN_A_LOG = 15
 # An evaluation plays about this many steps, within those bounds on its episodes.
 _EVALUATION_STEPS, _FEWEST_EPISODES, _MOST_EPISODES = 10_000, 10, 100
-# Up to the first, Atari is played by the algorithm that needs the fewest steps. From the second,
-# the whole screen and a large network are worth their cost.
-_FEW_ATARI_STEPS, _LONG_ATARI_STEPS = 100_000, 5_000_000
+# With at most this many steps of Atari, the most sample-efficient algorithm is chosen.
+_FEW_ATARI_STEPS = 100_000
+# With this many or more, the full-size screen and a large network are worth their cost.
+_LONG_ATARI_STEPS = 5_000_000
 # DQN's epsilon falls over this many steps.
 _EXPLORING_STEPS = 20_000
 # A recipe's default number of steps takes at least this many seconds.
@@ -67,7 +68,7 @@ def _until_stopped(limits: Limits, usual_steps: int) -> dict[str, int]:
     factor = max((limits.max_seconds or 0) / _LEAST_USUAL_SECONDS, 10)
     steps = min(usual_steps * 10 ** math.ceil(math.log10(factor)), int(STEPS.high))
     keywords = {"steps": steps, "log_every": usual_steps // 50}
-    # With a return to stop at, screening evaluates.
+    # With a return to stop at, setting eval_every would turn off `training/screening.py`.
     return keywords | ({"eval_every": usual_steps // 5} if limits.stop_at_return is None else {})
 
 

@@ -16,7 +16,7 @@ from fulltilt.system.jax_internals import UnavailableError
 
 # The least `Program.update_cost` for kernels. Two layers of 64 at batch 64 come to twice this.
 _LEAST_WORK = 3_000_000
-# In the same units, for a whole run. On so much work they save the seven seconds of their build.
+# `update_cost` times a run's updates. From here on the kernels save more time than building takes.
 _WORK_THAT_REPAYS_BUILDING = 3.5e12
 # Below this fraction of the FLOPs, what the kernels leave to XLA needs no thread pool.
 _LITTLE = 0.05
@@ -31,7 +31,7 @@ def choose(asked: str, program: Program, note: Note) -> ResolvedKernels:
     if asked != "auto":
         return cast(ResolvedKernels, required(asked, note))
     names = instructions.runnable() if are_worthwhile(program) else []
-    # Building them in the background instead would make the next run, with this seed, differ.
+    # They are not built in the background, since a repeat of this run would then round differently.
     if names and not (any(map(library.is_ready, names)) or _repays_building(program)):
         note(
             "The run is too short to repay building the native kernels, and goes without. "
