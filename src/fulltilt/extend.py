@@ -3,6 +3,8 @@
 These names are as stable as those of `fulltilt`. `docs/extending.md` says what each is for.
 """
 
+from fulltilt.control_flow.delays import delayed
+from fulltilt.control_flow.loops import cond, scan, while_loop
 from fulltilt.core.actions import ActionSpec
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
@@ -39,6 +41,7 @@ from fulltilt.nets.activations import relu
 from fulltilt.nets.dynamics import DynamicsModel
 from fulltilt.nets.encoders.builder import NetworkBuilder
 from fulltilt.nets.encoders.custom import CustomEncoder
+from fulltilt.nets.ensembles import ensemble_outputs
 from fulltilt.nets.heads import Critics, StochasticPolicy
 from fulltilt.nets.matmul import matmul_precision
 from fulltilt.nets.mlp import MLP, Layer, layer_normalise
@@ -57,6 +60,7 @@ from fulltilt.samplers.sequences import SequenceSampler
 from fulltilt.samplers.transitions import FromReplay, TransitionSampler
 from fulltilt.samplers.whole_buffer import WholeBufferSampler
 from fulltilt.system.sharding import device_count, shard
+from fulltilt.system.target import compiling_for_gpu
 
 __all__ = [
     "MLP",
@@ -111,9 +115,13 @@ __all__ = [
     "TransitionSampler",
     "Transitions",
     "WholeBufferSampler",
+    "compiling_for_gpu",
+    "cond",
     "critic_metrics",
+    "delayed",
     "device_count",
     "discounted_sums",
+    "ensemble_outputs",
     "epsilon_greedy",
     "gae",
     "is_zero",
@@ -126,8 +134,10 @@ __all__ = [
     "pick",
     "polyak_update",
     "relu",
+    "scan",
     "shard",
     "standard_normal",
     "track",
     "trainable_part",
+    "while_loop",
 ]

@@ -42,6 +42,7 @@ class Stage:
         minibatch_size: The rows in one gradient step, if those do not divide the batch evenly.
         gradient_steps_for: In place of `gradient_steps`, if they depend on the steps in replay.
         early: Run before the newest rollout is stored, and so while it is being collected.
+        delay: The period of the update's `delayed` work, if it has any. A GPU then needs no branch.
 
     Example:
         Fit a model for 10,000 updates. Then learn a policy, with new model rollouts every 1,000::
@@ -65,6 +66,7 @@ class Stage:
     minibatch_size: int | None = None
     gradient_steps_for: Callable[[int], int] | None = None
     early: bool = False
+    delay: int = 1
 
     def __post_init__(self) -> None:
         stop = self.start + 1 if self.stop is None else self.stop

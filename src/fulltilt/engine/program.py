@@ -14,6 +14,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 
+from fulltilt.control_flow.delays import scan_with_delay
+from fulltilt.control_flow.loops import cond
 from fulltilt.core import frame_stack, settings
 from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.experience import Rollout, TimeStep
@@ -25,7 +27,7 @@ from fulltilt.core.step_spec import Steps, StepSpec
 from fulltilt.engine import unroll_batching
 from fulltilt.engine.identity import identity_of
 from fulltilt.engine.rng import Stream, key_for, sampling_key, update_key
-from fulltilt.engine.schedule import UpdateSchedule
+from fulltilt.engine.schedule import Calls, UpdateSchedule
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
 from fulltilt.nets import matmul
@@ -33,6 +35,10 @@ from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
 from fulltilt.samplers.hindsight import Goals, with_hindsight
 from fulltilt.system import sharding, trace_cache, trees
+from fulltilt.system.target import GpuOptions, compiling_for_gpu
+
+# A GPU draws the batches of several updates at once, up to this size.
+_DRAWN_AHEAD_BYTES = 128_000_000
 
 
 class Totals(NamedTuple):
@@ -92,6 +98,7 @@ class Program:
     kernels: Native | None = None
     # With these, batches are relabelled as the plan's `hindsight` says.
     goals: Goals | None = None
+    gpu: GpuOptions = dataclasses.field(default_factory=GpuOptions)
 
     @functools.cached_property
     def env_spec(self) -> StepSpec:
@@ -190,7 +197,7 @@ class Program:
         if not plan.random_steps:
             return chosen()
         random_ticks = min(math.ceil(plan.random_steps / plan.num_envs), LARGEST_COUNT)
-        return jax.lax.cond(tick < random_ticks, random, chosen)
+        return cond(tick < random_ticks, random, chosen)
 
     # Replay
 
@@ -242,24 +249,48 @@ class Program:
         online = sampler.sample(replay, self.spec, sampler.batch_size - offline_size, online_key)
         return jax.tree.map(lambda *halves: jnp.concatenate(halves), offline, online)
 
-    # Learning
+    def sample_ahead(self, index: int, learner: LearnerState, counters: Array) -> Any:
+        """The batches of several calls, stacked, or None if each must be drawn in its turn."""
+        replay = learner.replay
+        if replay and replay.priorities:
+            return None
+
+        def batches() -> Any:
+            sample = functools.partial(self.sample, index, replay, learner.data, learner.seed)
+            return jax.vmap(sample)(counters)[0]
+
+        fits = trees.size_in_bytes(jax.eval_shape(batches)) <= _DRAWN_AHEAD_BYTES
+        return batches() if fits else None
+
+    # Learning. In each of these, `calls` is the iteration's, where that is known when compiling.
 
     def learn(
-        self, learner: LearnerState, rollout: Rollout | None, batches: Sequence[Any] | None = None
+        self,
+        learner: LearnerState,
+        rollout: Rollout | None,
+        batches: Sequence[Any] | None = None,
+        calls: Calls | None = None,
     ) -> LearnerState:
-        """One iteration. `batches` has one for each stage, where the host has drawn them."""
-        return self.learn_from(self.learn_early(learner, batches), rollout, batches)
+        """One iteration. `batches` has one for each stage, where those are already drawn."""
+        return self.learn_from(self.learn_early(learner, batches, calls), rollout, batches, calls)
 
     def learn_early(
-        self, learner: LearnerState, batches: Sequence[Any] | None = None
+        self,
+        learner: LearnerState,
+        batches: Sequence[Any] | None = None,
+        calls: Calls | None = None,
     ) -> LearnerState:
         """Runs the stages that need not wait for the rollout."""
         for index in self.schedule.plan.early:
-            learner = self._run_stage(index, learner, batches[index] if batches else None)
+            learner = self._run_stage(index, learner, batches[index] if batches else None, calls)
         return learner
 
     def learn_from(
-        self, learner: LearnerState, rollout: Rollout | None, batches: Sequence[Any] | None = None
+        self,
+        learner: LearnerState,
+        rollout: Rollout | None,
+        batches: Sequence[Any] | None = None,
+        calls: Calls | None = None,
     ) -> LearnerState:
         """Stores the rollout, and runs the stages that are not early."""
         if learner.replay is not None and rollout is not None:
@@ -268,9 +299,10 @@ class Program:
         for index, stage in enumerate(self.schedule.stages):
             if stage.sampler.on_policy:
                 assert rollout is not None
-                learner = self._run_stage(index, learner, self.with_info(rollout))
+                learner = self._run_stage(index, learner, self.with_info(rollout), calls)
             elif not stage.early:
-                learner = self._run_stage(index, learner, batches[index] if batches else None)
+                given = batches[index] if batches else None
+                learner = self._run_stage(index, learner, given, calls)
         return learner._replace(iteration=learner.iteration + 1)
 
     def step(
@@ -326,14 +358,15 @@ class Program:
             for name, schedule in settings.schedules(self.algo).items()
         }
 
-    def _run_stage(self, index: int, learner: LearnerState, given: PyTree) -> LearnerState:
+    def _run_stage(
+        self, index: int, learner: LearnerState, given: PyTree, calls: Calls | None
+    ) -> LearnerState:
         """Makes the calls that are due in this iteration, on the `given` batch or on drawn ones."""
         stage, replay, seed = self.schedule.stages[index], learner.replay, learner.seed
 
-        def call(counter: Array, carried: PyTree) -> Any:
-            state, totals, priorities = carried
-            batch, slots = given, None
-            if given is None:
+        def call(counter: Array, carried: PyTree, batch: PyTree = given) -> Any:
+            (state, totals, priorities), slots = carried, None
+            if batch is None:
                 buffer = replay and replay._replace(priorities=priorities)
                 batch, slots = self.sample(index, buffer, learner.data, seed, counter)
             state, metrics, new_priorities = self.step(index, state, batch, seed, counter)
@@ -343,12 +376,23 @@ class Program:
 
         carried = (learner.state, learner.totals[index], replay and replay.priorities)
         done, due = (self.schedule.calls_by(stage, learner.iteration + i) for i in range(2))
-        if not self.schedule.runs_once_per_iteration(stage):
+        once = self.schedule.runs_once_per_iteration(stage)
+        if calls is None and not once:
             carried = jax.lax.fori_loop(done, due, call, carried)
-        elif stage.always_runs:
-            carried = call(learner.iteration, carried)
-        else:
+        elif calls is None and not stage.always_runs:
             carried = jax.lax.fori_loop(done, due, lambda _, x: call(learner.iteration, x), carried)
+        elif calls is None:
+            carried = call(learner.iteration, carried)
+        elif number := calls[index].number:
+            counters = (learner.iteration if once else done) + jnp.arange(number)
+            rows = (counters, self.sample_ahead(index, learner, counters) if number > 1 else None)
+            carried = scan_with_delay(
+                lambda x, row: call(row[0], x, given if row[1] is None else row[1]),
+                carried,
+                rows,
+                stage.delay,
+                calls[index].phase,
+            )
         state, totals, priorities = carried
         return learner._replace(
             state=state,
@@ -369,6 +413,8 @@ class Program:
         """Most policies are too small for the kernels, and may act beside a busy learner."""
         if self.schedule.plan.expensive_acting:
             return self._as_learning()
+        if compiling_for_gpu():
+            return matmul.matmul_precision("float32" if self.precision == "float32" else "tf32")
         alone = self.kernels and dataclasses.replace(self.kernels, threads=1)
         return library.using(alone if self.task.observations.has_image else None)
 

@@ -4,13 +4,25 @@ import functools
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.plan import Plan, Stage
 from fulltilt.core.settings import LARGEST_COUNT
 
 DEFAULT_LAG = 64
+
+
+class StageCalls(NamedTuple):
+    """The consecutive calls of one stage."""
+
+    number: int
+    # The calls before those, modulo the stage's `delay`.
+    phase: int = 0
+
+
+# The calls of each stage in one iteration.
+Calls = tuple[StageCalls, ...]
 
 
 @dataclass(frozen=True)
@@ -82,9 +94,7 @@ class UpdateSchedule:
         if stage.stop is not None:
             last = min(self.iterations_for(stage.stop), LARGEST_COUNT)
             iterations = iterations - (iterations > last) * (iterations - last)
-        first = min(self.iterations_for(stage.start), LARGEST_COUNT)
-        if not self.runs_once_per_iteration(stage):
-            first = max(first, self.first_replay_iteration + stage.early)
+        first = self._first_iteration(stage)
         iterations = (iterations > first) * (iterations - first)
         # In this order no product passes int32 before the result does.
         rate = self.rate(stage)
@@ -93,6 +103,31 @@ class UpdateSchedule:
         calls = iterations * whole + cycles * part + rest * part // rate.denominator
         return calls if stage.every == 1 else (calls - 1) // min(stage.every, LARGEST_COUNT) + 1
 
+    def calls_in(self, iteration: int) -> Calls:
+        """The calls of each stage in the iteration with this number."""
+        found = []
+        for stage in self.stages:
+            before, after = self.calls_by(stage, iteration), self.calls_by(stage, iteration + 1)
+            found.append(StageCalls(after - before, before % stage.delay if after > before else 0))
+        return tuple(found)
+
+    @functools.cached_property
+    def changes(self) -> tuple[int, ...]:
+        """Iteration 0, and those at which a stage starts or stops, in order."""
+        stops = (self.iterations_for(x.stop) for x in self.stages if x.stop is not None)
+        return tuple(sorted({0, *map(self._first_iteration, self.stages), *stops}))
+
+    @functools.cached_property
+    def period(self) -> int:
+        """Between two `changes`, `calls_in` repeats after this many iterations."""
+        return math.lcm(*((self.rate(x) / (x.every * x.delay)).denominator for x in self.stages))
+
+    def _first_iteration(self, stage: Stage) -> int:
+        first = min(self.iterations_for(stage.start), LARGEST_COUNT)
+        if self.runs_once_per_iteration(stage):
+            return first
+        return max(first, self.first_replay_iteration + stage.early)
+
     def steps_before(self, stage: Stage, counter: Any) -> Any:
         """About the steps that the run has taken at a call of a stage, for schedules.
 
@@ -100,10 +135,8 @@ class UpdateSchedule:
         """
         if self.runs_once_per_iteration(stage):
             return counter * float(self.steps_per_iteration)
-        first = max(self.iterations_for(stage.start), self.first_replay_iteration + stage.early)
-        return (
-            float(first) + counter * float(stage.every / self.rate(stage))
-        ) * self.steps_per_iteration
+        iterations = counter * float(stage.every / self.rate(stage))
+        return (float(self._first_iteration(stage)) + iterations) * self.steps_per_iteration
 
     def updates_after(self, iterations: int) -> int:
         """The gradient steps of the stage that takes the most, such as a critic's."""

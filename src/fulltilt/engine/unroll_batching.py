@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from fulltilt.control_flow.loops import scan
 from fulltilt.core.experience import Rollout
 from fulltilt.core.plan import Metrics, Plan, Stage
 from fulltilt.system import sharding
@@ -26,7 +27,7 @@ def for_synchronous_envs(plan: Plan) -> Plan:
 
     def in_batches(stage: Stage) -> Stage:
         def update(state: PyTree, rollout: Rollout, key: PRNGKeyArray) -> tuple[PyTree, Metrics]:
-            state, metrics = jax.lax.scan(
+            state, metrics = scan(
                 lambda state, row: stage.update(state, sharding.shard(row[0], axis=1), row[1]),
                 state,
                 (jax.tree.map(cut, rollout), jax.random.split(key, batches)),

@@ -47,5 +47,5 @@ def _unfused(function: Callable[[Array], PyTree], argument: Array) -> PyTree:
     def in_a_branch(argument: Array) -> PyTree:
         return jax.lax.cond(jax.lax.optimization_barrier(True), function, never, argument)
 
-    # On a GPU a branch would wait for the host.
+    # On a GPU, fusing is what is wanted.
     return jax.lax.platform_dependent(argument, cpu=in_a_branch, default=function)

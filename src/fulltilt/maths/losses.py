@@ -20,6 +20,8 @@ def critic_metrics(loss: Array, q: Float[Array, "member batch"], target: Array) 
     Example:
         >>> return loss, critic_metrics(loss, q[None], target)
     """
+    # Means over one shape are one kernel on a GPU.
+    target = jnp.broadcast_to(target[None], q.shape)
     scale = jnp.maximum(jnp.mean(target**2), jnp.mean(q**2)) + 1e-8
-    error = jnp.mean((q - target[None]) ** 2) / scale
+    error = jnp.mean((q - target) ** 2) / scale
     return {"critic_loss": loss, "bellman_error": error, BELLMAN_SCALE: scale, "q": q.mean()}

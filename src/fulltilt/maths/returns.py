@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from fulltilt.system.target import compiling_for_gpu
+
 
 def discounted_sums(
     terms: Float[Array, "time ..."], discounts: Float[Array, "time ..."]
@@ -17,6 +19,8 @@ def discounted_sums(
     Example:
         >>> returns = discounted_sums(rollout.reward, jnp.where(ended, 0.0, gamma))
     """
+    if compiling_for_gpu():
+        return _by_doubling(terms, discounts)
 
     def step_back(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         term, discount = row
@@ -24,6 +28,19 @@ def discounted_sums(
         return total, total
 
     return jax.lax.scan(step_back, jnp.zeros(terms.shape[1:]), (terms, discounts), reverse=True)[1]
+
+
+def _by_doubling(terms: Array, discounts: Array) -> Array:
+    """The same sums in log2(time) kernels. After each, every sum spans twice as many steps."""
+
+    def later(array: Array, steps: int) -> Array:
+        return jnp.concatenate([array[steps:], jnp.zeros_like(array[:steps])])
+
+    sums, span = terms.astype(float), 1
+    while span < len(terms):
+        sums, discounts = sums + discounts * later(sums, span), discounts * later(discounts, span)
+        span *= 2
+    return sums
 
 
 def gae(

@@ -19,7 +19,7 @@ def minibatch_indices(
         epochs: Passes over the samples.
 
     Example:
-        >>> jax.lax.scan(gradient_step, nets, minibatch_indices(key, 2048, 64, epochs=10))
+        >>> scan(gradient_step, nets, minibatch_indices(key, 2048, 64, epochs=10))
     """
     if (bits := (rows - 1).bit_length()) > _INDEX_BITS:
         orders = jax.vmap(lambda k: jax.random.permutation(k, rows))(jax.random.split(key, epochs))

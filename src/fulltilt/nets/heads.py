@@ -17,6 +17,7 @@ from fulltilt.maths.distributions import (
     masked,
 )
 from fulltilt.nets.encoders.builder import NetworkBuilder
+from fulltilt.nets.ensembles import ensemble_outputs
 from fulltilt.nets.mlp import MLP
 
 
@@ -28,7 +29,6 @@ class Critics(eqx.Module):
         >>> q = critics(batch.observation, batch.action).min(0)
     """
 
-    # Separate networks run faster on a CPU than stacked ones, whose narrow heads XLA handles badly.
     members: tuple[MLP, ...]
 
     @classmethod
@@ -44,7 +44,7 @@ class Critics(eqx.Module):
 
     def __call__(self, observation: Array, action: Array) -> Float[Array, "member *batch"]:
         """Each critic's Q of a continuous action."""
-        return jnp.stack([member(observation, action)[..., 0] for member in self.members])
+        return ensemble_outputs(self.members, observation, action)[..., 0]
 
     def first(self, observation: Array, action: Array) -> Float[Array, " batch"]:
         """The first critic's Q of a continuous action. The others are not run."""
@@ -52,7 +52,7 @@ class Critics(eqx.Module):
 
     def table(self, observation: Array) -> Float[Array, "member batch choice"]:
         """Each critic's Q of every discrete choice."""
-        return jnp.stack([member(observation) for member in self.members])
+        return ensemble_outputs(self.members, observation)
 
 
 class StochasticPolicy(eqx.Module):

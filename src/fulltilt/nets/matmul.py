@@ -1,9 +1,10 @@
 """The matrix product of a dense layer: the one place that knows about precision."""
 
+import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from fulltilt.core.context import Scope, holding
+from fulltilt.core.context import holding
+from fulltilt.system.target import compiling_for_gpu
 
 # Below this size on any axis, rounding the operands costs more than the faster product saves.
 _SMALLEST_BFLOAT16 = 128
@@ -20,17 +22,24 @@ _SLIM = 32
 _precision = contextvars.ContextVar("precision", default="float32")
 
 
-def matmul_precision(name: str) -> Scope:
+@contextlib.contextmanager
+def matmul_precision(name: str) -> Iterator[None]:
     """A context in which the networks' large matrix products are traced at another precision.
 
     Args:
-        name: "float32", or "bfloat16" for operands that are rounded and then summed in float32.
+        name: "float32"; or "tf32" or "bfloat16", for operands that are rounded and then summed in
+            float32. Only a GPU has TF32, which it also uses for what "bfloat16" leaves.
 
     Example:
         >>> with matmul_precision("float32"):
         ...     direction = conjugate_gradient(fisher_vector_product, gradient)
     """
-    return holding(_precision, name)
+    with holding(_precision, name), contextlib.ExitStack() as stack:
+        if compiling_for_gpu():
+            # What JAX calls its default is TF32, on a GPU that has it.
+            jax_name = "highest" if name == "float32" else "default"
+            stack.enter_context(jax.default_matmul_precision(jax_name))
+        yield
 
 
 def uses_bfloat16() -> bool:
@@ -74,6 +83,8 @@ def _transposed(x: Array) -> Array:
     A weight's gradient sums over the rows of both operands. XLA's fast products on the CPU cannot,
     and it would fold a plain transpose back into a slow product. It leaves this one alone.
     """
+    if compiling_for_gpu():
+        return x.T
     groups = x.reshape(-1, math.gcd(len(x), 16), x.shape[1])
     return groups.transpose(2, 0, 1).reshape(x.shape[::-1])
 
@@ -94,6 +105,8 @@ def _with_tangents(axes: str, weight_tangent: Callable[[Array, Array], Array]) -
 
 def _untransposed(y: Array) -> Array:
     """`y.T`, in the form whose own transpose, for a gradient, is `_transposed`."""
+    if compiling_for_gpu():
+        return y.T
     groups = y.reshape(len(y), -1, math.gcd(y.shape[1], 16))
     return groups.transpose(1, 2, 0).reshape(y.shape[::-1])
 

@@ -14,6 +14,10 @@ from fulltilt.nets.activations import relu
 from fulltilt.nets.encoders.builder import EncoderModule, NetworkBuilder
 from fulltilt.nets.matmul import matmul
 from fulltilt.nets.mlp import Layer
+from fulltilt.system.target import compiling_for_gpu
+
+# The steps of an LSTM in one pass of a GPU's loop. Each pass has kernels of its own.
+_UNROLLED_ON_GPU = 8
 
 
 class LSTMState(NamedTuple):
@@ -125,16 +129,25 @@ class RecurrentEncoder(eqx.Module):
             return memory, (output, memory)
 
         inputs = time_first(self._core_input(features, rows))
-        _, (outputs, memories) = jax.lax.scan(core_step, memory, (inputs, steps.first))
+        unroll = _UNROLLED_ON_GPU if compiling_for_gpu() else 1
+        rows = (inputs, steps.first)
+        _, (outputs, memories) = jax.lax.scan(core_step, memory, rows, unroll=unroll)
         return self._joined(time_first(features), outputs), memories
 
     def next_features(self, rollout: Rollout, features: Array, memories: PyTree) -> Array:
         """The features of each step's next observation, from what `unroll` gave, with no gradient.
 
         Most are the next row's. Only the last row, and one that was truncated, need another pass.
+        A GPU gives one to all rows at once, since choosing among them would wait for the host.
         """
         encoder, features, memories = jax.lax.stop_gradient((self, features, memories))
-        needs_pass = rollout.truncated.at[-1].set(True)
+        needs_pass, known = rollout.truncated.at[-1].set(True), jnp.roll(features, -1, 0)
+        if compiling_for_gpu():
+            rows = jax.tree.map(
+                lambda x: jax.lax.collapse(x, 0, 2), (memories, rollout.next_step())
+            )
+            again = encoder(*rows)[0].reshape(known.shape)
+            return jnp.where(needs_pass[..., None], again, known)
 
         def of_row(row: tuple[TimeStep, Any, Array, Array]) -> Array:
             step, memory, needed, known = row
@@ -144,8 +157,7 @@ class RecurrentEncoder(eqx.Module):
 
             return jax.lax.cond(needed.any(), with_pass, lambda: known)
 
-        rows = (rollout.next_step(), memories, needs_pass, jnp.roll(features, -1, 0))
-        return jax.lax.map(of_row, rows)
+        return jax.lax.map(of_row, (rollout.next_step(), memories, needs_pass, known))
 
     def _core_input(self, features: Array, step: TimeStep) -> Array:
         assert self.core is not None

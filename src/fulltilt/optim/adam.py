@@ -13,6 +13,7 @@ from fulltilt.core.schedule import is_zero
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
+from fulltilt.optim import stacking
 
 Net = TypeVar("Net")
 # The time that one weight's step takes, in operations of a matrix product.
@@ -48,6 +49,11 @@ def adam_step(
     adam: Adam, weights: Net, moments: tuple[Net, Net], gradients: Net, steps_taken: Array
 ) -> tuple[Net, Net, Net]:
     """The new weights, and their new first and second moments."""
+    if stacking.has_ensemble(weights):
+        layers, mean, square, slopes = map(stacking.by_layer, (weights, *moments, gradients))
+        stepped = adam_step(adam, layers, (mean, square), slopes, steps_taken)
+        new_weights, new_mean, new_square = (stacking.by_member(x, weights) for x in stepped)
+        return new_weights, new_mean, new_square
     arrays, structure = jax.tree.flatten((weights, *moments))
     gradient_arrays = jax.tree.leaves(gradients)
     if native := library.for_arrays(gradient_arrays):

@@ -11,7 +11,9 @@ from jaxtyping import Array, ArrayLike
 from fulltilt.kernels import library
 from fulltilt.kernels.library import Kernel, Native
 from fulltilt.kernels.operation import Operation, Shape
+from fulltilt.optim import stacking
 from fulltilt.optim.frozen import trainable_part
+from fulltilt.system.target import compiling_for_gpu
 
 Net = TypeVar("Net")
 # The time that one weight's move takes, in operations of a matrix product.
@@ -30,8 +32,12 @@ def polyak_update(target: Net, online: Net, tau: ArrayLike) -> Net:
         >>> target = polyak_update(target, critic.net, 0.005)
     """
     weights, whole = trainable_part(target)
+    online_weights = trainable_part(online)[0]
+    if stacking.has_ensemble(weights):
+        layers = polyak_update(stacking.by_layer(weights), stacking.by_layer(online_weights), tau)
+        return whole(stacking.by_member(layers, weights))
     arrays, structure = jax.tree.flatten(weights)
-    online_arrays = jax.tree.leaves(trainable_part(online)[0])
+    online_arrays = jax.tree.leaves(online_weights)
     native = library.for_arrays(arrays)
     move = _NativePolyak(native) if native else _polyak_in_xla
     moved = move(*arrays, *online_arrays, jnp.asarray(tau, jnp.float32))
@@ -55,7 +61,12 @@ def periodic_update(target: Net, online: Net, steps: Array, period: int) -> Net:
     Example:
         >>> target = periodic_update(target, q.net, q.steps, 1000)
     """
-    return jax.lax.cond(steps % period == 0, lambda: online, lambda: target)
+    due = steps % period == 0
+    if compiling_for_gpu():
+        # XLA joins these to the optimiser's kernels. A branch would copy each array on both sides.
+        pairs = zip(stacking.by_layer(online), stacking.by_layer(target), strict=True)
+        return stacking.by_member([jnp.where(due, new, old) for new, old in pairs], target)
+    return jax.lax.cond(due, lambda: online, lambda: target)
 
 
 def _polyak_in_xla(*arrays: Array) -> list[Array]:

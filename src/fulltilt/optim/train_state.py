@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from fulltilt.core.errors import InputError
+from fulltilt.optim import stacking
 from fulltilt.optim.adam import Adam, adam_step
 from fulltilt.optim.frozen import trainable_part
 
@@ -78,7 +79,13 @@ class TrainState(eqx.Module, Generic[Net]):
             The next state, and the second result of `loss`.
         """
         weights, whole = trainable_part(self.net)
-        gradients, aux = jax.grad(lambda weights: loss(whole(weights)), has_aux=True)(weights)
+        if stacking.has_ensemble(weights):
+            by_layer, aux = jax.grad(
+                lambda layers: loss(whole(stacking.by_member(layers, weights))), has_aux=True
+            )(stacking.by_layer(weights))
+            gradients = stacking.by_member(by_layer, weights)
+        else:
+            gradients, aux = jax.grad(lambda weights: loss(whole(weights)), has_aux=True)(weights)
         return self.apply_gradients(gradients, optimiser), aux
 
     def apply_gradients(self, gradients: Net, optimiser: Optimiser) -> Self:

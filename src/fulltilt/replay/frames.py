@@ -8,7 +8,7 @@ sealed in segments, which never change and so are saved only once.
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,25 @@ def stack_depth(part: Part) -> int:
     """The frames in one image, if its first axis may be a frame stack."""
     channels_first = len(part.shape) == 3 and part.shape[0] < part.shape[2]
     return part.shape[0] if channels_first or len(part.shape) == 4 else 1
+
+
+class ChunkRead(NamedTuple):
+    """Some frames of one chunk. It stays valid whatever is stored later, so any thread may read."""
+
+    # Compressed, or a copy of the frames of the chunk that is still open.
+    chunk: bytes | memoryview | np.ndarray
+    rows: np.ndarray
+    # Where the first of them goes. The others follow it.
+    destination: int
+
+
+def decode(reads: Sequence[ChunkRead], out: np.ndarray) -> None:
+    """Writes frames into the rows of `out`. Other threads can run meanwhile."""
+    decompressor = zstandard.ZstdDecompressor()
+    for chunk, rows, destination in reads:
+        if not isinstance(chunk, np.ndarray):
+            chunk = np.frombuffer(decompressor.decompress(chunk), np.uint8)
+        out[destination : destination + len(rows)] = chunk.reshape(-1, out.shape[1])[rows]
 
 
 class _Segment(NamedTuple):
@@ -114,6 +133,26 @@ class Frames:
                 stacks[index, done : done + count] = chunk[first : first + count]
                 done += count
 
+    def locate(self, references: np.ndarray) -> tuple[np.ndarray, list[ChunkRead]]:
+        """How to read the images' distinct frames, and which of those each image is a stack of."""
+        env, end = references.reshape(-1, 2).T.astype(np.int64)
+        used, places = end > 0, np.zeros((len(end), self._depth), np.int32)
+        counts = np.array([stream.count for stream in self._streams])[env]
+        numbers = (counts - (counts - end) % _WRAP)[:, None] + np.arange(-self._depth, 0)[None]
+        # One number stands for an environment, a chunk of it and a frame of that.
+        span = (counts.max(initial=0) // self._chunk_frames + 1) * self._chunk_frames
+        distinct, inverse = np.unique((env[:, None] * span + numbers)[used], return_inverse=True)
+        places[used] = inverse.reshape(-1, self._depth)
+        chunks, rows = np.divmod(distinct, self._chunk_frames)
+        chunks, starts = np.unique(chunks, return_index=True)
+        reads = []
+        for key, start, own in zip(chunks, starts, np.split(rows, starts[1:]), strict=False):
+            index, number = divmod(int(key), span // self._chunk_frames)
+            stream = self._streams[index]
+            packed = self._packed(stream, number)
+            reads.append(ChunkRead(stream.frames.copy() if packed is None else packed, own, start))
+        return places.reshape(*references.shape[:-1], self._depth), reads
+
     def drop_before(self, references: np.ndarray) -> None:
         """Frees the segments that neither these images nor any later ones need."""
         for env, end in references.tolist():
@@ -160,13 +199,18 @@ class Frames:
             number = stream.count // self._chunk_frames // self._segment_chunks - 1
             stream.segments[number], stream.chunks = _Segment.joining(stream.chunks), []
 
-    def _chunk(self, stream: _Stream, number: int) -> np.ndarray:
+    def _packed(self, stream: _Stream, number: int) -> bytes | memoryview | None:
+        """A compressed chunk, or None if it is the one that is still open."""
         open_number = stream.count // self._chunk_frames
         if number == open_number:
-            return stream.frames
+            return None
         segment, index = divmod(number, self._segment_chunks)
         is_sealed = segment < open_number // self._segment_chunks
-        packed = stream.segments[segment].chunk(index) if is_sealed else stream.chunks[index]
+        return stream.segments[segment].chunk(index) if is_sealed else stream.chunks[index]
+
+    def _chunk(self, stream: _Stream, number: int) -> np.ndarray:
+        if (packed := self._packed(stream, number)) is None:
+            return stream.frames
         return np.frombuffer(self._decompressor.decompress(packed), np.uint8).reshape(
             self._chunk_frames, -1
         )

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from fulltilt.core.plan import Plan
 from fulltilt.core.spaces import ObservationSpec, Parts
-from fulltilt.replay.frames import REFERENCE, Frames, stack_depth
+from fulltilt.replay.frames import REFERENCE, ChunkRead, Frames, stack_depth
 
 PREFIX = "frames"
 # The frames in a chunk, and the fraction of their raw size that is planned for. Atari frames take
@@ -62,9 +62,7 @@ class Images:
                 for side, images in enumerate((observation[i], next_observation[i])):
                     references[side, t, column] = frames.add(env, images[t, column])
             observation[i], next_observation[i] = references
-        return rows._replace(
-            observation=tuple(observation), next_observation=tuple(next_observation)
-        )
+        return _with_observations(rows, observation, next_observation)
 
     def decoded(self, rows: PyTree, allocate: Callable[[int, tuple[int, ...]], np.ndarray]) -> Any:
         """Steps or a batch with their images, decoded into what `allocate(part, shape)` gives."""
@@ -80,9 +78,50 @@ class Images:
             observation[i], next_observation[i] = (
                 half.reshape(*x.shape[:-1], *shape) for half, x in halves
             )
-        return rows._replace(
-            observation=tuple(observation), next_observation=tuple(next_observation)
-        )
+        return _with_observations(rows, observation, next_observation)
+
+    def located(self, batch: PyTree) -> tuple[Any, dict[int, list[ChunkRead]]]:
+        """How to read each part's distinct frames, and the batch with rows of those as images."""
+        observation, next_observation = list(batch.observation), list(batch.next_observation)
+        reads = {}
+        for i, frames in self._frames.items():
+            sides = (observation[i], next_observation[i])
+            references = np.concatenate([x.reshape(-1, *REFERENCE.shape) for x in sides])
+            rows, reads[i] = frames.locate(references)
+            halves = zip(np.split(rows, [sides[0].size // REFERENCE.size]), sides, strict=True)
+            observation[i], next_observation[i] = (
+                half.reshape(*x.shape[:-1], -1) for half, x in halves
+            )
+        return _with_observations(batch, observation, next_observation), reads
+
+    def stacked(self, batch: PyTree, frames: Mapping[int, Any]) -> Any:
+        """A batch that `located` gave, with its images, from the frames that were read for it."""
+
+        def images(parts: Parts) -> list[Any]:
+            return [
+                frames[i][x].reshape(*x.shape[:-1], *self._parts[i].shape) if i in frames else x
+                for i, x in enumerate(parts)
+            ]
+
+        return _with_observations(batch, images(batch.observation), images(batch.next_observation))
+
+    def single_frame_shapes(
+        self, batch: PyTree, items: int, steps: int, spare: float
+    ) -> tuple[Any, dict[int, jax.ShapeDtypeStruct]]:
+        """The shapes of what `stacked` is given, for a `batch` of these shapes.
+
+        There is room for `spare` times the frames of `items` runs of consecutive `steps`.
+        """
+        observation, next_observation = list(batch.observation), list(batch.next_observation)
+        frames = {}
+        for i in self._frames:
+            part, depth = self._parts[i], stack_depth(self._parts[i])
+            for side in (observation, next_observation):
+                side[i] = jax.ShapeDtypeStruct((*side[i].shape[: -len(part.shape)], depth), "int32")
+            most = observation[i].size + next_observation[i].size
+            count = min(most, math.ceil(spare * items * (steps + depth)))
+            frames[i] = jax.ShapeDtypeStruct((count, part.size // depth), part.dtype)
+        return _with_observations(batch, observation, next_observation), frames
 
     def drop_before(self, oldest: Parts) -> None:
         for i, frames in self._frames.items():
@@ -95,3 +134,7 @@ class Images:
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         for i, frames in self._frames.items():
             frames.restore(arrays, f"{PREFIX}.{i}")
+
+
+def _with_observations(rows: PyTree, observation: list[Any], next_observation: list[Any]) -> Any:
+    return rows._replace(observation=tuple(observation), next_observation=tuple(next_observation))

@@ -12,9 +12,11 @@ from typing import Annotated, Any, Literal, Self
 from fulltilt.core import settings
 from fulltilt.core.settings import LARGEST_COUNT, Choice, Setting, validate
 from fulltilt.envs.adapters.atari import AtariOptions
+from fulltilt.system.target import GpuOptions
 
 Device = Literal["auto", "cpu", "gpu"]
-Precision = Literal["auto", "float32", "bfloat16"]
+ResolvedPrecision = Literal["float32", "tf32", "bfloat16"]
+Precision = Literal["auto", ResolvedPrecision]
 ResolvedKernels = Literal["plain", "avx2", "avx512", "avx512-bf16"]
 Kernels = Literal["auto", ResolvedKernels]
 ActorDevice = Literal["auto", "cpu", "learner"]
@@ -34,8 +36,8 @@ class HardwareOptions:
     precision: Annotated[
         Precision,
         Setting(
-            "The precision of large matmuls in updates (auto: bfloat16 for large networks that "
-            "learn from a dataset, on a CPU with instructions for it)."
+            "The precision of large matmuls in updates (auto: tf32 on a GPU that has it; bfloat16 "
+            "for large networks that learn from a dataset, on a CPU with instructions for it)."
         ),
     ] = "auto"
     kernels: Annotated[
@@ -69,6 +71,16 @@ class HardwareOptions:
             "is large and a device is spare)."
         ),
     ] = None
+    loops_in_graphs: Annotated[
+        bool | None,
+        Setting("On a GPU, run each whole loop as one CUDA graph (default: timed, in a long run)."),
+    ] = None
+    reproducible: Annotated[
+        bool,
+        Setting(
+            "On a GPU, use only kernels that repeat to the bit. It is slower. A CPU always does."
+        ),
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +161,10 @@ class OfflineOptions:
     ] = 0.5
     compress: Annotated[
         bool | None,
-        Setting("Keep the replay buffer's images compressed on the host (default: if possible)."),
+        Setting(
+            "Keep the replay buffer's images compressed on the host (default: if possible, unless "
+            "they fit on the learner's GPU as they are)."
+        ),
     ] = None
 
 
@@ -167,6 +182,10 @@ class Options(AtariOptions, OfflineOptions, MonitoringOptions, WorkerOptions, Ha
         return cls(**{"action_masks": False, **recorded})
 
     @property
+    def gpu(self) -> GpuOptions:
+        return GpuOptions(bool(self.loops_in_graphs), self.reproducible)
+
+    @property
     def atari(self) -> AtariOptions:
         return AtariOptions(
             **{x.name: getattr(self, x.name) for x in dataclasses.fields(AtariOptions)}
@@ -181,12 +200,13 @@ class ResolvedOptions(Options):
     that it also resumes where there is none, and `lag` is None when workers are asynchronous.
     """
 
-    precision: Literal["float32", "bfloat16"] = field()
+    precision: ResolvedPrecision = field()
     kernels: ResolvedKernels = field()
     threads: int = field()
     act_on: Literal["cpu", "learner"] = field()
     devices: int = field()
     inference_device: bool = field()
+    loops_in_graphs: bool = field()
     workers: int = field()
     eval_every: int = field()
     log_every: int = field()
@@ -214,6 +234,7 @@ class ResolvedOptions(Options):
             "act_on": "learner" if expensive_acting else "cpu",
             "devices": 1,
             "inference_device": False,
+            "loops_in_graphs": False,
             "workers": 0,
             "eval_every": 0,
             "log_every": LARGEST_COUNT,

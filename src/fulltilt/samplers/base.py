@@ -69,6 +69,11 @@ class Sampler(ABC):
         """The steps that the networks see for each item of a batch."""
         return 1
 
+    @property
+    def steps_spanned(self) -> int:
+        """The steps from an item's first observation to its last next observation."""
+        return self.steps_per_item
+
     def with_dataset_columns(self, steps: Steps) -> Steps:
         """Adds `return_to_go` or `time` to a dataset's steps, which have one leading axis."""
         return steps

@@ -15,7 +15,7 @@ from fulltilt.core.step_spec import Steps, StepSpec
 from fulltilt.maths.returns import n_step_return, returns_to_go
 from fulltilt.replay.buffer import ReplayBuffer, read
 from fulltilt.samplers.base import Sampler
-from fulltilt.system import sharding
+from fulltilt.system import backend, sharding
 
 
 class Selection(NamedTuple):
@@ -67,6 +67,10 @@ class TransitionSampler(Sampler):
     return_to_go: bool = False
     extras: bool = False
     prioritised: bool = False
+
+    @property
+    def steps_spanned(self) -> int:
+        return self.n_step
 
     def draw(self, buffer: ReplayBuffer, size: int, key: PRNGKeyArray) -> Int[Array, " size"]:
         """The slots, `row * num_envs + env`, at which the transitions begin."""
@@ -147,7 +151,9 @@ class TransitionSampler(Sampler):
 def with_return_to_go(steps: Steps, gamma: float) -> Steps:
     discounted = jax.jit(functools.partial(returns_to_go, gamma=gamma))
     ended = steps.terminated | steps.truncated
-    return steps._replace(return_to_go=np.asarray(discounted(steps.reward, ended)))
+    # It goes row by row, which a CPU does far faster than a GPU.
+    columns = jax.device_put((steps.reward, ended), backend.host_device())
+    return steps._replace(return_to_go=np.asarray(discounted(*columns)))
 
 
 @dataclass(frozen=True)
@@ -170,6 +176,7 @@ class FromReplay:
     prioritised: bool = False
     gradient_steps: int = 1
     early: bool = False
+    delay: int = 1
 
     def to_stage(self) -> Stage:
         sampler = TransitionSampler(
@@ -186,4 +193,5 @@ class FromReplay:
             updates_per_step=self.updates_per_step,
             gradient_steps=self.gradient_steps,
             early=self.early,
+            delay=self.delay,
         )

@@ -10,13 +10,15 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxtyping import PyTree
 
 from fulltilt.core.errors import InputError
-from fulltilt.system import cache, jax_internals, memory, processor, trace_cache
+from fulltilt.system import cache, jax_internals, memory, processor, target, trace_cache
 from fulltilt.system.extras import install_command
 from fulltilt.system.once import once_per_process
+from fulltilt.system.target import GpuOptions
 
 Tree = TypeVar("Tree")
 
 _CACHE_BYTES = 2_000_000_000
+_USUAL_GPU_OPTIONS = GpuOptions()
 
 
 @once_per_process
@@ -49,10 +51,28 @@ def find_devices(name: str) -> list[jax.Device]:
     try:
         return jax.devices(None if name == "auto" else name)
     except RuntimeError as error:
+        # With JAX_PLATFORMS=cuda, JAX has no CPU device of its own.
+        if name == "cpu":
+            return [cpu(1, "host")]
         raise InputError(
             "JAX sees no GPU. Use --device cpu, or install its CUDA build: "
             + install_command("cuda")
         ) from error
+
+
+def host_device() -> jax.Device:
+    """A CPU device, for work that stays on the host whatever else the machine has."""
+    return find_devices("cpu")[0]
+
+
+def platform_of(device: jax.Device | Sharding) -> str:
+    return (next(iter(device.device_set)) if isinstance(device, Sharding) else device).platform
+
+
+def has_tf32(device: jax.Device) -> bool:
+    """Whether it is an NVIDIA GPU of the Ampere generation or later."""
+    capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "gpu" and capability.isdigit() and int(capability) >= 8
 
 
 def has_fast_bfloat16() -> bool:
@@ -75,27 +95,33 @@ def compile_for(
     once: bool = False,
     identity: str | None = None,
     like: PyTree = None,
+    gpu: GpuOptions = _USUAL_GPU_OPTIONS,
 ) -> jax.stages.Compiled:
     """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
 
     `device` may be a sharding over several. With `donate`, the first argument's buffers are written
     in place. What will run only `once` is not worth optimising. With an `identity`, the trace is
-    kept in `trace_cache`, and `like` has the structure of the result.
+    kept in `trace_cache`, and `like` has the structure of the result. `gpu` applies only on one.
     """
     sharding = device if isinstance(device, Sharding) else make_single_device_sharding(device)
     device = next(iter(sharding.device_set))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
-    jitted = jax.jit(
-        trace_cache.traced_once(identity, function, shapes, like, device.platform),
-        in_shardings=sharding,
-        out_shardings=sharding,
-        donate_argnums=(0,) if donate else (),
-    )
-    options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
+    if device.platform == "cpu":
+        options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
+    else:
+        options = jax_internals.gpu_options(gpu)
     shared = len(sharding.device_set) > 1
-    with jax_internals.older_partitioner() if shared else contextlib.nullcontext():
-        lowered = jitted.lower(*shapes)
-        compiled = jax_internals.compile_with(lowered, options if device.platform == "cpu" else {})
+    with (
+        jax_internals.older_partitioner() if shared else contextlib.nullcontext(),
+        target.tracing_for(device.platform),
+    ):
+        jitted = jax.jit(
+            trace_cache.traced_once(identity, function, shapes, like, device),
+            in_shardings=sharding,
+            out_shardings=sharding,
+            donate_argnums=(0,) if donate else (),
+        )
+        compiled = jax_internals.compile_with(jitted.lower(*shapes), options)
     if analysis := compiled.memory_analysis():
         memory.require(
             analysis.argument_size_in_bytes + analysis.temp_size_in_bytes,

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 
 from fulltilt.system import fallbacks
+from fulltilt.system.target import GpuOptions
 
 # A closed jaxpr, an open one, or a variable of one. JAX moves and merges these classes.
 Jaxpr = Any
@@ -83,7 +84,7 @@ def has_started() -> bool:
 def new_cpu_device(threads: int) -> jax.Device:
     """A CPU device with its own pool of `threads`, on which a call runs in the caller's thread."""
     # JAX's own client reads the same variable, so it must exist before that is changed.
-    shared = jax.devices("cpu")[0]
+    jax.devices()
     with or_fall_back("Training is slower on JAX's shared CPU device, which ignores --threads."):
         from jaxlib import xla_client
 
@@ -98,7 +99,24 @@ def new_cpu_device(threads: int) -> jax.Device:
                 else:
                     os.unsetenv(_POOL_SIZE)
         return client.devices()[0]
-    return shared
+    return jax.devices("cpu")[0]
+
+
+def lowering_platform(device: jax.Device) -> str:
+    """The platform as `jax.export` names it, which for a GPU is its maker's."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def gpu_options(asked: GpuOptions) -> dict[str, bool | int | str]:
+    options: dict[str, bool | int | str] = {}
+    if asked.loops_in_graphs:
+        options["xla_gpu_enable_command_buffer"] = "+WHILE,+CONVOLUTION"
+    if asked.reproducible:
+        # This also stops autotuning, whose timings may choose other kernels in each process.
+        options["xla_gpu_exclude_nondeterministic_ops"] = True
+    return options
 
 
 def compile_with(lowered: jax.stages.Lowered, options: Mapping[str, Any]) -> jax.stages.Compiled:

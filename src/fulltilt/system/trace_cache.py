@@ -20,7 +20,8 @@ import psutil
 from jax import export
 from jaxtyping import Array, PyTree
 
-from fulltilt.system import cache
+from fulltilt.system import cache, jax_internals
+from fulltilt.system.target import compiling_for_gpu
 
 Value = TypeVar("Value")
 
@@ -36,7 +37,11 @@ def remembered(identity: str | None, compute: Callable[[], Value]) -> Value:
 
 
 def traced_once(
-    identity: str | None, function: Callable, shapes: Sequence[PyTree], like: PyTree, platform: str
+    identity: str | None,
+    function: Callable,
+    shapes: Sequence[PyTree],
+    like: PyTree,
+    device: jax.Device,
 ) -> Callable:
     """A function that computes the same, from a stored trace if `identity` has one.
 
@@ -45,11 +50,12 @@ def traced_once(
         function: It is traced only if nothing is stored.
         shapes: The shapes of its arguments.
         like: A pytree with the structure of its result, which the file does not hold.
-        platform: Where it will run.
+        device: Where it will run.
     """
     leaves, structure = jax.tree.flatten(shapes)
     names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(shapes)]
-    path = _path(identity and repr((identity, names, leaves, platform)))
+    platform = jax_internals.lowering_platform(device)
+    path = _path(identity and repr((identity, names, leaves, platform, compiling_for_gpu())))
     if path is None:
         return function
 

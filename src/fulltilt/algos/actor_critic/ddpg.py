@@ -38,7 +38,7 @@ class DDPG(DeterministicSettings):
     target_noise: TargetNoise = 0.0
 
     def plan(self) -> Plan:
-        return replay_plan(self, self.update)
+        return replay_plan(self, self.update, delay=self.policy_delay)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
@@ -66,9 +66,9 @@ class DDPG(DeterministicSettings):
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor maximises Q(s, mu(s)).
-        def actor_loss(actor: MLP) -> Array:
+        def actor_loss(actor: MLP, critics: Critics) -> Array:
             action = jnp.tanh(actor(batch.observation))
-            return -critics.net.first(batch.observation, action).mean()
+            return -critics.first(batch.observation, action).mean()
 
         state = delayed_actor_update(self, state, critics, actor_loss)
         return state, metrics | {"actor_loss": state.actor_loss}

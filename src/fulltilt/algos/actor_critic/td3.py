@@ -30,7 +30,7 @@ class TD3(DeterministicSettings):
     state_family = "td3"
 
     def plan(self) -> Plan:
-        return replay_plan(self, self.update)
+        return replay_plan(self, self.update, delay=self.policy_delay)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
@@ -58,9 +58,9 @@ class TD3(DeterministicSettings):
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The deterministic policy gradient, through the first critic alone.
-        def actor_loss(actor: MLP) -> Array:
+        def actor_loss(actor: MLP, critics: Critics) -> Array:
             action = jnp.tanh(actor(batch.observation))
-            return -critics.net.first(batch.observation, action).mean()
+            return -critics.first(batch.observation, action).mean()
 
         state = delayed_actor_update(self, state, critics, actor_loss)
         return state, metrics | {"actor_loss": state.actor_loss}

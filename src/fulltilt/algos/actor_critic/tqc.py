@@ -42,7 +42,9 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     Transitions,
+    compiling_for_gpu,
     critic_metrics,
+    ensemble_outputs,
     polyak_update,
     standard_normal,
 )
@@ -52,7 +54,7 @@ class QuantileCritics(eqx.Module):
     members: tuple[MLP, ...]
 
     def __call__(self, observation: Array, action: Array) -> Float[Array, "member batch quantile"]:
-        return jnp.stack([member(observation, action) for member in self.members])
+        return ensemble_outputs(self.members, observation, action)
 
 
 class State(NamedTuple):
@@ -196,13 +198,17 @@ def quantile_huber_loss(
     tau = ((jnp.arange(count) + 0.5) / count)[None, :, None]
     fixed = jax.lax.stop_gradient(quantiles)
 
-    # Summing the slopes beside the losses spares the backward pass an array of all the pairs.
-    def add(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[PyTree, None]:
-        target, keep = (x[None, None] for x in row)
-        error = target - fixed
-        weight = keep * jnp.where(error < 0, 1 - tau, tau)
-        loss, slope = optax.huber_loss(error), -jnp.clip(error, -1, 1)
-        return (sums[0] + weight * loss, sums[1] + weight * slope), None
+    def loss_and_slope(target: Array, keep: Array) -> tuple[Array, Array]:
+        error = target[None, None] - fixed
+        weight = keep[None, None] * jnp.where(error < 0, 1 - tau, tau)
+        return weight * optax.huber_loss(error), weight * -jnp.clip(error, -1, 1)
 
-    (loss, slope), _ = jax.lax.scan(add, (jnp.zeros_like(fixed),) * 2, (targets, kept))
+    def add(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, sums, loss_and_slope(*row)), None
+
+    # Summing the slopes beside the losses spares the backward pass an array of all the pairs.
+    if compiling_for_gpu():
+        loss, slope = (x.sum(0) for x in jax.vmap(loss_and_slope)(targets, kept))
+    else:
+        (loss, slope), _ = jax.lax.scan(add, (jnp.zeros_like(fixed),) * 2, (targets, kept))
     return jnp.mean(loss + slope * (quantiles - fixed)) / kept.sum(0).mean()

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
+from fulltilt.extend import compiling_for_gpu
+
 
 def largest_divisor(count: int, most: int) -> int:
     """The largest divisor of `count` that is at most `most`, and at least 1."""
@@ -23,4 +25,4 @@ def chunked_vmap(function: Callable[[Any], Any], rows: PyTree, at_once: int) -> 
 
 def values_at_once() -> int:
     """How many of a layer's outputs fit a CPU's cache, or leave an accelerator's memory free."""
-    return 2**17 if jax.default_backend() == "cpu" else 2**26
+    return 2**26 if compiling_for_gpu() else 2**17

@@ -50,7 +50,7 @@ def reduce_critics(q: Float[Array, "member *batch"], how: Reduction) -> Float[Ar
 
 def bellman_loss(q: Float[Array, "member batch"], target: Array) -> tuple[Array, Metrics]:
     """The mean squared error, summed over the critics."""
-    loss = jnp.mean((q - target[None]) ** 2, axis=1).sum()
+    loss = jnp.sum((q - target[None]) ** 2) / q.shape[1]
     return loss, critic_metrics(loss, q, target)
 
 

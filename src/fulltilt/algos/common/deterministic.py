@@ -20,6 +20,7 @@ from fulltilt.extend import (
     Setting,
     Task,
     TrainState,
+    delayed,
     is_zero,
     polyak_update,
     standard_normal,
@@ -88,27 +89,24 @@ def delayed_actor_update(
     algo: DeterministicSettings,
     state: State,
     critics: TrainState[Critics],
-    actor_loss: Callable[[MLP], Array],
+    actor_loss: Callable[[MLP, Critics], Array],
 ) -> State:
     """Stores the new critics. Every `policy_delay` updates, it steps the actor and both targets."""
 
     def step_actor_and_targets(state: State) -> State:
+        critics = state.critics.net
         actor, loss = state.actor.minimise(
-            lambda net: (actor_loss(net),) * 2, actor_optimiser(algo)
+            lambda net: (actor_loss(net, critics),) * 2, actor_optimiser(algo)
         )
         return state._replace(
             actor=actor,
             target_actor=polyak_update(state.target_actor, actor.net, algo.tau),
-            target_critics=polyak_update(state.target_critics, critics.net, algo.tau),
+            target_critics=polyak_update(state.target_critics, critics, algo.tau),
             actor_loss=loss,
         )
 
-    if algo.policy_delay == 1:
-        state = step_actor_and_targets(state)
-    else:
-        due = critics.steps % algo.policy_delay == 0
-        state = jax.lax.cond(due, step_actor_and_targets, lambda state: state, state)
-    return state._replace(critics=critics)
+    state = state._replace(critics=critics)
+    return delayed(critics.steps, algo.policy_delay, step_actor_and_targets, state)
 
 
 def normalised_mean(q: Array) -> Array:

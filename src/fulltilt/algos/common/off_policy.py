@@ -23,6 +23,7 @@ from fulltilt.extend import (
     Setting,
     Task,
     Transitions,
+    scan,
 )
 
 Net = TypeVar("Net")
@@ -77,7 +78,11 @@ class Scaled(NamedTuple, Generic[Net]):
 
 
 def replay_plan(
-    algo: OffPolicySettings, update: Callable, minibatches: int = 1, **batch_options: bool
+    algo: OffPolicySettings,
+    update: Callable,
+    minibatches: int = 1,
+    delay: int = 1,
+    **batch_options: bool,
 ) -> Plan:
     """One stage on sampled transitions. `batch_options` go to `FromReplay`.
 
@@ -92,6 +97,7 @@ def replay_plan(
         algo.updates_per_step / minibatches,
         algo.n_step,
         gradient_steps=minibatches,
+        delay=delay,
         **batch_options,
     )
     hindsight = Hindsight(algo.hindsight_goals, algo.hindsight_strategy)
@@ -126,7 +132,7 @@ def step_on_each_minibatch(
         return step(state, data)
     # Taking every count-th row gives each its share of any rows that came from a dataset.
     minibatches = jax.tree.map(lambda x: x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), data)
-    state, metrics = jax.lax.scan(step, state, minibatches)
+    state, metrics = scan(step, state, minibatches)
     return state, jax.tree.map(jnp.mean, metrics)
 
 

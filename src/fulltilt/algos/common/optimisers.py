@@ -8,7 +8,7 @@ import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from fulltilt.algos.common.settings import CommonSettings, is_transformation
-from fulltilt.extend import Adam, InputError, linear_schedule
+from fulltilt.extend import Adam, InputError, cond, linear_schedule
 
 Optimiser: TypeAlias = Adam | optax.GradientTransformation
 Tree = TypeVar("Tree")
@@ -84,4 +84,4 @@ def annealing_factor(anneal: bool, elapsed: ArrayLike, length: ArrayLike) -> Arr
 def if_finite(new: Tree, old: Tree) -> tuple[Tree, Array]:
     """`new` if all its values are finite and otherwise `old`, and whether they were."""
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new)]).all()
-    return jax.lax.cond(finite, lambda: new, lambda: old), finite
+    return cond(finite, lambda: new, lambda: old), finite

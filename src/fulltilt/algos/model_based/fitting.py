@@ -30,7 +30,9 @@ from fulltilt.extend import (
     Metrics,
     Task,
     TrainState,
+    compiling_for_gpu,
     shard,
+    while_loop,
 )
 
 BACKWARD_WEIGHT = 0.5
@@ -57,6 +59,14 @@ class Batch(NamedTuple):
     # The slot of each example's anchor, and a number that examples of the same dynamics share.
     anchor: Array
     label: Array
+
+
+class _Progress(NamedTuple):
+    state: PyTree
+    metric_sums: Metrics
+    # What `before_epoch` gave for the current epoch.
+    extra: tuple[Array, ...]
+    updates: Array
 
 
 def init_state(
@@ -149,9 +159,26 @@ def fit(
 
         return jax.lax.fori_loop(first, jnp.minimum(first + epoch, updates), run_update, carried)
 
-    metric_shapes = jax.eval_shape(lambda: update(jnp.int32(0), state, for_epoch(state))[1])
-    start = (state, jax.tree.map(jnp.zeros_like, metric_shapes))
-    state, sums = jax.lax.fori_loop(0, (updates + epoch - 1) // epoch, run_epoch, start)
+    def run_any_update(progress: _Progress) -> _Progress:
+        state, sums, extra, index = progress
+        if before_epoch:
+            extra = jax.lax.cond(
+                index % epoch == 0, lambda: for_epoch(state), lambda: progress.extra
+            )
+        state, metrics = update(index, state, extra)
+        return _Progress(state, jax.tree.map(jnp.add, sums, metrics), extra, index + 1)
+
+    extra = jax.tree.map(jnp.zeros_like, jax.eval_shape(for_epoch, state))
+    metric_shapes = jax.eval_shape(lambda: update(jnp.int32(0), state, extra)[1])
+    sums = jax.tree.map(jnp.zeros_like, metric_shapes)
+    if compiling_for_gpu():
+        # An epoch may be short, and a loop of its own would wait for the host that often.
+        start, at_most = _Progress(state, sums, extra, jnp.int32(0)), algo.updates_per_iteration
+        state, sums, *_ = while_loop(
+            lambda x: x.updates < updates, run_any_update, start, at_most=at_most or None
+        )
+    else:
+        state, sums = jax.lax.fori_loop(0, (updates + epoch - 1) // epoch, run_epoch, (state, sums))
     return state._replace(fits=state.fits + 1), jax.tree.map(lambda x: x / updates, sums)
 
 

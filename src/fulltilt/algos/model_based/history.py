@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from fulltilt.extend import BufferContents
+from fulltilt.extend import BufferContents, compiling_for_gpu
 
 
 class Window(NamedTuple):
@@ -88,5 +88,6 @@ class Trajectories(NamedTuple):
 
 def locate(example_counts: Array, examples: Int[Array, " row"]) -> tuple[Array, Array]:
     """The slot of each numbered example's anchor, and that of the step to predict."""
-    anchor = jnp.searchsorted(example_counts, examples, side="right")
+    method = "scan_unrolled" if compiling_for_gpu() else "scan"
+    anchor = jnp.searchsorted(example_counts, examples, side="right", method=method)
     return anchor, anchor + examples - jnp.where(anchor > 0, example_counts[anchor - 1], 0)

@@ -13,7 +13,7 @@ from fulltilt.algos.model_based.ensemble import Conditioning, Ensemble
 from fulltilt.algos.model_based.history import Window
 from fulltilt.algos.model_based.normaliser import FORWARD
 from fulltilt.algos.model_based.shared_settings import ModelBasedSettings
-from fulltilt.extend import DynamicsModel, InputError, Task, TimeStep, device_count, shard
+from fulltilt.extend import DynamicsModel, InputError, Task, TimeStep, cond, device_count, shard
 
 
 class Memory(NamedTuple):
@@ -54,7 +54,7 @@ def plan_action(
         action = jax.random.uniform(key, step.last_action.shape, minval=-1)
         return jnp.zeros_like(memory.plans).at[:, 0].set(action)
 
-    plans = jax.lax.cond(ensemble.fits > 0, planned, random)
+    plans = cond(ensemble.fits > 0, planned, random)
     return plans[:, 0], Memory(window, jnp.pad(plans[:, 1:], ((0, 0), (0, 1), (0, 0))))
 
 

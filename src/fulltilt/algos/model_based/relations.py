@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fulltilt.algos.common.chunking import largest_divisor, values_at_once
+from fulltilt.extend import compiling_for_gpu
 
 Pairs = Float[Array, "row row"]
 
@@ -35,7 +36,9 @@ def pair_predictions(
 
 
 def _summed(term: Callable[..., Array], *rows: Array) -> Array:
-    """The sum of `term` over rows. XLA would store the terms of a plain sum, but not these."""
+    """The sum of `term` over rows. On a CPU, XLA would store all the terms of a plain sum."""
+    if compiling_for_gpu():
+        return jax.vmap(term)(*rows).sum(0)
     size = largest_divisor(len(rows[0]), _TERMS_AT_ONCE)
 
     def add(total: Array, piece: list[Array]) -> tuple[Array, None]:

@@ -35,6 +35,7 @@ from fulltilt.extend import (
     Setting,
     Task,
     TimeStep,
+    compiling_for_gpu,
 )
 
 # The steps of a segment, which is what a head wins as a whole.
@@ -92,23 +93,29 @@ class TMCL(ModelBasedSettings):
     ) -> Int[Array, "member slot direction"]:
         """For each slot, the head with the least loss on its whole segment."""
         nets, slots = state.nets.net, jnp.arange(len(steps.valid))
-        valid_first, count = jnp.argsort(~steps.valid, stable=True), steps.valid.sum()
         segments = slots - (slots - steps.first) % _SEGMENT
+        totals = jnp.zeros((self.members, len(slots), 2, self.heads))
 
-        def add_losses(chunk: Array, totals: Array) -> Array:
-            positions = chunk * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE)
-            slot = valid_first[jnp.minimum(positions, count - 1)]
+        def with_losses(totals: Array, slot: Array, counts: Array) -> Array:
             batch = make_batch(self, state.units, steps, anchor=slot, slot=slot, label=slot)
             losses = jax.vmap(lambda member: head_losses(member, nets.bounds, batch))(nets.members)
             return totals.at[:, segments[slot]].add(
-                losses * (positions < count)[None, :, None, None]
+                jnp.where(counts[None, :, None, None], losses, 0)
             )
 
         # While all heads learn from everything, nothing is assigned.
         specialising = state.fits >= self.shared_iterations
+        if compiling_for_gpu():
+            return with_losses(totals, slots, steps.valid & specialising).argmin(-1)[:, segments]
+        valid_first, count = jnp.argsort(~steps.valid, stable=True), steps.valid.sum()
+
+        def add_chunk(chunk: Array, totals: Array) -> Array:
+            positions = chunk * _SLOTS_AT_ONCE + jnp.arange(_SLOTS_AT_ONCE)
+            slot = valid_first[jnp.minimum(positions, count - 1)]
+            return with_losses(totals, slot, positions < count)
+
         chunks = jnp.where(specialising, (count + _SLOTS_AT_ONCE - 1) // _SLOTS_AT_ONCE, 0)
-        totals = jnp.zeros((self.members, len(slots), 2, self.heads))
-        return jax.lax.fori_loop(0, chunks, add_losses, totals).argmin(-1)[:, segments]
+        return jax.lax.fori_loop(0, chunks, add_chunk, totals).argmin(-1)[:, segments]
 
     def gradient_step(self, state: State, batch: Batch, assigned: Array) -> tuple[State, Metrics]:
         """The trajectory-wise oracle loss: each head learns only from the segments that it won."""

@@ -51,7 +51,7 @@ class ReBRAC(DeterministicSettings):
     ] = 0.01
 
     def plan(self) -> Plan:
-        return replay_plan(self, self.update, next_action=True)
+        return replay_plan(self, self.update, delay=self.policy_delay, next_action=True)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
@@ -83,10 +83,10 @@ class ReBRAC(DeterministicSettings):
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor minimises beta_1 * |pi(s) - a| ** 2 - min Q(s, pi(s)) / mean |Q|.
-        def actor_loss(actor: MLP) -> Array:
+        def actor_loss(actor: MLP, critics: Critics) -> Array:
             action = jnp.tanh(actor(batch.observation))
             distance = jnp.sum((action - batch.action) ** 2, axis=-1).mean()
-            q = reduce_critics(critics.net(batch.observation, action), self.critic_reduction)
+            q = reduce_critics(critics(batch.observation, action), self.critic_reduction)
             return self.actor_penalty * distance - normalised_mean(q)
 
         state = delayed_actor_update(self, state, critics, actor_loss)

@@ -38,7 +38,7 @@ class TD3BC(DeterministicSettings):
     alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5
 
     def plan(self) -> Plan:
-        return replay_plan(self, self.update)
+        return replay_plan(self, self.update, delay=self.policy_delay)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
@@ -66,9 +66,9 @@ class TD3BC(DeterministicSettings):
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor minimises (pi(s) - a) ** 2 - lambda * Q(s, pi(s)), lambda = alpha / mean |Q|.
-        def actor_loss(actor: MLP) -> Array:
+        def actor_loss(actor: MLP, critics: Critics) -> Array:
             action = jnp.tanh(actor(batch.observation))
-            q = critics.net.first(batch.observation, action)
+            q = critics.first(batch.observation, action)
             return jnp.mean((action - batch.action) ** 2) - self.alpha * normalised_mean(q)
 
         state = delayed_actor_update(self, state, critics, actor_loss)

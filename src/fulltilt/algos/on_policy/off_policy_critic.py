@@ -39,6 +39,7 @@ from fulltilt.extend import (
     TrainState,
     Transitions,
     polyak_update,
+    scan,
     shard,
 )
 
@@ -154,7 +155,7 @@ def fit_critic(
         (batches, state.actor.net(batches.next_observation, batches.next_action_mask)),
     )
     first = (state.critic.trained, state.critic.target)
-    (trained, target_net), metrics = jax.lax.scan(update, first, rows)
+    (trained, target_net), metrics = scan(update, first, rows)
     critic = state.critic._replace(trained=trained, target=target_net)
     return state._replace(critic=critic), jax.tree.map(jnp.mean, metrics)
 

@@ -30,11 +30,14 @@ from fulltilt.extend import (
     Task,
     TimeStep,
     TrainState,
+    compiling_for_gpu,
     gae,
     is_zero,
     minibatch_indices,
     polyak_update,
+    scan,
     shard,
+    while_loop,
 )
 
 
@@ -268,7 +271,7 @@ class PPO(settings.CommonSettings):
         size = (self.minibatch_size or rollout.reward.size) // self._steps_per_sample
         indices = minibatch_indices(key, len(samples.action), size, self.epochs)
         if self.target_kl is None:
-            nets, metrics = jax.lax.scan(gradient_step, state.nets, indices)
+            nets, metrics = scan(gradient_step, state.nets, indices)
             metrics = jax.tree.map(jnp.mean, metrics)
         else:
             nets, metrics, taken = _until_kl(
@@ -430,10 +433,11 @@ def _until_kl(
         return nets, jax.tree.map(jnp.add, sums, metrics), count + 1, too_far
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(gradient_step, nets, minibatches[0])[1])
-    nets, sums, count, stopped = jax.lax.while_loop(
+    nets, sums, count, stopped = while_loop(
         lambda carried: (carried[2] < len(minibatches)) & ~carried[3],
         next_minibatch,
         (nets, zeros, jnp.int32(0), jnp.bool(False)),
+        at_most=len(minibatches),
     )
     return nets, jax.tree.map(lambda total: total / count, sums), count - stopped
 
@@ -468,7 +472,8 @@ def _values(
         features, next_features = (_encoded(nets.torso, x.observation) for x in (step, next_step))
         return nets.critic(features), nets.critic(next_features)
 
-    rows, size = (memory, step, next_step), math.gcd(len(step.first), 64)
+    at_once = 1024 if compiling_for_gpu() else 64
+    rows, size = (memory, step, next_step), math.gcd(len(step.first), at_once)
     if nets.torso is None:
         return of_rows(rows)
     # Convolving a whole rollout's images at once would take gigabytes.

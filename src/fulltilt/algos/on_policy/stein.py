@@ -46,7 +46,9 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     minibatch_indices,
+    scan,
     shard,
+    while_loop,
 )
 
 _VALUE_EPOCHS, _VALUE_BATCH = 10, 256
@@ -292,7 +294,7 @@ class Stein(settings.CommonSettings):
             stepped, _ = last[0].minimise(loss, optimiser)
             return stepped, divergence(stepped.net)
 
-        return jax.lax.while_loop(goes_on, step, (actor, jnp.zeros(())))
+        return while_loop(goes_on, step, (actor, jnp.zeros(())), at_most=self.epochs)
 
     def fit_phi(
         self, phi: TrainState[DDPGCritic], samples: Samples
@@ -311,7 +313,7 @@ class Stein(settings.CommonSettings):
             return loss, loss
 
         optimiser = make_optimiser(self, self.phi_learning_rate)
-        fitted, losses = jax.lax.scan(
+        fitted, losses = scan(
             lambda phi, _: phi.minimise(phi_loss, optimiser), phi, length=self.phi_steps
         )
         return if_finite((fitted, losses[-1]), (phi, jnp.zeros(())))[0]
@@ -339,7 +341,7 @@ class Stein(settings.CommonSettings):
         indices = minibatch_indices(key, len(time), size, _VALUE_EPOCHS)
         # An epoch is as long as one rollout.
         indices = indices.reshape(_VALUE_EPOCHS, -1, size)[:, : self._value_batches]
-        value, losses = jax.lax.scan(gradient_step, state.value, indices.reshape(-1, size))
+        value, losses = scan(gradient_step, state.value, indices.reshape(-1, size))
         return state._replace(value=value, previous=latest), losses.mean()
 
     @property

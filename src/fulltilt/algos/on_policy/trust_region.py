@@ -8,7 +8,12 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from fulltilt.extend import while_loop
+
 Weights = TypeVar("Weights")
+
+# The norm of the residual at which conjugate gradient stops.
+_TOLERANCE = 1e-5
 
 
 class Region(NamedTuple):
@@ -31,6 +36,14 @@ class LineSearch(NamedTuple):
     gain: Array
 
 
+class _Solver(NamedTuple):
+    x: Array
+    residual: Array
+    squared_residual: Array
+    direction: Array
+    steps: Array
+
+
 def fisher_vector_product(
     distribution: Callable[[Array], PyTree], at: Array
 ) -> Callable[[Array], Array]:
@@ -43,6 +56,24 @@ def fisher_vector_product(
     vjp = jax.linear_transpose(jvp, at)
     kl_hessian = jax.linearize(jax.grad(lambda new: old.kl(new).mean()), old)[1]
     return lambda vector: vjp(kl_hessian(jvp(vector)))[0]
+
+
+def conjugate_gradient(multiply: Callable[[Array], Array], b: Array, iterations: int) -> Array:
+    """An approximate x with `multiply(x) == b`. It stops early once the residual is negligible."""
+
+    def goes_on(last: _Solver) -> Array:
+        return (last.steps < iterations) & (last.squared_residual > _TOLERANCE**2)
+
+    def step(last: _Solver) -> _Solver:
+        product = multiply(last.direction)
+        size = last.squared_residual / (last.direction @ product)
+        residual = last.residual - size * product
+        squared = residual @ residual
+        direction = residual + squared / last.squared_residual * last.direction
+        return _Solver(last.x + size * last.direction, residual, squared, direction, last.steps + 1)
+
+    start = _Solver(jnp.zeros_like(b), b, b @ b, b, jnp.int32(0))
+    return while_loop(goes_on, step, start, at_most=iterations).x
 
 
 def maximise(
@@ -62,9 +93,7 @@ def maximise(
     def damped(vector: Array) -> Array:
         return fisher(vector) + region.damping * vector
 
-    direction, _ = jax.scipy.sparse.linalg.cg(
-        damped, gradient, tol=0, atol=1e-5, maxiter=region.cg_iterations
-    )
+    direction = conjugate_gradient(damped, gradient, region.cg_iterations)
     step = direction * jnp.sqrt(2 * region.max_kl / (direction @ damped(direction) + 1e-8))
     finite = jnp.isfinite(gradient).all() & jnp.isfinite(step).all() & jnp.isfinite(before)
 
@@ -79,9 +108,10 @@ def maximise(
         return jnp.where(good, moved, start), search
 
     zero = jnp.zeros(())
-    end, search = jax.lax.while_loop(
+    end, search = while_loop(
         lambda last: finite & ~last[1].accepted & (last[1].tries < region.tries),
         attempt,
         (start, LineSearch(jnp.bool(False), finite, zero, zero, zero)),
+        at_most=region.tries,
     )
     return unravel(end), search

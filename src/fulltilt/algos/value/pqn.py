@@ -38,6 +38,7 @@ from fulltilt.extend import (
     masked,
     minibatch_indices,
     pick,
+    scan,
     shard,
 )
 
@@ -140,7 +141,7 @@ class PQN(settings.CommonSettings):
             return q.minimise(q_loss, optimiser)
 
         indices = minibatch_indices(key, targets.size, self.minibatch_size, self.epochs)
-        q, metrics = jax.lax.scan(gradient_step, state.q, indices)
+        q, metrics = scan(gradient_step, state.q, indices)
         return state._replace(q=q), jax.tree.map(jnp.mean, metrics)
 
     def carry_over(self, earlier: State, fresh: State) -> State:

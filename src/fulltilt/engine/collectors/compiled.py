@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from fulltilt.control_flow.loops import cond, scan
 from fulltilt.core.errors import InputError, non_finite_environment
 from fulltilt.core.experience import Rollout
 from fulltilt.core.spaces import Parts
@@ -119,7 +120,7 @@ class CompiledCollector:
             state = EnvState(envs, observed, memory, returns, totals, state.fault, logged_totals)
             return state, (row, changed | changed_at_reset)
 
-        state, outputs = jax.lax.scan(step, state, ticks)
+        state, outputs = scan(step, state, ticks)
         rollout, changed = outputs
         fault = self._first_fault(state.fault, rollout, changed, ticks)
         return state._replace(fault=fault), rollout
@@ -195,7 +196,7 @@ class CompiledCollector:
             time, env, check = jnp.unravel_index(jnp.argmax(bad), bad.shape)
             return jnp.stack([ticks[time], env, check]).astype(jnp.int32)
 
-        return jax.lax.cond((fault[0] < 0) & bad.any(), locate, lambda: fault)
+        return cond((fault[0] < 0) & bad.any(), locate, lambda: fault)
 
 
 def _with_last_values(ended: Bool[Array, " env"], totals: Array, values: Array) -> Array:

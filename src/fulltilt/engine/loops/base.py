@@ -78,6 +78,7 @@ class Loop(ABC):
                 once=True,
                 identity=program.identity("init"),
                 like=program.learner_shapes,
+                gpu=program.gpu,
             )
         self.learner = init(*arguments)
         self._load_data()

@@ -1,17 +1,19 @@
 """The fused loop: a whole block of iterations in one compiled call."""
 
-import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from fulltilt.core.experience import Rollout
+from fulltilt.engine.blocks import FixedLength, Length, calls_of_one, compile_block, repeat
 from fulltilt.engine.collectors.compiled import CompiledCollector, EnvState
 from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.engine.program import LearnerState, Program, Totals
+from fulltilt.engine.schedule import Calls
 from fulltilt.envs import logged
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay.buffer import ReplayBuffer
@@ -40,26 +42,25 @@ class FusedLoop(Loop):
         world = jax.eval_shape(source.init, np.uint32(0)) if source else None
         self.carried_shapes: Carried = (self.shapes, world)
         self._compile()
-        # A block's length is an argument, so that one program serves every length. Lengths recur,
-        # so they stay on the device.
-        self._length = functools.lru_cache(256)(lambda n: jax.device_put(np.int32(n), device))
 
-    def block(self, carried: Carried, length: Array) -> tuple[Carried, Any]:
+    def block(self, carried: Carried, length: Length) -> tuple[Carried, Any]:
         program = self.program.with_coefficients(carried[0].coefficients)
+        first, drawn = carried[0].iteration, self._drawn_ahead(program, carried[0], length)
 
-        def iteration(_: Array, carried: Carried) -> Carried:
+        def iteration(carried: Carried, calls: Calls | None) -> Carried:
             (learner, world), rollout = carried, None
             if self.source and world is not None:
                 world, rollout = self.source.collect(world, learner)
-            return program.learn(learner, rollout), world
+            batches = jax.tree.map(lambda x: x[learner.iteration - first], drawn)
+            return program.learn(learner, rollout, batches, calls), world
 
-        learner, world = jax.lax.fori_loop(0, length, iteration, carried)
+        learner, world = repeat(length, iteration, carried)
         return (learner, world), (learner.totals, world and _to_report(world))
 
     def advance(self, iterations: int) -> BlockReport:
         with self.clock.phase("learner"):
             (self.learner, self.world), report = self.compiled_block(
-                (self.learner, self.world), self._length(iterations)
+                (self.learner, self.world), first=self.iteration, count=iterations
             )
             report = jax.device_get(report)
         self.iteration += iterations
@@ -76,6 +77,7 @@ class FusedLoop(Loop):
                     once=True,
                     identity=self._identity("environments"),
                     like=self.carried_shapes[1],
+                    gpu=self.program.gpu,
                 )
             self.world = init(np.uint32(seed))
 
@@ -94,6 +96,16 @@ class FusedLoop(Loop):
             totals, logged_totals = self._zeros((self.world.totals, self.world.logged_totals))
             self.world = self.world._replace(totals=totals, logged_totals=logged_totals)
 
+    def _drawn_ahead(
+        self, program: Program, learner: LearnerState, length: Length
+    ) -> list[Any] | None:
+        """Each stage's batches for a whole block. A dataset does not change in the meantime."""
+        if self.source or not isinstance(length, FixedLength) or length.iterations == 1:
+            return None
+        counters = learner.iteration + jnp.arange(length.iterations)
+        stages = range(len(program.schedule.stages))
+        return [program.sample_ahead(index, learner, counters) for index in stages]
+
     def _nothing_logged(self) -> Arrays:
         """For a checkpoint of an earlier version, which did not follow `is_success`."""
         if (world := self.carried_shapes[1]) is None:
@@ -105,14 +117,13 @@ class FusedLoop(Loop):
 
     def _compile(self) -> None:
         learner, world = self.carried_shapes
-        self.compiled_block = backend.compile_for(
+        self.compiled_block = compile_block(
+            self.program,
             self.device,
             self.block,
             self.carried_shapes,
-            np.int32(0),
-            donate=True,
             identity=self._identity("fused"),
-            like=((learner, world), (learner.totals, world and _to_report(world))),
+            report_like=(learner.totals, world and _to_report(world)),
         )
 
     def _identity(self, purpose: str) -> str | None:
@@ -142,7 +153,9 @@ class SplitLoop(FusedLoop):
                     self.compiled_collect(self.world, self.learner)
                 )
             with self.clock.phase("learner"):
-                self.learner = jax.block_until_ready(self.compiled_learn(self.learner, rollout))
+                self.learner, _ = jax.block_until_ready(
+                    self.compiled_block(self.learner, rollout, first=self.iteration, count=1)
+                )
             self.world, self.iteration = world, self.iteration + 1
         return self._reported(*jax.device_get((self.learner.totals, _to_report(world))))
 
@@ -150,12 +163,18 @@ class SplitLoop(FusedLoop):
         assert self.source is not None
         (learner, world), plan = self.carried_shapes, self.program.schedule.plan
         rollout = self.program.rollout_shapes(plan.rollout_length, plan.num_envs)
-        compile_for = functools.partial(backend.compile_for, self.device, donate=True)
-        self.compiled_collect = compile_for(self.source.collect, world, learner)
-        self.compiled_learn = compile_for(self._learn, learner, rollout)
+        self.compiled_collect = backend.compile_for(
+            self.device, self.source.collect, world, learner, donate=True, gpu=self.program.gpu
+        )
+        self.compiled_block = compile_block(
+            self.program, self.device, self._learn, learner, rollout, longest=1
+        )
 
-    def _learn(self, learner: LearnerState, rollout: Rollout) -> LearnerState:
-        return self.program.with_coefficients(learner.coefficients).learn(learner, rollout)
+    def _learn(
+        self, learner: LearnerState, rollout: Rollout, length: Length
+    ) -> tuple[LearnerState, None]:
+        program = self.program.with_coefficients(learner.coefficients)
+        return program.learn(learner, rollout, calls=calls_of_one(length)), None
 
 
 def _to_report(world: EnvState) -> PyTree:

@@ -20,9 +20,11 @@ from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
 from fulltilt.core.experience import Rollout
+from fulltilt.engine.blocks import Block, Length, calls_of_one, compile_block, repeat
 from fulltilt.engine.collectors.base import Collector
 from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.engine.program import LearnerState, Program
+from fulltilt.engine.schedule import Calls
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import backend
@@ -52,48 +54,39 @@ class HostLoop(Loop):
         # Its thread starts with the first work that it is given.
         self._thread = ThreadPoolExecutor(1, "fulltilt-learner")
         self._preparing = self._broken_off = False
-        self._compiled_early: Any = None
+        self.compiled_early: Block | None = None
         if schedule.plan.early and self._in_flight == 1 and not program.compress:
-            self._compiled_early = backend.compile_for(
-                device, self._early_stages, self.shapes, donate=True
+            self.compiled_early = compile_block(
+                program, device, self._early_stages, self.shapes, longest=1
             )
-        self.input_shapes = self._set_up()
-        self.compiled_block = backend.compile_for(
-            device,
-            self.block,
-            self.shapes,
-            self.input_shapes,
-            np.int32(0),
-            donate=True,
-            identity=program.identity(type(self).__name__, bool(self._compiled_early)),
-            like=(self.shapes, self._reported_like()),
-        )
+        self._set_up()
 
     @property
     def metric_names(self) -> list[str]:
         return [*super().metric_names, *self.collector.metric_names]
 
     def block(
-        self, learner: LearnerState, rollouts: Rollout, count: Array
-    ) -> tuple[LearnerState, Any]:
+        self, learner: Any, rollouts: Rollout, first: Array, length: Length
+    ) -> tuple[Any, list[Array]]:
+        """The `rollouts` begin with that of the iteration numbered `first`."""
         program = self.program.with_coefficients(learner.coefficients)
 
-        def iteration(index: Array, learner: LearnerState) -> LearnerState:
+        def iteration(learner: LearnerState, calls: Calls | None) -> LearnerState:
+            start = (learner.iteration - first) * self.length
             rollout = jax.tree.map(
-                lambda x: jax.lax.dynamic_slice_in_dim(x, index * self.length, self.length),
-                rollouts,
+                lambda x: jax.lax.dynamic_slice_in_dim(x, start, self.length), rollouts
             )
-            learn = program.learn_from if self._compiled_early else program.learn
-            return learn(learner, rollout)
+            learn = program.learn_from if self.compiled_early else program.learn
+            return learn(learner, rollout, calls=calls)
 
-        learner = jax.lax.fori_loop(0, count, iteration, learner)
+        learner = repeat(length, iteration, learner)
         return learner, self._policy_copy(learner)
 
     def advance(self, iterations: int) -> BlockReport:
         end, pending = self.iteration + iterations, deque[Future]()
         while self.iteration < end:
             count = min(end - self.iteration, self.round - self.iteration % self.round)
-            early = self._compiled_early and self._thread.submit(self._learn_early)
+            early = self.compiled_early and self._thread.submit(self._learn_early, self.iteration)
             rollouts = self.collector.collect(self.iteration, count)
             self._preparing = True
             work = self._prepare(rollouts, count)
@@ -157,38 +150,57 @@ class HostLoop(Loop):
     def _round_length(self, lag: int) -> int:
         return self.program.schedule.round_length(lag)
 
-    def _set_up(self) -> Any:
-        """Prepares any replay on the host, and returns the shapes of what `block` is given."""
-        return self.program.rollout_shapes(self.round * self.length, self.program.schedule.width)
+    def _set_up(self) -> None:
+        """Prepares any replay on the host, and compiles `block`."""
+        program = self.program
+        self.input_shapes: Any = program.rollout_shapes(
+            self.round * self.length, program.schedule.width
+        )
+        self._compile(self.shapes)
 
-    def _reported_like(self) -> PyTree:
-        """A pytree with the structure of what `block` gives beside the learner."""
-        return jax.tree.leaves(self.program.algo.policy(self.shapes.state))
+    def _compile(self, carried: PyTree) -> None:
+        program = self.program
+        self.compiled_block = compile_block(
+            program,
+            self.device,
+            self.block,
+            carried,
+            self.input_shapes,
+            np.int32(0),
+            longest=self.round,
+            identity=program.identity(type(self).__name__, bool(self.compiled_early)),
+            report_like=jax.tree.leaves(program.algo.policy(self.shapes.state)),
+        )
 
-    def _early_stages(self, learner: LearnerState) -> LearnerState:
-        return self.program.with_coefficients(learner.coefficients).learn_early(learner)
+    def _early_stages(self, learner: LearnerState, length: Length) -> tuple[LearnerState, None]:
+        program = self.program.with_coefficients(learner.coefficients)
+        return program.learn_early(learner, calls=calls_of_one(length)), None
 
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
         """On the host's thread: the work that `_learn` is given."""
         return rollouts
 
-    def _learn(self, work: PyTree, count: int) -> list[Array]:
-        self.learner, policy = self.compiled_block(self.learner, work, np.int32(count))
+    def _learn(self, work: PyTree, first: int, count: int) -> list[Array]:
+        self.learner, policy = self.compiled_block(
+            self.learner, work, np.int32(first), first=first, count=count
+        )
         return policy
 
-    def _learn_early(self) -> None:
+    def _learn_early(self, iteration: int) -> None:
+        assert self.compiled_early is not None
         with self.clock.detail("learner_beside_seconds"):
-            self.learner = jax.block_until_ready(self._compiled_early(self.learner))
+            queued = self.compiled_early(self.learner, first=iteration, count=1)
+            self.learner, _ = jax.block_until_ready(queued)
 
     def _learn_overlapped(self, work: PyTree, count: int, end: int) -> None:
         with self.clock.detail("learner_beside_seconds"):
             self._learn_and_publish(work, count, end)
 
     def _learn_and_publish(self, work: PyTree, count: int, end: int) -> None:
-        policy = jax.block_until_ready(self._learn(work, count))
+        policy = jax.block_until_ready(self._learn(work, end - count, count))
         if end % self.round == 0:
             updates = self.program.schedule.updates_after(end)
-            self.collector.publish([np.asarray(leaf) for leaf in policy], updates)
+            self.collector.publish(jax.device_get(policy), updates)
 
     def _sync_policy(self) -> None:
         leaves = jax.tree.leaves(self.program.algo.policy(self.learner.state))

@@ -15,9 +15,11 @@ import numpy as np
 from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
+from fulltilt.control_flow.delays import scan_with_delay
 from fulltilt.core.experience import Rollout
 from fulltilt.core.plan import Plan
 from fulltilt.core.spaces import ObservationSpec
+from fulltilt.engine.blocks import FixedLength, Length
 from fulltilt.engine.collectors.base import Collector
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.engine.loops.host_replay import HostReplay
@@ -64,40 +66,59 @@ class HostReplayLoop(HostLoop):
         iteration = schedule.rate(stage) * trees.size_in_bytes(self.program.batch_shapes(0))
         return max(1, min(super()._round_length(lag), math.floor(_ROUND_BYTES / iteration)))
 
-    def _set_up(self) -> Any:
+    def _set_up(self) -> None:
         self.replay = self._make_replay(self.program, self.round, self._in_flight)
-        return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((self.replay.updates_per_round, *x.shape), x.dtype),
+        updates = self.replay.updates_per_round
+        batches = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((updates, *x.shape), x.dtype),
             self.program.batch_shapes(0),
         )
+        self.input_shapes = self._sent_shapes(batches)
+        priorities = jax.ShapeDtypeStruct((updates, self.replay.batch_size), np.float32)
+        self._carried_shapes = (self.shapes, priorities)
+        self._compile(self._carried_shapes)
 
-    def _reported_like(self) -> PyTree:
-        return super()._reported_like(), "priorities"
+    def _sent_shapes(self, batches: PyTree) -> PyTree:
+        """From the shapes of a round's batches, those of what the device is given for them."""
+        return batches
+
+    def _batch(self, given: PyTree, index: Array) -> PyTree:
+        """One update's batch, from what the device was given."""
+        return jax.tree.map(lambda x: x[index], given)
 
     def block(
-        self, learner: LearnerState, batches: PyTree, count: Array
-    ) -> tuple[LearnerState, Any]:
+        self, carried: tuple[LearnerState, Array], batches: PyTree, first: Array, length: Length
+    ) -> tuple[tuple[LearnerState, Array], Any]:
+        """The `batches`, and the priorities that are carried, begin at iteration `first`."""
+        learner, priorities = carried
         program = self.program.with_coefficients(learner.coefficients)
         schedule, (stage,) = program.schedule, program.schedule.stages
-        done, due = (schedule.calls_by(stage, learner.iteration + n) for n in (0, count))
+        count = length.iterations if isinstance(length, FixedLength) else length
+        base, done, due = (
+            schedule.calls_by(stage, n)
+            for n in (first, learner.iteration, learner.iteration + count)
+        )
 
         def update(counter: Array, carried: PyTree) -> Any:
             state, totals, priorities = carried
-            batch = jax.tree.map(lambda x: x[counter - done], batches)
+            batch = self._batch(batches, counter - base)
             state, metrics, new = program.step(0, state, batch, learner.seed, counter)
-            priorities = priorities if new is None else priorities.at[counter - done].set(new)
+            priorities = priorities if new is None else priorities.at[counter - base].set(new)
             return state, totals.add(metrics), priorities
 
-        start = (
-            learner.state,
-            learner.totals[0],
-            jnp.zeros((len(batches.reward), self.replay.batch_size)),
-        )
-        state, totals, priorities = jax.lax.fori_loop(done, due, update, start)
+        learning = (learner.state, learner.totals[0], priorities)
+        if not isinstance(length, FixedLength):
+            learning = jax.lax.fori_loop(done, due, update, learning)
+        elif (calls := length.calls_of(0)).number:
+            counters = done + jnp.arange(calls.number)
+            learning = scan_with_delay(
+                lambda x, counter: update(counter, x), learning, counters, stage.delay, calls.phase
+            )
+        state, totals, priorities = learning
         learner = learner._replace(
             state=state, totals=(totals,), iteration=learner.iteration + count
         )
-        return learner, (self._policy_copy(learner), priorities)
+        return (learner, priorities), self._policy_copy(learner)
 
     def begin(self, seed: int) -> None:
         super().begin(seed)
@@ -116,15 +137,16 @@ class HostReplayLoop(HostLoop):
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
         with self.clock.phase("replay"):
             batches, priorities = self.replay.feed(
-                self.program.to_store(rollouts), self.iteration, count
+                self.program.to_store(rollouts), self.iteration, count, self.replay.decoded
             )
         with self.clock.phase("transfer"):
-            return jax.device_put(batches, self.device), priorities
+            return self.compiled_block, jax.device_put(batches, self.device), priorities
 
-    def _learn(self, work: PyTree, count: int) -> list[Array]:
-        batches, new_priorities = work
-        self.learner, (policy, priorities) = self.compiled_block(
-            self.learner, batches, np.int32(count)
+    def _learn(self, work: PyTree, first: int, count: int) -> list[Array]:
+        block, batches, new_priorities = work
+        carried = (self.learner, self._zeros(self._carried_shapes[1]))
+        (self.learner, priorities), policy = block(
+            carried, batches, np.int32(first), first=first, count=count
         )
         new_priorities[:] = np.asarray(priorities)[: len(new_priorities)]
         return policy

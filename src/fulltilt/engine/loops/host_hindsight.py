@@ -6,6 +6,8 @@ before. So the compiled programs hold no callback, and the compile cache serves 
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,11 +38,13 @@ class HindsightReplay(HostReplay):
         drawing = dataclasses.replace(program, goals=goals)
         super().__init__(drawing, round_length, rounds_in_flight, compress=compress)
 
-    def feed(self, rows: Steps, first: int, count: int) -> tuple[PyTree, np.ndarray]:
+    def feed(
+        self, rows: Steps, first: int, count: int, read_images: Callable[[PyTree], Any]
+    ) -> tuple[Any, np.ndarray]:
         steps = (rows.observation, rows.next_observation, rows.reward)
         length = count * self._program.schedule.plan.rollout_length
         require_same_rewards(self._name, self._goals, *_joined(steps, length))
-        return super().feed(rows, first, count)
+        return super().feed(rows, first, count, read_images)
 
     def _finished(self, batches: Unscored, count: int) -> Transitions:
         sampler, padded = self._program.replay_sampler, batches.transitions

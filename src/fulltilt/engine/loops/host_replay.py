@@ -1,6 +1,7 @@
 """A replay that stays on the host, and gives the batches that one on the device would."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -39,14 +40,14 @@ class HostReplay:
         self._sampler = program.replay_sampler
         assert self._sampler.batch_size is not None
         self.batch_size = self._sampler.batch_size
-        self._images = Images(program.task.observations, plan, compress=compress)
+        self.images = Images(program.task.observations, plan, compress=compress)
         self._device = device = backend.cpu(1, "sampling")
         self._buffer_shapes = jax.eval_shape(self._empty)
         self.updates_per_round = math.ceil(program.schedule.rate(self._stage) * round_length)
         rollouts = program.rollout_shapes(
             round_length * plan.rollout_length, program.schedule.width
         )
-        rows = self._images.referring(program.to_store(rollouts))
+        rows = self.images.referring(program.to_store(rollouts))
         count = np.int32(0)
         self._draw = backend.compile_for(
             device,
@@ -75,14 +76,19 @@ class HostReplay:
 
     @property
     def nbytes(self) -> int:
-        return self._images.nbytes + trees.size_in_bytes(self._buffer_shapes)
+        return self.images.nbytes + trees.size_in_bytes(self._buffer_shapes)
 
     def begin(self, seed: int) -> None:
         empty = backend.compile_for(self._device, self._empty, once=True)
         self._seed, self._buffer = np.uint32(seed), empty()
 
-    def feed(self, rows: PyTree, first: int, count: int) -> tuple[Any, np.ndarray]:
-        """Stores `count` iterations. Gives their batches, and where to put their priorities."""
+    def feed(
+        self, rows: PyTree, first: int, count: int, read_images: Callable[[PyTree], Any]
+    ) -> tuple[Any, np.ndarray]:
+        """Stores `count` iterations. Gives their batches, and where to put their priorities.
+
+        The batches go through `read_images`, while the frames that they refer to are still held.
+        """
         schedule, length = self._program.schedule, self._program.schedule.plan.rollout_length
         number, within = divmod(first, self._round)
         feedback = Feedback(*(x[number % len(x)] for x in self._feedback))
@@ -91,7 +97,7 @@ class HostReplay:
             feedback.priorities[:] = np.nan
         self._buffer, drawn, oldest = self._draw(
             self._buffer,
-            self._images.store(rows, count * length),
+            self.images.store(rows, count * length),
             self._seed,
             self._program.coefficients,
             np.int32(first),
@@ -101,11 +107,15 @@ class HostReplay:
         base, done, due = (schedule.calls_by(self._stage, first + n) for n in (-within, 0, count))
         part = slice(done - base, due - base)
         feedback.slots[part], feedback.expiry[part] = slots[: due - done], expiry[: due - done]
-        self._decoded.reverse()
-        batches = self._images.decoded(self._finished(batches, due - done), self._allocate)
-        self._images.drop_before(oldest)
+        batches = read_images(self._finished(batches, due - done))
+        self.images.drop_before(oldest)
         self._require_memory(first, count)
         return batches, feedback.priorities[part]
+
+    def decoded(self, batches: PyTree) -> PyTree:
+        """Batches with their images, in memory that the call after the next writes over."""
+        self._decoded.reverse()
+        return self.images.decoded(batches, self._allocate)
 
     def cut(self) -> None:
         buffer = self._buffer
@@ -115,7 +125,7 @@ class HostReplay:
 
     def snapshot(self) -> Arrays:
         feedback = trees.to_arrays(self._feedback, "feedback")
-        return checkpoints.to_arrays(self._buffer) | self._images.to_arrays() | feedback
+        return checkpoints.to_arrays(self._buffer) | self.images.to_arrays() | feedback
 
     def restore(self, arrays: Arrays, seed: int) -> None:
         buffer = checkpoints.from_arrays(self._buffer_shapes, arrays)
@@ -123,14 +133,14 @@ class HostReplay:
         self._feedback = Feedback(
             *map(np.array, trees.from_arrays(self._feedback, arrays, "feedback"))
         )
-        self._images.restore(arrays)
+        self.images.restore(arrays)
 
     def _finished(self, batches: PyTree, count: int) -> PyTree:
         """A chance to work on a round's batches in NumPy. Those after `count` are padding."""
         return batches
 
     def _empty(self) -> Any:
-        return self._program.empty_replay(self._images.referring(self._program.replay_rows()))
+        return self._program.empty_replay(self.images.referring(self._program.replay_rows()))
 
     def _no_batches(self, buffer: Any) -> tuple[Any, Array, Array]:
         batch, slots = jax.eval_shape(
@@ -196,9 +206,7 @@ class HostReplay:
         before, after = (
             n * self._program.schedule.steps_per_iteration for n in (first, first + count)
         )
-        filling = (
-            self._images.planned_step_bytes and after < self._program.schedule.plan.buffer_size
-        )
+        filling = self.images.planned_step_bytes and after < self._program.schedule.plan.buffer_size
         if filling and before // _STEPS_BETWEEN_CHECKS != after // _STEPS_BETWEEN_CHECKS:
             remedy = f"Its images compress badly, so lower buffer_size to {after // 2:,} or less."
             memory.require(_SPARE_BYTES, memory.available_bytes(), "More replay", remedy)

@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Sharding
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
+from fulltilt.engine.blocks import Length, compile_block, repeat
 from fulltilt.engine.dataset_buffer import BatchChunks
 from fulltilt.engine.loops.base import BlockReport, Loop
 from fulltilt.engine.program import LearnerState, Program
+from fulltilt.engine.schedule import Calls
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay.buffer import ReplayBuffer
-from fulltilt.system import backend
 
 
 class StreamedLoop(Loop):
@@ -32,20 +33,22 @@ class StreamedLoop(Loop):
     ) -> None:
         super().__init__(program, device, clock, None)
         self.chunks, self._seed = BatchChunks(program, data), seed
-        self.compiled_block = backend.compile_for(
-            device, self.block, self.shapes, self.chunks.shapes, np.int32(0), donate=True
+        self.compiled_block = compile_block(
+            program, device, self.block, self.shapes, self.chunks.shapes, longest=self.chunks.length
         )
         self._thread = ThreadPoolExecutor(1, "fulltilt-prefetch")
         self._fetched: dict[int, Future] = {}
 
-    def block(self, learner: LearnerState, chunk: PyTree, count: Array) -> LearnerState:
+    def block(
+        self, learner: LearnerState, chunk: PyTree, length: Length
+    ) -> tuple[LearnerState, None]:
         program = self.program.with_coefficients(learner.coefficients)
 
-        def iteration(_: Array, learner: LearnerState) -> LearnerState:
+        def iteration(learner: LearnerState, calls: Calls | None) -> LearnerState:
             batches = jax.tree.map(lambda x: x[learner.iteration % self.chunks.length], chunk)
-            return program.learn(learner, None, batches)
+            return program.learn(learner, None, batches, calls)
 
-        return jax.lax.fori_loop(0, count, iteration, learner)
+        return repeat(length, iteration, learner), None
 
     def advance(self, iterations: int) -> BlockReport:
         end = self.iteration + iterations
@@ -59,7 +62,9 @@ class StreamedLoop(Loop):
                 chunk = self._fetched[number].result()
             count = min(end - self.iteration, self.chunks.length - done)
             with self.clock.phase("learner"):
-                self.learner = self.compiled_block(self.learner, chunk, np.int32(count))
+                self.learner, _ = self.compiled_block(
+                    self.learner, chunk, first=self.iteration, count=count
+                )
                 jax.block_until_ready(self.learner.iteration)
             self.iteration += count
         return BlockReport(jax.device_get(self.learner.totals), np.zeros(3))

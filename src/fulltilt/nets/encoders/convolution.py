@@ -2,9 +2,9 @@
 
 On a CPU, the gradients of XLA's own convolution are ten times slower inside a compiled loop than
 matrix products on patches. Where no gradient is taken, it is twice as fast as cutting patches.
+On a GPU, both directions are XLA's own, which it gives to cuDNN.
 """
 
-import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -17,6 +17,7 @@ from fulltilt.nets.activations import relu
 from fulltilt.nets.encoders.patches import crop, patches
 from fulltilt.nets.fused import LayerSpec
 from fulltilt.nets.mlp import Layer
+from fulltilt.system.target import compiling_for_gpu
 
 # Channels, kernel and stride. Each kernel is a whole number of strides.
 _LAYERS = {
@@ -37,6 +38,10 @@ def kernel_layer(key: PRNGKeyArray, kernel: int, inputs: int, outputs: int) -> L
 
 
 def convolve(layer: Layer, images: Array, kernel: int, stride: int) -> Array:
+    if compiling_for_gpu():
+        dtype = jnp.bfloat16 if matmul.uses_bfloat16() else images.dtype
+        sums = _by_xla(layer.weight.astype(dtype), images.astype(dtype), kernel, stride)
+        return sums.astype(images.dtype) + layer.bias[None, None, None]
     if fused.is_native([layer]):
         spec = LayerSpec("none", True, images.shape[1], images.shape[2], kernel, stride)
         sums = fused.run(images.reshape(len(images), -1), [layer], [spec])
@@ -60,8 +65,7 @@ def _by_patches(
     return multiply(x.reshape(-1, x.shape[-1]), weight).reshape(*x.shape[:-1], len(weight))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def _whole(weight: Array, images: Array, kernel: int, stride: int) -> Array:
+def _by_xla(weight: Array, images: Array, kernel: int, stride: int) -> Array:
     tiles = weight.T.reshape(kernel // stride, kernel // stride, stride, stride, -1)
     square = tiles.swapaxes(1, 2).reshape(kernel, kernel, -1, len(weight))
     return jax.lax.conv_general_dilated(
@@ -69,6 +73,7 @@ def _whole(weight: Array, images: Array, kernel: int, stride: int) -> Array:
     )
 
 
+_whole = jax.custom_vjp(_by_xla, nondiff_argnums=(2, 3))
 _whole.defvjp(
     lambda weight, images, *step: jax.vjp(lambda w, x: _by_patches(w, x, *step), weight, images),
     lambda kernel, stride, pull, cotangent: pull(cotangent),
@@ -82,7 +87,7 @@ def in_pieces(features: Callable[[Array], Array], images: Array) -> Array:
     """
     count = images.shape[0]
     # In an export the count is a symbol.
-    if jax.default_backend() != "cpu" or not isinstance(count, int) or count <= _MOST_AT_ONCE:
+    if compiling_for_gpu() or not isinstance(count, int) or count <= _MOST_AT_ONCE:
         return features(images)
     padded = jnp.pad(images, ((0, -count % _PIECE), (0, 0), (0, 0), (0, 0)))
     piece = jax.checkpoint(

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from fulltilt.nets.activations import relu
 from fulltilt.nets.encoders.convolution import convolve, in_pieces, kernel_layer
 from fulltilt.nets.mlp import Layer
+from fulltilt.system.target import compiling_for_gpu
 
 _CHANNELS, _BLOCKS = (16, 32, 32), 2
 
@@ -38,10 +39,12 @@ class ResNet(eqx.Module):
         return relu(x).reshape(x.shape[0], -1)
 
 
-# Patches are nine times their image, so the gradient cuts them again and does not keep them.
-@jax.checkpoint
 def _same_size(layer: Layer, x: Images) -> Images:
-    return convolve(layer, jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), 3, 1)
+    def padded(layer: Layer, x: Images) -> Images:
+        return convolve(layer, jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), 3, 1)
+
+    # A CPU's patches are nine times their image, so the gradient cuts them again.
+    return (padded if compiling_for_gpu() else jax.checkpoint(padded))(layer, x)
 
 
 def _pooled(x: Images) -> Images:

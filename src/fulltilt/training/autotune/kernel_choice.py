@@ -11,7 +11,7 @@ from fulltilt.kernels.instructions import PLAIN
 from fulltilt.kernels.library import Native
 from fulltilt.runs.options import STEPS, ResolvedKernels
 from fulltilt.runs.progress import Note
-from fulltilt.system import fallbacks
+from fulltilt.system import fallbacks, target
 from fulltilt.system.jax_internals import UnavailableError
 
 # The least `Program.update_cost` for kernels. Two layers of 64 at batch 64 come to twice this.
@@ -67,7 +67,7 @@ def on_resuming(recorded: str, asked: str | None, note: Note) -> ResolvedKernels
 
 def of(name: str, platform: str, threads: int) -> Native | None:
     """The kernels of this name, or None where XLA does all the work."""
-    usable = platform == "cpu" and name not in (PLAIN, "auto")
+    usable = not target.takes_gpu_form(platform) and name not in (PLAIN, "auto")
     return Native(name, threads) if usable else None
 
 

@@ -54,6 +54,8 @@ def precision_at(place: Place, program: Program, options: Options) -> str:
     """The precision of large matmuls. It changes the result, so no timing decides it."""
     if options.precision != "auto":
         return options.precision
+    if backend.has_tf32(place.device):
+        return "tf32"
     # Only on datasets has bfloat16 been seen to learn as well as float32.
     full = is_small(program) or not program.schedule.offline
     reduced = place.platform == "cpu" and backend.has_fast_bfloat16() and not full

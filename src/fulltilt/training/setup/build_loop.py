@@ -13,12 +13,13 @@ from fulltilt.engine.loops.host import HostLoop
 from fulltilt.engine.loops.host_frames import HostReplayLoop
 from fulltilt.engine.loops.host_hindsight import HindsightReplay
 from fulltilt.engine.loops.host_replay import HostReplay
+from fulltilt.engine.loops.single_frames import SingleFramesLoop
 from fulltilt.engine.loops.streamed import StreamedLoop
 from fulltilt.engine.program import Program
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.profiling.clock import Clock
 from fulltilt.samplers.hindsight import Goals
-from fulltilt.system import processor
+from fulltilt.system import processor, target
 from fulltilt.training.autotune import kernel_choice
 from fulltilt.training.setup import collectors, hindsight, memory_budget
 from fulltilt.training.setup.loop_choice import schedule_of
@@ -81,7 +82,9 @@ def build_loop(
             replay = functools.partial(
                 HindsightReplay, goals=goals, name=source.name, compress=options.compress
             )
-        return HostReplayLoop(program, device, clock, replay, collector, lag)
+        sends_frames = options.compress and target.takes_gpu_form(placed.platform)
+        kind = SingleFramesLoop if sends_frames else HostReplayLoop
+        return kind(program, device, clock, replay, collector, lag)
 
 
 def _program(run: ResolvedRun, data: Dataset | None, goals: Goals | None) -> Program:
@@ -107,4 +110,5 @@ def _program(run: ResolvedRun, data: Dataset | None, goals: Goals | None) -> Pro
         goals=None if relabels_on_host else goals,
         mesh=run.placement.mesh,
         kernels=run.placement.kernels(options),
+        gpu=options.gpu,
     )

@@ -60,6 +60,7 @@ def resolved(
         "threads": learner.threads,
         "act_on": "learner" if acts_with_learner else "cpu",
         "workers": 0,
+        "loops_in_graphs": False,
         "eval_every": _eval_every(program, options, has_env=has_env),
         "log_every": math.ceil(task.steps / _LOG_ROWS),
         "stream": isinstance(source, Dataset) and _is_large(source, learner.device),

@@ -1,0 +1,1 @@
+"""Loops and branches that do not make a GPU wait for the host."""

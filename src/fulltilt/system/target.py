@@ -1,0 +1,47 @@
+"""The kind of device that code is being traced for, and the options of a program for a GPU.
+
+Some work is written twice, since what is fast on a CPU is slow on a GPU. The choice between the two
+forms follows the device that a program is compiled for, and never the devices that a machine has:
+one run may learn on a GPU and act on a CPU. Both forms are correct on both devices.
+"""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+import jax
+
+# With this set to 1, a CPU runs the GPU's form of every program, so that tests can check it.
+EMULATION = "FULLTILT_EMULATE_GPU"
+
+# Unlike a context variable, this is part of the keys of JAX's caches of traced functions.
+_for_gpu = jax.make_user_context(False)
+
+
+def takes_gpu_form(platform: str) -> bool:
+    """Whether programs for a device of this platform have the GPU's form."""
+    return platform != "cpu" or os.environ.get(EMULATION) == "1"
+
+
+def tracing_for(platform: str) -> contextlib.AbstractContextManager[None]:
+    """A context in which code is traced for this platform. Outside any, it is for a CPU."""
+    return _for_gpu(takes_gpu_form(platform))
+
+
+def compiling_for_gpu() -> bool:
+    """Whether the code that is being traced will run on a GPU.
+
+    Example:
+        >>> chunk_rows = 65_536 if compiling_for_gpu() else 64
+    """
+    return _for_gpu.value
+
+
+@dataclass(frozen=True)
+class GpuOptions:
+    """How a run's programs are compiled for a GPU."""
+
+    # Whether a whole loop is one CUDA graph. Otherwise the host launches each pass's graph.
+    loops_in_graphs: bool = False
+    # Whether to avoid every operation whose rounding can differ from one run to the next.
+    reproducible: bool = False
