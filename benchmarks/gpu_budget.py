@@ -35,6 +35,7 @@ from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import SplitLoop
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.system import backend, jax_internals, processor, trees
+from fulltilt.system.target import GpuOptions
 
 RECORD = Path(__file__).with_name("results") / "gpu_budget.json"
 # Whatever is recorded, no case may wait for the host more often than this in 100 updates.
@@ -80,6 +81,12 @@ CASES = DEFAULTS | {
     "td3bc, batch 1024": Case("td3bc", LOG, settings={"batch_size": 1024}),
     "sac, host loop": Case("sac", "Pendulum-v1", options={"twin": False}),
     "ppo, target_kl": Case("ppo", "CartPole-v1", settings={"target_kl": 0.02}),
+    "sac, loops in graphs": Case("sac", "Pendulum-v1", options={"loops_in_graphs": True}),
+    **{
+        f"{name}, reproducible": DEFAULTS[name]._replace(options={"reproducible": True})
+        for name in ("sac", "ppo", "dqn")
+    },
+    **{f"{name}, fast-gpu": DEFAULTS[name]._replace(preset="fast-gpu") for name in ("ppo", "sac")},
     "ria, paper": Case("ria", "VariedPendulum-v0", "paper"),
     **{f"{name}, Atari": Case(name, PONG, "atari") for name in ("dqn", "ppo", "vtrace", "r2d2")},
     "rainbow, Atari": Case("rainbow", PONG, "canonical"),
@@ -91,7 +98,7 @@ def absent_h100(folder: Path) -> Iterator[dict[jax.stages.Compiled, Path]]:
     """Makes fulltilt see an H100. Yields where each program that is compiled for it is dumped."""
     # A program from the cache would leave no dump.
     jax.config.update("jax_enable_compilation_cache", False)
-    cpus, dumps, compile_with = jax.devices("cpu"), {}, jax_internals.compile_with
+    cpus, dumps = jax.devices("cpu"), {}
     fields = " ".join(f"{name}: {value}" for name, value in H100.items())
     description = (
         f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
@@ -101,9 +108,9 @@ def absent_h100(folder: Path) -> Iterator[dict[jax.stages.Compiled, Path]]:
         "h100", "cuda", target_config=description, topology="1x1x1"
     ).devices
 
-    def dumping(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+    def dumping(lowered: jax.stages.Lowered, asked: GpuOptions) -> jax.stages.Compiled:
         dump = folder / str(len(dumps))
-        compiled = compile_with(lowered, options | {"xla_dump_to": str(dump)})
+        compiled = lowered.compile(jax_internals.gpu_options(asked) | {"xla_dump_to": str(dump)})
         dumps[compiled] = dump
         return compiled
 
@@ -112,14 +119,14 @@ def absent_h100(folder: Path) -> Iterator[dict[jax.stages.Compiled, Path]]:
         mock.patch.object(backend, "available_bytes", lambda _: MEMORY_BYTES),
         # Replay on the host is never filled here, so this machine's memory does not matter.
         mock.patch("fulltilt.system.memory.available_bytes", lambda: 10 * MEMORY_BYTES),
-        mock.patch.object(jax_internals, "compile_with", dumping),
+        mock.patch.object(jax_internals, "compile_for_gpu", dumping),
     ):
         yield dumps
 
 
 def figures(name: str) -> dict[str, float]:
     """Launches and megabytes sent for each update, waits in 100, and the largest temporaries."""
-    options = {"device": "gpu", "act_on": "cpu", "loops_in_graphs": False}
+    options = {"device": "gpu", "act_on": "cpu", "loops_in_graphs": False} | CASES[name].options
     with (
         tempfile.TemporaryDirectory() as folder,
         absent_h100(Path(os.environ.get("DUMP", folder))) as dumps,

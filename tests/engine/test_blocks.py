@@ -1,7 +1,6 @@
-"""That blocks are ready for an accelerator, as far as a CPU can show."""
+"""That a CPU's blocks dispatch little, and copy nothing. test_gpu_form.py has a GPU's."""
 
 import collections
-import re
 
 import jax
 import numpy as np
@@ -9,8 +8,6 @@ import pytest
 from toys import PLANNERS, SMALL, make_loop, small
 
 import fulltilt as ft
-from fulltilt import algos
-from fulltilt.engine.loops.host import HostLoop
 from fulltilt.system import backend
 
 LOG = ft.Dataset.from_arrays(
@@ -41,21 +38,6 @@ def dispatches(events):
 
 def transfers(events):
     return sum(n for name, n in events.items() if name.startswith("DevicePut"))
-
-
-@pytest.mark.parametrize(
-    ("name", "twin"), [*((name, True) for name in algos.CLASSES), ("sac", False), ("ppo", False)]
-)
-@pytest.mark.every(7)
-def test_a_block_lowers_for_cuda_with_no_call_to_the_host(name, twin, monkeypatch):
-    # Nothing is run, so nothing needs compiling for this CPU.
-    monkeypatch.setattr(backend, "compile_for", lambda *_, **__: None)
-    loop = loop_of(name, twin=twin, begun=False)
-    stepped = isinstance(loop, HostLoop)
-    shapes = (loop.shapes, loop.input_shapes) if stepped else (loop.carried_shapes,)
-    exported = jax.export.export(jax.jit(loop.block), platforms=["cuda"])(*shapes, np.int32(1))
-    assert "stablehlo.while" in exported.mlir_module()
-    assert not re.search("callback|infeed|outfeed|stablehlo.(send|recv)", exported.mlir_module())
 
 
 @pytest.mark.parametrize("name", ["sac", "ppo", "td3bc"])
@@ -96,7 +78,7 @@ def test_replay_is_written_in_place(twin, rollout_length):
     after = [column.unsafe_buffer_pointer() for column in jax.tree.leaves(loop.learner.replay.rows)]
     assert after == before
     # A copy of even the smallest column, inside the loop, would need this much room.
-    assert loop.compiled_block.memory_analysis().temp_size_in_bytes < 400_003
+    assert loop.compiled_block.compiled.memory_analysis().temp_size_in_bytes < 400_003
     loop.close()
 
 

@@ -41,7 +41,7 @@ for name, (algo, source, counts) in list(cases.items())[: int(sys.argv[1])]:
         before = loop.policy()
         loop.advance(3)
         moved = np.concatenate([np.ravel(x - before[k]) for k, x in loop.policy().items()])
-        learning = loop.compiled_learn if algo.plan().expensive_acting else loop.compiled_block
+        learning = loop.compiled_block.compiled
         summed = "all-reduce" in learning.as_text()
         found.setdefault(name, []).append((moved.tolist(), summed))
         loop.close()

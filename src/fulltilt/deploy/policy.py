@@ -20,7 +20,7 @@ from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import ACTION_MASK, Info, InfoPart
 from fulltilt.deploy import given_masks, inputs
 from fulltilt.deploy.info_use import info_read_by_act
-from fulltilt.system import backend, forks, trees
+from fulltilt.system import backend, forks, target, trees
 from fulltilt.system.files import Arrays
 
 Tree = TypeVar("Tree")
@@ -248,7 +248,8 @@ class Policy:
     def compiled(self, method: Callable, **options: Any) -> Callable:
         """One of this policy's pure methods under `jax.jit`."""
         if method.__name__ not in self._programs:
-            self._programs[method.__name__] = jax.jit(method, **options)
+            for_device = target.traced_for(self._device.platform, method)
+            self._programs[method.__name__] = jax.jit(for_device, **options)
         return self._programs[method.__name__]
 
     def _for_any_batch(self, method: Callable, weights: list[Array], *batch: PyTree) -> np.ndarray:
@@ -399,11 +400,17 @@ class Policy:
 
         return jax.eval_shape(fresh)
 
+    @property
+    def _device(self) -> jax.Device:
+        """Only a search is worth a round trip to a GPU for each action."""
+        return jax.devices()[0] if self.algo.plan().expensive_acting else backend.host_device()
+
     @functools.cached_property
     def _weights(self) -> _Weights:
-        device = jax.devices(None if self.algo.plan().expensive_acting else "cpu")[0]
         return _Weights._make(
-            jax.device_put(jax.tree.leaves(trees.from_arrays(shapes, self.arrays, prefix)), device)
+            jax.device_put(
+                jax.tree.leaves(trees.from_arrays(shapes, self.arrays, prefix)), self._device
+            )
             for shapes, prefix in zip(self._shapes, ("", CRITIC), strict=True)
         )
 

@@ -95,6 +95,8 @@ def _neutral(phase: str, config: Config, cause: Cause, has_jax_port: bool) -> It
             yield from ({"kernels": name} for name in instructions.runnable()[:1])
             yield {"threads": cores}
             yield {"threads": 1}
+        elif jax.default_backend() == "gpu":
+            yield {"loops_in_graphs": not options.loops_in_graphs}
         if on_host and has_jax_port:
             yield {"twin": True, "workers": 0}
     if phase == "inference" and on_host and cause.name == "heavy inference":
@@ -143,7 +145,10 @@ def _cheaper_learning(config: Config, cause: Cause) -> Iterator[Changes]:
         elif online:
             yield _scaled(algo, batch_size=4, updates_per_step=0.25)
     large = cause.name == "large network"
-    if large and config.options.device == "cpu" and backend.has_fast_bfloat16():
+    on_gpu = config.options.device != "cpu" and backend.has_tf32(backend.find_devices("auto")[0])
+    if large and on_gpu and config.options.precision == "float32":
+        yield {"precision": "tf32"}
+    if large and (on_gpu or (config.options.device == "cpu" and backend.has_fast_bfloat16())):
         yield {"precision": "bfloat16"}
     if online:
         yield _fewer_updates(algo)

@@ -1,9 +1,13 @@
 """Returns and advantages. Time is the first axis, and any other axes are kept apart."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from fulltilt.system import backend
 from fulltilt.system.target import compiling_for_gpu
 
 
@@ -75,6 +79,12 @@ def returns_to_go(reward: Array, ended: Array, *, gamma: ArrayLike) -> Float[Arr
     """The discounted sum from each step to the last one of its episode."""
     zero = jnp.zeros_like(reward)
     return gae(reward, zero, zero, ended, ended, gamma=gamma, lam=1)
+
+
+def dataset_returns_to_go(reward: np.ndarray, ended: np.ndarray, gamma: float) -> np.ndarray:
+    """`returns_to_go` of a whole dataset. It goes row by row, so it stays on the host."""
+    columns = jax.device_put((reward, ended), backend.host_device())
+    return np.asarray(jax.jit(functools.partial(returns_to_go, gamma=gamma))(*columns))
 
 
 def n_step_return(

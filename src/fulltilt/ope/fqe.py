@@ -5,7 +5,6 @@ standard error of their mean, and every episode has members that never saw it, a
 estimate needs.
 """
 
-import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from fulltilt.control_flow.loops import scan
 from fulltilt.core.algorithm import Task
 from fulltilt.core.errors import counted
 from fulltilt.core.settings import LARGEST_COUNT
@@ -22,7 +22,7 @@ from fulltilt.data import episodes, storage
 from fulltilt.data.statistics import statistics
 from fulltilt.engine.rng import key_for
 from fulltilt.maths.distributions import pick
-from fulltilt.maths.returns import returns_to_go
+from fulltilt.maths.returns import dataset_returns_to_go
 from fulltilt.nets.encoders.builder import NetworkBuilder
 from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
@@ -76,10 +76,7 @@ class FittedQEvaluation:
         task = Task(data.observation_spec, data.action_spec, steps, statistics(data))
         self._task, self._build = task, NetworkBuilder(task, hidden, logged_steps.history)
         self._continuous = task.actions.kind == "continuous"
-        logged = np.asarray(
-            jax.jit(functools.partial(returns_to_go, gamma=gamma))(data.rewards, data._ended),
-            np.float64,
-        )
+        logged = dataset_returns_to_go(data.rewards, data._ended, gamma).astype(np.float64)
         # The network works in units of the logged returns, and starts at their mean.
         self._return_scale = float(np.sqrt(np.mean(logged**2))) or 1.0
         self._mean_return = float(logged.mean()) / self._return_scale
@@ -89,12 +86,11 @@ class FittedQEvaluation:
         data, times = self._logged_steps.data, episodes.times(self._logged_steps.data._ended)
         halves = _halves(data._ended, seed)
         sums, values = np.zeros((3, len(data))), np.zeros(MEMBERS)
-        on_cpu = jax.default_backend() == "cpu"
+        default = backend.find_devices("auto")[0]
+        on_cpu = default.platform == "cpu"
         workers = min(processor.cores(), MEMBERS) if on_cpu else 1
         # Networks this small run best with a core each.
-        devices = [
-            backend.cpu(1, f"member {i}") if on_cpu else jax.devices()[0] for i in range(workers)
-        ]
+        devices = [backend.cpu(1, f"member {i}") if on_cpu else default for i in range(workers)]
         size = trees.size_in_bytes(self._logged_steps.columns)
         memory.require(
             size, backend.available_bytes(devices[0]), "The dataset", "Use fewer episodes."
@@ -163,7 +159,10 @@ class FittedQEvaluation:
             net = net.minimise(loss, Adam(_LEARNING_RATE * (1 - step / self._steps)))[0]
             return net, polyak_update(target, net.net, _TAU)
 
-        return jax.lax.fori_loop(0, self._steps, update, (TrainState.of(initial), initial))[1]
+        start = (TrainState.of(initial), initial)
+        return scan(
+            lambda state, _: (update(state[0].steps, state), None), start, length=self._steps
+        )[0][1]
 
     def _draw_steps_left(self, key: PRNGKeyArray) -> Array:
         """Samples the steps left. A transition holds for any number, so each can teach them all."""

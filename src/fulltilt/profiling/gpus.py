@@ -1,6 +1,7 @@
 """NVIDIA's GPUs, as NVML reports them. Any of its answers may be missing."""
 
 import contextlib
+import os
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ Answer = TypeVar("Answer")
 
 # These mean a machine without NVIDIA's driver, which is nothing to report.
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -19,14 +21,17 @@ class Gpu:
     """One GPU's load and memory."""
 
     name: str
-    # The fraction of time in which any kernel ran, whichever process it came from.
+    # The fraction of time in which any kernel ran, however small and whoever's it was.
     busy: float | None
+    # Over all processes, with the free part of any pool that JAX holds.
     used_bytes: int | None
     total_bytes: int | None
+    # The most that the run's own arrays took, if the run is in this process.
+    array_bytes: int | None = None
 
 
 class Gpus(contextlib.ExitStack):
-    """Samples the machine's GPUs while it is entered. `problems` says why any could not be read."""
+    """Samples the visible GPUs while it is entered. `problems` says why any could not be read."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,11 +46,32 @@ class Gpus(contextlib.ExitStack):
                 self._report("NVIDIA's driver", error)
             return self
         self.callback(self._ask, "NVIDIA's driver", pynvml.nvmlShutdown)
-        for index in range(self._ask("NVIDIA's driver", pynvml.nvmlDeviceGetCount) or 0):
-            handle = self._ask(f"GPU {index}", pynvml.nvmlDeviceGetHandleByIndex, index)
-            if handle is not None:
-                self._busy.append((handle, []))
+        handles = [
+            self._ask(f"GPU {index}", pynvml.nvmlDeviceGetHandleByIndex, index)
+            for index in range(self._ask("NVIDIA's driver", pynvml.nvmlDeviceGetCount) or 0)
+        ]
+        # If all are hidden, all are listed, so that the doctor can say that they are.
+        self._busy = [(x, []) for x in self._visible(handles) or handles if x is not None]
         return self
+
+    def _visible(self, handles: list[object]) -> list[object]:
+        """Those that CUDA_VISIBLE_DEVICES names, by index or UUID, up to its first wrong entry.
+
+        NVML counts in the order of the PCI bus. So does CUDA, among cards of one kind.
+        """
+        found = []
+        for entry in filter(None, map(str.strip, os.environ.get(_VISIBLE, "").split(","))):
+            if entry.isdecimal():
+                named = handles[int(entry) : int(entry) + 1]
+            else:
+                named = [x for x in handles if x is not None and self._uuid(x).startswith(entry)]
+            if len(named) != 1:
+                break
+            found += named
+        return found
+
+    def _uuid(self, handle: object) -> str:
+        return self._ask("A GPU", pynvml.nvmlDeviceGetUUID, handle) or ""
 
     def sample(self) -> None:
         """Reads each GPU's load, which NVML averages over a sixth of a second to a second."""

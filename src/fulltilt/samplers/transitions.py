@@ -1,10 +1,8 @@
 """Batches of n-step transitions, drawn uniformly or by priority, with replacement."""
 
-import functools
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
@@ -12,10 +10,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from fulltilt.core.experience import Transitions
 from fulltilt.core.plan import Stage, Update
 from fulltilt.core.step_spec import Steps, StepSpec
-from fulltilt.maths.returns import n_step_return, returns_to_go
+from fulltilt.maths.returns import dataset_returns_to_go, n_step_return
 from fulltilt.replay.buffer import ReplayBuffer, read
 from fulltilt.samplers.base import Sampler
-from fulltilt.system import backend, sharding
+from fulltilt.system import sharding
 
 
 class Selection(NamedTuple):
@@ -149,11 +147,8 @@ class TransitionSampler(Sampler):
 
 
 def with_return_to_go(steps: Steps, gamma: float) -> Steps:
-    discounted = jax.jit(functools.partial(returns_to_go, gamma=gamma))
     ended = steps.terminated | steps.truncated
-    # It goes row by row, which a CPU does far faster than a GPU.
-    columns = jax.device_put((steps.reward, ended), backend.host_device())
-    return steps._replace(return_to_go=np.asarray(discounted(*columns)))
+    return steps._replace(return_to_go=dataset_returns_to_go(steps.reward, ended, gamma))
 
 
 @dataclass(frozen=True)

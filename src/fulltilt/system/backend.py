@@ -106,10 +106,6 @@ def compile_for(
     sharding = device if isinstance(device, Sharding) else make_single_device_sharding(device)
     device = next(iter(sharding.device_set))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
-    if device.platform == "cpu":
-        options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
-    else:
-        options = jax_internals.gpu_options(gpu)
     shared = len(sharding.device_set) > 1
     with (
         jax_internals.older_partitioner() if shared else contextlib.nullcontext(),
@@ -121,7 +117,12 @@ def compile_for(
             out_shardings=sharding,
             donate_argnums=(0,) if donate else (),
         )
-        compiled = jax_internals.compile_with(jitted.lower(*shapes), options)
+        lowered = jitted.lower(*shapes)
+        if device.platform == "cpu":
+            options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
+            compiled = jax_internals.compile_with(lowered, options)
+        else:
+            compiled = jax_internals.compile_for_gpu(lowered, gpu)
     if analysis := compiled.memory_analysis():
         memory.require(
             analysis.argument_size_in_bytes + analysis.temp_size_in_bytes,

@@ -114,9 +114,15 @@ def gpu_options(asked: GpuOptions) -> dict[str, bool | int | str]:
     if asked.loops_in_graphs:
         options["xla_gpu_enable_command_buffer"] = "+WHILE,+CONVOLUTION"
     if asked.reproducible:
-        # This also stops autotuning, whose timings may choose other kernels in each process.
         options["xla_gpu_exclude_nondeterministic_ops"] = True
+        # Its timings may choose other kernels in each process.
+        options["xla_gpu_autotune_level"] = 0
     return options
+
+
+def compile_for_gpu(lowered: jax.stages.Lowered, asked: GpuOptions) -> jax.stages.Compiled:
+    """The user chose these options, so unlike a CPU's, none is dropped if XLA refuses it."""
+    return lowered.compile(gpu_options(asked))
 
 
 def compile_with(lowered: jax.stages.Lowered, options: Mapping[str, Any]) -> jax.stages.Compiled:

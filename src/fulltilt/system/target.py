@@ -6,8 +6,11 @@ one run may learn on a GPU and act on a CPU. Both forms are correct on both devi
 """
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -26,6 +29,17 @@ def takes_gpu_form(platform: str) -> bool:
 def tracing_for(platform: str) -> contextlib.AbstractContextManager[None]:
     """A context in which code is traced for this platform. Outside any, it is for a CPU."""
     return _for_gpu(takes_gpu_form(platform))
+
+
+def traced_for(platform: str, function: Callable) -> Callable:
+    """The function for `jax.jit`, where its arguments will be on this platform."""
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with tracing_for(platform):
+            return function(*args, **kwargs)
+
+    return traced
 
 
 def compiling_for_gpu() -> bool:

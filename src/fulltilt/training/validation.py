@@ -25,7 +25,12 @@ class Validator:
         )
         self._program, self._batches = program, jax.device_put(chunks(0, 0), device)
         self._compiled = backend.compile_for(
-            device, self._metrics, program.coefficients, program.state_shapes, chunks.shapes
+            device,
+            self._metrics,
+            program.coefficients,
+            program.state_shapes,
+            chunks.shapes,
+            gpu=program.gpu,
         )
 
     def __call__(self, state: PyTree) -> dict[str, float]:

@@ -88,7 +88,8 @@ class SAC(MaxEntropySettings):
     action_kinds = ("continuous", "discrete", "multi-discrete")
     state_family = "sac"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "fast": fast.ONLINE | {"learning_rate": 3e-3, "tau": 0.03, "n_step": 3}
+        "fast": fast.ONLINE | {"learning_rate": 3e-3, "tau": 0.03, "n_step": 3},
+        "fast-gpu": fast.ONLINE_GPU,
     }
 
     policy_delay: PolicyDelay = 1

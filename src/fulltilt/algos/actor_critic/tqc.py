@@ -74,6 +74,7 @@ class TQC(MaxEntropySettings):
     """
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast-gpu": fast.ONLINE_GPU,
         "fast": fast.ONLINE
         | {
             "learning_rate": 2e-3,
@@ -82,7 +83,7 @@ class TQC(MaxEntropySettings):
             "target_entropy": -0.5,
             "quantiles": 5,
             "dropped_quantiles": 1,
-        }
+        },
     }
 
     # Truncation takes the place of this setting.

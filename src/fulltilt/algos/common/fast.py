@@ -66,3 +66,34 @@ DQN: dict[str, Any] = {
     "final_epsilon": 0.05,
     "exploration_share": 0.05,
 }
+
+# For a GPU, where width and batch are nearly free and the number of steps in sequence sets the
+# time. These have not been timed on one. Their shape follows FastSAC (Seo et al., 2025).
+ONLINE_GPU: dict[str, Any] = ONLINE | {
+    "hidden": (256, 256),
+    "batch_size": 2048,
+    "num_envs": 1024,
+    "updates_per_step": 8 / 1024,
+    "policy_delay": 4,
+    "learning_starts": 32 * 1024,
+    "learning_rate": 1e-3,
+    "tau": 0.05,
+    "n_step": 3,
+}
+OFFLINE_GPU: dict[str, Any] = {"hidden": (256, 256), "batch_size": 1024, "learning_rate": 1e-3}
+PPO_GPU: dict[str, Any] = PPO | {
+    "hidden": (128, 128),
+    "learning_rate": 1e-3,
+    "gamma": 0.99,
+    "num_envs": 2048,
+    "rollout_length": 32,
+    "minibatch_size": 4096,
+    "epochs": 4,
+}
+DQN_GPU: dict[str, Any] = DQN | {
+    "hidden": (256, 256),
+    "batch_size": 1024,
+    "num_envs": 1024,
+    "updates_per_step": 4 / 1024,
+    "learning_starts": 16 * 1024,
+}

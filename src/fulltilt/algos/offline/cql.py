@@ -69,7 +69,10 @@ class CQL(ConservativeSettings):
 
     action_kinds = ("continuous", "discrete", "multi-discrete")
     state_family = "sac"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"fast": fast.OFFLINE}
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast": fast.OFFLINE,
+        "fast-gpu": fast.OFFLINE_GPU,
+    }
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)

@@ -34,6 +34,7 @@ class ReBRAC(DeterministicSettings):
     state_family = "td3"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "fast": fast.OFFLINE | {"tau": 0.03},
+        "fast-gpu": fast.OFFLINE_GPU | {"tau": 0.03},
         "paper": {
             "hidden": (256, 256, 256),
             "batch_size": 1024,

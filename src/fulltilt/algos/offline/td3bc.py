@@ -32,7 +32,10 @@ class TD3BC(DeterministicSettings):
     """
 
     state_family = "td3"
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"fast": fast.OFFLINE | {"tau": 0.03}}
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "fast": fast.OFFLINE | {"tau": 0.03},
+        "fast-gpu": fast.OFFLINE_GPU | {"tau": 0.03},
+    }
 
     learning_rate: settings.LearningRate = 3e-4
     alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5

@@ -89,6 +89,7 @@ class PPO(settings.CommonSettings):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "fast": fast.PPO,
         "fast-continuous": fast.PPO_CONTINUOUS,
+        "fast-gpu": fast.PPO_GPU,
         "fast-atari": fast.PPO_ATARI,
         # A2C is PPO with one gradient step on each whole rollout (Huang et al., 2022,
         # arXiv:2205.09123). Adam without momentum is RMSProp with bias correction.

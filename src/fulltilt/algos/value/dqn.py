@@ -56,6 +56,7 @@ class DQN(QLearningSettings):
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "fast": fast.DQN,
+        "fast-gpu": fast.DQN_GPU,
         # The network, optimiser and schedule that Rainbow's canonical preset has.
         "atari": {
             "hidden": (512,),

@@ -85,9 +85,13 @@ def _print_hardware(found: "Diagnosis") -> None:
     elif found.cores_in_use is not None:
         rows.append(["Cores", f"{found.cores_in_use:.1f} in use while training"])
     for gpu in found.gpus:
-        facts = [gpu.name] + ([] if gpu.busy is None else [f"{gpu.busy:.0%} busy"])
+        facts = [gpu.name] + (
+            [] if gpu.busy is None else [f"a kernel running {gpu.busy:.0%} of the time"]
+        )
+        if gpu.array_bytes is not None:
+            facts.append(f"{readable(gpu.array_bytes)} in the run's arrays")
         if gpu.total_bytes:
-            facts.append(f"{readable(gpu.used_bytes or 0)} of {readable(gpu.total_bytes)} taken")
+            facts.append(f"{readable(gpu.used_bytes or 0)} of {readable(gpu.total_bytes)} reserved")
         rows.append(["GPU", ", ".join(facts)])
     if found.flops is not None:
         text = f"{found.flops / 1e9:,.1f} GFLOP/s"

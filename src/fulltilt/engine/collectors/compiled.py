@@ -21,6 +21,9 @@ from fulltilt.envs.classic_control.base import Port
 from fulltilt.envs.jax_batch import BatchState, batch_of, where_rows
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 from fulltilt.envs.reader import Reading
+from fulltilt.system.target import compiling_for_gpu
+
+_FEW_CHECKS = 8
 
 
 class EnvState(NamedTuple):
@@ -192,11 +195,16 @@ class CompiledCollector:
             checks.append(~(allows_any(before) & allows_any(after)))
         bad = jnp.stack(checks, axis=-1)
 
-        def locate() -> Array:
-            time, env, check = jnp.unravel_index(jnp.argmax(bad), bad.shape)
+        def fault_at(index: Array) -> Array:
+            time, env, check = jnp.unravel_index(index, bad.shape)
             return jnp.stack([ticks[time], env, check]).astype(jnp.int32)
 
-        return cond((fault[0] < 0) & bad.any(), locate, lambda: fault)
+        if compiling_for_gpu() and bad.size <= _FEW_CHECKS:
+            # Written out, these join another kernel, where a search would be one of its own.
+            for index, is_bad in enumerate(jnp.unstack(bad.ravel())):
+                fault = jnp.where((fault[0] < 0) & is_bad, fault_at(jnp.int32(index)), fault)
+            return fault
+        return cond((fault[0] < 0) & bad.any(), lambda: fault_at(jnp.argmax(bad)), lambda: fault)
 
 
 def _with_last_values(ended: Bool[Array, " env"], totals: Array, values: Array) -> Array:

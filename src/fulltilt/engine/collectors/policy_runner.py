@@ -76,7 +76,9 @@ class PolicyRunner:
             counters = np.zeros(self._span, np.uint32)
             self._compiled = backend.compile_for(device, self.split.ahead, weights, counters)
         else:
-            self._compiled = backend.compile_for(device, self.act, weights, np.uint32(0), inputs)
+            self._compiled = backend.compile_for(
+                device, self.act, weights, np.uint32(0), inputs, gpu=program.gpu
+            )
         self._device = device
 
     def _in_numpy(self, weights: list[Shaped], inputs: list[Shaped]) -> to_numpy.Split | None:

@@ -15,6 +15,7 @@ from fulltilt.envs.jax_batch import BatchState, JaxStep, NativeBatch, batch_of, 
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 from fulltilt.envs.jax_info import Logged
 from fulltilt.envs.reader import InfoReader
+from fulltilt.system import backend
 
 # The copies' state, and a key for each from which its later keys are split.
 _Carry = tuple[BatchState, PRNGKeyArray]
@@ -69,6 +70,9 @@ class _SteppedFromHost(EnvBatch):
             return (envs, later), (result, logged)
 
         self._reset, self._step, self._merge = jax.jit(reset), jax.jit(step), jax.jit(where_rows)
+        # A `JaxEnv` is stepped beside the policy, with no round trip to a GPU for each step. A
+        # `BatchedJaxEnv` may have thousands of copies, or run nowhere else.
+        self._device = None if isinstance(batch, NativeBatch) else backend.host_device()
         self._carry: _Carry | None = None
         self._after_reset: Parts = ()
 
@@ -84,7 +88,9 @@ class _SteppedFromHost(EnvBatch):
         # Unless it is reset here, the last step has already reset these copies.
         parts = self._after_reset
         if mask.all() or self.takes_seeds:
-            fresh, parts = self._reset(np.array([seeds.get(i, 0) for i in range(self.count)]))
+            each = np.array([seeds.get(i, 0) for i in range(self.count)])
+            # The state stays where this puts it, and so the steps run there too.
+            fresh, parts = self._reset(jax.device_put(each, self._device))
             self._carry = fresh if mask.all() else self._merge(mask, fresh, self._carry)
         stored, env_info = self._stored(jax.device_get(parts))
         self.reader.after_reset(env_info, stored, mask)

@@ -16,7 +16,7 @@ from fulltilt.envs import recipe
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
 from fulltilt.runs.options import STEPS, Limits, Options
-from fulltilt.system import processor
+from fulltilt.system import backend, processor
 
 Owner = TypeVar("Owner")
 
@@ -38,6 +38,9 @@ class Problem:
     # The wall time of one copy's step. It is 0 if that is compiled, or if no spare can be timed.
     step_seconds: float = 0.0
     is_atari: bool = False
+    # Whether the environment is written in JAX, and so can step on the learner's device.
+    is_compiled: bool = False
+    has_gpu: bool = False
 
 
 def problem_of(given: Mapping[str, Any]) -> Problem:
@@ -51,6 +54,7 @@ def problem_of(given: Mapping[str, Any]) -> Problem:
             "algorithm in the place of auto."
         )
     budget: dict[str, Any] = {"cores": processor.cores(), "steps": steps, "limits": limits}
+    budget["has_gpu"] = backend.find_devices(options.device)[0].platform == "gpu"
     if isinstance(source, Dataset):
         return Problem(source.observation_spec, source.action_spec, **budget, rows=len(source))
 
@@ -66,6 +70,7 @@ def problem_of(given: Mapping[str, Any]) -> Problem:
             fixed_copies=env.count or (None if env.has_copies else 1),
             step_seconds=_step_seconds(env) if can_time else 0.0,
             is_atari=is_atari,
+            is_compiled=not options.workers and env.compiled(options.twin) is not None,
         )
 
 

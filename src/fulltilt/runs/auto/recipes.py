@@ -23,7 +23,10 @@ _FEW_ATARI_STEPS = 100_000
 # With this many or more, the full-size screen and a large network are worth their cost.
 _LONG_ATARI_STEPS = 5_000_000
 # DQN's epsilon falls over this many steps.
-_EXPLORING_STEPS = 20_000
+_EXPLORING_STEPS, _EXPLORING_STEPS_ON_GPU = 20_000, 200_000
+# The GPU's recipes take many more steps, and need at least this many, or rows of a log, or copies.
+_FEWEST_STEPS_ON_GPU, _FEWEST_ROWS_ON_GPU, _FEWEST_COPIES_ON_GPU = 1_000_000, 100_000, 256
+_USUAL_STEPS_ON_GPU = {"ppo": 20_000_000, "tqc": 4_000_000, "sac": 10_000_000, "dqn": 4_000_000}
 # A recipe's default number of steps takes at least this many seconds.
 _LEAST_USUAL_SECONDS = 3
 
@@ -39,6 +42,7 @@ class Recipe(NamedTuple):
 
 def recipe_for(problem: Problem) -> Recipe:
     recipe = _for_environment(problem) if problem.rows is None else _for_log(problem, problem.rows)
+    recipe = _for_gpu(problem, recipe) or recipe
     keywords = dict(recipe.keywords)
     # Longer training overfits a log, and the settings for images follow a schedule.
     if problem.rows is None and problem.steps is None and not problem.observations.has_image:
@@ -46,7 +50,8 @@ def recipe_for(problem: Problem) -> Recipe:
     if recipe.algorithm == "dqn":
         # Exploration is set as a fraction of the run, and must not grow with a long one.
         steps = problem.steps or keywords["steps"]
-        keywords["exploration_share"] = min(_EXPLORING_STEPS / steps, 0.5)
+        exploring = _EXPLORING_STEPS_ON_GPU if recipe.preset == "fast-gpu" else _EXPLORING_STEPS
+        keywords["exploration_share"] = min(exploring / steps, 0.5)
     if problem.fixed_copies:
         keywords["num_envs"] = problem.fixed_copies
         if recipe.algorithm == "ppo":
@@ -58,6 +63,30 @@ def recipe_for(problem: Problem) -> Recipe:
         if episodes > _FEWEST_EPISODES:
             keywords["eval_episodes"] = episodes
     return recipe._replace(keywords=keywords)
+
+
+def _for_gpu(problem: Problem, usual: Recipe) -> Recipe | None:
+    """The same algorithm with enough work in each kernel to fill a GPU, where the source allows."""
+    has_preset = "fast-gpu" in algos.named(usual.algorithm).presets
+    if not (problem.has_gpu and has_preset) or problem.observations.has_image:
+        return None
+    if problem.rows is not None:
+        fills, steps = problem.rows >= _FEWEST_ROWS_ON_GPU, usual.keywords["steps"]
+    else:
+        steps = _USUAL_STEPS_ON_GPU[usual.algorithm]
+        has_copies = (problem.fixed_copies or math.inf) >= _FEWEST_COPIES_ON_GPU
+        fills = (
+            problem.is_compiled and has_copies and (problem.steps or steps) >= _FEWEST_STEPS_ON_GPU
+        )
+    if not fills:
+        return None
+    name = algos.named(usual.algorithm).__name__
+    reason = (
+        f"auto chose {name} with large batches, for a GPU. This recipe is untimed: --device cpu "
+        "gives one that was raced."
+    )
+    kept = {key: x for key, x in usual.keywords.items() if key == "normalise_observations"}
+    return Recipe(reason, usual.algorithm, "fast-gpu", kept | {"steps": steps, "device": "gpu"})
 
 
 def _until_stopped(limits: Limits, usual_steps: int) -> dict[str, int]:

@@ -18,7 +18,7 @@ from typing import IO
 from fulltilt.core.errors import counted
 from fulltilt.runs.progress import Note
 from fulltilt.sweeps.job import POLL_SECONDS, Failure, Job, Outcomes, Quota, run_packed, stop_file
-from fulltilt.system import memory, processor, streams
+from fulltilt.system import cuda, memory, processor, streams
 
 _LENGTH_BYTES = 8
 # About the least that a process takes once it has loaded JAX and compiled a small run.
@@ -43,7 +43,7 @@ def run(jobs: Sequence[Job], max_parallel: int | None, note: Note) -> Outcomes:
     waiting, ended = queue.SimpleQueue[Job](), queue.SimpleQueue[tuple[str, Failure | None]]()
     for job in jobs:
         waiting.put(job)
-    children = [_Child(quota) for _ in range(count)]
+    children = [_Child(quota, cuda.memory_share(count)) for _ in range(count)]
 
     def serve(child: _Child) -> None:
         with contextlib.closing(child), contextlib.suppress(queue.Empty):
@@ -71,8 +71,8 @@ def _next_ended(ended: queue.SimpleQueue) -> Iterator[tuple[str, Failure | None]
 class _Child:
     """A process that trains one job at a time. If it dies, the next job starts another."""
 
-    def __init__(self, quota: Quota) -> None:
-        self._quota, self.killed = quota, False
+    def __init__(self, quota: Quota, gpu_share: dict[str, str]) -> None:
+        self._quota, self._gpu_share, self.killed = quota, gpu_share, False
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, job: Job) -> Failure | None:
@@ -104,8 +104,7 @@ class _Child:
 
     def _start(self) -> subprocess.Popen[bytes]:
         threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._quota.cores))
-        # Without this, the first process would take most of a GPU's memory.
-        defaults = {**threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        defaults = {**threads, **self._gpu_share}
         # In a session of its own, it is out of the reach of a terminal's Ctrl-C.
         return subprocess.Popen(
             [sys.executable, "-m", __name__],

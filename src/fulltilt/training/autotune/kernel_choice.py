@@ -41,6 +41,14 @@ def choose(asked: str, program: Program, note: Note) -> ResolvedKernels:
     return cast(ResolvedKernels, _best(names, note))
 
 
+def already_built(asked: str, program: Program) -> str:
+    """The kernels to time a CPU with, beside a GPU. None is built, since the GPU may win."""
+    if asked != "auto":
+        return asked
+    names = instructions.runnable() if are_worthwhile(program) else []
+    return next(filter(library.is_ready, names), PLAIN)
+
+
 def required(asked: str, note: Note) -> str:
     """Loads the kernels that the user named, or says why they cannot run."""
     if asked not in (PLAIN, *instructions.runnable()):

@@ -13,12 +13,15 @@ from jax.sharding import Sharding
 from jaxtyping import Array, PyTree
 
 from fulltilt import __version__
+from fulltilt.control_flow.delays import scan_with_delay
 from fulltilt.engine.program import Program
-from fulltilt.system import backend, cache, processor
+from fulltilt.system import backend, cache, processor, target
+from fulltilt.system.target import GpuOptions
 
 Timer = Callable[[Callable[[], object]], float]
 
 _SECONDS_A_TURN, _TURNS = 0.03, 3
+_PASSES_ON_GPU, _USUAL_GPU_OPTIONS = 16, GpuOptions()
 
 
 def of_call(call: Callable[[], object], turns: int = _TURNS) -> float:
@@ -45,8 +48,23 @@ def in_a_loop(
     start: PyTree,
     given: PyTree,
     timer: Timer = of_call,
+    *,
+    gpu: GpuOptions = _USUAL_GPU_OPTIONS,
+    delay: int = 1,
 ) -> float:
-    """The seconds of `carried = body(carried, given, index)` inside a compiled loop."""
+    """The seconds of `carried = body(carried, given, index)` inside a compiled loop.
+
+    `delay` is that of a stage whose update is the body.
+    """
+    if target.takes_gpu_form(backend.platform_of(device)):
+        indices = np.arange(_PASSES_ON_GPU * delay, dtype=np.int32)
+
+        def fixed(carried: PyTree, given: PyTree, indices: Array) -> PyTree:
+            return scan_with_delay(lambda x, i: body(x, given, i), carried, indices, delay, 0)
+
+        on_gpu = backend.compile_for(device, fixed, start, given, indices, gpu=gpu)
+        arguments = jax.device_put((start, given, indices), device)
+        return timer(lambda: on_gpu(*arguments)) / len(indices)
 
     def repeated(carried: PyTree, given: PyTree, count: Array) -> PyTree:
         return jax.lax.fori_loop(0, count, lambda i, x: body(x, given, i), carried)
@@ -70,7 +88,8 @@ def of_update(
     def update(state: PyTree, batch: PyTree, counter: Array) -> PyTree:
         return program.step(index, state, batch, np.uint32(0), counter)[0]
 
-    return in_a_loop(device, update, state, zeros(program.batch_shapes(index)), timer)
+    batch, delay = zeros(program.batch_shapes(index)), program.schedule.stages[index].delay
+    return in_a_loop(device, update, state, batch, timer, gpu=program.gpu, delay=delay)
 
 
 @functools.cache
@@ -78,10 +97,13 @@ def peak_flops(platform: str, precision: str) -> float:
     """The FLOP/s of a large matmul, on all cores or on one accelerator."""
     device = backend.find_device(platform, processor.cores())
     size = 1024 if platform == "cpu" else 8192
-    matrix = jax.device_put(np.ones((size, size), jnp.dtype(precision)), device)
+    matrix = jax.device_put(
+        np.ones((size, size), jnp.bfloat16 if precision == "bfloat16" else np.float32), device
+    )
 
     def matmul(left: Array, right: Array) -> Array:
-        return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+        exact = "highest" if precision == "float32" and platform != "cpu" else None
+        return jnp.matmul(left, right, precision=exact, preferred_element_type=jnp.float32)
 
     compiled = backend.compile_for(device, matmul, matrix, matrix)
     return 2 * size**3 / of_call(lambda: compiled(matrix, matrix), turns=8)

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from fulltilt.core.errors import counted
+from fulltilt.core.errors import InputError, counted
 from fulltilt.core.experience import TimeStep
+from fulltilt.core.settings import LARGEST_COUNT
 from fulltilt.engine import flops
 from fulltilt.engine.collectors import policy_runner
 from fulltilt.engine.program import Program
@@ -52,9 +53,15 @@ def is_small(program: Program) -> bool:
 
 def precision_at(place: Place, program: Program, options: Options) -> str:
     """The precision of large matmuls. It changes the result, so no timing decides it."""
+    has_tf32 = place.platform != "cpu" and backend.has_tf32(backend.find_devices(place.platform)[0])
+    if options.precision == "tf32" and not has_tf32:
+        raise InputError(
+            "precision is tf32, which needs an NVIDIA GPU of the Ampere generation or later. Use "
+            "float32 or bfloat16."
+        )
     if options.precision != "auto":
         return options.precision
-    if backend.has_tf32(place.device):
+    if has_tf32:
         return "tf32"
     # Only on datasets has bfloat16 been seen to learn as well as float32.
     full = is_small(program) or not program.schedule.offline
@@ -62,8 +69,11 @@ def precision_at(place: Place, program: Program, options: Options) -> str:
     return "bfloat16" if reduced else "float32"
 
 
-def for_learning(program: Program, options: Options, note: Note) -> Place:
-    """Where updates run. Hardware is added for as long as it makes them clearly faster."""
+def for_learning(program: Program, options: Options, note: Note, *, fused: bool = False) -> Place:
+    """Where updates run. Hardware is added for as long as it makes them clearly faster.
+
+    `fused` is whether the same device acts too. A GPU may lose more there than it gains.
+    """
     schedule, platform = program.schedule, backend.find_devices(options.device)[0].platform
     usual = Place(platform, options.threads or (1 if is_small(program) else processor.cores()))
     index = schedule.stages.index(schedule.busiest)
@@ -73,7 +83,9 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     counts = [options.threads] if options.threads else counts
     on_cpu = platform == "cpu"
     sharded = options.devices not in (None, 1) or options.inference_device
-    decided = len(counts) == 1 if on_cpu else options.device != "auto"
+    decided = (
+        len(counts) == 1 if on_cpu else options.device != "auto" or options.precision == "tf32"
+    )
     if decided or sharded or schedule.plan.expensive_acting:
         return usual
     try:
@@ -91,7 +103,7 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
             precision=precision_at(place, program, options),
             kernels=kernel_choice.of(options.kernels, *place),
         )
-        return _update_seconds(there, index, place) / schedule.busiest.gradient_steps
+        return seconds_per_update(there, place, fused=fused and not on_cpu)
 
     best = Place("cpu", counts[0])
     found = {best: seconds(best)}
@@ -103,8 +115,23 @@ def for_learning(program: Program, options: Options, note: Note) -> Place:
     if not on_cpu:
         found[usual] = seconds(usual)
         best = min(best, usual, key=found.__getitem__)
-    note(_comparison("An update", found, best))
+    note(
+        _comparison(
+            "An update with its acting" if fused and not on_cpu else "An update", found, best
+        )
+    )
     return best
+
+
+def seconds_per_update(program: Program, place: Place, *, fused: bool) -> float:
+    """The time of one gradient step, and if `fused`, of its share of the acting."""
+    schedule, stage = program.schedule, program.schedule.busiest
+    calls = float(schedule.rate(stage) / stage.every)
+    acting = _fused_acting_seconds(program, place) * schedule.plan.rollout_length if fused else 0
+    # A fit to the whole buffer cannot be timed before there is one.
+    timed = not stage.gradient_steps_for
+    update = _update_seconds(program, schedule.stages.index(stage), place) if timed else 0
+    return (update + acting / calls) / stage.gradient_steps
 
 
 def acts_with_learner(program: Program, learning: Place, *, overlaps: bool, note: Note) -> bool:
@@ -142,6 +169,29 @@ def _update_seconds(program: Program, index: int, place: Place) -> float:
     return timings.cached(("update", _identity(program, place), *size), measure)
 
 
+def _fused_acting_seconds(program: Program, place: Place) -> float:
+    """One step of acting, inside a compiled loop."""
+    row = program.row_shapes(program.schedule.plan.num_envs)
+
+    def act(last_action: Array, given: PyTree, index: Array) -> Array:
+        policy, memory, step = given
+        # Each pass depends on the one before, or XLA would compute the network only once.
+        step = step._replace(
+            observation=jax.lax.optimization_barrier((step.observation, last_action))[0]
+        )
+        # This is past any warm-up.
+        tick = LARGEST_COUNT - index
+        return program.act(policy, memory, step, tick, key_for(np.uint32(0), Stream.ACT, index))[0]
+
+    def measure() -> float:
+        given = timings.zeros((program.algo.policy(program.state_shapes), row.memory, row.step))
+        return timings.in_a_loop(
+            place.device, act, timings.zeros(row.action), given, gpu=program.gpu
+        )
+
+    return timings.cached(("fused acting", _identity(program, place), row.step), measure)
+
+
 def _action_seconds(program: Program, place: Place) -> float:
     row = program.row_shapes(program.schedule.plan.num_envs)
 
@@ -163,4 +213,5 @@ def _identity(program: Program, place: Place) -> object:
     """The cache key of a timing. It has no rates or coefficients, so a sweep's runs share it."""
     weights = [leaf.shape for leaf in jax.tree.leaves(program.state_shapes)]
     kind = place.device.device_kind
-    return type(program.algo).__qualname__, weights, program.precision, program.kernels, place, kind
+    how = (program.precision, program.kernels, program.gpu)
+    return type(program.algo).__qualname__, weights, how, place, kind

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from jax import Device
 
@@ -15,13 +16,15 @@ from fulltilt.runs.config import HOST_LOOPS, LoopName
 from fulltilt.runs.options import Options, ResolvedOptions
 from fulltilt.runs.progress import Note
 from fulltilt.system import backend
-from fulltilt.training.autotune import kernel_choice, placement, tuning
+from fulltilt.training.autotune import cuda_graphs, kernel_choice, placement, tuning
 from fulltilt.training.setup import hindsight, memory_budget
 from fulltilt.training.setup.loop_choice import schedule_of
 from fulltilt.training.setup.sources import Source
 
 # How many of each a run has by default.
 _LOG_ROWS, _EVALUATIONS, _VALIDATIONS = 100, 10, 20
+# Every checkpoint writes a raw replay whole, and only the new frames of a compressed one.
+_MOST_RAW_REPLAY_BYTES = 8_000_000_000
 
 
 def resolved(
@@ -49,18 +52,26 @@ def resolved(
     memory_budget.require_memory(program, None, available, compress=compress)
 
     options = dataclasses.replace(options, lag=_policy_lag(program, loop, options.lag))
-    options, learner = _with_learner(program, options, note)
-    program = dataclasses.replace(program, kernels=kernel_choice.of(options.kernels, *learner))
+    options, learner = _with_learner(program, options, note, fused=loop == "compiled")
+    program = dataclasses.replace(
+        program,
+        precision=tuning.precision_at(learner, program, options),
+        kernels=kernel_choice.of(options.kernels, *learner),
+    )
+    if compress and options.compress is None and _replay_fits_on_gpu(program, learner):
+        compress = False
     acts_with_learner = False
     if on_host and options.act_on == "auto":
         overlaps = bool(options.lag) or schedule.actors
         acts_with_learner = tuning.acts_with_learner(program, learner, overlaps=overlaps, note=note)
     choices = {
-        "precision": tuning.precision_at(learner, program, options),
+        "precision": program.precision,
         "threads": learner.threads,
         "act_on": "learner" if acts_with_learner else "cpu",
         "workers": 0,
-        "loops_in_graphs": False,
+        "loops_in_graphs": cuda_graphs.choose(
+            program, learner, options, note, fused=loop == "compiled"
+        ),
         "eval_every": _eval_every(program, options, has_env=has_env),
         "log_every": math.ceil(task.steps / _LOG_ROWS),
         "stream": isinstance(source, Dataset) and _is_large(source, learner.device),
@@ -78,12 +89,20 @@ def _policy_lag(program: Program, loop: LoopName, asked: int | None) -> int | No
     return program.schedule.default_lag() if asked is None else asked
 
 
-def _with_learner(program: Program, options: Options, note: Note) -> tuple[Options, tuning.Place]:
+def _with_learner(
+    program: Program, options: Options, note: Note, *, fused: bool
+) -> tuple[Options, tuning.Place]:
     """The options with the kernels and the devices chosen, and the place where updates run."""
-    options = dataclasses.replace(
-        options, kernels=kernel_choice.choose(options.kernels, program, note)
+    asked, has_gpu = options.kernels, backend.find_devices(options.device)[0].platform != "cpu"
+    kernels: Any = (
+        kernel_choice.already_built(asked, program)
+        if has_gpu
+        else kernel_choice.choose(asked, program, note)
     )
-    learner = tuning.for_learning(program, options, note)
+    options = dataclasses.replace(options, kernels=kernels)
+    learner = tuning.for_learning(program, options, note, fused=fused)
+    if has_gpu and learner.platform == "cpu":
+        options = dataclasses.replace(options, kernels=kernel_choice.choose(asked, program, note))
     if learner.platform == "cpu":
         options = dataclasses.replace(options, device="cpu")
     chosen, why_idle = placement.choose(options, program.schedule, small=tuning.is_small(program))
@@ -92,6 +111,14 @@ def _with_learner(program: Program, options: Options, note: Note) -> tuple[Optio
     if learner.platform != "cpu" or chosen["devices"] > 1:
         chosen["kernels"] = "plain"
     return dataclasses.replace(options, **chosen), learner
+
+
+def _replay_fits_on_gpu(program: Program, learner: tuning.Place) -> bool:
+    """Whether a replay of raw images leaves half of the card free, and is quick enough to save."""
+    if learner.platform == "cpu":
+        return False
+    room = min(backend.available_bytes(learner.device) // 2, _MOST_RAW_REPLAY_BYTES)
+    return memory_budget.replay_bytes(program) <= room
 
 
 def _eval_every(program: Program, options: Options, *, has_env: bool) -> int:

@@ -2,6 +2,7 @@
 
 from fulltilt.core.errors import counted
 from fulltilt.data.dataset import Dataset
+from fulltilt.system import backend
 from fulltilt.training.setup.resolve import ResolvedRun
 
 
@@ -59,4 +60,16 @@ def _hardware(run: ResolvedRun) -> list[str]:
         clauses.append("for acting too")
     if options.precision == "bfloat16":
         clauses.append("large matmuls in bfloat16")
+    elif placed.platform != "cpu":
+        in_tf32 = options.precision == "tf32" and backend.has_tf32(placed.learners[0])
+        clauses.append("matmuls in TF32" if in_tf32 else "matmuls in full float32")
+    elif options.precision == "tf32":
+        clauses.append("matmuls in float32, since a CPU has no TF32")
+    if placed.platform != "cpu":
+        clauses += ["whole loops as CUDA graphs"] * options.loops_in_graphs
+        clauses.append(
+            "reproducible"
+            if options.reproducible
+            else "not repeatable to the bit (see --reproducible)"
+        )
     return clauses

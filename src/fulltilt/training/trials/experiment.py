@@ -122,7 +122,10 @@ def _prepare(request: RunRequest) -> _Prepared:
             env = stack.enter_context(contextlib.closing(Environment(given_env, options.atari)))
             sources.apply_options(options, env)
             eval_env = probes.environment(env, algo)
-        peak = timings.peak_flops(backend.find_devices(options.device)[0].platform, "float32")
+        device = backend.find_devices(options.device)[0]
+        peak = timings.peak_flops(
+            device.platform, "tf32" if backend.has_tf32(device) else "float32"
+        )
         downscaling = Downscaling.of(algo, source, options, step_seconds, peak)
     return _Prepared(request, downscaling, training_env, eval_env, has_jax_port, loading_seconds)
 

@@ -118,7 +118,7 @@ class _TrialRun:
             for _ in self._blocks_for(seconds):
                 meter.sample()
             self._turns.append(self._so_far().since(before))
-            self._load = meter.load()
+            self._load = _with_array_bytes(meter.load(), self._resolved.placement)
 
     def result(self) -> Trial:
         config, loop, turns = self.trainer.config, self.trainer.loop, self._turns
@@ -196,3 +196,14 @@ def interleaved(
 
 def _silent_context() -> RunContext:
     return RunContext(None, NotesOnly(quiet=True))
+
+
+def _with_array_bytes(load: Load, placement: Placement) -> Load:
+    """NVML counts JAX's whole pool as taken, and only JAX knows how much of that is in use."""
+    gpus = list(load.gpus)
+    for device in placement.learners:
+        # The GPUs are listed in the order in which CUDA numbers them.
+        if device.platform == "gpu" and (index := device.local_hardware_id) < len(gpus):
+            peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
+            gpus[index] = dataclasses.replace(gpus[index], array_bytes=peak)
+    return dataclasses.replace(load, gpus=gpus)
