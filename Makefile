@@ -5,7 +5,7 @@ EXTRAS := dev,atari,minari,mujoco,onnx,ray,render,video
 # Modules are compiled when they are first imported, and the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install test test-all test-jax test-jax-oldest test-jax-newest test-install test-ecosystems test-address test-thread lint pytest bench
+.PHONY: demo install test test-all test-jax test-jax-oldest test-jax-newest test-install test-ecosystems test-address test-thread lint pytest bench bench-gpu gpu-wheels gpu-budget
 
 demo: .venv/.package
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -64,6 +64,32 @@ pytest: install
 
 bench: install
 	$(BIN)/python benchmarks/speed.py
+
+# This installs nothing from a network. With no .venv it uses $(PYTHON)'s packages, and any wheels
+# that `make gpu-wheels` left in .whl.
+bench-gpu: GPU_PYTHON := $(if $(wildcard .venv/.package),$(BIN)/python,$(PYTHON))
+bench-gpu:
+	$(if $(wildcard .whl/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target .whl/site .whl/*.whl)
+	PYTHONPATH=$(CURDIR)/src$(if $(wildcard .whl/*.whl),:$(CURDIR)/.whl/site) $(GPU_PYTHON) benchmarks/gpu.py $(FLAGS)
+
+# What a host with JAX, PyTorch and the usual scientific packages still lacks.
+WHEELS ?= gymnasium farama-notifications zstandard tensorboardX ale-py chardet tomli-w platformdirs
+WHEELS_PYTHON ?= 3.12
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEELS_PYTHON) \
+		$(addprefix --platform manylinux_2_,17_x86_64 27_x86_64 28_x86_64) --dest .whl $(WHEELS)
+
+gpu-budget: .venv-gpu-budget/.installed
+	.venv-gpu-budget/bin/python benchmarks/gpu_budget.py $(FLAGS)
+
+# XLA's compiler for CUDA, with ptxas and libdevice, and none of CUDA's gigabytes of libraries.
+.venv-gpu-budget/.installed: JAX := 0.10.2
+.venv-gpu-budget/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable '.[atari]' jax==$(JAX) jaxlib==$(JAX)
+	$(@D)/bin/python -m pip install --quiet --no-deps jax-cuda13-pjrt==$(JAX) jax-cuda13-plugin==$(JAX) \
+		nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
+	@touch $@
 
 # race, race_logs, long, scaling, loading, learning, medium, estimates, atari, actors,
 # control_variates, planning, generalisation, doctor, placement, sharing, precision, ecosystems,

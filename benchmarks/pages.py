@@ -48,8 +48,12 @@ def publish(
         others = set(order) - {row[0] for row in rows}
         rows = [*rows, *(row for row in read(page, name) if row[0] in others)]
         rows.sort(key=lambda row: order.index(row[0]))
+    write(page, name, table(header, rows))
+
+
+def table(header: Row, rows: Sequence[Row]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    write(page, name, "".join(f"| {' | '.join(line)} |\n" for line in lines))
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def write(page: str, name: str, text: str) -> None:

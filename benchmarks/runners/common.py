@@ -20,6 +20,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--variant", default="")
+    parser.add_argument("--device", default="cpu")
     return parser.parse_args()
 
 

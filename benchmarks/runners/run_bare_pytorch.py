@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 args = arguments()
 torch.set_num_threads(args.threads)
+torch.set_default_device(args.device)
+torch.set_float32_matmul_precision("high" if args.device == "cuda" else "highest")
 ACTIONS, ATOMS, BATCH = 6, 51, 32
 CONVOLUTIONS, FEATURES, HIDDEN, STEPS_PER_UPDATE = {
     "rainbow-canonical": ([(4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)], 3136, 512, 4),

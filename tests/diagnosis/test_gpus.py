@@ -78,6 +78,29 @@ def test_whatever_nvml_answers_is_read(read, errors, expected, problems):
     assert (found, len(said)) == (expected, problems)
 
 
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [(None, "012"), ("2,0", "20"), ("GPU-b", "1"), ("1,7,0", "1"), ("GPU-", "012"), ("", "012")],
+)
+def test_only_visible_gpus_are_listed_unless_none_is(visible, expected, monkeypatch):
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 3,
+        "nvmlDeviceGetHandleByIndex": str,
+        "nvmlDeviceGetName": str,
+        "nvmlDeviceGetUUID": lambda handle: f"GPU-{'abc'[int(handle)]}1f",
+        "nvmlDeviceGetMemoryInfo": lambda _: None,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with Gpus() as gpus:
+        assert "".join(gpu.name for gpu in gpus.read()) == expected
+
+
 def test_a_machine_without_nvml_has_nothing_to_report(monkeypatch):
     def absent(name):
         raise OSError(f"{name}: cannot open shared object file")

@@ -9,9 +9,11 @@ from gymnasium import spaces
 from toys import assert_same_arrays, checkpoint, make_loop, small, train
 
 import fulltilt as ft
+from fulltilt.core.spaces import ObservationSpec
 from fulltilt.core.step_spec import Steps
 from fulltilt.replay import frames, images
 from fulltilt.replay.buffer import ReplayBuffer
+from fulltilt.system import target
 
 
 class Film(gym.Env):
@@ -51,9 +53,13 @@ def small_segments(monkeypatch):
     ],
     ids=["transitions", "unrolls"],
 )
-@pytest.mark.every(8)
-def test_compressed_and_raw_replay_give_the_same_batches(algo):
-    raw, packed = (train(algo, Film, 300, lag=0, compress=x) for x in (False, True))
+@pytest.mark.every(16)
+@pytest.mark.parametrize("single_frames", [False, True])
+def test_compressed_and_raw_replay_give_the_same_batches(algo, single_frames, monkeypatch):
+    raw = train(algo, Film, 300, lag=0, compress=False)
+    # Film's short episodes also overflow the room that is first set aside for frames.
+    monkeypatch.setenv(target.EMULATION, str(int(single_frames)))
+    packed = train(algo, Film, 300, lag=0, compress=True)
     for name, weights in raw.policy.arrays.items():
         np.testing.assert_allclose(packed.policy.arrays[name], weights, atol=1e-5)
     assert packed.dataset().checksum() == raw.dataset().checksum()
@@ -101,3 +107,23 @@ def test_other_algorithms_take_images_through_convolutions(name):
     run = train(small(name), Film, 48)
     assert any("torso" in array for array in run.policy.arrays)
     assert len(ft.evaluate(run, Film, episodes=2).returns) == 2
+
+
+def test_each_frame_is_read_once_and_stacked_into_the_same_images():
+    part, env = ObservationSpec.of(Film.observation_space).parts[0], Film()
+    store, references, stacks = frames.Frames(part, envs=2, chunk_frames=3), [], []
+    for number in range(14):
+        seen, over = env.reset(seed=number)[0], False
+        while not over:
+            references.append(store.add(number % 2, seen["stack"]))
+            stacks.append(seen["stack"].copy())
+            seen, *_, over, _ = env.step(1)
+    chosen = np.random.default_rng(0).integers(len(stacks), size=200)
+    # A reference of zeros is padding.
+    rows, reads = store.locate(np.array([*np.array(references)[chosen], (0, 0)], np.uint32))
+    for _ in range(40):
+        store.add(0, np.random.default_rng(_).integers(256, size=part.shape, dtype=np.uint8))
+    out = np.zeros((sum(len(read.rows) for read in reads), 64), np.uint8)
+    frames.decode(reads, out)
+    np.testing.assert_array_equal(out[rows[:-1]].reshape(-1, 4, 8, 8), np.array(stacks)[chosen])
+    assert len(out) <= len(stacks) + 3 * 14

@@ -76,7 +76,7 @@ def test_a_timing_is_taken_once_for_settings_that_cost_the_same(monkeypatch, tmp
     first = tuning._update_seconds(program_of(algo, 1), 0, place)
     assert first > 0
     assert tuning._action_seconds(program_of(algo, 1), place) > 0
-    monkeypatch.setattr(timings, "in_a_loop", lambda *_: 7.0)
+    monkeypatch.setattr(timings, "in_a_loop", lambda *_, **__: 7.0)
     alike, larger = (dataclasses.replace(algo, **x) for x in ({"gamma": 0.5}, {"batch_size": 9}))
     assert tuning._update_seconds(program_of(alike, 1), 0, place) == first
     assert tuning._update_seconds(program_of(larger, 1), 0, place) == 7

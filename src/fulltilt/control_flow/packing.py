@@ -69,8 +69,9 @@ class Packing:
 
     def split(self, tree: PyTree) -> tuple[list[Any], list[Any]]:
         """The leaves that `join` takes, and those that stay whole."""
-        leaves = jax.tree.leaves(tree)
-        if (found := jax.tree.structure(tree)) != self._structure:
+        found: Any
+        leaves, found = jax.tree.flatten(tree)
+        if found != self._structure:
             raise TypeError(f"A loop turns the {self._structure} that it carries into a {found}.")
         return [leaves[i] for i in self._pieces], [leaves[i] for i in self._whole]
 

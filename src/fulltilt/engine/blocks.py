@@ -30,10 +30,12 @@ Carried = TypeVar("Carried")
 LONGEST = 64
 # An iteration with this many steps in sequence keeps a GPU busy while the host queues the next.
 _STEPS_THAT_HIDE_A_CALL = 16
+# So does one update with this `Program.update_cost`, which is six times that of SAC's default.
+_COST_THAT_HIDES_A_CALL = 5_000_000_000
 # Each stretch of like iterations is compiled separately.
 _MOST_STRETCHES = 5
 # So many iterations after each change of the schedule are looked at, to compile ahead of time.
-_LOOKED_AHEAD = 100
+_LOOKED_AHEAD = 4 * LONGEST
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,14 @@ class FixedLength:
     def iterations(self) -> int:
         return len(self.cycle) * self.repeats
 
-    def calls_of(self, stage: int) -> StageCalls:
+    def calls_of(self, stage: int, delay: int) -> StageCalls:
         """All the calls of the stage with this index."""
-        made = [calls[stage] for calls in self.cycle if calls[stage].number]
-        return StageCalls(self.repeats * sum(x.number for x in made), made[0].phase if made else 0)
+        number = phase = 0
+        for own in (calls[stage] for calls in self.cycle):
+            if own.phase + own.number >= delay:
+                phase = (own.phase - number) % delay
+            number += own.number
+        return StageCalls(self.repeats * number, phase)
 
     @property
     def stretches(self) -> list[tuple[Calls, int]]:
@@ -68,7 +74,11 @@ def calls_of_one(length: Length) -> Calls | None:
 
 
 def repeat(
-    length: Length, iteration: Callable[[Carried, Calls | None], Carried], carried: Carried
+    length: Length,
+    iteration: Callable[[Carried, Calls | None], Carried],
+    carried: Carried,
+    *,
+    writes_replay: bool = False,
 ) -> Carried:
     """Runs the iterations. Each is told the calls of its stages, if those are fixed."""
     if not isinstance(length, FixedLength):
@@ -78,7 +88,8 @@ def repeat(
         return packed_scan(lambda x, _: (step(x), None), carried, length=count, as_bits=True)[0]
 
     def one(calls: Calls, carried: Carried) -> Carried:
-        return iteration(carried, calls)
+        carried = iteration(carried, calls)
+        return _in_order(carried) if writes_replay and len(length.cycle) > 1 else carried
 
     def cycle(carried: Carried) -> Carried:
         for calls, count in length.stretches:
@@ -86,6 +97,14 @@ def repeat(
         return carried
 
     return times(length.repeats, cycle, carried)
+
+
+def _in_order(carried: Carried) -> Carried:
+    """Keeps the next write to replay after this update, or XLA would copy replay to allow both."""
+    packing = Packing(carried, as_bits=True)
+    joined, whole = packing.pack(carried)
+    stacked, whole = jax.lax.optimization_barrier((joined.stacked, whole))
+    return packing.unpack((joined._replace(stacked=stacked), whole))
 
 
 class Block(Protocol):
@@ -149,6 +168,7 @@ class FixedLengths:
         identity: str | None,
         report_like: PyTree,
     ) -> None:
+        self._is_large = program.update_cost >= _COST_THAT_HIDES_A_CALL
         self._schedule, self._device, self._function = program.schedule, device, function
         self._identity, self._report_like = identity, report_like
         self._compile = functools.partial(backend.compile_for, device, gpu=program.gpu)
@@ -161,9 +181,10 @@ class FixedLengths:
         # Two programs may round differently, so with both, a result depends on where blocks end.
         self._longest = 1 if program.gpu.reproducible else min(longest, LONGEST)
         self._long = functools.cache(self._long_from)
-        for change in self._schedule.changes:
-            if change < self._schedule.iterations_for(program.task.steps):
-                self._compile_ahead(change)
+        planned = self._schedule.iterations_for(program.task.steps)
+        edges = [change for change in self._schedule.changes if change < planned]
+        for change, end in itertools.pairwise([*edges, planned]):
+            self._compile_ahead(change, min(end - change, _LOOKED_AHEAD))
 
     def __call__(self, carried: PyTree, *given: PyTree, first: int, count: int) -> tuple[Any, Any]:
         given = jax.device_put(given, self._device)
@@ -189,7 +210,7 @@ class FixedLengths:
         """The long program for the iterations after a change of the schedule, if one would help."""
         schedule = self._schedule
         period = schedule.period
-        if period > self._longest or self._longest == 1:
+        if period > self._longest or self._longest == 1 or self._is_large:
             return None
         # Cycles begin at multiples of the period, so that one program serves them all.
         first = math.ceil(change / period) * period
@@ -200,9 +221,8 @@ class FixedLengths:
             return None
         return length
 
-    def _compile_ahead(self, change: int) -> None:
-        later = [x for x in self._schedule.changes if x > change]
-        count = min([_LOOKED_AHEAD + 2 * self._longest, *(x - change for x in later)])
+    def _compile_ahead(self, change: int, count: int) -> None:
+        """Any other program, as for a run that is extended, is compiled when it is first needed."""
         singles = (FixedLength((self._schedule.calls_in(change + n),)) for n in range(count))
         for length in (*singles, *self.lengths(change, count)):
             self._program(length)

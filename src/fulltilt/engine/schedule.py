@@ -17,7 +17,8 @@ class StageCalls(NamedTuple):
     """The consecutive calls of one stage."""
 
     number: int
-    # The calls before those, modulo the stage's `delay`.
+    # The calls before those, modulo the stage's `delay`. It is 0 if none of them does the delayed
+    # work, so that all such iterations are alike.
     phase: int = 0
 
 
@@ -108,7 +109,8 @@ class UpdateSchedule:
         found = []
         for stage in self.stages:
             before, after = self.calls_by(stage, iteration), self.calls_by(stage, iteration + 1)
-            found.append(StageCalls(after - before, before % stage.delay if after > before else 0))
+            number, phase = after - before, before % stage.delay
+            found.append(StageCalls(number, phase if phase + number >= stage.delay else 0))
         return tuple(found)
 
     @functools.cached_property

@@ -37,6 +37,19 @@ QUICK_CPU_OPTIONS: dict[str, bool | int | str] = {
     **OLDER_GENERATOR,
 }
 
+# What XLA puts in CUDA graphs by default, and the last two. Only XLA_FLAGS can add to its list.
+_IN_GRAPHS = (
+    *(
+        "FUSION",
+        "CUBLAS",
+        "CUBLASLT",
+        "CUDNN",
+        "CUSTOM_CALL",
+        "CONDITIONAL",
+        "DYNAMIC_SLICE_FUSION",
+    ),
+    *("WHILE", "CONVOLUTION"),
+)
 _POOL_SIZE = "PJRT_NPROC"
 _pool_size_lock = threading.Lock()
 _refused_options: set[str] = set()
@@ -109,10 +122,10 @@ def lowering_platform(device: jax.Device) -> str:
     return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
-def gpu_options(asked: GpuOptions) -> dict[str, bool | int | str]:
-    options: dict[str, bool | int | str] = {}
+def gpu_options(asked: GpuOptions) -> dict[str, Any]:
+    options: dict[str, Any] = {}
     if asked.loops_in_graphs:
-        options["xla_gpu_enable_command_buffer"] = "+WHILE,+CONVOLUTION"
+        options["xla_gpu_enable_command_buffer"] = ",".join(_IN_GRAPHS)
     if asked.reproducible:
         options["xla_gpu_exclude_nondeterministic_ops"] = True
         # Its timings may choose other kernels in each process.

@@ -61,6 +61,12 @@ _ATARI = {
 _LARGEST_LOSS = 100
 
 
+def atom_values(low: float, high: float, count: int) -> Array:
+    """As `jnp.linspace`, whose concatenation crashes the GPU compiler of JAX 0.10.2."""
+    fractions = jnp.arange(count, dtype=float) / max(count - 1, 1)
+    return low * (1 - fractions) + high * fractions
+
+
 class RainbowNetwork(eqx.Module):
     """For each action, the logits of its return's atoms or, with no support, its value."""
 
@@ -101,7 +107,7 @@ class RainbowNetwork(eqx.Module):
     def expectation(self, outputs: Float[Array, "*batch atom"]) -> Float[Array, "*batch"]:
         if self.support is None:
             return outputs.sum(-1)
-        atoms = jnp.broadcast_to(jnp.linspace(*self.support), outputs.shape)
+        atoms = jnp.broadcast_to(atom_values(*self.support), outputs.shape)
         return jnp.sum(jax.nn.softmax(outputs) * atoms, axis=-1)
 
 
@@ -114,7 +120,7 @@ def categorical_projection(
 ) -> Float[Array, "batch atom"]:
     """The distribution of `reward + discount * Z` on Z's own atoms (Bellemare et al., 2017)."""
     atoms = probabilities.shape[1]
-    shifted = reward[:, None] + discount[:, None] * jnp.linspace(low, high, atoms)[None]
+    shifted = reward[:, None] + discount[:, None] * atom_values(low, high, atoms)[None]
     position = jnp.clip((shifted - low) / (high - low) * (atoms - 1), 0, atoms - 1)
     # Unlike rounding up and down, this keeps the mass of a value that falls on an atom.
     nearness = jnp.maximum(0, 1 - jnp.abs(position[:, :, None] - jnp.arange(atoms)[None, None]))

@@ -54,7 +54,9 @@ class FusedLoop(Loop):
             batches = jax.tree.map(lambda x: x[learner.iteration - first], drawn)
             return program.learn(learner, rollout, batches, calls), world
 
-        learner, world = repeat(length, iteration, carried)
+        learner, world = repeat(
+            length, iteration, carried, writes_replay=self.shapes.replay is not None
+        )
         return (learner, world), (learner.totals, world and _to_report(world))
 
     def advance(self, iterations: int) -> BlockReport:

@@ -79,7 +79,7 @@ class HostLoop(Loop):
             learn = program.learn_from if self.compiled_early else program.learn
             return learn(learner, rollout, calls=calls)
 
-        learner = repeat(length, iteration, learner)
+        learner = repeat(length, iteration, learner, writes_replay=learner.replay is not None)
         return learner, self._policy_copy(learner)
 
     def advance(self, iterations: int) -> BlockReport:

@@ -109,7 +109,7 @@ class HostReplayLoop(HostLoop):
         learning = (learner.state, learner.totals[0], priorities)
         if not isinstance(length, FixedLength):
             learning = jax.lax.fori_loop(done, due, update, learning)
-        elif (calls := length.calls_of(0)).number:
+        elif (calls := length.calls_of(0, stage.delay)).number:
             counters = done + jnp.arange(calls.number)
             learning = scan_with_delay(
                 lambda x, counter: update(counter, x), learning, counters, stage.delay, calls.phase
