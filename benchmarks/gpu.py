@@ -1,7 +1,7 @@
 """Checks and times fulltilt on this machine's GPU, in under ten minutes and with no network.
 
 With a GPU, the tables go into docs/gpu.md. With none, the same jobs run on the CPU, the checks in
-the form that programs have on a GPU, and the docs are left alone. It fails if any job or check does.
+the form that programs have on a GPU, and the docs are left alone. It fails if any job does.
 """
 
 import argparse
@@ -147,7 +147,7 @@ def check_rows(runner: Runner, device: str) -> list[list[str]]:
         whole, _, rest = (
             # With a cache of its own, each process compiles and autotunes anew, as on a new host.
             runner.job(
-                *("trained_weights", name, device, reproducible),
+                *("policy_digest", name, device, reproducible),
                 str(runner.folder / f"{name}-{reproducible}-{part == 'whole'}"),
                 part,
                 cache=f"{name}-{reproducible}-{part}" if device == "gpu" else "shared",

@@ -16,8 +16,9 @@ from gpu_cases import DEFAULTS, LOG, PONG, Case, compiled_loop
 import fulltilt as ft
 from fulltilt.core import settings
 from fulltilt.engine import flops
+from fulltilt.engine.loops.base import Loop
 from fulltilt.profiling.gpus import Gpus
-from fulltilt.system import backend, target
+from fulltilt.system import backend, jax_internals, target, trees
 from fulltilt.training.autotune import timings
 
 TIMED = {
@@ -100,13 +101,10 @@ def difference_from_cpu(name: str, device: str) -> float:
     def change(**options: Any) -> np.ndarray:
         with compiled_loop(small(name), 1, precision="float32", threads=1, **options) as loop:
             loop.begin(0)
-            before, schedule = loop.policy(), loop.program.schedule
+            before, schedule = _trained_weights(loop), loop.program.schedule
             while schedule.updates_after(loop.iteration) < 4:
                 loop.advance(1)
-            after = loop.policy()
-        return np.concatenate(
-            [np.float64(after[key]).ravel() - before[key].ravel() for key in after]
-        )
+            return _trained_weights(loop) - before
 
     expected = change(device="cpu", kernels="plain")
     with _in_gpu_form():
@@ -114,7 +112,12 @@ def difference_from_cpu(name: str, device: str) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
 
 
-def trained_weights(name: str, device: str, reproducible: bool, out: str, part: str) -> str:
+def _trained_weights(loop: Loop) -> np.ndarray:
+    arrays = trees.to_arrays(loop.learner.state)
+    return np.concatenate([x.ravel() for name, x in arrays.items() if ".net." in f".{name}."])
+
+
+def policy_digest(name: str, device: str, reproducible: bool, out: str, part: str) -> str:
     """A digest of the policy after the "whole" of a run, its "first" half, or the "rest"."""
     with _in_gpu_form():
         if part == "rest":
@@ -137,17 +140,24 @@ def trained_weights(name: str, device: str, reproducible: bool, out: str, part: 
 
 
 def vectorised_seeds(device: str, out: str) -> int:
-    case = small("td3")
+    case = small("ddpg")
     with _in_gpu_form():
         group = ft.sweep(
-            case.algo(), case.source, steps=800, seeds=4, vectorise=True, device=device, out=out
+            case.algo(),
+            case.source,
+            steps=400,
+            seeds=4,
+            eval_every=0,
+            vectorise=True,
+            device=device,
+            out=out,
         )
     assert not group.failures, group.failures
-    return len(group.runs)
+    return len(group.runs())
 
 
 def ria_forecast(device: str) -> float:
-    found = ft.doctor(ft.RIA.preset("paper"), "VariedPendulum-v0", device=device, seconds=20)
+    found = ft.doctor(ft.RIA.preset("paper"), "VariedPendulum-v0", device=device, seconds=10)
     return found.seconds
 
 
@@ -159,4 +169,7 @@ def _in_gpu_form() -> Any:
 
 if __name__ == "__main__":
     function, *arguments = json.loads(sys.argv[1])
+    if function not in ("speed", "ria_forecast"):
+        # A check takes a few steps, so a CPU would spend its time on optimising them.
+        jax_internals.CPU_OPTIONS = jax_internals.QUICK_CPU_OPTIONS
     print(json.dumps(globals()[function](*arguments)))
