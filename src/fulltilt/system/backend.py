@@ -1,6 +1,7 @@
 """Setting JAX up, choosing a device, and compiling for it."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxtyping import PyTree
 
 from fulltilt.core.errors import InputError
-from fulltilt.system import cache, jax_internals, memory, processor, target, trace_cache
+from fulltilt.system import cache, cuda, jax_internals, memory, processor, target, trace_cache
 from fulltilt.system.extras import install_command
 from fulltilt.system.once import once_per_process
 from fulltilt.system.target import GpuOptions
@@ -50,14 +51,23 @@ def find_devices(name: str) -> list[jax.Device]:
     """The devices of a platform: "cpu", "gpu", or "auto" for JAX's default."""
     try:
         return jax.devices(None if name == "auto" else name)
-    except RuntimeError as error:
+    # JAX fails an assertion if JAX_PLATFORMS names only a backend that has no device.
+    except (RuntimeError, AssertionError) as error:
+        platforms = os.environ.get("JAX_PLATFORMS")
         # With JAX_PLATFORMS=cuda, JAX has no CPU device of its own.
-        if name == "cpu":
+        if name == "cpu" and find_devices("auto"):
             return [cpu(1, "host")]
-        raise InputError(
-            "JAX sees no GPU. Use --device cpu, or install its CUDA build: "
-            + install_command("cuda")
-        ) from error
+        if name == "auto":
+            message = f"JAX finds no device, with JAX_PLATFORMS={platforms}. Unset that."
+        elif cuda.is_installed():
+            message = (
+                "JAX sees no GPU. Use --device cpu, or check `nvidia-smi`, CUDA_VISIBLE_DEVICES "
+                "and JAX_PLATFORMS."
+            )
+        else:
+            message = "JAX sees no GPU. Use --device cpu, or install its CUDA build: "
+            message += install_command("cuda")
+        raise InputError(message) from error
 
 
 def host_device() -> jax.Device:

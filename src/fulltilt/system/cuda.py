@@ -1,5 +1,6 @@
 """What must be arranged before JAX first looks for a GPU. This does not import JAX."""
 
+import importlib.util
 import logging
 import os
 
@@ -11,6 +12,11 @@ def prepare() -> None:
     # By default each process would take 75% of a card at once, and a second would find no room.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     logging.getLogger("jax._src.xla_bridge").addFilter(_shorten_plugin_failure)
+
+
+def is_installed() -> bool:
+    """Whether JAX has its CUDA plugin, whether or not that finds a card."""
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
 
 def memory_share(processes: int) -> dict[str, str]:

@@ -92,8 +92,10 @@ PPO_GPU: dict[str, Any] = PPO | {
 }
 DQN_GPU: dict[str, Any] = DQN | {
     "hidden": (256, 256),
-    "batch_size": 1024,
+    "batch_size": 512,
     "num_envs": 1024,
-    "updates_per_step": 4 / 1024,
+    "updates_per_step": 16 / 1024,
+    "buffer_size": 250_000,
+    "target_period": 32,
     "learning_starts": 16 * 1024,
 }

@@ -18,7 +18,7 @@ from typing import IO
 from fulltilt.core.errors import counted
 from fulltilt.runs.progress import Note
 from fulltilt.sweeps.job import POLL_SECONDS, Failure, Job, Outcomes, Quota, run_packed, stop_file
-from fulltilt.system import cuda, memory, processor, streams
+from fulltilt.system import backend, cuda, memory, processor, streams
 
 _LENGTH_BYTES = 8
 # About the least that a process takes once it has loaded JAX and compiled a small run.
@@ -43,7 +43,10 @@ def run(jobs: Sequence[Job], max_parallel: int | None, note: Note) -> Outcomes:
     waiting, ended = queue.SimpleQueue[Job](), queue.SimpleQueue[tuple[str, Failure | None]]()
     for job in jobs:
         waiting.put(job)
-    children = [_Child(quota, cuda.memory_share(count)) for _ in range(count)]
+    # Where this process found no GPU, the others need not look for one, and say so again.
+    found_none = cuda.is_installed() and backend.find_devices("auto")[0].platform == "cpu"
+    gpu_share = {"JAX_PLATFORMS": "cpu"} if found_none else cuda.memory_share(count)
+    children = [_Child(quota, gpu_share) for _ in range(count)]
 
     def serve(child: _Child) -> None:
         with contextlib.closing(child), contextlib.suppress(queue.Empty):
