@@ -167,3 +167,11 @@ def test_a_stored_trace_for_a_gpu_is_one_for_cuda():
     assert (
         "multiply" in jax.jit(stored).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
     )
+
+
+@pytest.mark.every(4)
+def test_the_least_of_stacked_critics_has_a_finite_gradient(as_on_a_gpu):
+    """With `q.min(0)`, unoptimised code gave the actor a gradient of NaN at step 86."""
+    loop = make_loop(small("sac"), "Pendulum-v1", reproducible=True)
+    loop.advance(150)
+    assert loop.is_finite()

@@ -26,7 +26,7 @@ class Critics(eqx.Module):
 
     Example:
         >>> critics = Critics.of(NetworkBuilder(task, (256, 256)), 2, key)
-        >>> q = critics(batch.observation, batch.action).min(0)
+        >>> q = jnp.minimum(*critics(batch.observation, batch.action))
     """
 
     members: tuple[MLP, ...]

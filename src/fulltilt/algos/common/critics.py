@@ -1,5 +1,6 @@
 """What algorithms with an ensemble of Q-functions share."""
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -43,9 +44,14 @@ def critic_optimiser(algo: ActorCriticSettings) -> Optimiser:
 
 def reduce_critics(q: Float[Array, "member *batch"], how: Reduction) -> Float[Array, "*batch"]:
     """One value from the ensemble's. "mix" is the soft minimum of Fujimoto et al. (2019)."""
+    if how == "mean":
+        return q.mean(0)
+    # The gradient of `q.min(0)` divides by the number of values that equal the least. That can be
+    # 0, when XLA works `q` out twice and rounds it differently.
+    low, high = (functools.reduce(pick, q) for pick in (jnp.minimum, jnp.maximum))
     if how == "mix":
-        return 0.75 * q.min(0) + 0.25 * q.max(0)
-    return getattr(q, how)(0)
+        return 0.75 * low + 0.25 * high
+    return low if how == "min" else high
 
 
 def bellman_loss(q: Float[Array, "member batch"], target: Array) -> tuple[Array, Metrics]:

@@ -59,7 +59,7 @@ def fused_parts(loop: FusedLoop) -> dict[str, float]:
         source, world = loop.source, loop.world
 
         def step(envs: PyTree, action: Array, tick: Array) -> PyTree:
-            keys = jax.random.split(key_for(tick, Stream.STEP), plan.num_envs)
+            keys = jax.random.split(key_for(np.uint32(0), Stream.STEP, tick), plan.num_envs)
             return source.batched.step(envs, program.task.actions.to_env(action), keys)[0]
 
         def collect(carried: PyTree, learner: PyTree, index: Array) -> PyTree:
