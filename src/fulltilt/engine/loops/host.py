@@ -200,7 +200,7 @@ class HostLoop(Loop):
         policy = jax.block_until_ready(self._learn(work, end - count, count))
         if end % self.round == 0:
             updates = self.program.schedule.updates_after(end)
-            self.collector.publish(jax.device_get(policy), updates)
+            self.collector.publish([np.asarray(leaf) for leaf in policy], updates)
 
     def _sync_policy(self) -> None:
         leaves = jax.tree.leaves(self.program.algo.policy(self.learner.state))
