@@ -83,11 +83,11 @@ gpu-budget: .venv-gpu-budget/.installed
 	.venv-gpu-budget/bin/python benchmarks/gpu_budget.py $(FLAGS)
 
 # XLA's compiler for CUDA, with ptxas and libdevice, and none of CUDA's gigabytes of libraries.
-.venv-gpu-budget/.installed: JAX := 0.10.2
+.venv-gpu-budget/.installed: RECORDED_WITH := 0.10.2
 .venv-gpu-budget/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable '.[atari]' jax==$(JAX) jaxlib==$(JAX)
-	$(@D)/bin/python -m pip install --quiet --no-deps jax-cuda13-pjrt==$(JAX) jax-cuda13-plugin==$(JAX) \
+	$(@D)/bin/python -m pip install --quiet --editable '.[atari]' jax==$(RECORDED_WITH) jaxlib==$(RECORDED_WITH)
+	$(@D)/bin/python -m pip install --quiet --no-deps jax-cuda13-pjrt==$(RECORDED_WITH) jax-cuda13-plugin==$(RECORDED_WITH) \
 		nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
 	@touch $@
 

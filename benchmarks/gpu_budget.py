@@ -35,7 +35,7 @@ from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import SplitLoop
 from fulltilt.engine.loops.host import HostLoop
 from fulltilt.system import backend, jax_internals, processor, trees
-from fulltilt.system.target import GpuOptions
+from fulltilt.system.cuda import GpuOptions
 
 RECORD = Path(__file__).with_name("results") / "gpu_budget.json"
 # Whatever is recorded, no case may wait for the host more often than this in 100 updates.

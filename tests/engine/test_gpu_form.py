@@ -17,7 +17,7 @@ from fulltilt.engine.blocks import FixedLengths
 from fulltilt.engine.schedule import UpdateSchedule
 from fulltilt.replay import checkpoints
 from fulltilt.samplers.transitions import TransitionSampler
-from fulltilt.system import backend, jax_internals, target, trace_cache
+from fulltilt.system import backend, cuda, jax_internals, target, trace_cache
 
 DRAW = np.random.default_rng(0)
 LOG = ft.Dataset.from_arrays(
@@ -97,7 +97,7 @@ def test_the_programs_of_a_block_make_exactly_the_scheduled_calls(timing, monkey
     schedule = UpdateSchedule(Plan((stage,), buffer_size=9, learning_starts=21), offline=False)
     program = types.SimpleNamespace(
         schedule=schedule,
-        gpu=target.GpuOptions(),
+        gpu=cuda.GpuOptions(),
         update_cost=0,
         task=types.SimpleNamespace(steps=1000),
     )

@@ -22,7 +22,9 @@ def test_a_function_is_traced_once_for_each_identity_and_shape():
 
     for identity, size in [("a", 2), ("a", 2), ("a", 3), ("b", 2), (None, 4), (None, 4)]:
         shape = jax.ShapeDtypeStruct((size,), np.float32)
-        stored = trace_cache.traced_once(identity, double, [shape], {"twice": 0}, "cpu")
+        stored = trace_cache.traced_once(
+            identity, double, [shape], {"twice": 0}, jax.devices("cpu")[0]
+        )
         assert stored(np.ones(size, np.float32))["twice"].tolist() == [2] * size
     assert traces == [(2,), (3,), (2,), (4,), (4,)]
 

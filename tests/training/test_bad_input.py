@@ -44,7 +44,7 @@ ATARI = Bandit(spaces.Discrete(4), None, spaces.Box(0, 255, (4, 84, 84), np.uint
         (ft.DQN(batch_size=10**9), "CartPole-v1", {}, "[GT]B of memory.*Lower batch_size"),
         (ft.PPO(), "CartPole-v1", {"steps": 0}, "steps is 0"),
         (ft.PPO(), "CartPole-v1", {"seed": -1}, "seed is -1"),
-        (ft.PPO(), "CartPole-v1", {"precision": "half"}, "float32, bfloat16"),
+        (ft.PPO(), "CartPole-v1", {"precision": "half"}, "float32, tf32, bfloat16"),
         (ft.TD3BC(), DATA, {"eval_every": 5}, "--env"),
         (ft.TD3BC(), DATA, {"stop_at_return": 5}, "needs evaluations"),
         (ft.TD3BC(), DATA, {"env": "Pendulum-v1"}, r"shape \(4,\).*Pendulum-v1 has .* \(3,\)"),

@@ -35,7 +35,8 @@ from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
 from fulltilt.samplers.hindsight import Goals, with_hindsight
 from fulltilt.system import sharding, trace_cache, trees
-from fulltilt.system.target import GpuOptions, compiling_for_gpu
+from fulltilt.system.cuda import GpuOptions
+from fulltilt.system.target import compiling_for_gpu
 
 # A GPU draws the batches of several updates at once, up to this size.
 _DRAWN_AHEAD_BYTES = 128_000_000

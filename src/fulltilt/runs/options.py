@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from fulltilt.core import settings
 from fulltilt.core.settings import LARGEST_COUNT, Choice, Setting, validate
 from fulltilt.envs.adapters.atari import AtariOptions
-from fulltilt.system.target import GpuOptions
+from fulltilt.system.cuda import GpuOptions
 
 Device = Literal["auto", "cpu", "gpu"]
 ResolvedPrecision = Literal["float32", "tf32", "bfloat16"]

@@ -12,9 +12,9 @@ from jaxtyping import PyTree
 
 from fulltilt.core.errors import InputError
 from fulltilt.system import cache, cuda, jax_internals, memory, processor, target, trace_cache
+from fulltilt.system.cuda import GpuOptions
 from fulltilt.system.extras import install_command
 from fulltilt.system.once import once_per_process
-from fulltilt.system.target import GpuOptions
 
 Tree = TypeVar("Tree")
 

@@ -1,10 +1,21 @@
-"""What must be arranged before JAX first looks for a GPU. This does not import JAX."""
+"""How JAX is to use a GPU. This does not import JAX, since some must be set before it starts."""
 
 import importlib.util
 import logging
 import os
+from dataclasses import dataclass
 
 from fulltilt.system import messages
+
+
+@dataclass(frozen=True)
+class GpuOptions:
+    """How a run's programs are compiled for a GPU."""
+
+    # Whether a whole loop is one CUDA graph. Otherwise the host launches each pass's graph.
+    loops_in_graphs: bool = False
+    # Whether to avoid every operation whose rounding can differ from one run to the next.
+    reproducible: bool = False
 
 
 def prepare() -> None:

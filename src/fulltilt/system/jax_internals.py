@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from fulltilt.system import fallbacks
-from fulltilt.system.target import GpuOptions
+from fulltilt.system.cuda import GpuOptions
 
 # A closed jaxpr, an open one, or a variable of one. JAX moves and merges these classes.
 Jaxpr = Any

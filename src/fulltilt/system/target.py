@@ -1,4 +1,4 @@
-"""The kind of device that code is being traced for, and the options of a program for a GPU.
+"""The kind of device that code is being traced for.
 
 Some work is written twice, since what is fast on a CPU is slow on a GPU. The choice between the two
 forms follows the device that a program is compiled for, and never the devices that a machine has:
@@ -9,7 +9,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -49,13 +48,3 @@ def compiling_for_gpu() -> bool:
         >>> chunk_rows = 65_536 if compiling_for_gpu() else 64
     """
     return _for_gpu.value
-
-
-@dataclass(frozen=True)
-class GpuOptions:
-    """How a run's programs are compiled for a GPU."""
-
-    # Whether a whole loop is one CUDA graph. Otherwise the host launches each pass's graph.
-    loops_in_graphs: bool = False
-    # Whether to avoid every operation whose rounding can differ from one run to the next.
-    reproducible: bool = False

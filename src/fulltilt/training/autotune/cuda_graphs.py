@@ -11,7 +11,7 @@ import jax
 from fulltilt.engine.program import Program
 from fulltilt.runs.options import Options
 from fulltilt.runs.progress import Note
-from fulltilt.system.target import GpuOptions
+from fulltilt.system.cuda import GpuOptions
 from fulltilt.training.autotune import tuning
 
 # Updates and steps in sequence. A GPU takes about as long for these as for the extra compiling.

@@ -16,7 +16,7 @@ from fulltilt import __version__
 from fulltilt.control_flow.delays import scan_with_delay
 from fulltilt.engine.program import Program
 from fulltilt.system import backend, cache, processor, target
-from fulltilt.system.target import GpuOptions
+from fulltilt.system.cuda import GpuOptions
 
 Timer = Callable[[Callable[[], object]], float]
 
