@@ -153,8 +153,6 @@ def cases() -> None:
     for title, command in CASES.items():
         report = fulltilt("doctor", *command.split())
         block = f"```console\n$ fulltilt doctor {command}\n{report}```\n"
-        if not text:
-            pages.write("../README.md", "doctor", block)
         text += f"\n## {title}\n\n{block}"
     pages.write("doctor.md", "cases", f"The reports below are from {pages.machine()}.\n{text}")
 

@@ -39,6 +39,12 @@ INSTALLS = {
         [QUICK_IMPORT],
     ],
     "contrib": [["torch==2.13.0"], ["sb3-contrib==2.9.2", "gymnasium[mujoco]"]],
+    "scripts": [
+        ["torch==2.13.0"],
+        ["stable-baselines3==2.9.2", "gymnasium[mujoco]", "ale-py", "opencv-python-headless"],
+        ["tensorboard"],
+    ],
+    "tianshou": [["torch==2.13.0"], ["tianshou==2.1.0"]],
     "rejax": [["rejax==0.1.3", "gymnax==0.0.9", QUICK_IMPORT]],
     "rllib": [["torch==2.13.0"], ["ray[rllib]==2.61.0", "ale-py", "opencv-python-headless"]],
     "factory": [["torch==2.13.0"], ["sample-factory==2.1.1", "ale-py"]],

@@ -87,7 +87,7 @@ def test_its_commands_are_understood(page, monkeypatch):
         raise ParsedError(parse(parser, arguments))
 
     monkeypatch.setattr(Parser, "parse", parse_alone)
-    monkeypatch.setattr(ft, "doctor", lambda path: parse_alone(Parser("doctor"), []))
+    monkeypatch.setattr(ft, "doctor", lambda path, **_: parse_alone(Parser("doctor"), []))
     for program, *words in manual.commands(page):
         # `installing.py` runs pip's, and `two_hosts.py` Ray's.
         assert program in ("fulltilt", "make", "pip", "ray")
@@ -125,7 +125,7 @@ def test_its_commands_run(page, request, capsys, monkeypatch):
         for before, word in itertools.pairwise(words):
             if before != "--out" and not Path(word).exists():
                 provide(word, request)
-        # `two_hosts.py` has a cluster.
-        if "--cluster" not in words:
+        # `two_hosts.py` has a cluster, and `test_scripts.py` a script.
+        if not {"--cluster", "--"} & set(words):
             assert main(manual.made_quick(*words)) == 0, capsys.readouterr().err
             assert capsys.readouterr().out

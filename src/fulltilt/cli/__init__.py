@@ -18,7 +18,7 @@ COMMANDS = {
     "check": "Play a few episodes of a source, and report what would spoil training.",
     "train": "Train an algorithm in an environment or on a dataset.",
     "resume": "Continue a run, or a sweep, from its latest checkpoint.",
-    "doctor": "Find what makes a run slow, and try the remedies.",
+    "doctor": "Find what makes a run or any training script slow, and try the remedies.",
     "eval": "Score a run's policy in the real environment.",
     "plot": "Draw learning curves.",
     "watch": "Record a video of a run's policy.",

@@ -65,8 +65,10 @@ def _of_environment(profile: Profile) -> tuple[str, str]:
         return "slow environment", "Stepping the environment takes the longest."
     if profile.env_cpu_fraction < 0.5:
         return "waiting environment", (
-            f"The environment mostly waits, as for a server or a device, and the cores idle.{step}"
+            f"The environment mostly waits for input, as from a server or a device.{step}"
         )
+    if env and env.queued_fraction > 0.25:
+        step += f" It waits for a core for {env.queued_fraction:.0%} of that, as others use them."
     return "computing environment", f"The environment's own computing takes the longest.{step}"
 
 

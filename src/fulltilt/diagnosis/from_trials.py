@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from fulltilt.diagnosis import causes, remedies, report, trial_budget
+from fulltilt.diagnosis import causes, racing, remedies, report, trial_budget
 from fulltilt.diagnosis.remedies import Remedy
 from fulltilt.diagnosis.result import Diagnosis, Recommendation
 from fulltilt.profiling import shares
@@ -14,10 +14,14 @@ from fulltilt.training.trials.experiment import Experiment, Forecast
 # The fractions of the time allowed that go to timing the run itself, and each remedy.
 _BASELINE_TIME, _REMEDY_TIME = 0.07, 0.045
 _LEAST_SPEEDUP = 1.1
+# With this much time, remedies that change learning are also raced, after the usual trials.
+SECONDS_TO_RACE, _SECONDS_BEFORE_A_RACE, _MOST_RACED = 180, 60, 3
 
 
 def diagnose(request: RunRequest, seconds: float, note: Note) -> Diagnosis:
-    deadline = time.perf_counter() + seconds
+    started, races = time.perf_counter(), seconds >= SECONDS_TO_RACE
+    race_deadline, seconds = started + seconds, _SECONDS_BEFORE_A_RACE if races else seconds
+    deadline = started + seconds
     note("Trying the run as it is.")
     experiment = Experiment(request, _BASELINE_TIME * seconds)
     profile, config = experiment.profile(), experiment.baseline.config
@@ -37,14 +41,35 @@ def diagnose(request: RunRequest, seconds: float, note: Note) -> Diagnosis:
 
     results = trial_budget.spend(profile.wall_seconds, candidates, attempt, deadline, note)
     helping = [x for x in results.tried if x.fits and (refused or x.speedup >= _LEAST_SPEEDUP)]
+    advice = [Recommendation(x.remedy.flags, x.speedup, x.remedy.changes_learning) for x in helping]
+    raced = [index for index, x in enumerate(helping) if x.remedy.changes_learning][:_MOST_RACED]
+    if races and raced and not refused:
+        rate = experiment.steps_per_second()
+        outcome = racing.run(
+            experiment.request,
+            [helping[index].remedy for index in raced],
+            [rate, *(rate * helping[index].speedup for index in raced)],
+            race_deadline,
+            note,
+        )
+        for number, race in outcome.races.items():
+            advice[raced[number]] = dataclasses.replace(advice[raced[number]], race=race)
+        profile = dataclasses.replace(profile, notes=profile.notes + outcome.findings)
     # The baseline may have been timed again, for longer.
     scale = results.baseline_seconds / profile.wall_seconds
     rescaled = {name: scale * value for name, value in profile.seconds.items()}
     return report.of(
         dataclasses.replace(profile, seconds=rescaled),
-        advice=[
-            Recommendation(x.remedy.flags, x.speedup, x.remedy.changes_learning) for x in helping
-        ],
+        advice=sorted(advice, key=_rank),
         no_help=[x.remedy.flags for x in results.tried if x not in helping],
         untried=[remedy.flags for remedy in results.untried],
+    )
+
+
+def _rank(change: Recommendation) -> tuple[int, float]:
+    """The time to a return counts for more than the speed of a step, where it is known."""
+    if change.race is None:
+        return (1 if change.changes_learning else 0), -change.speedup
+    return {"faster": 0, "cannot tell": 1, "slower": 2}[change.race.verdict], -(
+        change.race.speedup or 0
     )

@@ -14,7 +14,7 @@ _OTHER_LOAD = 0.3
 
 
 def findings(load: Load) -> list[str]:
-    found, cores = list(load.problems), len(processor.allowed())
+    found = []
     if load.gpus and jax.default_backend() == "cpu":
         hiding = [
             f"{name} is {os.environ[name]!r}"
@@ -24,6 +24,12 @@ def findings(load: Load) -> list[str]:
         remedy = f"Install its CUDA build: {install_command('cuda')}"
         remedy = f"{hiding[0]}. Unset that." if hiding else remedy
         found.append(f"The machine has {load.gpus[0].name}, which JAX cannot see. {remedy}")
+    return found + contention(load)
+
+
+def contention(load: Load) -> list[str]:
+    """What slows any program on this machine, whatever its library."""
+    found, cores = list(load.problems), len(processor.allowed())
     if (quota := processor.quota()) < cores:
         found.append(
             f"A quota limits this process to {quota:.2g} of its {counted(cores, 'core')}. Raise "

@@ -36,5 +36,6 @@ def of(
         advice=list(advice),
         no_help=list(no_help),
         untried=list(untried),
+        lines=profile.env_lines if cause.phase == "environment" else [],
         findings=[*profile.notes, *machine.findings(profile.load), *causes.findings(profile)],
     )

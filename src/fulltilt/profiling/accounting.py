@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import jax.monitoring
 
 from fulltilt.profiling.clock import Clock
+from fulltilt.system import processor
 
 _ANY_STAGE, _LAST_STAGE = "/jax/core/compile/", "backend_compile_duration"
 
@@ -52,6 +53,7 @@ def block(clock: Clock) -> Iterator[None]:
     The engine compiles ahead of time, so whatever compiles in a block is the environment's.
     """
     stepping, used = clock.seconds["environment"], time.process_time()
+    queued = processor.queued_seconds()
     with compiling() as compiled, clock.detail("block_seconds"):
         yield
     seconds = min(compiled.seconds, clock.seconds["environment"] - stepping)
@@ -60,3 +62,4 @@ def block(clock: Clock) -> Iterator[None]:
     clock.details["recompile_seconds"] += seconds
     clock.details["recompiles"] += compiled.programs
     clock.details["block_cpu_seconds"] += time.process_time() - used
+    clock.details["block_queued_seconds"] += processor.queued_seconds() - queued

@@ -23,6 +23,7 @@ DETAILS = (
     "recompiles",
     "block_seconds",
     "block_cpu_seconds",
+    "block_queued_seconds",
 )
 
 

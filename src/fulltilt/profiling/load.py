@@ -49,10 +49,12 @@ class LoadMeter(Gpus):
         return used
 
 
-def resident_bytes() -> int:
-    """The memory of this process and its workers. Pages that the workers share count once."""
-    own, *workers = _with_children(psutil.Process())
-    total = own.memory_info().rss
+def resident_bytes(process: psutil.Process | None = None) -> int:
+    """The memory of a process, by default this one, and its workers. Shared pages count once."""
+    total, workers = 0, []
+    with contextlib.suppress(psutil.Error, ValueError):
+        own, *workers = _with_children(process or psutil.Process())
+        total = own.memory_info().rss
     for worker in workers:
         with contextlib.suppress(psutil.Error):
             info = worker.memory_full_info()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fulltilt.profiling import shares
+from fulltilt.profiling.hot_lines import HotLine
 from fulltilt.profiling.load import Load
 
 
@@ -12,9 +13,11 @@ class EnvTiming(NamedTuple):
 
     step_seconds: float
     reset_seconds: float
-    # The fractions of a step that keep a core busy, and that JAX spends compiling.
+    # The fractions of a step that use a core or queue for one, that JAX spends compiling, and that
+    # only queue.
     cpu_fraction: float
     compile_fraction: float
+    queued_fraction: float = 0.0
 
 
 class UpdateCost(NamedTuple):
@@ -59,8 +62,9 @@ class Profile:
     cores_in_use: float | None = None
 
     env_timing: EnvTiming | None = None
-    # The fraction of the environment's time that keeps a core busy.
+    # The fraction of the environment's time in which it uses a core, or queues for one.
     env_cpu_fraction: float | None = None
+    env_lines: list[HotLine] = field(default_factory=list)
     update: UpdateCost | None = None
     acting: ActingCost | None = None
     # All the FLOPs within `seconds`, and the FLOP/s of a large matmul on the same hardware.

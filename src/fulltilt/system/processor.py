@@ -60,3 +60,10 @@ def _cpu_limit(folder: Path) -> float:
             allowance, period = map(int, " ".join((folder / x).read_text() for x in names).split())
             return allowance / period if allowance > 0 else math.inf
     return math.inf
+
+
+def queued_seconds() -> float:
+    """How long this thread has been ready to run and without a core. Only Linux says."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0.0

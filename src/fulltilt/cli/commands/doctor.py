@@ -1,4 +1,4 @@
-"""fulltilt doctor (ALGO SOURCE | DIR)"""
+"""fulltilt doctor (ALGO SOURCE | DIR | -- COMMAND)"""
 
 import dataclasses
 import datetime
@@ -16,19 +16,28 @@ from fulltilt.cli import run_flags
 from fulltilt.cli.flags import Parser, number
 from fulltilt.cli.printing import print_list, print_table
 from fulltilt.core import settings
+from fulltilt.core.errors import InputError
 from fulltilt.core.spelling import flag_of
 from fulltilt.runs.options import SWEEP_KEYWORDS, Options
 from fulltilt.system.memory import readable
 
 if TYPE_CHECKING:
     from fulltilt.diagnosis.result import Diagnosis
+    from fulltilt.profiling.hot_lines import HotLine
 
-_BAR, _WIDTH, _MOST_CORES = 40, 100, 16
+_BAR, _WIDTH, _MOST_CORES, _CODE = 40, 100, 16, 60
 # How many values follow a flag, by its `nargs`.
 _VALUES_AFTER: dict[object, float] = {0: 0, None: 1, "+": math.inf}
 
 
-def main(arguments: Sequence[str]) -> None:
+def main(arguments: Sequence[str]) -> int:
+    if "--" in arguments:
+        split = list(arguments).index("--")
+        return _of_script(arguments[:split], arguments[split + 1 :])
+    if "--try" in arguments or any(word.endswith(".py") for word in arguments[:2]):
+        raise InputError(
+            "Put a script's whole command after --, as in: fulltilt doctor -- python train.py"
+        )
     words = [word for word in arguments if word != "--json"]
     parser = None
     if _names_a_folder(words):
@@ -38,7 +47,10 @@ def main(arguments: Sequence[str]) -> None:
         parser = run_flags.parser_for("doctor", words)
         parser.add_flags(json="Print one JSON object.")
         parser.add_argument(
-            "--seconds", type=number, metavar="N", help="Seconds for all the trials. Default: 60."
+            "--seconds",
+            type=number,
+            metavar="N",
+            help="Seconds for all the trials. From 180, remedies are also raced. Default: 60.",
         )
         given = run_flags.parse(parser, words)
         found = ft.doctor(**{k: v for k, v in given.items() if k not in SWEEP_KEYWORDS})
@@ -55,6 +67,63 @@ def main(arguments: Sequence[str]) -> None:
             untried = [_shown(flags) for flags in found.untried]
             print_list("Worth trying, which `fulltilt doctor ALGO SOURCE` does:", untried)
         print_list("Also:", found.findings)
+    return 0
+
+
+def _of_script(own: Sequence[str], command: Sequence[str]) -> int:
+    """Returns 1 if the script crashed."""
+    parser = Parser("doctor")
+    parser.usage = "fulltilt doctor [--seconds N] [--try] [--json] -- python train.py ARGS..."
+    parser.add_argument("--seconds", type=number, metavar="N", help="Of each run. Default: 60.")
+    parser.add_flags(json="Print one JSON object.", quiet="Do not say what is being tried.")
+    parser.add_argument(
+        "--try", dest="try_", action="store_true", help="Run the script again with each remedy."
+    )
+    given = {name: x for name, x in vars(parser.parse_args(own)).items() if x is not None}
+    wants_json = given.pop("json", False)
+    found = ft.doctor(list(command), **given)
+    if wants_json:
+        print(json.dumps(dataclasses.asdict(found)))
+    else:
+        _print_time(found)
+        _print_hardware(found)
+        _print_edits(found, were_tried=given.get("try_", False))
+        print_list("Also:", found.findings)
+    return int(found.status == "crashed")
+
+
+def _print_edits(found: "Diagnosis", *, were_tried: bool) -> None:
+    if found.advice:
+        print("\nFaster, and learns the same:")
+    elif were_tried and found.no_help:
+        print("\nNothing that was tried is faster.")
+    for item in found.advice:
+        print(f"  {item.speedup:4.1f}x  " + "\n         ".join(item.edits))
+    for title, changes in (
+        ("No clear help by itself:", found.no_help),
+        ("Worth trying, which --try does:", found.untried),
+    ):
+        if changes:
+            print(f"\n{title}", *("  - " + "\n    ".join(edits) for edits in changes), sep="\n")
+    if same := found.equivalent:
+        speed = f"{same.speedup:.1f}x as fast" if same.speedup else "not timed"
+        print_list(f"The same in fulltilt, {speed}:\n  {same.command}", same.differences)
+
+
+def _print_lines(title: str, lines: Sequence["HotLine"]) -> None:
+    if lines:
+        print(title)
+        rows = [
+            [f"{x.share:4.0%}", f"{_short_path(x.file)}:{x.line}", x.text[:_CODE]] for x in lines
+        ]
+        print_table(rows, indent="  ")
+        print()
+
+
+def _short_path(file: str) -> str:
+    """A library's file from its package on, and the user's from the present folder."""
+    path = Path(file.rpartition("-packages/")[2])
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _names_a_folder(words: Sequence[str]) -> bool:
@@ -72,10 +141,18 @@ def _print_time(found: "Diagnosis") -> None:
     if found.overlapped >= 0.01:
         print(f"  Acting and learning overlap for {found.overlapped:.0%} of the time.")
     print()
+    _print_lines(f"The hottest lines, by their share of the {found.bottleneck} time:", found.lines)
+    _print_lines("The hottest lines of the unexplained time:", found.unexplained_lines)
 
 
 def _print_hardware(found: "Diagnosis") -> None:
-    rows = []
+    rates = {"steps": found.steps_per_second, "updates": found.updates_per_second}
+    speeds = [
+        f"{rate:,.{0 if rate >= 10 else 1}f} {unit} a second"
+        for unit, rate in rates.items()
+        if rate
+    ]
+    rows = [["Speed", ", ".join(speeds)]] if speeds else []
     if found.cores:
         shown = sorted(found.cores, reverse=True)
         text = " ".join(f"{x:.0%}" for x in shown[:_MOST_CORES])
@@ -103,7 +180,11 @@ def _print_hardware(found: "Diagnosis") -> None:
     memory = f"{readable(found.peak_memory_bytes)} of memory"
     if found.status == "running":
         memory += " so far"
-    print_table([*rows, [title, f"{took} for {found.steps:,} steps, and {memory}"]])
+    unit = "updates" if found.updates_per_second and not found.steps_per_second else "steps"
+    rows.append([title, f"{took} for {found.steps:,} {unit}, and {memory}"])
+    if found.status == "stopped":
+        rows.append(["Forecast", "None, since the script's length could not be read"])
+    print_table(rows)
 
 
 def _print_advice(found: "Diagnosis", parser: Parser, words: Sequence[str]) -> None:
@@ -123,6 +204,8 @@ def _print_advice(found: "Diagnosis", parser: Parser, words: Sequence[str]) -> N
             kept = _without(parser, words, ["--seconds", *item.flags])
             pasted = f"fulltilt train {shlex.join(kept)} {_shown(item.flags)}"
             print(f"  {item.speedup:4.1f}x  {pasted}")
+            if item.race:
+                print(textwrap.indent(textwrap.fill(str(item.race), _WIDTH - 9), " " * 9))
     for title, flags in (
         ("No help", found.no_help),
         ("No time to try (--seconds N)", found.untried),

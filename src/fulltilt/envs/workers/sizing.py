@@ -12,6 +12,7 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.spaces import Parts
 from fulltilt.core.step_spec import InfoPart, MaskPart
 from fulltilt.envs.batch import EnvBatch
+from fulltilt.system import processor
 
 _MOST_STEPS, _FEWEST_STEPS, _PROBE_SECONDS = 100, 3, 0.1
 # Rough costs in seconds: of waking workers, of each one's messages, and of starting them.
@@ -28,6 +29,8 @@ class StepTime(NamedTuple):
     wall: float
     busy: float
     reset: float = 0.0
+    # The part of a step in which it was ready to run, and had no core.
+    queued: float = 0.0
 
 
 def time_and_close(batch: EnvBatch) -> StepTime:
@@ -61,6 +64,7 @@ def random_actions(batch: EnvBatch, random: np.random.Generator, reported: Parts
 def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
     """Times random actions for a tenth of a second, or for a few steps if those take longer."""
     random, everyone = np.random.default_rng(0), dict.fromkeys(range(batch.count), 0)
+    queued_before = processor.queued_seconds()
     walls, resets, busy, ended = list[float](), list[float](), 0.0, True
     while len(walls) < _FEWEST_STEPS or (
         len(walls) < _MOST_STEPS and sum(walls) + sum(resets[1:]) < _PROBE_SECONDS
@@ -77,8 +81,20 @@ def time_batch(batch: EnvBatch, actions: ActionSpec) -> StepTime:
         walls.append(time.perf_counter() - started)
         reported, ended = result.observation, result.any_ended
     wall = statistics.median(walls)
-    seconds = (wall, min(wall, busy / len(walls)), min(resets))
+    queued = (processor.queued_seconds() - queued_before) / (sum(walls) + sum(resets)) * wall
+    seconds = (wall, min(wall, busy / len(walls)), min(resets), min(wall, queued))
     return StepTime(*(x / batch.count for x in seconds))
+
+
+def play_at_random(batch: EnvBatch, actions: ActionSpec, seconds: float) -> None:
+    """Steps for so long, and resets as often as a run would."""
+    random, everyone = np.random.default_rng(0), dict.fromkeys(range(batch.count), 0)
+    end, ended = time.perf_counter() + seconds, True
+    while time.perf_counter() < end:
+        if ended:
+            reported = batch.reset(everyone)
+        result = batch.step(random_actions(batch, random, reported))
+        reported, ended = result.observation, result.any_ended
 
 
 def best_count(step: StepTime, envs: int, cores: int, steps: int, *, least: int = 0) -> int:

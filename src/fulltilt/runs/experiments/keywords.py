@@ -52,8 +52,10 @@ def taking_config(function: Callable[Arguments, Result]) -> Callable[Arguments, 
         algo = given.get("algo")
         if algo is None:
             raise KeywordError("Give an algorithm such as ft.SAC(), or a TOML file with config=.")
-        # The doctor also takes a run's folder alone.
-        if given.get("source") is None and (is_auto or not isinstance(algo, str | os.PathLike)):
+        # The doctor also takes a run's folder alone, or a script's command.
+        if given.get("source") is None and (
+            is_auto or not isinstance(algo, str | os.PathLike | list | tuple)
+        ):
             raise KeywordError("Give the algorithm's source too: an environment or a dataset.")
         return call(**given)
 

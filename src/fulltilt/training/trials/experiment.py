@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fulltilt.data.dataset import Dataset
 from fulltilt.envs.environment import Environment
 from fulltilt.profiling import shares
+from fulltilt.profiling.hot_lines import HotLine
 from fulltilt.profiling.profile import EnvTiming, Profile
 from fulltilt.system import backend
 from fulltilt.training.autotune import timings
@@ -36,6 +37,7 @@ class _Prepared(NamedTuple):
     eval_env: EnvTiming | None
     has_jax_port: bool
     loading_seconds: float
+    env_lines: list[HotLine]
 
 
 class Experiment:
@@ -74,11 +76,21 @@ class Experiment:
             load=baseline.load,
             cores_in_use=sum(baseline.load.cores) - baseline.load.others,
             env_timing=env,
+            env_lines=self._prepared.env_lines if env else [],
             env_cpu_fraction=env.cpu_fraction if env else 1.0,
             peak_flops_per_second=timings.peak_flops(platform, options.precision) * options.devices,
             notes=[f"The run would be refused. {refusal}"] if refusal else [],
         )
         return workload.with_workload(profile, config, baseline.program, config.steps)
+
+    @property
+    def request(self) -> RunRequest:
+        """With its steps, its dataset loaded, and its algorithm fitted to the source."""
+        return self._prepared.request
+
+    def steps_per_second(self) -> float:
+        """The baseline's, while it both acts and learns."""
+        return forecast.steps_per_second(self.baseline)
 
     def forecasts(
         self, changes: Sequence[Mapping[str, object]], seconds: float, deadline: float
@@ -112,11 +124,12 @@ def _prepare(request: RunRequest) -> _Prepared:
         algo = sources.adapt_to_source(request.algo, source, lambda _: None)
         request = dataclasses.replace(request, algo=algo, steps=request.steps or algo.plan().steps)
 
-        training_env, has_jax_port, step_seconds = None, False, 0.0
+        training_env, has_jax_port, step_seconds, env_lines = None, False, 0.0, []
         if isinstance(source, Environment):
             training_env = probes.environment(source, algo)
             has_jax_port = source.compiled(True) is not None
             step_seconds = 0 if source.compiled(options.twin) else training_env.step_seconds
+            env_lines = probes.environment_lines(source) if step_seconds else []
         eval_env = training_env
         if given_env is not None:
             env = stack.enter_context(contextlib.closing(Environment(given_env, options.atari)))
@@ -127,7 +140,9 @@ def _prepare(request: RunRequest) -> _Prepared:
             device.platform, "tf32" if backend.has_tf32(device) else "float32"
         )
         downscaling = Downscaling.of(algo, source, options, step_seconds, peak)
-    return _Prepared(request, downscaling, training_env, eval_env, has_jax_port, loading_seconds)
+    return _Prepared(
+        request, downscaling, training_env, eval_env, has_jax_port, loading_seconds, env_lines
+    )
 
 
 def _with_time_inside_workers(

@@ -18,6 +18,8 @@ from fulltilt.training.trials.probes import EvaluationCost
 from fulltilt.training.trials.trial import Trial
 
 _ACTING = ("environment", "inference", "compile", "recompile_seconds", "reset_seconds")
+# Enough iterations for any fractional rate of updates to even out.
+_CYCLE = 1000
 _BYTES_TIMED = 20_000_000
 
 
@@ -34,6 +36,14 @@ def seconds(trial: Trial, evaluation: EvaluationCost | None, disk_rate: float) -
         total["evaluation"] += evaluation.once + count * evaluation.each
     total["checkpoint"] += _checkpoint_bytes(trial, sum(total[x] for x in PHASES)) / disk_rate
     return total
+
+
+def steps_per_second(trial: Trial) -> float:
+    """The full-sized run's rate once its warm-up is over, with no evaluations or checkpoints."""
+    schedule = trial.program.schedule
+    first, later = (schedule.first_replay_iteration + n for n in (_CYCLE, 2 * _CYCLE))
+    seconds = [shares.total(_training_seconds(trial, iterations)) for iterations in (first, later)]
+    return _CYCLE * schedule.steps_per_iteration / (seconds[1] - seconds[0])
 
 
 def _training_seconds(trial: Trial, iterations: int) -> dict[str, float]:

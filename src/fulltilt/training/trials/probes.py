@@ -20,11 +20,13 @@ from fulltilt.engine.rng import Stream, key_for
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.workers import sizing
 from fulltilt.evaluation.evaluator import Evaluator
-from fulltilt.profiling import accounting
+from fulltilt.profiling import accounting, hot_lines
+from fulltilt.profiling.hot_lines import HotLine
 from fulltilt.profiling.profile import EnvTiming
 from fulltilt.training.autotune import timings
 from fulltilt.training.trainer import Trainer
 
+_LINES_SECONDS = 0.4
 _USUAL_EPISODE_LENGTH = 1_000
 # The seconds of checks and sums around each step of an evaluation.
 _BOOKKEEPING_SECONDS = 30e-6
@@ -48,7 +50,15 @@ def environment(env: Environment, algo: Algorithm) -> EnvTiming:
         started = time.perf_counter()
         step = sizing.time_batch(batch, env.actions)
         compiling = compiled.seconds / (time.perf_counter() - started)
-    return EnvTiming(step.wall, min(first.reset, step.reset), step.busy / step.wall, compiling)
+    working = min(1, (step.busy + step.queued) / step.wall)
+    reset = min(first.reset, step.reset)
+    return EnvTiming(step.wall, reset, working, compiling, step.queued / step.wall)
+
+
+def environment_lines(env: Environment) -> list[HotLine]:
+    """The hottest lines of `step` and `reset`, under random actions. `environment` comes first."""
+    batch = env.open_batch(1)
+    return hot_lines.of_call(lambda: sizing.play_at_random(batch, env.actions, _LINES_SECONDS))
 
 
 def fused_parts(loop: FusedLoop) -> dict[str, float]:

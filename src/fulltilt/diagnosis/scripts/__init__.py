@@ -1,0 +1,1 @@
+"""The doctor for a training script that knows nothing of fulltilt."""
