@@ -1,16 +1,17 @@
 """Whether the doctor is right about other libraries' scripts. Name any of PARTS for only those."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import shutil
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pages
@@ -29,12 +30,12 @@ SCRIPTS = {
     "Flat PyTorch, PPO": ("scripts", "train_flat_ppo.py"),
     "Flat PyTorch, DQN": ("scripts", "train_flat_dqn.py"),
 }
-WITH_REMEDIES = [list(SCRIPTS)[index] for index in (0, 1, 5)]
 PLANTED = {"Stable-Baselines3": "train_sb3.py ppo", "Flat PyTorch": "train_flat_dqn.py"}
 TIMED = ("environment", "inference", "replay", "learner")
 SECONDS, TURNS, TRIES = 8, 2, 10
-# Each run of a remedy is shorter, since there are many.
-REMEDY_SECONDS = 5
+PLANTED_SECONDS, REMEDY_SECONDS = 3, 20
+# Two copies of a script take so many turns each, of so many seconds.
+PAIRED_TURNS, TURN_SECONDS = 60, 0.25
 
 
 @contextlib.contextmanager
@@ -56,27 +57,59 @@ def readings() -> list[dict]:
     return [json.loads(line) for line in Path("timers").read_text().split("\n")[:-1]]
 
 
-def rate_by_timers() -> float:
+def rate_by_timers(clock: Callable[[float], float] = float) -> float:
     """Entries into the learner a second, over whole cycles, after the first second of them."""
-    rows = [row for row in readings() if row["ticks"]]
+    rows = [row | {"time": clock(row["time"])} for row in readings() if row["ticks"]]
     rows = [row for row in rows if row["time"] > rows[0]["time"] + 1]
-    if rows[-1]["ticks"] - rows[0]["ticks"] < 50:
-        rows = [
-            after for before, after in itertools.pairwise(rows) if after["ticks"] > before["ticks"]
-        ]
+    rows = [after for before, after in itertools.pairwise(rows) if after["ticks"] > before["ticks"]]
     return (rows[-1]["ticks"] - rows[0]["ticks"]) / (rows[-1]["time"] - rows[0]["time"])
 
 
-def rate_alone(peer: str, line: str, edits: str = "", seconds: float = SECONDS) -> float:
+def rate_alone(peer: str, line: str) -> float:
     """With no doctor."""
-    with script(peer, line, TIMERS="timers", EDITS=edits) as command:
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        while not Path("timers").exists() and process.poll() is None:
-            time.sleep(0.1)
-        time.sleep(seconds)
-        process.kill()
-        process.wait()
+    with script(peer, line, TIMERS="timers") as command, running(command):
+        time.sleep(SECONDS)
         return rate_by_timers()
+
+
+@contextlib.contextmanager
+def running(command: list[str]) -> Iterator[subprocess.Popen]:
+    """From the script's first update on."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        try:
+            while not (Path("timers").exists() and any(row["ticks"] for row in readings())):
+                assert process.poll() is None, f"{command} ended before it learned."
+                time.sleep(0.1)
+            yield process
+        finally:
+            process.kill()
+
+
+def gain_of_edits(peer: str, line: str, edits: str) -> float:
+    """With no doctor. The script and an edited copy run in turns, to share any slow spell."""
+    with contextlib.ExitStack() as stack:
+        copies = []
+        for own_edits in ("", edits):
+            command = stack.enter_context(script(peer, line, TIMERS="timers", EDITS=own_edits))
+            process = stack.enter_context(running(command))
+            process.send_signal(signal.SIGSTOP)
+            copies.append((process, Path.cwd(), []))
+        for _ in range(PAIRED_TURNS):
+            for process, _folder, turns in copies:
+                started = time.monotonic()
+                process.send_signal(signal.SIGCONT)
+                time.sleep(TURN_SECONDS)
+                process.send_signal(signal.SIGSTOP)
+                turns.append((started, time.monotonic()))
+        rates = []
+        for _process, folder, turns in copies:
+            with contextlib.chdir(folder):
+                rates.append(rate_by_timers(functools.partial(_seconds_running, turns)))
+    return rates[1] / rates[0]
+
+
+def _seconds_running(turns: list[tuple[float, float]], until: float) -> float:
+    return sum(max(0, min(end, until) - start) for start, end in turns)
 
 
 def accuracy() -> None:
@@ -116,7 +149,8 @@ def planted() -> None:
         for line in PLANTED.values():
             with script("scripts", line, PLANT=phase) as command:
                 named = [
-                    ft.doctor(command, seconds=1.5, quiet=True).bottleneck for _ in range(TRIES)
+                    ft.doctor(command, seconds=PLANTED_SECONDS, quiet=True).bottleneck
+                    for _ in range(TRIES)
                 ]
             cells.append(f"{named.count(phase)} of {TRIES}")
             print(phase, line, named, flush=True)
@@ -126,22 +160,17 @@ def planted() -> None:
 
 def remedies() -> None:
     rows = []
-    for title in WITH_REMEDIES:
+    for title in SCRIPTS:
         with script(*SCRIPTS[title]) as command:
             advice = ft.doctor(command, seconds=REMEDY_SECONDS, try_=True).advice
         if not advice:
             rows.append([title, "None", "", ""])
             continue
         lines = ["import functools, torch", *map(_as_code, advice[0].edits)]
-        gains = [
-            rate_alone(*SCRIPTS[title], "\n".join(lines), REMEDY_SECONDS)
-            / rate_alone(*SCRIPTS[title], "", REMEDY_SECONDS)
-            for _ in range(TURNS)
-        ]
+        gain = gain_of_edits(*SCRIPTS[title], "\n".join(lines))
         names = ", ".join(x for x in ("threads", "validate", "fused") if x in " ".join(lines))
-        rows.append(
-            [title, names, f"{advice[0].speedup:.2f}x", f"**{statistics.mean(gains):.2f}x**"]
-        )
+        rows.append([title, names, f"{advice[0].speedup:.2f}x", f"**{gain:.2f}x**"])
+        print(rows[-1], flush=True)
     header = ["Script", "Best remedy", "Promised", "Measured with no doctor"]
     pages.publish("benchmarks.md", "script remedies", header, rows)
 

@@ -31,7 +31,7 @@ q, target = mlp(width), mlp(width)
 optimizer, writer = torch.optim.Adam(q.parameters(), 1e-3), SummaryWriter("tensorboard")
 replay: collections.deque = collections.deque(maxlen=100_000)
 # A replay that is copied whole for each batch.
-padding = [(np.zeros(4), 0, 0.0, np.zeros(4), False)] * (1_000_000 if PLANT == "replay" else 0)
+padding = [(np.zeros(4), 0, 0.0, np.zeros(4), False)] * (4_000_000 if PLANT == "replay" else 0)
 passes, scalars = (40 if PLANT == "inference" else 1), (30 if PLANT == "logging" else 0)
 eval_every = 20 if PLANT == "evaluation" else 10**9
 observation, _ = env.reset(seed=0)

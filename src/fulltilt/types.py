@@ -6,10 +6,11 @@
 from fulltilt.checking.result import Check
 from fulltilt.data.inspection import Inspection
 from fulltilt.deploy.actor import Actor
-from fulltilt.diagnosis.result import Diagnosis, Recommendation
+from fulltilt.diagnosis.result import Diagnosis, Equivalent, Race, Recommendation
 from fulltilt.envs.control import TrainingEnvs
 from fulltilt.evaluation.evaluator import Evaluation
 from fulltilt.ope.results import Estimate, Report
+from fulltilt.profiling.hot_lines import HotLine
 from fulltilt.sweeps.ranking import RankEntry
 
 Advice = Recommendation
@@ -21,10 +22,13 @@ __all__ = [
     "Advice",
     "Check",
     "Diagnosis",
+    "Equivalent",
     "Estimate",
     "Evaluation",
+    "HotLine",
     "Inspection",
     "OPEResult",
+    "Race",
     "RankEntry",
     "Recommendation",
     "Report",

@@ -12,8 +12,8 @@ import pytest
 
 import fulltilt as ft
 from fulltilt.cli import main
-from fulltilt.diagnosis.scripts import phases, translation
-from fulltilt.diagnosis.scripts.records import Function
+from fulltilt.diagnosis.scripts import phases, translation, turns
+from fulltilt.diagnosis.scripts.records import Function, Turn
 
 SCRIPT = Path(__file__).parents[1] / "flat_script.py"
 
@@ -132,6 +132,24 @@ def test_a_remedy_is_tried_with_the_real_vector_environments():
     (change,) = found.advice
     assert change.edits == ["At train.py:6, use AsyncVectorEnv in the place of SyncVectorEnv."]
     assert not change.changes_learning
+
+
+def turns_of(remedies, step, update):
+    """A rollout's turn and a learner's, three times. There are ten steps for each update."""
+    kinds = ({"step to step": (100, 100 * step)}, {"update to update": (10, 10 * update)})
+    return [Turn(frozenset(remedies), intervals) for intervals in kinds * 3]
+
+
+def test_a_remedys_gain_is_weighted_by_the_work_and_not_by_where_its_turns_fell():
+    taken = turns_of([], 1, 10) + turns_of(["fused"], 1, 5) + turns_of(["idle"], 1, 10)
+    # A cycle takes 10 + 10, and with the remedy 10 + 5.
+    expected = {frozenset(["fused"]): 20 / 15, frozenset(["idle"]): 1}
+    assert turns.speedups(taken) == pytest.approx(expected)
+    # A checkpoint of 1,800 that fell in one turn is charged to all, beside 900 + 900 of work.
+    taken[-1] = Turn(frozenset(["idle"]), {"update to update": (10, 1900)})
+    expected[frozenset(["fused"])] = 3600 / 3150
+    assert turns.speedups(taken) == pytest.approx(expected)
+    assert turns.speedups(taken[:2] + taken[6:]) == {}
 
 
 BASELINES = "stable_baselines3.common"

@@ -21,7 +21,9 @@ _STEPS_AN_ENVIRONMENT = r"\w*(env|sim)\w*\.step\("
 _TAKES_A_GRADIENT_STEP = r"\.backward\(|\w*(opt|adam)\w*\.step\(|apply_gradients|apply_updates"
 _LOGS = r"^print\(|\.(add_scalars?|add_histogram|writerow|flush|fsync)\(|\b(wandb|logger|json)\."
 _BUFFER = r"\w*(rb|buf|replay|memory)\w*"
-_STORES_OR_SAMPLES = rf"{_BUFFER}\.(add|append|push|put|store|extend|sample)|sample\({_BUFFER}"
+_STORES_OR_SAMPLES = (
+    rf"{_BUFFER}\.(add|append|push|put|store|extend|sample)|(sample|choices?)\(.*\b{_BUFFER}"
+)
 _MOVES_DATA = r"\.(to|cpu|cuda|item|numpy)\("
 
 

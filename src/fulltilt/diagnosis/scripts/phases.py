@@ -6,6 +6,7 @@ What this cannot place is left to `blocks.py`, which reads the script's own loop
 
 import functools
 import re
+import sys
 
 from fulltilt.diagnosis.scripts.records import Frame, Function, Stack
 
@@ -20,6 +21,7 @@ NETWORK, LIBRARY_LOOP, CALLBACK = "network", "library loop", "callback"
 # These claim all that they call: an evaluation's steps are not the environment's time.
 _CLAIMING = ("evaluation", "environment", "checkpoint", "logging")
 
+_GENERAL = {"torch", "numpy", "jax", "jaxlib", "numba", *sys.stdlib_module_names}
 _COMPILES = (
     r"numba\.core\.dispatcher:_?compile|torch\._dynamo\.convert_frame:"
     r"|jax\._src\.(compiler:|interpreters\.(partial_eval:trace_to_jaxpr|mlir:lower_jaxpr_to_module))"
@@ -142,20 +144,18 @@ def _compiles(function: Function) -> bool:
 def frame_to_blame(stack: Stack, marks: list[str | None], phase: str) -> Frame:
     """The line to show for a stack: the user's own where the phase has one, or else the library's.
 
-    PyTorch's and NumPy's insides are passed over, since nobody will change those.
+    Python's, PyTorch's and NumPy's insides are passed over, since nobody will change those.
     """
     start = marks.index(phase) if phase in marks else 0
     if phase == "compile":
         # What matters is the call that set the compiler off.
         stack, start = stack[: start or None], 0
+    if phase == "logging" and start and stack[start - 1].function.is_own:
+        # The remedy is to call the logger less, and not to change it.
+        start -= 1
     for frames in (stack[start:], stack):
         if own := [frame for frame in frames if frame.function.is_own]:
             return own[-1]
-        if library := [x for x in frames if not re.match(_GENERAL, x.function.module)]:
+        if library := [x for x in frames if x.function.module.partition(".")[0] not in _GENERAL]:
             return library[-1]
     return stack[-1]
-
-
-_GENERAL = (
-    r"(torch|numpy|jax|jaxlib|numba|typing|contextlib|copy|functools|enum|abc|multiprocessing)\b"
-)

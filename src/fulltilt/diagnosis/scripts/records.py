@@ -2,7 +2,8 @@
 
 The first item is the kind of line. A `code` line describes a function, and a `stack` line is pairs
 of a function's number and a line in it. Both are numbered in order. A `sample` refers to a stack.
-`facts` are read twice a second, and `crash` is the exception that ended the process.
+`facts` are read twice a second, a `turn` is a stretch with some remedies on, and `crash` is the
+exception that ended the process.
 """
 
 import json
@@ -42,6 +43,14 @@ class Sample(NamedTuple):
     updates: int
 
 
+class Turn(NamedTuple):
+    """A short stretch of the run, with these remedies switched on."""
+
+    remedies: frozenset[str]
+    # For each kind of interval, such as "step to step": how many there were, and their seconds.
+    intervals: dict[str, tuple[int, float]]
+
+
 @dataclass
 class Record:
     """One process's record, so far."""
@@ -53,6 +62,7 @@ class Record:
     history: list[tuple[float, dict[str, Any]]] = field(default_factory=list)
     # The latest value of every fact.
     facts: dict[str, Any] = field(default_factory=dict)
+    turns: list[Turn] = field(default_factory=list)
     crash: str | None = None
     _functions: list[Function] = field(default_factory=list)
     _bytes_read: int = 0
@@ -78,6 +88,8 @@ class Record:
             elif kind == "facts":
                 self.history.append((values[0], values[1]))
                 self.facts |= values[1]
+            elif kind == "turn":
+                self.turns.append(Turn(frozenset(values[0]), values[1]))
             else:
                 (self.crash,) = values
 

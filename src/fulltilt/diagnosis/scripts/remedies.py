@@ -1,28 +1,29 @@
 """Changes to a script that leave what it learns alone, and trying them by running it again."""
 
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fulltilt.diagnosis.result import Recommendation
-from fulltilt.diagnosis.scripts import timeline, watching
+from fulltilt.diagnosis.scripts import timeline, turns, watching
 from fulltilt.diagnosis.scripts.timeline import Timeline
 from fulltilt.runs.progress import Note
 from fulltilt.system import processor
 
 # A phase with less than this fraction of the time is not worth a trial.
-_WORTH_TRYING, _LEAST_SPEEDUP = 0.1, 1.1
-# Remedies that keep this fraction of the speed are tried together, in turns with the script.
-_CLEARLY_SLOWER, _TURNS = 0.85, 2
+_WORTH_TRYING = 0.1
+# Separate runs of one script can differ by a fifth, and turns within a run by a twentieth.
+_LEAST_SPEEDUP_OF_A_RUN, _LEAST_SPEEDUP_IN_TURNS = 1.2, 1.05
+# A combination is charged this for each edit, so that one that adds nothing is left out.
+_COST_OF_AN_EDIT = 1.02
 _AT_THE_TOP = "After importing torch, add: "
 
 
 class Remedy(NamedTuple):
-    # What the user would edit, in a sentence for each edit.
-    edits: tuple[str, ...]
-    # How the probe makes the same change, and any variables that make it.
-    patches: Mapping[str, Any] = {}
-    variables: Mapping[str, str] = {}
+    # What the user would change, in a sentence.
+    edit: str
+    # How the probe makes the same change.
+    name: str
+    value: Any = True
 
 
 class Results(NamedTuple):
@@ -36,79 +37,91 @@ def candidates(training: Timeline) -> Iterator[Remedy]:
     facts, shares, cores = training.record.facts, training.shares, processor.cores()
     made, torch = facts.get("made", {}), facts.get("torch")
     if (vector := made.get("vector_env")) and shares["environment"] >= _WORTH_TRYING:
-        yield Remedy((_vector_env_edit(vector),), {"vector_env": vector["other"]})
+        yield Remedy(_vector_env_edit(vector), "vector_env", vector["other"])
     modules = {function.module for function in training.functions}
     # SBX imports PyTorch, and does not compute with it.
     torch = torch if any(name.startswith("torch.nn.") for name in modules) else None
     if not torch or shares["learner"] + shares["inference"] + shares["transfer"] < _WORTH_TRYING:
         return
     if torch["uses_gpu"]:
-        yield Remedy(('Train on the CPU, with device="cpu".',), {}, {"CUDA_VISIBLE_DEVICES": ""})
-    elif cores > 1:
+        yield Remedy('Train on the CPU, with device="cpu".', "cpu")
+    if cores > 1:
         threads = 1 if torch["threads"] > 1 else cores
         edit = f"In the place of any other such line, add: torch.set_num_threads({threads})"
-        yield Remedy((edit,), {"threads": threads})
+        yield Remedy(edit, "threads", threads)
     if torch["validates"] and any(name.startswith("torch.distributions.") for name in modules):
         edit = _AT_THE_TOP + "torch.distributions.Distribution.set_default_validate_args(False)"
-        yield Remedy((edit,), {"no_validation": True})
+        yield Remedy(edit, "no_validation")
     if (adam := made.get("optimiser")) and not adam["fused"] and shares["learner"] >= _WORTH_TRYING:
-        yield Remedy((_fused_adam_edit(adam),), {"fused_adam": True})
+        yield Remedy(_fused_adam_edit(adam), "fused_adam")
 
 
 def tried(command: Sequence[str], first: Timeline, seconds: float, note: Note) -> Results:
-    """Runs the script with each remedy, and then with them together and as it is, in turns."""
+    """Runs the script for each remedy that needs a run of its own, and once for all the others."""
+    remedies, results = list(candidates(first)), Results([], [], [])
+    if not remedies:
+        results.findings.append("The doctor knows no remedy that it can try for this script.")
+        return results
+    if not (first.steps or first.updates):
+        results.findings.append("With no steps or updates to count, no remedy can be timed.")
+        return results
 
-    def rate(remedy: Remedy) -> float | None:
-        note(f"Trying: {' '.join(remedy.edits) or 'the script as it is, again.'}")
-        watched = watching.watch(
-            command, seconds, remedies=remedy.patches, variables=remedy.variables, is_first=False
-        )
-        if watched.exit_status or not watched.records:
+    def run_with(chosen: list[Remedy]) -> Timeline | None:
+        edits = " ".join(remedy.edit for remedy in chosen)
+        note(f"Trying: {edits}")
+        values = {remedy.name: remedy.value for remedy in chosen}
+        variables = {"CUDA_VISIBLE_DEVICES": ""} if values.pop("cpu", False) else {}
+        run = watching.watch(command, seconds, remedies=values, variables=variables, is_first=False)
+        if run.exit_status or not run.records:
+            results.findings.append(f"The script failed with this change. {edits}")
             return None
-        return _rate(timeline.of_script(watched.records)[0], like=first) or None
+        return timeline.of_script(run.records)[0]
 
-    remedies = list(candidates(first))
-    if not remedies or not _rate(first, like=first):
-        why = "The doctor knows no remedy that it can try for this script."
-        return Results(
-            [],
-            [],
-            [why if not remedies else "With no steps or updates to count, no remedy can be timed."],
-        )
-    rates = [(remedy, rate(remedy)) for remedy in remedies]
-    baselines = [_rate(first, like=first)]
-    # One run each is too noisy to pick small gains out, so only what clearly hurts is left out.
-    harmless = [remedy for remedy, x in rates if x and x >= _CLEARLY_SLOWER * baselines[0]]
-    together = Remedy(
-        tuple(edit for remedy in harmless for edit in remedy.edits),
-        {name: x for remedy in harmless for name, x in remedy.patches.items()},
-        {name: x for remedy in harmless for name, x in remedy.variables.items()},
-    )
-    turns = []
-    for _ in range(_TURNS if harmless else 0):
-        turns.append(rate(together))
-        baselines += filter(None, [rate(Remedy(()))])
-    if turns:
-        mean = statistics.mean(filter(None, turns)) if all(turns) else None
-        rates = [(together, mean), *(pair for pair in rates if pair[0].edits != together.edits)]
-    baseline, noise = statistics.mean(baselines), max(baselines) / min(baselines)
+    # Each remedy that helps stays on for those that follow.
+    kept, speedup = list[Remedy](), 1.0
+    for remedy in (x for x in remedies if x.name in ("vector_env", "cpu")):
+        if (run := run_with([*kept, remedy])) is None:
+            continue
+        found = _rate(run, like=first) / _rate(first, like=first)
+        if found >= _LEAST_SPEEDUP_OF_A_RUN * speedup:
+            kept, speedup = [*kept, remedy], found
+            results.advice.append(_advice(kept, speedup))
+        else:
+            results.no_help.append([remedy.edit])
 
-    results = Results([], [], [])
-    for remedy, found in sorted(rates, key=lambda pair: -(pair[1] or 0)):
-        # A remedy that ran only once must also stand out from the noise.
-        least = _LEAST_SPEEDUP if remedy is together else max(_LEAST_SPEEDUP, noise)
-        if found is None:
-            results.findings.append(f"The script failed with this change. {' '.join(remedy.edits)}")
-        elif found / baseline >= least:
-            results.advice.append(Recommendation([], found / baseline, False, list(remedy.edits)))
-        elif remedy is not together or len(harmless) == 1:
-            results.no_help.append(list(remedy.edits))
-    if noise > _LEAST_SPEEDUP:
-        results.findings.append(
-            f"Runs of the script as it is differed by {noise - 1:.0%}, so gains are that rough. "
-            "A longer --seconds or a quieter machine would help."
-        )
+    switched = [x for x in remedies if x.name not in ("vector_env", "cpu")]
+    if switched and (run := run_with([*kept, *switched])):
+        _judge_turns(turns.speedups(run.record.turns), switched, kept, speedup, results)
+    results.advice.sort(key=lambda advice: -advice.speedup)
     return results
+
+
+def _judge_turns(
+    gains: Mapping[frozenset[str], float],
+    switched: list[Remedy],
+    kept: list[Remedy],
+    speedup: float,
+    results: Results,
+) -> None:
+    """Adds the best combination, and each remedy that helps alone. `kept` gave `speedup` before."""
+    if len(gains) < 2 ** len(switched) - 1:
+        results.findings.append(
+            "There were too few updates to time every remedy. Give it more --seconds."
+        )
+    if not gains:
+        return
+    best = max(gains, key=lambda names: gains[names] / _COST_OF_AN_EDIT ** len(names))
+    shown = [x for x in gains if x == best or (len(x) == 1 and not kept)]
+    shown = [names for names in shown if gains[names] >= _LEAST_SPEEDUP_IN_TURNS]
+    for names in shown:
+        chosen = [remedy for remedy in switched if remedy.name in names]
+        results.advice.append(_advice([*kept, *chosen], speedup * gains[names]))
+    unhelpful = frozenset().union(*gains).difference(*shown)
+    results.no_help.extend([remedy.edit] for remedy in switched if remedy.name in unhelpful)
+
+
+def _advice(remedies: list[Remedy], speedup: float) -> Recommendation:
+    return Recommendation([], speedup, False, [remedy.edit for remedy in remedies])
 
 
 def _rate(training: Timeline, *, like: Timeline) -> float:

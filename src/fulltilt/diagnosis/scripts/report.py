@@ -121,7 +121,7 @@ def _diagnosis(
         peak_flops=None,
         advice=[],
         no_help=[],
-        untried=[list(remedy.edits) for remedy in remedies.candidates(training)],
+        untried=[[remedy.edit] for remedy in remedies.candidates(training)],
         findings=[
             *_about_the_run(watched, training),
             *ahead.findings,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 _steps = 0
@@ -14,6 +15,8 @@ _updates: collections.Counter[int] = collections.Counter()
 _counted_classes: set[type] = set()
 # A model that counts its own updates, for a library that does not use PyTorch's optimisers.
 self_counting: list[Any] = []
+# Each is called after every step, and with the optimiser after every update.
+listeners: list[Callable[..., None]] = []
 
 
 def totals() -> tuple[int, int]:
@@ -32,6 +35,8 @@ def clear() -> None:
 
 def count_update(optimiser: object, *_: object) -> None:
     _updates[id(optimiser)] += 1
+    for listener in listeners:
+        listener(optimiser)
 
 
 def count_steps_of(env: Any) -> None:
@@ -53,6 +58,8 @@ def count_steps_of(env: Any) -> None:
         finally:
             _is_stepping = False
         _steps += _copies_in(result)
+        for listener in listeners:
+            listener()
         return result
 
     with contextlib.suppress(TypeError, AttributeError):

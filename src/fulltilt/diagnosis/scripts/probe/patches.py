@@ -52,43 +52,37 @@ class _AfterImport:
         return spec
 
 
-def install(remedies: dict[str, Any]) -> None:
-    """`remedies` has any of the names in the doctor's `remedies.py`, each with its value."""
-    actions = {"torch": functools.partial(_patch_torch, remedies)}
+def install(vector_env: str | None) -> None:
+    """`vector_env` names a class of vector environment to use in the place of the other kind."""
+    actions: dict[str, Callable[[ModuleType], None]] = {"torch": _patch_torch}
     for name in VECTOR_ENVS:
-        actions[name] = functools.partial(_patch_vector_envs, remedies)
-    sys.meta_path.insert(0, _AfterImport(dict(actions)))
+        actions[name] = functools.partial(_patch_vector_envs, vector_env)
+    sys.meta_path.insert(0, _AfterImport(actions))
 
 
-def _patch_torch(remedies: dict[str, Any], torch: Any) -> None:
-    if "threads" in remedies:
-        torch.set_num_threads(remedies["threads"])
-        # The remedy takes the place of any such line in the script.
-        torch.set_num_threads = lambda _: None
-    if remedies.get("no_validation"):
-        torch.distributions.Distribution.set_default_validate_args(False)
+def _patch_torch(torch: Any) -> None:
     for kind in (torch.optim.Adam, torch.optim.AdamW):
-        _watch_adam(kind, fused=bool(remedies.get("fused_adam")))
+        _watch_adam(kind)
     optimisers = importlib.import_module("torch.optim.optimizer")
     optimisers.register_optimizer_step_post_hook(counters.count_update)
 
 
-def _watch_adam(kind: Any, *, fused: bool) -> None:
+def _watch_adam(kind: Any) -> None:
     usual = kind.__init__
 
     @functools.wraps(usual)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         _note("optimiser", type(self).__name__, fused=bool(kwargs.get("fused")))
-        usual(self, *args, **({**kwargs, "fused": True} if fused else kwargs))
+        usual(self, *args, **kwargs)
 
     kind.__init__ = init
 
 
-def _patch_vector_envs(remedies: dict[str, Any], module: Any) -> None:
+def _patch_vector_envs(wanted: str | None, module: Any) -> None:
     names = VECTOR_ENVS[module.__name__]
     kinds = [getattr(module, name) for name in names]
     for kind, other in (kinds, kinds[::-1]):
-        _watch_vector_env(kind, other, swap=remedies.get("vector_env") == other.__name__)
+        _watch_vector_env(kind, other, swap=wanted == other.__name__)
 
 
 def _watch_vector_env(kind: Any, other: Any, *, swap: bool) -> None:

@@ -20,7 +20,7 @@ import time
 from types import CodeType, FrameType
 from typing import Any
 
-from . import DOCTOR_PID, FOLDER, REMEDIES, counters, facts, patches
+from . import DOCTOR_PID, FOLDER, REMEDIES, counters, facts, patches, turns
 
 # No loop is likely to keep step with this.
 _SAMPLE_NANOSECONDS = 4_730_000
@@ -163,7 +163,10 @@ def start() -> None:
     os.register_at_fork(after_in_child=after_fork)
     atexit.register(lambda: samplers[0].finish())
     sys.excepthook = on_crash
-    patches.install(json.loads(os.environ.get(REMEDIES, "{}")))
+    remedies = json.loads(os.environ.get(REMEDIES, "{}"))
+    patches.install(remedies.pop("vector_env", None))
+    if remedies:
+        counters.listeners.append(turns.Turns(remedies, lambda *x: samplers[0].add(*x)).after_event)
     _start_timer()
 
 
