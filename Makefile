@@ -93,7 +93,7 @@ gpu-budget: .venv-gpu-budget/.installed
 
 # race, race_logs, long, scaling, loading, learning, medium, estimates, atari, actors,
 # control_variates, planning, generalisation, doctor, placement, sharing, precision, ecosystems,
-# masks, hindsight, script_doctor or advice
+# masks, hindsight, parity, script_doctor or advice
 bench-%: install
 	$(BIN)/python benchmarks/$*.py
 

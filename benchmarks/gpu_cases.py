@@ -19,7 +19,7 @@ from fulltilt.training.setup.resolve import resolve
 
 PONG, LOG, DISCRETE_LOG = "ALE/Pong-v5", "a log", "a log of discrete actions"
 _ALGORITHMS_FOR = {
-    LOG: "td3bc bc iql cql calql awac rebrac dt",
+    LOG: "td3bc bc iql cql calql awac rebrac bear crr plas prdc mopo combo dt",
     DISCRETE_LOG: "bcq",
     "Pendulum-v1": "sac td3 ddpg tqc crossq vmpo vpg trpo qprop ipg stein",
     "CartPole-v1": "ppo dqn rainbow pqn vtrace r2d2",

@@ -40,6 +40,8 @@ SMALL = {
     "buffer_size": 2000,
     "learning_starts": 64,
     "epochs": 2,
+    "autoencoder_hidden": (32, 32),
+    "model_hidden": (32, 32),
     "phi_steps": 2,
     "layers": 1,
     "updates_per_iteration": 8,

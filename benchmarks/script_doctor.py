@@ -1,10 +1,14 @@
-"""Whether the doctor is right about other libraries' scripts. Name any of PARTS for only those."""
+"""Whether the doctor is right about other libraries' scripts.
+
+Name any of PARTS for only those, and any phases to plant only those.
+"""
 
 import contextlib
 import functools
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,6 +34,7 @@ SCRIPTS = {
     "Flat PyTorch, PPO": ("scripts", "train_flat_ppo.py"),
     "Flat PyTorch, DQN": ("scripts", "train_flat_dqn.py"),
 }
+WITH_REMEDIES = [title for title in SCRIPTS if re.search("PPO|SAC|Flat", title)]
 PLANTED = {"Stable-Baselines3": "train_sb3.py ppo", "Flat PyTorch": "train_flat_dqn.py"}
 TIMED = ("environment", "inference", "replay", "learner")
 SECONDS, TURNS, TRIES = 8, 2, 10
@@ -143,8 +148,8 @@ def accuracy() -> None:
 
 
 def planted() -> None:
-    rows = []
-    for phase in (*TIMED, "logging", "evaluation"):
+    rows, phases = [], (*TIMED, "logging", "evaluation")
+    for phase in [x for x in phases if x in sys.argv] or phases:
         cells = []
         for line in PLANTED.values():
             with script("scripts", line, PLANT=phase) as command:
@@ -155,12 +160,13 @@ def planted() -> None:
             cells.append(f"{named.count(phase)} of {TRIES}")
             print(phase, line, named, flush=True)
         rows.append([phase.capitalize(), *cells])
-    pages.publish("benchmarks.md", "script bottlenecks", ["Planted", *PLANTED], rows)
+    order = list(map(str.capitalize, phases))
+    pages.publish("benchmarks.md", "script bottlenecks", ["Planted", *PLANTED], rows, order)
 
 
 def remedies() -> None:
     rows = []
-    for title in SCRIPTS:
+    for title in WITH_REMEDIES:
         with script(*SCRIPTS[title]) as command:
             advice = ft.doctor(command, seconds=REMEDY_SECONDS, try_=True).advice
         if not advice:

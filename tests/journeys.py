@@ -224,8 +224,16 @@ class Journey:
         import onnxruntime
 
         ft.export(self._whole, "policy.onnx")
-        (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": SEEN})
-        np.testing.assert_allclose(actions, self._whole.policy(SEEN), atol=1e-4)
+        session, actor = onnxruntime.InferenceSession("policy.onnx"), self._whole.actor()
+        given = {"observation": SEEN}
+        if has_memory := self._whole.policy.has_memory:
+            state = np.zeros((len(SEEN), session.get_inputs()[-1].shape[1]), np.float32)
+            given |= {"reward": SEEN[:, 0], "state": state}
+        for step in range(5 if has_memory else 1):
+            seen = np.roll(SEEN, step, axis=0)
+            actions, *state = session.run(None, given | {"observation": seen})
+            np.testing.assert_allclose(actions, actor.step(seen, SEEN[:, 0]), atol=1e-4)
+            given |= dict(zip(["state"], state, strict=False))
 
     def _assert_differ(self, first, second):
         arrays = second.policy.arrays

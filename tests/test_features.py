@@ -21,6 +21,7 @@ TABLE = {
 }
 # The algorithms that are meant for datasets, and so are checked on one.
 OFFLINE = ("bc", "td3bc", "iql", "cql", "calql", "awac", "rebrac", "bcq", "dt")
+OFFLINE += ("bear", "crr", "plas", "prdc", "mopo", "combo")
 
 # Each check, with its column.
 CHECKS = {
@@ -44,12 +45,13 @@ TOGETHER, PERIOD = list(CHECKS)[:4], 9
 OTHERS_PERIOD = 5 * PERIOD
 # The cause that a refusal must give, for each column that has a "no".
 REFUSALS = {
-    **dict.fromkeys(["Box", "Discrete", "Multi", "Hybrid", "Masks"], r"takes [\w -]+ actions, but"),
+    **dict.fromkeys(["Box", "Discrete", "Multi", "Hybrid"], r"takes [\w -]+ actions, but"),
+    "Masks": r"takes [\w -]+ actions, but|does not obey action masks",
     "Unbounded": r"needs bounded actions|takes (?!continuous)[\w -]+ actions, but",
     "Environment": "learns only from a dataset",
     "Dataset": "cannot learn from a dataset|which a dataset lacks",
     "Hindsight": "has no setting 'hindsight'. It is for",
-    "Export": "has memory",
+    "Export": "searches for each action",
 }
 
 

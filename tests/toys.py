@@ -51,6 +51,9 @@ def small(name, **changes):
         wanted = SMALL | {"num_envs": 2, "rollout_length": 8, "encoder_hidden": (8,), "members": 2}
         wanted |= {"hidden": (8, 8), "context_size": 3, "context_steps": 2, "horizon": 3}
         wanted |= {"candidates": 8, "elites": 2, "updates_per_iteration": 3, "mediators": 4}
+    if name in ("bcq", "bear", "plas", "mopo", "combo"):
+        wanted = SMALL | {"autoencoder_hidden": (16,), "model_hidden": (16,), "members": 2}
+        wanted |= {"action_samples": 2, "acting_samples": 3}
     known = {field.name for field in settings.fields(algos.named(name))}
     return algos.named(name)(**{k: v for k, v in wanted.items() if k in known} | changes)
 

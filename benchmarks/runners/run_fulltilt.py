@@ -16,7 +16,7 @@ def workload(work: str, variant: str = "") -> dict[str, Any]:
         "td3bc-1024": (ft.TD3BC(batch_size=1024), log),
         "iql": (ft.IQL(), log),
         "cql": (ft.CQL(action_samples=10), log),
-        "discrete-cql": (ft.CQL(), log),
+        "discrete-cql": (ft.CQL(n_step=1, action_gap=0, huber=True), log),
         "bc": (ft.BC(), log),
         **{
             f"rainbow-{name}": (ft.Rainbow.preset(name, learning_starts=100), "ALE/Qbert-v5")

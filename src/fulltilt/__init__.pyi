@@ -9,10 +9,16 @@ from .algos.model_based.tmcl import TMCL as TMCL
 from .algos.offline.awac import AWAC as AWAC
 from .algos.offline.bc import BC as BC
 from .algos.offline.bcq import BCQ as BCQ
+from .algos.offline.bear import BEAR as BEAR
 from .algos.offline.calql import CalQL as CalQL
+from .algos.offline.combo import COMBO as COMBO
 from .algos.offline.cql import CQL as CQL
+from .algos.offline.crr import CRR as CRR
 from .algos.offline.dt import DT as DT
 from .algos.offline.iql import IQL as IQL
+from .algos.offline.mopo import MOPO as MOPO
+from .algos.offline.plas import PLAS as PLAS
+from .algos.offline.prdc import PRDC as PRDC
 from .algos.offline.rebrac import ReBRAC as ReBRAC
 from .algos.offline.td3bc import TD3BC as TD3BC
 from .algos.on_policy.ipg import IPG as IPG

@@ -39,6 +39,7 @@ from fulltilt.maths.schedules import linear_schedule
 from fulltilt.maths.shuffling import minibatch_indices
 from fulltilt.nets.activations import relu
 from fulltilt.nets.dynamics import DynamicsModel
+from fulltilt.nets.dynamics_ensemble import DynamicsEnsemble
 from fulltilt.nets.encoders.builder import NetworkBuilder
 from fulltilt.nets.encoders.custom import CustomEncoder
 from fulltilt.nets.ensembles import ensemble_outputs
@@ -55,6 +56,7 @@ from fulltilt.optim.train_state import Trained, TrainState
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.base import Sampler
 from fulltilt.samplers.episodes import EpisodeSampler
+from fulltilt.samplers.neighbours import NeighbourSampler
 from fulltilt.samplers.rollouts import FromRollout, RolloutSampler
 from fulltilt.samplers.sequences import SequenceSampler
 from fulltilt.samplers.transitions import FromReplay, TransitionSampler
@@ -74,6 +76,7 @@ __all__ = [
     "Critics",
     "CustomEncoder",
     "Distribution",
+    "DynamicsEnsemble",
     "DynamicsModel",
     "EpisodeSampler",
     "EpisodeWindows",
@@ -88,6 +91,7 @@ __all__ = [
     "Layer",
     "Metrics",
     "MultiCategorical",
+    "NeighbourSampler",
     "NetworkBuilder",
     "NoisyLayer",
     "Plan",

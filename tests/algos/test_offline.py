@@ -10,6 +10,8 @@ import fulltilt as ft
 
 QUICK = {"hidden": (32, 32), "batch_size": 64, "learning_rate": 2e-3}
 VALUES = {**QUICK, "tau": 0.05, "gamma": 0.9}
+BOLD_ACTOR = {"actor_learning_rate": 1e-3}
+MODEL = {"model_hidden": (32, 32), "members": 3}
 
 
 class Corridor(gym.Env):
@@ -49,10 +51,22 @@ def random_logs(tmp_path_factory):
         (ft.CalQL(**VALUES), False),
         (ft.CQL(**VALUES), True),
         (ft.BCQ(**VALUES), True),
+        (ft.IQL(**VALUES), True),
+        (ft.CQL(**VALUES, quantiles=4, conservative_weight=2), True),
+        (ft.TD3BC(**VALUES, quantiles=4), False),
+        (ft.BCQ(**VALUES, autoencoder_hidden=(32, 32), perturbation=0.5), False),
+        (ft.BEAR(**VALUES, autoencoder_hidden=(32, 32), **BOLD_ACTOR, mmd_limit=0.3), False),
+        (ft.CRR(**VALUES, weighting="binary"), False),
+        (ft.PLAS(**VALUES, autoencoder_hidden=(32, 32), **BOLD_ACTOR), False),
+        (ft.PRDC(**VALUES), False),
+        (ft.MOPO(**VALUES, **MODEL), False),
+        (ft.MOPO(**VALUES, **MODEL), True),
+        (ft.COMBO(**VALUES, **MODEL), False),
+        (ft.COMBO(**VALUES, **MODEL), True),
     ],
     ids=lambda value: type(value).__name__,
 )
-@pytest.mark.every(6)
+@pytest.mark.every(12)
 def test_each_value_based_learner_beats_a_log_of_random_actions(algo, discrete, random_logs):
     data = random_logs[discrete]
     assert data.episode_returns.mean() < -1.7

@@ -88,15 +88,20 @@ def test_calql_lifts_the_policys_proposals_to_the_logged_return():
     assert conservative(algo, 100.0)[1]["gap"] == pytest.approx(100 - 19 + np.log(20), abs=2.5)
 
 
-def test_discrete_cql():
-    algo = ft.CQL(hidden=(4,), num_critics=1)
+# The target is 1 + 0.5 * 2, less `action_gap` times the 8 by which choice 1 falls short.
+@pytest.mark.parametrize(
+    ("choice", "huber", "gap", "loss"),
+    [(0, True, np.log(4), 2 - 0.5), (1, False, np.log(4 / 3), (np.log(3) + 2) ** 2 / 2)],
+)
+def test_discrete_cql(choice, huber, gap, loss):
+    algo = ft.CQL(hidden=(4,), num_critics=1, huber=huber, action_gap=0.5)
     state = start(algo, spaces.Discrete(2))
     nets = [giving(state.target_critics.members[0], *q) for q in ((0, np.log(3)), (10, 2))]
     state = eqx.tree_at(
         lambda s: [s.critics.net.members[0], s.target_critics.members[0]], state, nets
     )
-    metrics = metrics_of(algo, state, batch_of(0))
-    assert (metrics["gap"], metrics["critic_loss"]) == pytest.approx((np.log(4), 2 - 0.5))
+    metrics = metrics_of(algo, state, batch_of(choice))
+    assert (metrics["gap"], metrics["critic_loss"]) == pytest.approx((gap, loss), rel=1e-5)
 
 
 def test_the_decision_transformer_sees_nothing_from_its_own_action_on():

@@ -61,7 +61,7 @@ def test_integers_are_discrete_actions_and_observations_may_be_nested():
 
 def test_statistics():
     mean, std, *of_rewards = statistics(ft.Dataset.from_arrays(**log()))
-    assert (mean[0], std[0], *of_rewards) == pytest.approx((2, 2**0.5, 11**0.5, 6, 9))
+    assert (mean[0], std[0], *of_rewards) == pytest.approx((2, 2**0.5, 11**0.5, 6, 9, 3, 1.8))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])

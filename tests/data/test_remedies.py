@@ -88,11 +88,6 @@ BY_FLAG = {
         "--ignore-columns pulse pulse_next",
         observed=("sofa",),
     ),
-    "text in a named column": ByFlag(
-        TRUE.assign(sex=np.where(is_man(TRUE), "M", "F")),
-        "--ignore-columns sex",
-        given={"observation_columns": ("sofa", "pulse", "sex")},
-    ),
     "blank next observations": ByFlag(
         with_next(UNMARKED).assign(done=LAST),
         "--ignore-columns next_sofa next_pulse",
@@ -168,12 +163,6 @@ def add_last_rewards_to_the_row_above(frame):
 
 # The table, words of the advice, the change that it asks for, and the true log.
 BY_EDITING = {
-    "rewards only at the end": (
-        TRUE.assign(reward=TRUE.reward.where(LAST)),
-        "put 0 in the blank rewards",
-        lambda x: x.fillna({"reward": 0}),
-        SPARSE,
-    ),
     "a dash for no reward": (
         TRUE.assign(reward=np.where(LAST, TRUE.reward.astype(str), "-")),
         "write 0 where nothing was earned",
@@ -270,7 +259,6 @@ RUINED_BY_SKIPPING = {
     "every outcome": TRUE.assign(pulse=TRUE.pulse.mask(LAST)),
     "every outcome, with no flag": UNMARKED.assign(pulse=TRUE.pulse.mask(LAST)),
     "every other step": TRUE.assign(pulse=TRUE.pulse.where(TRUE.step % 2 == 0)),
-    "all but the last step": BY_EDITING["rewards only at the end"][0],
     "the closing rows": BY_EDITING["the outcome on a row of its own"][0],
 }
 
@@ -431,6 +419,20 @@ def test_masks_that_do_not_fit_are_explained_by_the_count_or_left_unused():
     assert not run.policy.task.masked
 
 
+def test_blank_rewards_before_each_outcome_are_zero():
+    assert_reads_as(load(TRUE.assign(reward=TRUE.reward.where(LAST))), SPARSE)
+
+
+def test_the_flag_that_a_note_gives_for_text_observes_it():
+    table = TRUE.assign(sex=np.where(is_man(TRUE), "M", "F"))
+    assert any(note.endswith("--categories sex.") for note in load(table).notes)
+    for reading in (
+        keywords("--categories sex"),
+        {"observation_columns": ("sofa", "pulse", "sex")},
+    ):
+        assert load(table, **reading).observation_spec.feature_names[2:] == ["sex=F", "sex=M"]
+
+
 def test_every_flag_that_a_message_names_is_followed():
     def flags(source):
         nodes = ast.walk(ast.parse(source.read_text()))
@@ -438,7 +440,8 @@ def test_every_flag_that_a_message_names_is_followed():
         return {flag for text in texts for flag in re.findall(r"--[a-z][a-z-]+", text)}
 
     sources = (Path(ft.__file__).parent / "data").rglob("*.py")
-    assert set().union(*map(flags, sources)) - flags(Path(__file__)) == {"--" + "help"}
+    followed = flags(Path(__file__)) | flags(Path(__file__).with_name("test_raw_tables.py"))
+    assert set().union(*map(flags, sources)) - followed == {"--" + "help"}
 
 
 @given(

@@ -51,7 +51,7 @@ def test_text_that_shows_only_late_in_a_file_is_left_out_with_a_note(monkeypatch
     monkeypatch.setattr(csv, "SAMPLE_ROWS", 10)
     data = load(SOUND["women first"], skip_bad_rows=skip)
     assert_reads_as(data, TRUE)
-    assert "These are not observed, as they hold text: sex." in data.notes
+    assert "These are not observed, as they hold text: sex." in " ".join(data.notes)
 
 
 READINGS = {

@@ -82,10 +82,31 @@ def test_a_policy_takes_and_returns_what_the_table_held(labels):
     assert json.loads(facts["observation_columns"]) == ["Level", "flow"]
 
 
-def test_a_policy_with_memory_is_refused():
-    data = ft.collect("random", "CartPole-v1", steps=30, out="log")
-    with pytest.raises(ft.InputError, match="Only a feed-forward policy"):
-        ft.export(train(small("dt"), data, 1), "policy.onnx")
+@pytest.mark.parametrize(
+    "algo",
+    [
+        small("dt"),
+        small("r2d2", num_envs=1, batch_size=1),
+        small("ppo", memory="lstm", sequence_length=8),
+    ],
+    ids=["dt", "r2d2", "ppo"],
+)
+@pytest.mark.every(3)
+def test_a_policy_with_memory_acts_as_its_actor_and_starts_again_from_zeros(algo):
+    env = Bandit(THREE if isinstance(algo, ft.R2D2) else UNEVEN, lambda *_: 1.0, box(3, -9, 9))
+    run = train(
+        algo, ft.collect("random", env, steps=30, out="log") if algo.needs_dataset else env, 1
+    )
+    session, actor, random = exported(run), run.actor(), np.random.default_rng(0)
+    for _ in range(2):
+        state = np.zeros((30, session.get_inputs()[-1].shape[1]), np.float32)
+        actor.reset()
+        for _ in range(5):
+            seen, reward = (np.float32(random.normal(0, 3, shape)) for shape in ((30, 3), 30))
+            actions, state = session.run(
+                None, {"observation": seen, "reward": reward, "state": state}
+            )
+            np.testing.assert_allclose(actions, actor.step(seen, reward), atol=1e-4)
 
 
 def test_the_model_fails_on_what_the_policy_refuses():

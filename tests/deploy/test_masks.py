@@ -31,7 +31,7 @@ def untrained(algo, action_space, observation_space=None, masked=True):
     state = jax.jit(lambda: algo.init(jax.random.key(0), task))()
     arrays = trees.to_arrays(algo.policy(state), "") | trees.to_arrays(algo.critic(state), CRITIC)
     run = object.__new__(ft.Run)
-    run.policy = Policy(algo, task, arrays)
+    run.policy, run._decline = Policy(algo, task, arrays), lambda: None
     run._config = type("Config", (), {"task": task})
     return run
 

@@ -28,6 +28,7 @@ LOG = ft.Dataset.from_arrays(
 )
 SOURCES = {
     **dict.fromkeys(["bc", "td3bc", "iql", "cql", "awac", "rebrac", "dt"], LOG),
+    **dict.fromkeys(["bear", "crr", "plas", "prdc", "mopo", "combo"], LOG),
     **dict.fromkeys(["dqn", "rainbow", "pqn", "bcq", "vtrace", "r2d2"], "CartPole-v1"),
     **dict.fromkeys(PLANNERS, "VariedPendulum-v0"),
 }

@@ -59,7 +59,7 @@ def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies
 
 @pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 1)])
 @pytest.mark.every(6)
-def test_fqe_looks_past_a_time_limit_and_not_past_a_termination(terminates, value):
+def test_the_fitted_estimates_look_past_a_time_limit_and_not_past_a_termination(terminates, value):
     ones = np.ones((200, 1))
     data = ft.Dataset.from_arrays(
         observations=ones,
@@ -70,8 +70,8 @@ def test_fqe_looks_past_a_time_limit_and_not_past_a_termination(terminates, valu
         truncations=np.arange(200) % 5 == 4,
     )
     report = ft.estimate(train(small("bc"), data, 1), data, gamma=0.9, horizon=0, hidden=(16,))
-    assert list(report.estimates) == ["fqe"]
-    assert report.estimates["fqe"].value == pytest.approx(value, rel=0.02)
+    assert list(report.estimates) == ["fqe", "model_based"]
+    assert [x.value for x in report.estimates.values()] == pytest.approx([value] * 2, rel=0.02)
     assert "learned from this data" in report.warnings[-1]
 
 

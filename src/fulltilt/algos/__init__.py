@@ -114,7 +114,7 @@ _ALGORITHMS = {
     "iql": Entry(
         "fulltilt.algos.offline.iql",
         "IQL",
-        "Implicit Q-learning, for datasets. Continuous actions.",
+        "Implicit Q-learning, for datasets. Continuous or discrete actions.",
     ),
     "cql": Entry(
         "fulltilt.algos.offline.cql",
@@ -139,7 +139,37 @@ _ALGORITHMS = {
     "bcq": Entry(
         "fulltilt.algos.offline.bcq",
         "BCQ",
-        "Batch-constrained Q-learning, for datasets. Discrete actions.",
+        "Batch-constrained Q-learning, for datasets. Continuous or discrete actions.",
+    ),
+    "bear": Entry(
+        "fulltilt.algos.offline.bear",
+        "BEAR",
+        "An actor held to the log's support, for datasets. Continuous actions.",
+    ),
+    "crr": Entry(
+        "fulltilt.algos.offline.crr",
+        "CRR",
+        "Critic regularised regression, for datasets. Continuous actions.",
+    ),
+    "plas": Entry(
+        "fulltilt.algos.offline.plas",
+        "PLAS",
+        "A policy in a latent action space, for datasets. Continuous actions.",
+    ),
+    "prdc": Entry(
+        "fulltilt.algos.offline.prdc",
+        "PRDC",
+        "TD3 held near like states' actions, for datasets. Continuous actions.",
+    ),
+    "mopo": Entry(
+        "fulltilt.algos.offline.mopo",
+        "MOPO",
+        "SAC in a model of a dataset. Continuous or discrete actions.",
+    ),
+    "combo": Entry(
+        "fulltilt.algos.offline.combo",
+        "COMBO",
+        "CQL on a dataset and its model. Continuous or discrete actions.",
     ),
     "dt": Entry(
         "fulltilt.algos.offline.dt",
@@ -160,6 +190,10 @@ _FOREIGN = {
     "her": "sac, td3 or dqn with --hindsight",
     "discretesac": "sac",
     "doubledqn": "dqn",
+    "nfq": "dqn with --preset nfq",
+    "qrdqn": "dqn with --quantiles 32",
+    "plaswithperturbation": "plas with --perturbation 0.05",
+    "discreteiql": "iql",
     "td3plusbc": "td3bc",
     "discretebc": "bc",
     "discretebcq": "bcq",

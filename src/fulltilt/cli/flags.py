@@ -120,7 +120,13 @@ class Parser(argparse.ArgumentParser):
 
     def add_run(self) -> None:
         self.add_flags(best="Use the policy that scored best, not the latest.")
+        self.add_argument(
+            "--at-step", type=number, metavar="N", help="Use the policy that was kept at this step."
+        )
         self.add_algo()
+
+    def add_plot(self, what: str) -> None:
+        self.add_argument("--plot", metavar="FILE", help=f"Draw {what} to a .png, .svg or .pdf.")
 
     def add_reading(self) -> None:
         self.add_settings("reading a dataset", settings.fields(ReadOptions))

@@ -32,6 +32,9 @@ class Statistics(NamedTuple):
     reward_size: float
     lowest_return: float
     highest_return: float
+    mean_reward: float = 0.0
+    # The mean number of steps from a row to the end of its episode, itself included.
+    mean_steps_left: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,10 @@ class Algorithm(metaclass=_AcceptingAliases):
 
     def for_episodes_of(self, length: int | None) -> Self:
         """The algorithm, with any settings filled in that depend on the episodes' time limit."""
+        return self
+
+    def for_task(self, task: Task) -> Self:
+        """The algorithm, with any settings filled in that depend on a new run's task."""
         return self
 
     def traced_settings(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ compiled training and a saved policy all share one definition.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -187,6 +187,24 @@ def _part(space: spaces.Space, path: Path) -> Part:
     )
 
 
+class RawColumn(NamedTuple):
+    """An observed column of a table that has categories or gaps, and how it becomes features."""
+
+    name: str
+    # The numbers in each cell.
+    width: int = 1
+    # If it holds categories: those, and every way in which the log spelt them.
+    categories: tuple[str, ...] = ()
+    spellings: tuple[str, ...] = ()
+    # What fills a gap in each of its numbers. Without this, a gap is refused.
+    fill: tuple[float, ...] = ()
+    # Whether the episode's last reading comes before `fill`, and whether a feature marks gaps.
+    carried: bool = False
+    marked: bool = False
+    # The numbers that mean no reading.
+    sentinels: tuple[float, ...] = ()
+
+
 @dataclass(frozen=True)
 class ObservationSpec:
     """An observation space as a flat list of its arrays, and their encoding as features."""
@@ -196,6 +214,8 @@ class ObservationSpec:
     columns: tuple[tuple[str, int], ...] = field(default=(), compare=False)
     # The names of the parts of the space that are text. No network reads those.
     left_out: tuple[str, ...] = field(default=(), compare=False)
+    # The table's own columns, where `columns` are features that were made from them.
+    raw: tuple[RawColumn, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, space: spaces.Space) -> Self:
@@ -216,7 +236,8 @@ class ObservationSpec:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         parts = (Part(**{k: tuples(v) for k, v in part.items()}) for part in data["parts"])
-        spec = cls(tuple(parts), tuples(data.get("columns", [])), tuples(data.get("left_out", [])))
+        columns, left_out, raw = (tuples(data.get(x, [])) for x in ("columns", "left_out", "raw"))
+        spec = cls(tuple(parts), columns, left_out, tuple(RawColumn(*column) for column in raw))
         spec.join(spec.empty(0))
         if spec.columns and sum(width for _, width in spec.columns) != spec.size:
             raise ValueError("its columns do not add up to an observation")

@@ -44,9 +44,10 @@ class Steps(NamedTuple):
     next_info: Info = None
     # What `act` returned beside the action. It is kept only if a sampler asks for it.
     extras: Any = None
-    # Only a dataset has these two, and only if a sampler asks for them.
+    # Only a dataset has these three, and only if a sampler asks for them.
     return_to_go: Any = None
     time: Any = None
+    neighbours: Any = None
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,16 @@ import numpy as np
 
 from fulltilt.core.actions import ActionSpec, Path
 from fulltilt.core.errors import InputError
-from fulltilt.core.spaces import ObservationSpec
-from fulltilt.data import arrays
+from fulltilt.core.spaces import ObservationSpec, RawColumn
+from fulltilt.data import arrays, raw_columns
 from fulltilt.data.masks import all_where_none
+from fulltilt.system import messages
 
 
 def observations(values: Any, have: ObservationSpec, want: ObservationSpec) -> Any:
     """Observations of the space `have` in the space `want`, with columns matched by name."""
+    if have.columns and (have.raw or want.raw):
+        return _recoded(values, have, want)
     if [(p.path, p.shape) for p in have.parts] != [(p.path, p.shape) for p in want.parts]:
         raise InputError(
             f"The policy takes a {want}, but the data has a {have}. Give data like its own."
@@ -73,6 +76,33 @@ def masks(values: np.ndarray, have: ActionSpec, want: ActionSpec) -> np.ndarray:
     places = {choice: place for place, choice in enumerate(known)}
     columns = [places.get((order[index], name), len(known)) for index, name in wanted]
     return all_where_none(np.pad(values, ((0, 0), (0, 1)))[:, columns], want)
+
+
+def _recoded(values: np.ndarray, have: ObservationSpec, want: ObservationSpec) -> np.ndarray:
+    """Features of one table, with the categories and the fills of another."""
+    if have.raw == want.raw:
+        return values
+    sources, targets = (x.raw or [RawColumn(*column) for column in x.columns] for x in (have, want))
+    if not targets:
+        raise InputError("The policy was not trained on a table. Give data like its own.")
+    order = _order([x.name for x in sources], [x.name for x in targets])
+    values, sources = raw_columns.reordered(values, sources, order)
+    for source, target in zip(sources, targets, strict=True):
+        if (bool(source.categories), source.width) != (bool(target.categories), target.width):
+            raise InputError(
+                f"The policy's column {target.name!r} is of another kind than the data's. Read "
+                "the data with the --categories that the policy's own had."
+            )
+        if target.carried and source.marked and not source.carried:
+            raise InputError(
+                "The policy fills gaps with the last reading. Load the data with that."
+            )
+    values, unknown = raw_columns.recoded(values, sources, targets)
+    if unknown:
+        messages.warn(
+            f"The policy never met some categories of {unknown[0]!r}. They count as blank."
+        )
+    return values
 
 
 def _layout(spec: ActionSpec) -> list[tuple[Path, int, int]]:

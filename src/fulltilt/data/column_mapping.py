@@ -7,7 +7,7 @@ import fnmatch
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -45,6 +45,7 @@ _KNOWN_NAMES = {
 # A whole action mask or one value of it, which may be a key of `info` or of the observation.
 _MASK = r"(?P<owner>(infos?|obs|observations?|states?)_)?action_masks?(_(?P<label>.+)|\d+)?"
 _SEVERAL = ("observation", "next_observation", "action", "episode", "mask", "next_mask")
+_OF_LONGER_EPISODES = ("episode", "agent", "order", "time", "terminated", "truncated", "done")
 _ROW_NUMBER = (
     r"|unnamed.*|index|idx|level_0|index_level_\d+|row(_?(id|idx|index|n[or]|num|number|names?))?"
 )
@@ -88,6 +89,11 @@ class ColumnMapping:
     done: str | None = None
     probability: str | None = None
     log_probability: str | None = None
+    # The columns that the reward's formula reads as numbers, and those that it compares with text.
+    reward_numbers: list[str] = field(default_factory=list)
+    reward_texts: list[str] = field(default_factory=list)
+    # The observed columns that hold categories.
+    categories: list[str] = field(default_factory=list)
     # The columns that have no role, among them those that the user left out.
     unused: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -146,7 +152,8 @@ def count_known_names(names: Sequence[str], reading: ReadOptions) -> int:
     known = {name for name in names if re.fullmatch(usual, canonical(name))}
     for role in ColumnMapping.__annotations__:
         known.update(name for given in _given(reading, role) for name in _matches(given, names))
-    return len(known)
+    words = {canonical(word) for word in re.findall(r"\w+", reading.reward or "")}
+    return len(known | {name for name in names if canonical(name) in words})
 
 
 def assign(
@@ -154,6 +161,7 @@ def assign(
     reading: ReadOptions,
     content: Callable[[str], Content],
     noun: str = "column",
+    in_reward: Collection[str] = (),
 ) -> ColumnMapping:
     """Gives each column its role, or raises an InputError that asks where that is ambiguous.
 
@@ -162,6 +170,7 @@ def assign(
         reading: The user's options, which may name columns.
         content: What a column holds. It is asked only of candidates for the observation.
         noun: What messages call a column.
+        in_reward: The columns that the reward's formula reads.
     """
     ignored = _named(reading.ignore_columns, names, noun)
     named = {
@@ -174,7 +183,8 @@ def assign(
     for name, count in Counter(name for group in named.values() for name in group).items():
         if count > 1 and name not in set(named["observation"]) & set(named["order"]):
             raise InputError(f"{name!r} is given for two roles. Give it for one.")
-    taken = {*ignored, *(name for group in named.values() for name in group)}
+    categories = [x for x in _named(reading.categories, names, noun) if x not in ignored]
+    taken = {*ignored, *categories, *(name for group in named.values() for name in group)}
     free = {name: canonical(name) for name in names if name not in taken}
     guessed = {}
     for role, patterns in _KNOWN_NAMES.items():
@@ -189,11 +199,20 @@ def assign(
     ):
         if named[given]:
             guessed.pop(other, None)
+    if reading.reward is not None:
+        guessed.pop("reward", None)
+    if reading.one_step:
+        for role in _OF_LONGER_EPISODES:
+            guessed.pop(role, None)
+            if named[role]:
+                raise InputError(f"with --one-step, {_flag(role)} has no use. Leave one out.")
     if not named["observation"]:
         guessed["observation"] = _observation(free, content, ignored)
+    holder = guessed if "observation" in guessed else named
+    holder["observation"] = list(dict.fromkeys([*holder["observation"], *categories]))
     chosen = named | guessed
     for role in ("action", "reward", "observation"):
-        if not chosen[role]:
+        if not (chosen[role] or (role == "reward" and reading.reward is not None)):
             raise InputError(
                 f"which {noun} holds the {role}? Name it with {_flag(role)}. The {noun}s are "
                 f"{listed(names)}."
@@ -215,13 +234,22 @@ def assign(
     guesses = [
         f"{role.replace('_', ' ')}: {listed(found)}" for role, found in guessed.items() if found
     ]
-    notes = []
+    notes, known = [], {*used, *ignored, *in_reward}
     if guesses:
         notes.append(f"Guessed from the names: {'; '.join(reversed(guesses))}.")
-    if unused := [name for name in names if name and name not in used and name not in ignored]:
+    if unused := [x for x in names if x and x not in known]:
         notes.append(f"Left out: {listed(unused)}.")
     values: dict[str, Any] = {r: g if r in _SEVERAL else g[0] for r, g in chosen.items() if g}
-    return ColumnMapping(**values, unused=[name for name in names if name not in used], notes=notes)
+    unused = [name for name in names if name not in used]
+    return ColumnMapping(**values, categories=categories, unused=unused, notes=notes)
+
+
+def column_called(name: str, names: Sequence[str]) -> str:
+    """The one column that has this name, in any spelling."""
+    found = _named([name], names, "column")
+    if len(found) > 1:
+        raise InputError(f"is {name!r} {' or '.join(map(repr, found[:6]))}? Spell it exactly.")
+    return found[0]
 
 
 def combine_flags(

@@ -149,32 +149,36 @@ class Dataset:
         return cls._of(log)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], **reading: object) -> Self:
+    def load(cls, path: Any, **reading: object) -> Self:
         """Reads a dataset, whose format is recognised by its content. Nothing in a file is run.
 
         Args:
-            path: A file, a folder or a Minari id.
+            path: A file, a folder or a Minari id. Or a table of pandas, polars or Arrow, or a dict
+                of columns.
             **reading: How to read it: the flags of `fulltilt inspect --help`, as keywords.
 
         Example:
             >>> data = ft.Dataset.load("log.csv", reward_column="profit", endings="terminated")
+            >>> data = ft.Dataset.load(frame, reward="-abs(level - 50)", fill_missing="previous")
         """
         from fulltilt.data.io import detect
 
-        if not isinstance(path, str | os.PathLike):
+        options, is_path = ReadOptions.of(reading), isinstance(path, str | os.PathLike)
+        if not (is_path or frames.is_table(path) or isinstance(path, Mapping)):
             raise InputError(
-                f"Dataset.load takes a path, not a {type(path).__name__}. Save a frame as Parquet "
-                "or CSV, or give its columns to Dataset.from_arrays."
+                f"Dataset.load takes a path or a table, not a {type(path).__name__}. Collect a "
+                "lazy frame first, and give arrays to Dataset.from_arrays."
             )
-        options = ReadOptions.of(reading)
+        name = path if is_path else "The table"
         try:
-            found = detect.locate(path)
-            fields = transitions(detect.read(found, options), options)
+            found = detect.locate(path) if is_path else None
+            log = detect.read(found, options) if found else detect.read_frame(path, options)
+            fields = transitions(log, options)
         except InputError as error:
-            raise InputError(f"{path}: {error}") from error
+            raise InputError(f"{name}: {error}") from error
         except MemoryError as error:
-            raise InputError(f"{path}: memory ran out. Use fewer episodes.") from error
-        return cls(**fields, path=found.resolve(), reading=options.given())
+            raise InputError(f"{name}: memory ran out. Use fewer episodes.") from error
+        return cls(**fields, path=found and found.resolve(), reading=options.given())
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -37,6 +37,12 @@ def names(value: Any) -> list[Any] | None:
     return None if numbered else found
 
 
+def is_table(value: object) -> bool:
+    """Whether it is a table of pandas, polars or Arrow."""
+    is_arrow = hasattr(value, "__arrow_c_stream__") or hasattr(value, "iloc")
+    return is_arrow and (hasattr(value, "columns") or hasattr(value, "schema"))
+
+
 def column(value: Any, name: Any) -> np.ndarray:
     """The values under one name. A column of lists becomes an array with one more axis."""
     if hasattr(value, "_fields") and isinstance(value, tuple):

@@ -1,7 +1,6 @@
 """`inspect`: a summary of a dataset, with warnings about what may hinder learning."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -45,11 +44,11 @@ class Inspection:
     allowed_fraction: float | None = None
 
 
-def inspect(data: Dataset | str | os.PathLike[str], **reading: object) -> Inspection:
+def inspect(data: object, **reading: object) -> Inspection:
     """Summarises a dataset, lists what its reader assumed, and warns of likely faults.
 
     Args:
-        data: A dataset, or the path or Minari id of one.
+        data: A dataset, or anything that `Dataset.load` takes.
         **reading: How to read a path, as for `Dataset.load`.
 
     Example:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fulltilt.core.algorithm import Statistics
-from fulltilt.data import episodes, storage
+from fulltilt.data import episodes, raw_columns, storage
 from fulltilt.data.dataset import Dataset
 
 
@@ -29,6 +29,18 @@ def statistics(data: Dataset) -> Statistics:
         for part, array in zip(spec.parts, spec.split(data.observations), strict=True)
     ]
     mean, std = (np.concatenate(column).astype(np.float32) for column in zip(*parts, strict=True))
+    if spec.raw:
+        # Standardising would make a rare category huge.
+        std = np.where(raw_columns.indicators(spec) & (std > 0), np.float32(0.5), std)
     returns = episodes.returns(data.rewards, data._ended)
     reward_size = np.sqrt(np.mean(np.square(data.rewards, dtype=np.float64)))
-    return Statistics(mean, std, float(reward_size), float(returns.min()), float(returns.max()))
+    lengths = episodes.lengths(data._ended).astype(np.float64)
+    return Statistics(
+        mean,
+        std,
+        reward_size=float(reward_size),
+        lowest_return=float(returns.min()),
+        highest_return=float(returns.max()),
+        mean_reward=float(data.rewards.mean(dtype=np.float64)),
+        mean_steps_left=float(np.average((lengths + 1) / 2, weights=lengths)),
+    )

@@ -37,7 +37,7 @@ class Actor:
 
     def reset(self) -> None:
         """Forgets the episode so far. Call it before each new one."""
-        self._tick = 0
+        self._tick, self._last = 0, list[np.ndarray]()
 
     def step(
         self,
@@ -57,7 +57,7 @@ class Actor:
             info: The `info` that came with the observation. It is needed only if the algorithm's
                 `act` reads it. At an episode's first step, a key that it lacks is taken as zero.
         """
-        window, single = inputs.observations(self._task.observations, observation)
+        window, single = inputs.observations(self._task.observations, observation, last=self._last)
         count, first = len(window[0]), self._tick == 0
         if first:
             self._count, reward = count, 0.0
@@ -66,6 +66,7 @@ class Actor:
         allowed = self._policy._allowed(observation, window, mask, info)
         arrays = self._policy._info(info, allowed, count, after_reset=first)
         batch = tuple(x[:, 0] for x in window), self._rewards(reward, count), arrays
+        self._last = list(batch[0])
         if count != padded_size(count):
             batch = padded(batch, 0, count)
         return self._policy._for_caller(self._next(*batch)[:count], single)

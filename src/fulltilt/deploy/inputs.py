@@ -10,13 +10,17 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Parts
 from fulltilt.core.step_spec import Info, InfoPart
 from fulltilt.data import frames
+from fulltilt.deploy import raw_inputs
 from fulltilt.envs import info as env_info
 
 
-def observations(spec: ObservationSpec, given: object, history: int = 1) -> tuple[Parts, bool]:
+def observations(
+    spec: ObservationSpec, given: object, history: int = 1, last: list[np.ndarray] | None = None
+) -> tuple[Parts, bool]:
     """An observation or a batch of them, split and checked.
 
-    Returns its arrays with leading axes (batch, history), and whether it was a single one.
+    Returns its arrays with leading axes (batch, history), and whether it was a single one. An
+    actor gives `last`, which holds its observations of the step before, if there was one.
     """
     steps = (history,) if history > 1 else ()
 
@@ -29,7 +33,10 @@ def observations(spec: ObservationSpec, given: object, history: int = 1) -> tupl
         )
 
     try:
-        if spec.columns:
+        if spec.raw:
+            before = last[0] if last else None
+            given = raw_inputs.features(spec.raw, given, history, before, warn=last is None)
+        elif spec.columns:
             given = _by_name(spec.columns, given)
         arrays = [
             # float32 holds whole numbers exactly only up to 2**24.

@@ -2,7 +2,7 @@
 
 import itertools
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from fulltilt.system.jax_internals import Jaxpr, is_variable
 
 (BATCH,) = jax.export.symbolic_shape("batch")
 _OPSET, _IR_VERSION = 18, 8
+_ML_DOMAIN, _ML_OPSET = "ai.onnx.ml", 2
 
 _SAME_NAME = (
     "add sub mul div neg abs exp log tanh sqrt erf sin cos sign floor ceil max min pow and or not"
@@ -28,10 +29,15 @@ _REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min
 
 # The name of a tensor in the graph, or a constant.
 Value = Any
+# A tensor's name, and the shape with which a JAX function is traced for it.
+Input = tuple[str, jax.ShapeDtypeStruct]
 
 
 class Graph:
-    """An ONNX graph that is built node by node. A tensor is known by its name."""
+    """An ONNX graph that is built node by node. A tensor is known by its name.
+
+    The names of inner tensors begin with a slash, to keep clear of a table's columns.
+    """
 
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
@@ -39,32 +45,55 @@ class Graph:
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
 
-    def input(
-        self, name: str, traced: jax.ShapeDtypeStruct, dtype: DTypeLike
-    ) -> tuple[str, jax.ShapeDtypeStruct]:
+    def input(self, name: str, traced: jax.ShapeDtypeStruct, dtype: DTypeLike) -> Input:
         """Declares an input of `dtype`, cast to that of `traced`. `call` takes the result."""
         self._inputs.append(_declared(name, dtype, traced.shape[1:]))
         return name if dtype == traced.dtype else self.cast(name, traced.dtype), traced
+
+    def optional_input(self, name: str, default: np.ndarray) -> Input:
+        """Declares an input that may be left out, and is then this one row for the whole batch."""
+        declared = _declared(name, default.dtype, default.shape)
+        declared.type.tensor_type.shape.dim[0].dim_param = "batch_or_1"
+        self._inputs.append(declared)
+        self._constants.append(numpy_helper.from_array(default[None], name))
+        shape = (BATCH, *default.shape)
+        return self.node("Expand", name, self._shape(shape)), jax.ShapeDtypeStruct(
+            shape, default.dtype
+        )
+
+    def text_input(
+        self, name: str, shape: Sequence[int], numbers: Mapping[str, int], default: int
+    ) -> Input:
+        """Declares an input of text, and looks each text up in `numbers`."""
+        self._inputs.append(_declared(name, object, shape))
+        table: dict[str, Any] = {
+            "keys_strings": list(numbers),
+            "values_int64s": list(numbers.values()),
+        }
+        found = self.node("LabelEncoder", name, domain=_ML_DOMAIN, default_int64=default, **table)
+        return self.cast(found, np.int32), jax.ShapeDtypeStruct((BATCH, *shape), np.int32)
 
     def output(self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
         self._nodes.append(helper.make_node("Identity", [value], [name]))
         self._outputs.append(_declared(name, dtype, shape))
 
-    def call(self, function: Callable, inputs: list[tuple[str, jax.ShapeDtypeStruct]]) -> str:
-        """Adds the nodes of a JAX function with one output, and returns that output."""
+    def call(self, function: Callable, inputs: list[Input]) -> list[str]:
+        """Adds the nodes of a JAX function, and returns its outputs."""
         names, shapes = zip(*inputs, strict=True)
-        return self._run(jax.make_jaxpr(function)(*shapes), names)[0]
+        return list(map(self._name, self._run(jax.make_jaxpr(function)(*shapes), names)))
 
     def model(self, **metadata: Any) -> onnx.ModelProto:
         graph = helper.make_graph(
             self._nodes, "policy", self._inputs, self._outputs, self._constants
         )
         opsets = [helper.make_opsetid("", _OPSET)]
+        if any(node.domain == _ML_DOMAIN for node in self._nodes):
+            opsets.append(helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
         return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, **metadata)
 
     def node(self, operator: str, *values: Value, label: str = "", **attributes: Any) -> str:
         """Adds one operator, and returns its output. A list of integers becomes a constant."""
-        names, name = [self._name(value) for value in values], f"t{len(self._nodes)}"
+        names, name = [self._name(value) for value in values], f"/t{len(self._nodes)}"
         self._nodes.append(helper.make_node(operator, names, [name], label, **attributes))
         return name
 
@@ -75,7 +104,7 @@ class Graph:
         if isinstance(value, str):
             return value
         array = np.array(value, np.int64) if isinstance(value, list) else np.asarray(value)
-        self._constants.append(numpy_helper.from_array(array, f"c{len(self._constants)}"))
+        self._constants.append(numpy_helper.from_array(array, f"/c{len(self._constants)}"))
         return self._constants[-1].name
 
     def _run(self, closed: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
@@ -184,6 +213,9 @@ class Graph:
                 return node("Slice", x, starts, self._shape(ends))
             case "gather" if not isinstance(operands[1], str) and np.ndim(operands[1]) == 1:
                 return self._fixed_slice(equation, *operands)
+            case "gather" if _takes_whole_rows(equation):
+                batch_axes = len(params["dimension_numbers"].operand_batching_dims)
+                return node("GatherND", x, self.cast(operands[1], np.int64), batch_dims=batch_axes)
             case "dot_general":
                 return self._matmul(equation, *operands)
             case "conv_general_dilated" if set(params["lhs_dilation"]) == {1}:
@@ -240,6 +272,19 @@ class Graph:
             group=params["feature_group_count"],
         )
         return self.node("Transpose", output, perm=np.argsort(output_axes).tolist())
+
+
+def _takes_whole_rows(gather: Jaxpr) -> bool:
+    """Whether it is `table[indices]`, perhaps with a table for each row of the batch."""
+    numbers, shape = gather.params["dimension_numbers"], gather.invars[0].aval.shape
+    batch, rank = tuple(range(len(numbers.operand_batching_dims))), gather.outvars[0].aval.ndim
+    row = shape[len(batch) + 1 :]
+    return (
+        numbers.operand_batching_dims == numbers.start_indices_batching_dims == batch
+        and numbers.start_index_map == numbers.collapsed_slice_dims == (len(batch),)
+        and numbers.offset_dims == tuple(range(rank - len(row), rank))
+        and gather.params["slice_sizes"][len(batch) + 1 :] == row
+    )
 
 
 def _depends_on_batch(size: Any) -> bool:

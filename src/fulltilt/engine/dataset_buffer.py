@@ -84,7 +84,12 @@ class BatchChunks:
         )
         # Selecting runs under JAX, which is given the small columns alone.
         small = buffer.rows._replace(
-            observation=(), action=None, next_observation=(), return_to_go=None, time=None
+            observation=(),
+            action=None,
+            next_observation=(),
+            return_to_go=None,
+            time=None,
+            neighbours=None,
         )
         device = backend.cpu(1, "sampling")
         self._small = backend.place(buffer._replace(rows=small), device)

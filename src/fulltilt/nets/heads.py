@@ -15,6 +15,7 @@ from fulltilt.maths.distributions import (
     Hybrid,
     MultiCategorical,
     masked,
+    pick,
 )
 from fulltilt.nets.encoders.builder import NetworkBuilder
 from fulltilt.nets.ensembles import ensemble_outputs
@@ -30,29 +31,53 @@ class Critics(eqx.Module):
     """
 
     members: tuple[MLP, ...]
+    # With more than one, each critic learns so many quantiles of the return, and Q is their mean.
+    quantiles: int = eqx.field(static=True, default=1)
 
     @classmethod
     def of(
-        cls, networks: NetworkBuilder, count: int, key: PRNGKeyArray, *, layer_norm: bool = False
+        cls,
+        networks: NetworkBuilder,
+        count: int,
+        key: PRNGKeyArray,
+        *,
+        layer_norm: bool = False,
+        quantiles: int = 1,
     ) -> Self:
         actions = networks.task.actions
         outputs, extra = (1, actions.size) if actions.kind == "continuous" else (actions.choices, 0)
-        keys = jax.random.split(key, count)
-        return cls(
-            tuple(networks.mlp(outputs, k, extra=extra, layer_norm=layer_norm) for k in keys)
+        members = tuple(
+            networks.mlp(outputs * quantiles, own, extra=extra, layer_norm=layer_norm)
+            for own in jax.random.split(key, count)
         )
+        return cls(members, quantiles)
 
     def __call__(self, observation: Array, action: Array) -> Float[Array, "member *batch"]:
         """Each critic's Q of a continuous action."""
-        return ensemble_outputs(self.members, observation, action)[..., 0]
+        return self._means(ensemble_outputs(self.members, observation, action))[..., 0]
 
     def first(self, observation: Array, action: Array) -> Float[Array, " batch"]:
         """The first critic's Q of a continuous action. The others are not run."""
-        return self.members[0](observation, action)[..., 0]
+        return self._means(self.members[0](observation, action))[..., 0]
 
     def table(self, observation: Array) -> Float[Array, "member batch choice"]:
         """Each critic's Q of every discrete choice."""
-        return ensemble_outputs(self.members, observation)
+        return self._means(ensemble_outputs(self.members, observation))
+
+    def distribution(
+        self, observation: Array, action: Array
+    ) -> Float[Array, "member quantile batch"]:
+        """Each critic's quantiles, for a continuous action or for the index of a choice."""
+        if jnp.issubdtype(action.dtype, jnp.floating):
+            return ensemble_outputs(self.members, observation, action).mT
+        table = self._by_quantile(ensemble_outputs(self.members, observation))
+        return pick(table, action[None, :, None]).mT
+
+    def _by_quantile(self, outputs: Array) -> Float[Array, "... quantile choice"]:
+        return outputs.reshape(*outputs.shape[:-1], self.quantiles, -1)
+
+    def _means(self, outputs: Array) -> Array:
+        return outputs if self.quantiles == 1 else self._by_quantile(outputs).mean(-2)
 
 
 class StochasticPolicy(eqx.Module):

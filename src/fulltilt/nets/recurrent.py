@@ -162,7 +162,7 @@ class RecurrentEncoder(eqx.Module):
     def _core_input(self, features: Array, step: TimeStep) -> Array:
         assert self.core is not None
         action, reward = step.last_action, jnp.clip(step.last_reward, -1, 1)[:, None]
-        action = action.reshape(len(action), -1)
+        action = action.reshape(action.shape[0], -1)
         encoded = [
             (action[:, i : i + 1] == jnp.arange(count)[None]).astype(float)
             for i, count in enumerate(self.actions.counts)

@@ -41,9 +41,8 @@ class BehaviourPolicy:
         """The clone's log probability of each logged action."""
         return np.log(np.maximum(self._logged_steps.of_logged_action(self._fitted), 1e-6))
 
-    def unsupported_fraction(self) -> float:
-        """The fraction of the evaluated policy's actions that the clone would hardly ever take."""
-        policy_output = self._logged_steps.columns.policy_output
+    def unsupported_fraction(self, policy_output: np.ndarray) -> float:
+        """The fraction of a policy's actions that the clone would hardly ever take."""
         if not self._logged_steps.continuous:
             floor = min(_UNLIKELY_PROBABILITY, 0.1 / policy_output.shape[1])
             return float(np.sum(policy_output * (self._fitted < floor), axis=1).mean())

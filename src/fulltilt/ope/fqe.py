@@ -1,12 +1,5 @@
-"""Fitted Q evaluation (Le et al., 2019, arXiv:1903.08738), with an ensemble.
+"""Fitted Q evaluation (Le et al., 2019, arXiv:1903.08738), with an ensemble."""
 
-Each member is fitted on a random half of the episodes. Their standard deviation is then the
-standard error of their mean, and every episode has members that never saw it, as the doubly robust
-estimate needs.
-"""
-
-import itertools
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -16,9 +9,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fulltilt.control_flow.loops import scan
 from fulltilt.core.algorithm import Task
-from fulltilt.core.errors import counted
 from fulltilt.core.settings import LARGEST_COUNT
-from fulltilt.data import episodes, storage
+from fulltilt.data import storage
 from fulltilt.data.statistics import statistics
 from fulltilt.engine.rng import key_for
 from fulltilt.maths.distributions import pick
@@ -28,161 +20,158 @@ from fulltilt.nets.mlp import MLP
 from fulltilt.nets.normalisers import Scaler
 from fulltilt.ope.importance_sampling import ValuePredictions
 from fulltilt.ope.logged_steps import LoggedSteps, StepArrays
+from fulltilt.ope.members import Members
+from fulltilt.ope.returns import Return
 from fulltilt.optim.adam import Adam
 from fulltilt.optim.targets import polyak_update
 from fulltilt.optim.train_state import TrainState
-from fulltilt.system import backend, memory, processor, trees
 
 MEMBERS = 10
-_BATCH, _LEARNING_RATE, _TAU = 128, 2e-3, 0.1
-# With fewer episodes than this, the halves are made of stretches of time.
-_MIN_EPISODES = 10
-_MEMORY_REMEDY = "Lower hidden."
+_BATCH, _LEARNING_RATE, _TAU = 128, 3e-3, 0.2
+# Training goes in rounds, in each of which the learning rate falls to 0.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5
+# It has settled once a round moves it by less than its standard error, or this share of the scale.
+_SETTLED = 0.005
+_MOST_FIRST_STATES = 8192
+
+# A network and its target.
+Nets = tuple[TrainState[MLP], MLP]
 
 
 class FitResult(NamedTuple):
     # Each member's mean value of the episodes' first states.
     values: np.ndarray
     model: ValuePredictions
-
-
-def default_steps(gamma: float, horizon: int) -> int:
-    """Enough updates for reward to propagate, which moves about a step per 1 / tau updates."""
-    reach = min(horizon or np.inf, 5 / max(1 - gamma, 1e-9))
-    return int(np.clip(5 * reach / _TAU, 2000, 50_000))
+    # How far the last round of training moved the members' mean.
+    drift: float
+    has_settled: bool
 
 
 class FittedQEvaluation:
     """Fits the policy's Q(observation, action, steps left) to `r + gamma * Q'(s', pi(s'))`.
 
-    With a horizon of 0 the return is unbounded in time, and the steps left do not matter.
+    With a horizon of 0 the return is unbounded in time, and the steps left do not matter. `steps`
+    fixes the number of updates, which is otherwise as many as it takes to settle.
     """
 
     def __init__(
-        self,
-        logged_steps: LoggedSteps,
-        gamma: float,
-        horizon: int,
-        hidden: tuple[int, ...],
-        steps: int,
+        self, logged_steps: LoggedSteps, target: Return, hidden: tuple[int, ...], steps: int | None
     ) -> None:
         data = logged_steps.data
-        self._logged_steps, self._gamma, self._horizon, self._steps = (
-            logged_steps,
-            gamma,
-            horizon,
-            steps,
-        )
-        task = Task(data.observation_spec, data.action_spec, steps, statistics(data))
+        self._logged_steps, self._return = logged_steps, target
+        # Reward propagates by about a step in 1 / tau updates.
+        self._round = int(np.clip(2 * target.reach / _TAU, 1000, 25_000))
+        self._most_rounds = _MOST_ROUNDS
+        if steps:
+            self._round, self._most_rounds = max(1, steps // _FEWEST_ROUNDS), _FEWEST_ROUNDS
+        task = Task(data.observation_spec, data.action_spec, self._round, statistics(data))
         self._task, self._build = task, NetworkBuilder(task, hidden, logged_steps.history)
         self._continuous = task.actions.kind == "continuous"
-        logged = dataset_returns_to_go(data.rewards, data._ended, gamma).astype(np.float64)
+        logged = dataset_returns_to_go(data.rewards, data._ended, target.gamma).astype(np.float64)
         # The network works in units of the logged returns, and starts at their mean.
         self._return_scale = float(np.sqrt(np.mean(logged**2))) or 1.0
         self._mean_return = float(logged.mean()) / self._return_scale
 
     def fit(self, seed: int) -> FitResult:
         """Trains every member, and averages each row's predictions over those that never saw it."""
-        data, times = self._logged_steps.data, episodes.times(self._logged_steps.data._ended)
-        halves = _halves(data._ended, seed)
+        data, times = self._logged_steps.data, self._logged_steps.columns.time
+        members = Members(MEMBERS, self._logged_steps.columns, data._ended, seed)
+        one = jax.eval_shape(self._start, np.uint32(0))
+        members.require_room(one, f"Fitting {MEMBERS} networks", "Lower hidden.", MEMBERS)
+        start, train = members.compiled(self._start), members.compiled(self._train)
+        predict = members.compiled(self._predict)
+        nets = members.map(lambda member: start(member, members.seed(member)))
+        firsts = np.flatnonzero(np.asarray(times) == 0).astype(np.int32)
+        some_firsts = firsts[:: 1 + len(firsts) // _MOST_FIRST_STATES]
+
+        def train_one_round(member: int) -> float:
+            columns, rows = members.columns[member], members.rows(members.halves[member])
+            nets[member] = train(member, nets[member], columns, *rows, members.seed(member))
+            return float(np.mean(predict(member, nets[member][1], columns, some_firsts)[1]))
+
+        means, has_settled = list[float](), False
+        while not has_settled and len(means) < self._most_rounds:
+            values = np.array(members.map(train_one_round))
+            means.append(values.mean())
+            tolerance = max(values.std(ddof=1), _SETTLED)
+            has_settled = len(means) >= _FEWEST_ROUNDS and abs(means[-1] - means[-2]) <= tolerance
+
+        def predict_all(member: int) -> np.ndarray:
+            rows = np.arange(len(data), dtype=np.int32)
+            chunks = storage.row_chunks((len(data), 256 + self._task.observations.size))
+            given = (member, nets[member][1], members.columns[member])
+            return np.concatenate([predict(*given, rows[chunk]) for chunk in chunks], axis=1)
+
         sums, values = np.zeros((3, len(data))), np.zeros(MEMBERS)
-        default = backend.find_devices("auto")[0]
-        on_cpu = default.platform == "cpu"
-        workers = min(processor.cores(), MEMBERS) if on_cpu else 1
-        # Networks this small run best with a core each.
-        devices = [backend.cpu(1, f"member {i}") if on_cpu else default for i in range(workers)]
-        size = trees.size_in_bytes(self._logged_steps.columns)
-        memory.require(
-            size, backend.available_bytes(devices[0]), "The dataset", "Use fewer episodes."
+        for member, outputs in enumerate(members.map(predict_all)):
+            # Its own episodes' first states, so that the members differ by which those are too.
+            own = firsts[members.halves[member][firsts]]
+            values[member] = outputs[1, own if len(own) else firsts].mean(dtype=np.float64)
+            sums += outputs * ~members.halves[member]
+        return FitResult(
+            values=self._return_scale * values,
+            model=ValuePredictions(*(self._return_scale * sums / (MEMBERS // 2))),
+            drift=self._return_scale * abs(means[-1] - means[-2]),
+            has_settled=bool(has_settled),
         )
 
-        networks = trees.size_in_bytes(
-            jax.eval_shape(lambda: TrainState.of(self._network(jnp.uint32(0))))
-        )
-        what = f"Fitting {counted(workers, 'network')} at once"
-        memory.require(
-            workers * networks, backend.available_bytes(devices[0]), what, _MEMORY_REMEDY
-        )
-
-        def fit_members(worker: int) -> list[tuple[int, np.ndarray]]:
-            columns = jax.device_put(self._logged_steps.columns, devices[worker])
-            shapes = (columns, np.arange(len(data), dtype=np.int32), np.int32(0), np.uint32(0))
-            with memory.advising(_MEMORY_REMEDY):
-                train = backend.compile_for(devices[worker], self._train, *shapes)
-            predict, results = jax.jit(self._predict), []
-            for member in range(worker, MEMBERS, workers):
-                own_rows = np.flatnonzero(halves[member]).astype(np.int32)
-                member_seed = np.uint32((seed * MEMBERS + member) % 2**32)
-                net = train(
-                    columns, np.resize(own_rows, len(data)), np.int32(len(own_rows)), member_seed
-                )
-                row_chunks = storage.row_chunks((len(data), 256 + self._task.observations.size))
-                rows = (np.arange(len(data))[chunk] for chunk in row_chunks)
-                outputs = [predict(net, columns, r, self._horizon - times[r]) for r in rows]
-                results.append((member, np.concatenate(outputs, axis=1).astype(np.float32)))
-            return results
-
-        with ThreadPoolExecutor(workers) as pool:
-            fitted = dict(itertools.chain.from_iterable(pool.map(fit_members, range(workers))))
-            for member, outputs in sorted(fitted.items()):
-                values[member] = self._return_scale * outputs[1, times == 0].mean(dtype=np.float64)
-                sums += outputs * ~halves[member]
-        return FitResult(values, ValuePredictions(*(self._return_scale * sums / (MEMBERS // 2))))
-
-    def _network(self, seed: Array) -> MLP:
+    def _start(self, seed: Array) -> Nets:
         actions = self._task.actions
         outputs, extra = (1, actions.size) if self._continuous else (actions.choices, 0)
-        return self._build.mlp(outputs, key_for(seed, 0), extra=extra + 2)
+        # Layer normalisation keeps values from growing where the log has no data.
+        net = self._build.mlp(outputs, key_for(seed, 0), extra=extra + 2, layer_norm=True)
+        return TrainState.of(net), net
 
-    def _train(self, columns: StepArrays, own_rows: Array, count: Array, seed: Array) -> MLP:
-        """One member's target network, after training on the first `count` of `own_rows`."""
-        initial = self._network(seed)
+    def _train(
+        self, nets: Nets, columns: StepArrays, own_rows: Array, count: Array, seed: Array
+    ) -> Nets:
+        """One round, on the first `count` of `own_rows`."""
 
-        def update(step: Array, state: tuple[TrainState[MLP], MLP]) -> tuple[TrainState[MLP], MLP]:
-            (net, target), (row_key, horizon_key) = state, jax.random.split(key_for(seed, 1, step))
+        def update(nets: Nets, _: None) -> tuple[Nets, None]:
+            net, target = nets
+            row_key, horizon_key = jax.random.split(key_for(seed, 1, net.steps))
             rows = own_rows[jax.random.randint(row_key, (_BATCH,), 0, count)]
-            steps_left = self._draw_steps_left(horizon_key)
+            steps_left = self._steps_left(columns, rows, horizon_key)
             features, next_features = self._features(columns, rows)
             next_value = self._value(
                 target, next_features, columns.next_policy_output[rows], steps_left - 1
             )
             td_target = (
                 columns.reward[rows] / self._return_scale
-                + self._gamma * columns.not_terminated[rows] * next_value
+                + self._return.gamma * columns.not_terminated[rows] * next_value
             )
 
             def loss(net: MLP) -> tuple[Array, None]:
-                return jnp.mean(
-                    (self._q(net, features, columns.action[rows], steps_left) - td_target) ** 2
-                ), None
+                q = self._q(net, features, columns.action[rows], steps_left)
+                return jnp.mean((q - td_target) ** 2), None
 
-            net = net.minimise(loss, Adam(_LEARNING_RATE * (1 - step / self._steps)))[0]
-            return net, polyak_update(target, net.net, _TAU)
+            rate = _LEARNING_RATE * (1 - net.steps % self._round / self._round)
+            net = net.minimise(loss, Adam(rate))[0]
+            return (net, polyak_update(target, net.net, _TAU)), None
 
-        start = (TrainState.of(initial), initial)
-        return scan(
-            lambda state, _: (update(state[0].steps, state), None), start, length=self._steps
-        )[0][1]
+        return scan(update, nets, length=self._round)[0]
 
-    def _draw_steps_left(self, key: PRNGKeyArray) -> Array:
-        """Samples the steps left. A transition holds for any number, so each can teach them all."""
-        if not self._horizon:
-            return jnp.ones(_BATCH)
+    def _steps_left(
+        self, columns: StepArrays, rows: Array, key: PRNGKeyArray | None = None
+    ) -> Array:
+        """Those of the logged rows or, with a key, any for which their transitions also hold."""
+        if not self._return.horizon:
+            return jnp.full(len(rows), 2.0)
+        if key is None or self._return.keeps_time:
+            return float(self._return.horizon) - columns.time[rows].astype(float)
         # Far beyond the discount's reach, all numbers are the same.
-        longest = min(self._horizon, int(5 / max(1 - self._gamma, 1e-9)), LARGEST_COUNT - 1)
-        return jax.random.randint(key, (_BATCH,), 1, longest + 1).astype(float)
+        longest = min(self._return.reach, LARGEST_COUNT - 1)
+        return jax.random.randint(key, (len(rows),), 1, longest + 1).astype(float)
 
-    def _predict(self, net: MLP, columns: StepArrays, rows: Array, steps_left: Array) -> Array:
+    def _predict(self, net: MLP, columns: StepArrays, rows: Array) -> Array:
         """The three rows of `ValuePredictions`, in the network's units."""
-        (features, next_features), steps_left = (
-            self._features(columns, rows),
-            steps_left.astype(float),
-        )
+        features, next_features = self._features(columns, rows)
+        steps_left = self._steps_left(columns, rows)
         next_value = self._value(
             net, next_features, columns.next_policy_output[rows], steps_left - 1
         )
         value = self._value(net, features, columns.policy_output[rows], steps_left)
-        logged = self._q(net, features, columns.action[rows], steps_left)
+        logged = self._bounded(self._q(net, features, columns.action[rows], steps_left), steps_left)
         return jnp.stack([logged, value, columns.not_terminated[rows] * next_value])
 
     def _features(self, columns: StepArrays, rows: Array) -> list[Array]:
@@ -197,33 +186,21 @@ class FittedQEvaluation:
     def _value(self, net: MLP, features: Array, policy_output: Array, steps_left: Array) -> Array:
         """The state value under the policy: Q of its action, or the expectation over choices."""
         if self._continuous:
-            return self._q(net, features, policy_output, steps_left)
-        return jnp.sum(policy_output * self._outputs(net, features, steps_left), axis=1)
+            value = self._q(net, features, policy_output, steps_left)
+        else:
+            value = jnp.sum(policy_output * self._outputs(net, features, steps_left), axis=1)
+        return self._bounded(value, steps_left)
+
+    def _bounded(self, value: Array, steps_left: Array) -> Array:
+        low, high = self._return.bounds(jnp.maximum(steps_left, 0))
+        return jnp.clip(value, low / self._return_scale, high / self._return_scale)
 
     def _outputs(self, net: MLP, features: Array, steps_left: Array, *action: Array) -> Array:
-        """The Q-values, scaled by the fraction of the horizon's discounts that is left."""
-        scale, nearness = jnp.ones((len(steps_left), 1)), jnp.zeros((len(steps_left), 1))
-        if self._horizon:
-            steps_left, gamma = jnp.maximum(steps_left, 0)[:, None], self._gamma
-            scale = (
-                steps_left / self._horizon
-                if gamma == 1
-                else (1 - gamma**steps_left) / (1 - gamma**self._horizon)
-            )
-            nearness = 1 / jnp.maximum(steps_left, 1)
-        extras = jnp.concatenate([2 * scale - 1, nearness, *action], axis=1)
+        """The Q-values, which are 0 with no steps left."""
+        target, steps_left = self._return, jnp.maximum(steps_left, 0)[:, None]
+        share_left = target.discounted_steps(steps_left) / target.discounted_steps(target.horizon)
+        nearness = bool(target.horizon) / jnp.maximum(steps_left, 1)
+        extras = jnp.concatenate([2 * share_left - 1, nearness, *action], axis=1)
+        # A reward on every step makes values shrink with the steps left. An outcome does not.
+        scale = steps_left > 0 if target.keeps_time else share_left
         return scale * (self._mean_return + net(features, extras))
-
-
-def _halves(ended: np.ndarray, seed: int) -> list[np.ndarray]:
-    """For each member, the rows that it learns from. Members come in complementary pairs."""
-    sizes = episodes.lengths(ended)
-    group = np.repeat(np.arange(len(sizes)), sizes)
-    if len(sizes) < _MIN_EPISODES:
-        stretches = min(4 * _MIN_EPISODES, len(ended))
-        group = np.arange(len(ended)) * stretches // len(ended)
-    random, halves = np.random.default_rng(seed), []
-    for _ in range(MEMBERS // 2):
-        half = (random.permutation(group[-1] + 1) % 2 == 0)[group]
-        halves += [half, ~half]
-    return halves

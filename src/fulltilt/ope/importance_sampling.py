@@ -27,10 +27,12 @@ class ValuePredictions(NamedTuple):
 
 
 class Resampled(NamedTuple):
-    """An estimator's value on the dataset, and on each bootstrap resample or FQE member."""
+    """An estimator's value on the dataset, and on each bootstrap resample or ensemble member."""
 
     value: float
     resampled: np.ndarray
+    # The size of the error that an ensemble's members share, as far as it can be seen.
+    fitting_error: float = 0.0
 
 
 class ImportanceSampling:
@@ -51,8 +53,8 @@ class ImportanceSampling:
         impossible = np.isneginf(log_ratios)
         logs = self._running_sum(np.where(impossible, 0, log_ratios))
         logs = np.where(self._running_sum(impossible) > 0, -np.inf, logs)
-        self._weights = np.exp(np.minimum(logs, _LARGEST_LOG_WEIGHT))
-        self.last_weights = self._weights[np.cumsum(self._lengths) - 1]
+        self.weights = np.exp(np.minimum(logs, _LARGEST_LOG_WEIGHT))
+        self.last_weights = self.weights[np.cumsum(self._lengths) - 1]
 
     @property
     def effective_episodes(self) -> float:
@@ -64,15 +66,15 @@ class ImportanceSampling:
 
     def per_decision(self, seed: int) -> Resampled:
         """The mean over episodes of `sum_t gamma^t w_t r_t`."""
-        return self._mean_of(self._weights * self._rewards, seed)
+        return self._mean_of(self.weights * self._rewards, seed)
 
     def doubly_robust(self, model: ValuePredictions, seed: int) -> Resampled:
         """The mean over episodes of `sum_t gamma^t (w_t (r_t - Q_t) + w_{t-1} V_t)`."""
-        before = np.where(self._times == 0, 1, np.roll(self._weights, 1))
+        before = np.where(self._times == 0, 1, np.roll(self.weights, 1))
         # Where the log stops early, the model speaks for the rest of the episode.
         rest = self._gamma * model.next_value * self._ended
         return self._mean_of(
-            self._weights * (self._rewards - model.q + rest) + before * model.value, seed
+            self.weights * (self._rewards - model.q + rest) + before * model.value, seed
         )
 
     def self_normalised(self, seed: int) -> Resampled:
@@ -84,7 +86,7 @@ class ImportanceSampling:
         owners, shape = np.repeat(np.arange(count), self._lengths), (longest + 1, count)
         gains, weights = (
             sparse.csr_array((values, (self._times, owners)), shape)
-            for values in (self._weights * self._rewards, self._weights)
+            for values in (self.weights * self._rewards, self.weights)
         )
         finished = sparse.csr_array((self.last_weights, (self._lengths, np.arange(count))), shape)
         discounts = self._gamma ** np.arange(longest + 1.0)
@@ -99,13 +101,18 @@ class ImportanceSampling:
 
     def _mean_of(self, terms: np.ndarray, seed: int) -> Resampled:
         sums = episodes.returns(self._gamma**self._times * terms, self._ended)
-        counts = _resamples(len(sums), self._lengths.max(), seed)
-        return Resampled(float(sums.mean()), np.concatenate([sums @ c for c in counts]) / len(sums))
+        return mean_of(sums, self._lengths.max(), seed)
 
     def _running_sum(self, values: np.ndarray) -> np.ndarray:
         """The cumulative sum within each episode."""
         total = np.cumsum(values, dtype=np.float64)
         return total - np.repeat((total - values)[episodes.starts(self._ended)], self._lengths)
+
+
+def mean_of(returns: np.ndarray, longest: int, seed: int) -> Resampled:
+    """The mean over episodes. `longest` is the steps of the longest."""
+    totals = [returns @ counts for counts in _resamples(len(returns), longest, seed)]
+    return Resampled(float(returns.mean()), np.concatenate(totals) / len(returns))
 
 
 def _resamples(count: int, longest: int, seed: int) -> Iterator[np.ndarray]:

@@ -30,6 +30,8 @@ class StepArrays(NamedTuple):
     action: AnyArray
     reward: AnyArray
     not_terminated: AnyArray
+    # Steps since the episode began.
+    time: AnyArray
     # The policy's action, or its probability of each choice: at this step and at the next.
     policy_output: Any = None
     next_policy_output: Any = None
@@ -69,6 +71,7 @@ class LoggedSteps:
             policy = policy.with_masks()
         else:
             self.masks = None
+        self.policy = policy
         self.columns = StepArrays(
             split(data.observations),
             split(data.next_observations),
@@ -76,6 +79,7 @@ class LoggedSteps:
             action if self.continuous else spec.to_choice(action),
             data.rewards,
             ~data.terminations,
+            episodes.times(data._ended).astype(np.int32),
         )
         self._width = spec.size if self.continuous else spec.choices
         needed = 16 * len(data) * self._width

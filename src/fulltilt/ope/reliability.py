@@ -1,4 +1,4 @@
-"""Warnings that the data cannot support an estimate."""
+"""Signs that an estimator, or every one of them, cannot be trusted."""
 
 from collections.abc import Iterator
 
@@ -7,35 +7,50 @@ import numpy as np
 from fulltilt.core.figures import figure
 from fulltilt.data import episodes
 from fulltilt.data.dataset import Dataset
+from fulltilt.ope.fqe import FitResult
 from fulltilt.ope.importance_sampling import ImportanceSampling
 from fulltilt.ope.logged_steps import LoggedSteps
-from fulltilt.ope.results import Report
+from fulltilt.ope.model_based import Played
+from fulltilt.ope.results import Estimate
+from fulltilt.ope.returns import Return
 from fulltilt.runs.run import Run
 
-_MIN_EPISODES = 30
+_MIN_EPISODES, _MIN_REWARDS = 30, 20
+_MOST_UNSUPPORTED, _MOST_UNFAMILIAR = 0.05, 0.25
+# An interval that covers this share of all possible returns says nothing.
+_UNINFORMATIVE = 0.5
 
 
-def about(
-    report: Report, run: Run, data: Dataset, sampling: ImportanceSampling | None, unsupported: float
+def about_the_log(
+    run: Run, data: Dataset, target: Return, unsupported: float, weights: np.ndarray | None
 ) -> Iterator[str]:
-    """Every warning about a report. `unsupported` is the fraction of actions the data lacks."""
-    if unsupported > 0.05:
+    """What no estimator can overcome.
+
+    `unsupported` is the fraction of the policy's actions that the data lacks, and `weights` are the
+    steps' importance weights, if those are sound.
+    """
+    lengths = episodes.lengths(data._ended)
+    if unsupported > _MOST_UNSUPPORTED:
         yield (
             f"The data cannot support an answer: {unsupported:.0%} of the policy's decisions are "
             "ones that the log hardly ever makes in such states, so their results are guesses."
         )
-    if report.episodes < _MIN_EPISODES:
-        yield f"The log has only {report.episodes} episodes, so the intervals are too narrow."
-    if sampling:
-        yield from _about_weights(report, data, sampling)
-    elif data.action_spec.kind == "continuous":
+    if len(lengths) < _MIN_EPISODES:
+        yield f"The log has only {len(lengths)} episodes, so the intervals are too narrow."
+    elif 0 < (count := _effective_rewards(data, weights)) < _MIN_REWARDS:
         yield (
-            "A continuous policy never repeats a logged action, so only FQE applies. Its interval "
-            "leaves out the error of its network, and nothing here checks it."
+            f"The result rests on a handful of rewards, worth about {count:.0f} episodes. Chance "
+            "decides so few, so the intervals may be too narrow. Use a longer log."
         )
-    yield from _about_fqe(report, data)
+    cut = lengths[data.truncations[data._ended]] < min(target.horizon or np.inf, target.reach) - 1
+    if np.count_nonzero(cut) > max(1, len(lengths) / 20):
+        yield (
+            "Episodes are cut before the horizon. Importance sampling and the log's own return "
+            "count only the logged steps, while the others go on. Set a shorter --horizon."
+        )
     if run._config.source.checksum == data.checksum():
-        yield "The policy learned from this data, which flatters it. Use other episodes."
+        remedy = "Use --held-out." if run._config.options.validation else "Use other episodes."
+        yield f"The policy learned from this data, which flatters it. {remedy}"
 
 
 def about_masks(run: Run, logged_steps: LoggedSteps) -> Iterator[str]:
@@ -52,14 +67,10 @@ def about_masks(run: Run, logged_steps: LoggedSteps) -> Iterator[str]:
         )
 
 
-def _about_weights(report: Report, data: Dataset, sampling: ImportanceSampling) -> Iterator[str]:
+def about_weights(data: Dataset, sampling: ImportanceSampling) -> Iterator[str]:
+    """Doubts about every estimator that weights the logged episodes."""
     effective, mean = sampling.effective_episodes, sampling.last_weights.mean()
-    if data.log_probabilities is None:
-        yield (
-            "The log has no probabilities of its actions, so they were estimated by cloning it. "
-            "The intervals leave that error out."
-        )
-    elif not data.log_probabilities.any() and mean < 1:
+    if data.log_probabilities is not None and not data.log_probabilities.any() and mean < 1:
         yield "The log never chose at random, so its weights can evaluate no other policy."
     if not effective:
         yield (
@@ -76,28 +87,39 @@ def _about_weights(report: Report, data: Dataset, sampling: ImportanceSampling) 
             f"The weights average {mean:.2g}, not 1, so the log lacks much of what the policy "
             "does, or its probabilities are wrong. Do not trust importance sampling."
         )
-    lengths = episodes.lengths(data._ended)[data.truncations[data._ended]]
-    if effective and np.sum(lengths < (report.horizon or np.inf)) > max(1, report.episodes / 20):
+
+
+def about_fqe(fit: FitResult, found: Estimate, target: Return) -> Iterator[str]:
+    low, high = target.bounds(target.horizon)
+    if not fit.has_settled:
+        yield f"FQE was still moving, by {figure(fit.drift)} in its last round. Set more --steps."
+    elif found.high - found.low > _UNINFORMATIVE * (high - low) > 0:
+        yield (f"FQE's interval covers most of all returns, {figure(low)} to {figure(high)}.")
+
+
+def about_the_models(played: Played) -> Iterator[str]:
+    if played.unfamiliar > _MOST_UNFAMILIAR:
         yield (
-            "Episodes are cut before the horizon. Importance sampling and the logged return count "
-            "only the logged steps, while FQE and doubly robust go on."
+            f"In the models, {played.unfamiliar:.0%} of the policy's steps are unlike any in the "
+            "log, so the models and FQE both guess there."
         )
 
 
-def _about_fqe(report: Report, data: Dataset) -> Iterator[str]:
-    gamma, horizon, fitted = report.gamma, report.horizon or np.inf, report.estimates.get("fqe")
-    steps = horizon if gamma == 1 else (1 - gamma**horizon) / (1 - gamma)
-    low, high = steps * min(data.rewards.min(), 0), steps * max(data.rewards.max(), 0)
-    slack = 0.05 * (high - low) + 0.01
-    if fitted is None or not low - slack <= fitted.value <= high + slack:
+def about_disagreement(title: str, found: Estimate, sampled: Estimate) -> Iterator[str]:
+    """A doubt about a fitted estimator, if sound importance sampling contradicts it."""
+    if found.low > sampled.high or found.high < sampled.low:
         yield (
-            f"FQE diverged: the logged rewards allow only {figure(low)} to {figure(high)}. Ignore "
-            "it and doubly robust, or try a shorter horizon."
+            f"{title} and importance sampling disagree beyond their intervals. Check that the "
+            "observation holds all that decides rewards and endings."
         )
-    sampled = report.estimates.get("self_normalised_is")
-    trusted = (report.effective_sample_size or 0) >= _MIN_EPISODES
-    if fitted and sampled and trusted and (fitted.low > sampled.high or fitted.high < sampled.low):
-        yield (
-            "FQE and importance sampling disagree beyond their intervals. Try more --steps, and "
-            "check that the observation holds all that decides rewards and endings."
-        )
+
+
+def _effective_rewards(data: Dataset, weights: np.ndarray | None) -> float:
+    """The effective number of the episodes whose rewards are not all the usual one."""
+    unusual = np.abs(data.rewards - np.median(data.rewards)).astype(np.float64)
+    sizes = episodes.returns(unusual if weights is None else unusual * weights, data._ended)
+    if not sizes.any():
+        # The policy's own episodes may have had none of the rewards that others had.
+        return 1e-9 if unusual.any() and weights is not None and np.mean(unusual > 0) < 0.01 else 0
+    sizes = sizes / sizes.max()
+    return float(sizes.sum() ** 2 / np.sum(sizes**2))

@@ -49,6 +49,8 @@ class Origin:
     code: str | None = None
     env_kwargs: dict[str, Json] = dataclasses.field(default_factory=dict)
     wrappers: list[str] = dataclasses.field(default_factory=list)
+    # That of a dataset's episodes, which learning curves mark.
+    mean_return: float | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         texts = (self.name, self.id or "", self.path or "", self.code or "", *self.wrappers)

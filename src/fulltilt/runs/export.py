@@ -17,10 +17,11 @@ from fulltilt.core.actions import ActionSpec
 from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import Part
 from fulltilt.core.step_spec import ACTION_MASK
+from fulltilt.deploy.flat_state import FlatState
 from fulltilt.deploy.given_masks import parts_with_mask
 from fulltilt.deploy.policy import Policy
 from fulltilt.runs.run import Run, as_run
-from fulltilt.system import files
+from fulltilt.system import files, messages
 from fulltilt.system.extras import install_command
 
 if TYPE_CHECKING:
@@ -38,8 +39,11 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
     is a further input, named `info.KEY`. A run that learned with action masks takes them as the
     input `action_mask`. A Dict or Tuple of actions has an output for each part, named `action.KEY`.
 
+    A table with categories or gaps has an input for each of its own columns. A policy with memory
+    also takes `reward` and `state`, which begins as zeros, and gives `next_state`.
+
     Args:
-        run: A run, or its folder. Its policy must have no recurrent state.
+        run: A run, or its folder.
         out: The file to write, whose name ends with .onnx.
 
     Example:
@@ -52,12 +56,20 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
         import onnx
     except ImportError as error:
         raise InputError(f"Export needs ONNX. Install it: {install_command('onnx')}") from error
-    policy = as_run(run).policy
-    policy.require_no_memory("Only a feed-forward policy can be exported.")
+    run = as_run(run)
+    policy = run.policy
+    if warning := run._decline():
+        messages.warn(warning)
+    if policy.algo.plan().expensive_acting:
+        raise InputError(
+            f"{type(policy.algo).__name__} searches for each action, which ONNX cannot hold. Act "
+            "with run.actor(), or clone it: `fulltilt collect`, and then `fulltilt train bc`."
+        )
     model = _graph(policy).model(producer_name="fulltilt", producer_version=__version__)
     observations, actions = policy.task.observations, policy.task.actions
     metadata = {
-        "observation_columns": observations.feature_names if observations.columns else [],
+        "observation_columns": [column.name for column in observations.raw]
+        or (observations.feature_names if observations.columns else []),
         "action_columns": actions.columns,
         "action_labels": actions.labels,
         "history": policy.history,
@@ -69,10 +81,13 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
 
 
 def _graph(policy: Policy) -> "Graph":
+    from fulltilt.deploy import onnx_columns
     from fulltilt.deploy.to_onnx import BATCH, Graph
 
     parts, info, spec = policy.task.observations.parts, policy.required_info, policy.task.actions
-    history = (policy.history,) if policy.history > 1 else ()
+    # A policy with memory keeps any earlier observations in its state.
+    steps = 1 if policy.has_memory else policy.history
+    history = (steps,) if steps > 1 else ()
     # The parts of the observation that are its mask are taken from the input `action_mask`.
     in_mask = parts_with_mask(policy.task) if policy.task.masked else []
 
@@ -85,7 +100,11 @@ def _graph(policy: Policy) -> "Graph":
     declared += [(f"info.{part.key}", part, ()) for part in info]
     _require_distinct([name for name, *_ in declared], "observation", "input")
 
-    def act(*arrays: jax.Array) -> jax.Array:
+    flat_state = FlatState(policy)
+
+    def act(*arrays: jax.Array) -> list[jax.Array]:
+        if policy.has_memory:
+            reward, state, arrays = arrays[-2], arrays[-1], arrays[:-2]
         values = {part: x for (_, part, _), x in zip(declared, arrays, strict=False)}
         given = {part.key: values[part] for part in info}
         if policy.task.masked:
@@ -94,12 +113,21 @@ def _graph(policy: Policy) -> "Graph":
             for part in (parts[position] for position in in_mask):
                 stop = start + math.prod(part.shape)
                 values[part], start = arrays[-1][..., start:stop].astype(part.dtype), stop
-        window = tuple(values[part].reshape(BATCH, policy.history, *part.shape) for part in parts)
-        action = policy.decide(policy.weights, window, given)
-        return action.reshape(BATCH, *spec.shape) if spec.labels else spec.to_env(action)
+        window = tuple(values[part].reshape(BATCH, steps, *part.shape) for part in parts)
+        if policy.has_memory:
+            observation = tuple(x[:, 0] for x in window)
+            action, *rest = flat_state.act(observation, given, reward, state)
+        else:
+            action, rest = policy.decide(policy.weights, window, given), []
+        return [action.reshape(BATCH, *spec.shape) if spec.labels else spec.to_env(action), *rest]
 
     graph, inputs, invalid_counts, empty_counts = Graph(), [], [], []
+    further_outputs = list[tuple[str, str, int]]()
     for name, part, axes in declared:
+        if (raw := policy.task.observations.raw) and part is parts[0]:
+            inputs.append(onnx_columns.features(graph, raw, axes, further_outputs))
+            invalid_counts += _invalid_counts(graph, inputs[-1][0], part)
+            continue
         shape = jax.ShapeDtypeStruct((BATCH, *axes, *part.shape), part.dtype)
         inputs.append(graph.input(name, shape, np.int64 if part.kind == "discrete" else part.dtype))
         invalid_counts += _invalid_counts(graph, name, part)
@@ -109,9 +137,17 @@ def _graph(policy: Policy) -> "Graph":
         inputs.append(graph.input(ACTION_MASK, shape, bool))
         latest = graph.node("Gather", ACTION_MASK, np.int64(-1), axis=1) if axes else ACTION_MASK
         empty_counts = _empty_counts(graph, latest, spec)
+    if policy.has_memory:
+        for name, sizes in (("reward", ()), ("state", (flat_state.size,))):
+            inputs.append(graph.input(name, jax.ShapeDtypeStruct((BATCH, *sizes), "f"), np.float32))
+            invalid_counts += _invalid_counts(graph, name, Part((), "real", sizes))
+    action, *states = graph.call(act, inputs)
+    further_outputs += [("next_state", state, flat_state.size) for state in states]
     # The checks come before the labels, because ONNX Runtime gathers rows of text wrongly.
-    action = _failing_if_any(graph, invalid_counts, graph.call(act, inputs), _INVALID_INPUT)
+    action = _failing_if_any(graph, invalid_counts, action, _INVALID_INPUT)
     _add_outputs(graph, _failing_if_any(graph, empty_counts, action, _EMPTY_MASK), spec)
+    for name, value, size in further_outputs:
+        graph.output(name, value, np.float32, (size,))
     return graph
 
 

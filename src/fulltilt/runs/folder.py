@@ -52,6 +52,9 @@ class RunFolder:
         # such file may be damaged.
         self._intact_segments: set[str] = set()
 
+    def kept_policy(self, steps: int) -> Path:
+        return self.checkpoints / f"policy-{steps}.safetensors"
+
     def require_unused(self) -> None:
         """Refuses a folder that holds a run. What a run left before step 0 may be overwritten."""
         if self._is_false_start() or (self.overwrite and self.holds_run()):
@@ -83,6 +86,7 @@ class RunFolder:
     def own_files(self) -> list[Path]:
         """The files that training wrote here, without those of a sweep's runs."""
         found = [path for pattern in _IN_CHECKPOINTS for path in self.checkpoints.glob(pattern)]
+        found += self.checkpoints.glob("policy-*.safetensors")
         found += [*self.path.glob("events.out.tfevents.*"), self.progress, *self._results()]
         found += [self.experiment] if self._experiment_is_own() else []
         return [path for path in (*found, self.config, self.group) if path.is_file()]

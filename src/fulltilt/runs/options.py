@@ -147,6 +147,9 @@ class OfflineOptions:
     patience: Annotated[
         int | None, Setting("Stop after this many validations with no improvement.", low=1)
     ] = None
+    keep_policies: Annotated[
+        bool, Setting("Keep the policy of every evaluation or validation, to choose among later.")
+    ] = False
     stream: Annotated[
         bool | None,
         Setting("Keep the dataset on the host, and stream batches (default: if it is large)."),

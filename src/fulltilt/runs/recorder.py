@@ -56,6 +56,7 @@ class Recorder:
         self._rows: Rows = []
         self._policy: Policy | None = None
         self._best: files.Arrays | None = None
+        self._kept: dict[int, files.Arrays] = {}
         self._checkpoint: files.Arrays = {}
         self._metrics: MetricsWriter | None = None
         self._process, self._saved_at = psutil.Process(), time.perf_counter()
@@ -97,6 +98,12 @@ class Recorder:
             self.summary |= facts
             if policy is not None:
                 self._keep(policy, facts)
+
+    def keep_policy(self, policy: files.Arrays, counts: dict[str, int]) -> None:
+        if self.folder:
+            files.write_arrays(self.folder.kept_policy(counts["steps"]), policy, counts)
+        else:
+            self._kept[counts["steps"]] = policy
 
     def log(self, counts: dict[str, int], values: dict[str, float]) -> dict[str, float]:
         """Writes a row of metrics, and returns it."""
@@ -142,7 +149,7 @@ class Recorder:
     def run(self) -> Run:
         """The run as it was last saved."""
         policy, store = self.policy_with(self._latest), self.folder or self._checkpoint
-        session = Session(self._rows, self._experiment, self._env)
+        session = Session(self._rows, self._experiment, self._env, self._kept)
         return Run(self.config, self.summary, policy, self._best, store, self._data, session)
 
     def close(self) -> None:

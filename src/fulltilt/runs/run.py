@@ -23,13 +23,13 @@ from fulltilt.envs.planning import planning_of
 from fulltilt.envs.recipe import WrapperLike
 from fulltilt.evaluation.evaluator import Evaluation, Evaluator, info_for_evaluation
 from fulltilt.evaluation.playing import require_fit
-from fulltilt.runs import metrics, overview, replay_dataset, saving
+from fulltilt.runs import decline, metrics, overview, replay_dataset, saving
 from fulltilt.runs.config import Config, GivenAlgorithm, algorithm_to_json
 from fulltilt.runs.folder import RunFolder
 from fulltilt.runs.options import SEED
 from fulltilt.runs.recorded_env import Remaker, is_same
 from fulltilt.runs.recorded_env import recorded_id as recorded_id
-from fulltilt.system import files, memory
+from fulltilt.system import files, memory, messages
 
 
 class Session(NamedTuple):
@@ -40,6 +40,8 @@ class Session(NamedTuple):
     experiment: str
     # What the user gave to evaluate or train in.
     env: object
+    # By step, the policies that `keep_policies` kept, if there is no folder to hold them.
+    kept: Mapping[int, files.Arrays] = {}
 
 
 class Run:
@@ -55,6 +57,9 @@ class Run:
         >>> run = ft.train(ft.SAC(), "Pendulum-v1", steps=20_000)
         >>> run.policy([1.0, 0.0, 0.0])
     """
+
+    # The step of `policy`, if that is not the latest.
+    _step: int | None = None
 
     def __init__(
         self,
@@ -120,6 +125,8 @@ class Run:
                 assert self._session is not None
                 saving.write(folder, self._config, self.summary, self._store, self._best)
                 saving.write_records(folder, self._session.rows, self._session.experiment)
+                for steps, arrays in self._session.kept.items():
+                    files.write_arrays(folder.kept_policy(steps), arrays, {"steps": steps})
             counts = {name: self.summary[name] for name in ("steps", "updates")}
             files.write_arrays(folder.policy, self.policy.arrays, counts)
         self.path = self.path or target.path
@@ -179,7 +186,28 @@ class Run:
         """
         if self._best is None:
             raise InputError("This run was never evaluated, so it has only its latest policy.")
-        return self._with(self.policy.with_arrays(self._best))
+        return self._at(
+            self.summary["best_steps"] or self.summary["best_validation_steps"], self._best
+        )
+
+    def checkpoints(self) -> "dict[int, Run]":
+        """The same run with each policy that it has, by step.
+
+        Those are the latest, the best, and any that `keep_policies` kept.
+
+        Example:
+            >>> reports = ft.estimate(list(run.checkpoints().values()), held_out)
+        """
+        kept = dict(self._session.kept) if self._session else {}
+        if isinstance(store := self._store, RunFolder):
+            paths = {
+                int(row["steps"]): store.kept_policy(int(row["steps"])) for row in self.metrics
+            }
+            kept |= {steps: files.read_arrays(x)[0] for steps, x in paths.items() if x.exists()}
+        runs = [self._at(*pair) for pair in kept.items()]
+        runs += [self.best()] if self._best else []
+        runs.append(self._at(self._step or self.summary["steps"], self.policy.arrays))
+        return {run._step or 0: run for run in sorted(runs, key=lambda run: run._step or 0)}
 
     def dataset(self) -> Dataset:
         """The replay buffer of an off-policy run, as a dataset.
@@ -193,9 +221,27 @@ class Run:
     def _env(self) -> object:
         return self._session.env if self._session else None
 
+    @property
+    def _label(self) -> str:
+        return f"{self.path or self}{f' at step {self._step:,}' if self._step else ''}"
+
+    def _decline(self) -> str | None:
+        """A warning, if this is the last policy and it was much worse than the best."""
+        # A policy serves as well without its metrics.
+        with contextlib.suppress(InputError):
+            return None if self._step else decline.warning(self.metrics)
+        return None
+
+    def _at(self, steps: int, arrays: files.Arrays) -> "Run":
+        run = self._with(self.policy.with_arrays(arrays))
+        run._step = steps
+        return run
+
     def _with(self, policy: Policy) -> "Run":
         config = replace(self._config, task=policy.task)
-        return Run(config, self.summary, policy, self._best, self._store, self._data, self._session)
+        run = Run(config, self.summary, policy, self._best, self._store, self._data, self._session)
+        run._step = self._step
+        return run
 
     def _saved(self) -> files.Arrays:
         store = self._store
@@ -281,6 +327,8 @@ def evaluate(
     if max_steps is not None:
         max_steps = checked("max_steps", max_steps, int, Setting("", 1, 2**63 - 1))
     run = as_run(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
+    if warning := run._decline():
+        messages.warn(warning)
     environment = environment_for(run, env, env_kwargs=env_kwargs, wrappers=wrappers)
     with contextlib.closing(environment):
         if info_keys is not None:

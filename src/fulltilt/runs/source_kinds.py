@@ -5,6 +5,7 @@ import re
 
 import gymnasium as gym
 
+from fulltilt.data import frames
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.io.options import MINARI_ID
 from fulltilt.envs.adapters import atari
@@ -14,7 +15,7 @@ from fulltilt.system import references
 def is_data(source: object) -> bool:
     """Whether the source is a dataset or the path of one, and not an environment."""
     if not isinstance(source, str | os.PathLike):
-        return isinstance(source, Dataset)
+        return isinstance(source, Dataset) or frames.is_table(source)
     is_code = references.is_file(os.fspath(source))
     return not is_code and (not isinstance(source, str) or is_path(source))
 

@@ -75,7 +75,7 @@ class Sampler(ABC):
         return self.steps_per_item
 
     def with_dataset_columns(self, steps: Steps) -> Steps:
-        """Adds `return_to_go` or `time` to a dataset's steps, which have one leading axis."""
+        """Adds columns such as `return_to_go` to a dataset's steps, which have one leading axis."""
         return steps
 
     # The rest lays replay out. A plan's first replay sampler does that for all of its stages.

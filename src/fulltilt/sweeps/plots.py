@@ -5,6 +5,7 @@ import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,10 +14,13 @@ from matplotlib.typing import ColorType
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.keywords import checking_keywords
+from fulltilt.data.dataset import Dataset
+from fulltilt.ope import plot as report_plot
+from fulltilt.ope.results import Report
 from fulltilt.profiling.clock import PHASES
 from fulltilt.sweeps.gathering import Plottable, gather
 from fulltilt.sweeps.ranking import interquartile_mean, interval
-from fulltilt.viz import outliers, plots
+from fulltilt.viz import dataset_plot, outliers, plots
 from fulltilt.viz.series import Record, Series, grouped, title
 
 _MOST_POINTS = 200
@@ -28,7 +32,7 @@ _COLOURS = ("#b3b3b3", "#66c2a5", "#fc8d62", "#e78ac3", "#e5c494", "#8da0cb", "#
 
 @checking_keywords()
 def plot(
-    runs: "Plottable | Iterable[Plottable]",
+    runs: "Plottable | Iterable[Plottable] | Dataset | Report | Sequence[Report]",
     *,
     metric: str | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -41,6 +45,8 @@ def plot(
 
     Args:
         runs: A run, a group, the folder of either or a folder of those, or a list of any of them.
+            A dataset gives its returns, lengths and actions, and what `estimate` returns gives the
+            estimates and the policy's actions.
         metric: A column of metrics.csv. The default is the return, or else a run's loss.
         out: A .png, .svg or .pdf file to write as well.
         env: For one saved run of a model: where to plot its contexts. The default is its own.
@@ -53,6 +59,20 @@ def plot(
     path = None if out is None else Path(out).expanduser()
     if path:
         plots.require_format(path)
+    reports: list[Any] = list(runs) if isinstance(runs, list | tuple) else [runs]
+    page: Figure
+    if isinstance(runs, Dataset) or (reports and all(isinstance(x, Report) for x in reports)):
+        if metric or env:
+            raise InputError("metric and env are for the curves of runs. Leave them out.")
+        page = dataset_plot.draw(runs) if isinstance(runs, Dataset) else report_plot.draw(reports)
+    else:
+        page = _curves(runs, metric, env)
+    if path:
+        plots.save(page, path)
+    return page
+
+
+def _curves(runs: Any, metric: str | None, env: str | None) -> Figure:
     found = gather(runs)
     panels = _panels(grouped(found.runs), metric, found.left_out)
     series = [x for panel in panels.values() for x in panel]
@@ -86,8 +106,6 @@ def plot(
         figures[-1].legend(loc="outside lower center", ncols=5, frameon=False)
     heading = _heading(drawn, found.left_out, over_seeds=over_seeds)
     figures[0].suptitle(heading, size="medium", parse_math=False)
-    if path:
-        plots.save(page, path)
     return page
 
 

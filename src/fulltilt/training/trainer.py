@@ -70,7 +70,10 @@ class Trainer:
             for _ in self.blocks(interrupts):
                 pass
         self.display.finish(self.recorder.summary["phase_seconds"])
-        return self.recorder.run()
+        run = self.recorder.run()
+        if decline := run._decline():
+            self.display.warn(decline)
+        return run
 
     def blocks(self, interrupts: Interrupts, *, evaluating: bool = True) -> Iterator[None]:
         """Trains to the end, and yields after each block but the last.
@@ -212,6 +215,8 @@ class Trainer:
             waited = self.steps - max(self.recorder.summary["best_validation_steps"], all_started)
             if options.patience and waited >= options.patience * options.eval_every:
                 stop = "stopped improving"
+        if evaluate and self.config.options.keep_policies:
+            self.recorder.keep_policy(self.loop.policy(), self._counts())
         row = self.recorder.log(self._counts(), values)
         self.display.record(row)
         answer = self.callback(row) if self.callback else None

@@ -130,6 +130,11 @@ def draw_panel(
     if len(columns) > 1:
         handles += [Line2D([], [], color="0.3", **_style(column, columns)) for column in columns]
         names = [*names, *map(_legend_text, columns)]
+    if columns[0] in _RETURNS and (logged_return := _logged_return(series)) is not None:
+        for axes in (by_steps, by_time):
+            line = axes.axhline(logged_return, color="black", linestyle="--", linewidth=1)
+        handles, names = [*handles, line], [*names, "the log's own return"]
+        drawn.append(outliers.Drawn(np.array([logged_return])))
     _label(by_steps, by_time, series, columns)
     _leave_outliers_out(by_steps, drawn, names, columns[0])
     legend = figure.legend(
@@ -137,6 +142,12 @@ def draw_panel(
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
+
+
+def _logged_return(series: Sequence[Series]) -> float | None:
+    """The mean return of the dataset, if all the runs learned from the same one."""
+    found = {run.config["source"].get("mean_return") for x in series for run in x.runs}
+    return found.pop() if len(found) == 1 else None
 
 
 def _best_column(columns: Sequence[str], series: Sequence[Series]) -> str:

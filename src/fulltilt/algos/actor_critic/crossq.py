@@ -89,6 +89,7 @@ class CrossQ(MaxEntropySettings):
 
     # There are no target networks, and the normalisation is by batch. So these are not settings.
     tau: ClassVar[float] = 1.0  # type: ignore[misc]
+    quantiles: ClassVar[int] = 1  # type: ignore[misc]
     layer_norm: ClassVar[bool] = False  # type: ignore[misc]
 
     adam_betas: settings.AdamBetas = (0.5, 0.999)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
@@ -16,12 +15,13 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from fulltilt.algos.common import fast
 from fulltilt.algos.common.critics import (
     actor_optimiser,
-    bellman_loss,
-    critic_optimiser,
+    make_critics,
     mean_q,
     reduce_critics,
     regress_critics,
+    with_spread,
 )
+from fulltilt.algos.common.discrete_actor import DiscreteActor, chosen_action
 from fulltilt.algos.common.gaussian_actors import squashed_action, state_dependent_gaussian
 from fulltilt.algos.common.max_entropy import (
     MaxEntropySettings,
@@ -40,7 +40,6 @@ from fulltilt.algos.common.off_policy import (
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.extend import (
     MLP,
-    ActionSpec,
     Categorical,
     Critics,
     Metrics,
@@ -51,21 +50,9 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     Transitions,
-    masked,
-    pick,
     polyak_update,
     standard_normal,
 )
-
-
-class DiscreteActor(eqx.Module):
-    """A distribution over every allowed combination of discrete values."""
-
-    mlp: MLP
-    actions: ActionSpec = eqx.field(static=True)
-
-    def __call__(self, observation: Array, mask: Array | None = None) -> Categorical:
-        return Categorical(masked(self.mlp(observation), self.actions.choice_mask(mask)))
 
 
 class State(NamedTuple):
@@ -104,7 +91,7 @@ class SAC(MaxEntropySettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
+        critics = make_critics(self, networks, critic_key)
         actor: MLP | DiscreteActor
         if task.actions.kind == "continuous":
             actor = networks.mlp(2 * task.actions.size, actor_key)
@@ -125,9 +112,7 @@ class SAC(MaxEntropySettings):
         self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
         if isinstance(policy.net, DiscreteActor):
-            choices = policy(step.observation, step.action_mask)
-            choice = choices.sample(key) if explore else choices.mode()
-            return policy.net.actions.from_choice(choice), memory, ()
+            return chosen_action(policy, step, key, explore), memory, ()
         return squashed_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
@@ -145,6 +130,7 @@ class SAC(MaxEntropySettings):
             next_q = state.target_critics(batch.next_observation, next_action)
             next_value = reduce_critics(next_q, self.critic_reduction) - temperature * next_log_prob
             target = batch.reward + batch.discount * next_value
+            target = with_spread(target, state.target_critics, batch, next_action)
             critics, metrics = regress_critics(self, state.critics, batch, target)
             return self._with_critics(state, critics), metrics
 
@@ -179,11 +165,9 @@ class SAC(MaxEntropySettings):
             next_policy = state.actor.net(batch.next_observation, batch.next_action_mask)
             next_value = soft_value(next_policy, state.target_critics, batch.next_observation)
             target = batch.reward + batch.discount * next_value
-            choice = actions.to_choice(batch.action)
-            critics, metrics = state.critics.minimise(
-                lambda net: bellman_loss(pick(net.table(batch.observation), choice[None]), target),
-                critic_optimiser(self),
-            )
+            target = with_spread(target, state.target_critics, batch, next_policy.mode())
+            choices = batch._replace(action=actions.to_choice(batch.action))
+            critics, metrics = regress_critics(self, state.critics, choices, target)
             return self._with_critics(state, critics), metrics
 
         state, metrics = step_on_each_minibatch(step_critics, state, batch, self.policy_delay)

@@ -6,7 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.critics import (
+    make_critics,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+    with_spread,
+)
 from fulltilt.algos.common.deterministic import (
     DeterministicSettings,
     State,
@@ -35,7 +41,7 @@ class TD3(DeterministicSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
+        critics = make_critics(self, networks, critic_key)
         return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:
@@ -55,6 +61,7 @@ class TD3(DeterministicSettings):
         next_action = smoothed_action(self, next_action, key)
         next_q = state.target_critics(batch.next_observation, next_action)
         target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        target = with_spread(target, state.target_critics, batch, next_action)
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The deterministic policy gradient, through the first critic alone.

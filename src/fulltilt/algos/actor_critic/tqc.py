@@ -11,7 +11,6 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import fast
@@ -31,6 +30,7 @@ from fulltilt.algos.common.off_policy import (
     step_on_each_minibatch,
 )
 from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.common.quantiles import quantile_huber_loss
 from fulltilt.extend import (
     MLP,
     Count,
@@ -42,7 +42,6 @@ from fulltilt.extend import (
     TimeStep,
     TrainState,
     Transitions,
-    compiling_for_gpu,
     critic_metrics,
     ensemble_outputs,
     polyak_update,
@@ -178,7 +177,7 @@ class TQC(MaxEntropySettings):
         return critic(observation, action).mean((0, 2)) / critic.scaler.reward_scale
 
 
-# The batch is the last axis in these two, since that is the one which a CPU vectorises.
+# The batch is the last axis, since that is the one which a CPU vectorises.
 
 
 def is_kept(pooled: Float[Array, "quantile batch"], count: int) -> Bool[Array, "quantile batch"]:
@@ -187,29 +186,3 @@ def is_kept(pooled: Float[Array, "quantile batch"], count: int) -> Bool[Array, "
     is_earlier = (index[:, None] < index[None])[..., None]
     other, own = pooled[:, None], pooled[None]
     return jnp.where(is_earlier, other <= own, other < own).sum(0) < count
-
-
-def quantile_huber_loss(
-    quantiles: Float[Array, "member quantile batch"],
-    targets: Float[Array, "target batch"],
-    kept: Bool[Array, "target batch"],
-) -> Array:
-    """The mean over kept pairs of `|tau - 1[u < 0]| * huber(u)`, for `u = target - quantile`."""
-    count = quantiles.shape[1]
-    tau = ((jnp.arange(count) + 0.5) / count)[None, :, None]
-    fixed = jax.lax.stop_gradient(quantiles)
-
-    def loss_and_slope(target: Array, keep: Array) -> tuple[Array, Array]:
-        error = target[None, None] - fixed
-        weight = keep[None, None] * jnp.where(error < 0, 1 - tau, tau)
-        return weight * optax.huber_loss(error), weight * -jnp.clip(error, -1, 1)
-
-    def add(sums: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, sums, loss_and_slope(*row)), None
-
-    # Summing the slopes beside the losses spares the backward pass an array of all the pairs.
-    if compiling_for_gpu():
-        loss, slope = (x.sum(0) for x in jax.vmap(loss_and_slope)(targets, kept))
-    else:
-        (loss, slope), _ = jax.lax.scan(add, (jnp.zeros_like(fixed),) * 2, (targets, kept))
-    return jnp.mean(loss + slope * (quantiles - fixed)) / kept.sum(0).mean()

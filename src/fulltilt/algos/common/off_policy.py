@@ -95,7 +95,8 @@ def replay_plan(
         minibatches * algo.batch_size,
         algo.gamma,
         algo.updates_per_step / minibatches,
-        algo.n_step,
+        # An algorithm may leave it open until it knows the task.
+        algo.n_step or 1,
         gradient_steps=minibatches,
         delay=delay,
         **batch_options,

@@ -1,4 +1,4 @@
-"""Advantage-weighted regression, by which AWAC and IQL fit their actors (Peng et al., 2019)."""
+"""Advantage-weighted regression, by which AWAC, IQL and CRR fit actors (Peng et al., 2019)."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -10,13 +10,16 @@ from jaxtyping import Array
 from fulltilt.algos.common.critics import ActorCriticSettings
 from fulltilt.extend import Metrics, Setting
 
+Beta = Annotated[
+    float, Setting("An action's weight is exp(beta x advantage); 0 gives plain cloning.")
+]
+MaxWeight = Annotated[float, Setting("That weight is clipped to this.", low=1)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class AdvantageWeightingSettings(ActorCriticSettings):
-    beta: Annotated[
-        float, Setting("An action's weight is exp(beta x advantage); 0 gives plain cloning.")
-    ] = 3.0
-    max_weight: Annotated[float, Setting("That weight is clipped to this.", low=1)] = 100.0
+    beta: Beta = 3.0
+    max_weight: MaxWeight = 100.0
 
 
 def advantage_weighted_loss(

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common.critics import actor_optimiser, mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.critics import (
+    actor_optimiser,
+    make_critics,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+    with_spread,
+)
 from fulltilt.algos.common.gaussian_actors import BoundedGaussian, clipped_action
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
 from fulltilt.algos.common.optimisers import make_optimiser
@@ -49,7 +56,7 @@ class AWAC(AdvantageWeightingSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
+        critics = make_critics(self, networks, critic_key)
         return State(
             actor=TrainState.of(BoundedGaussian.of(networks, actor_key), optimiser),
             critics=TrainState.of(critics, optimiser),
@@ -73,6 +80,7 @@ class AWAC(AdvantageWeightingSettings):
         next_action = state.actor.net(batch.next_observation).sample(next_key).clip(-1, 1)
         next_q = state.target_critics(batch.next_observation, next_action)
         target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        target = with_spread(target, state.target_critics, batch, next_action)
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor clones the dataset's actions, weighted by A = Q(s, a) - Q(s, a ~ pi).

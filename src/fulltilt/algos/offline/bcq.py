@@ -1,14 +1,26 @@
-"""Discrete batch-constrained Q-learning (Fujimoto et al., 2019, arXiv:1910.01708)."""
+"""Batch-constrained Q-learning (Fujimoto et al., 2019).
+
+arXiv:1812.02900 has it for continuous actions, and arXiv:1910.01708 for discrete ones.
+"""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import settings
-from fulltilt.algos.common.critics import CriticReduction, NumCritics, mean_q
+from fulltilt.algos.common.critics import (
+    Reduction,
+    best_of,
+    mean_q,
+    q_of,
+    reduce_critics,
+    regression_loss,
+    with_spread,
+)
+from fulltilt.algos.common.deterministic import noisy_action
 from fulltilt.algos.common.off_policy import (
     OffPolicySettings,
     Scaled,
@@ -17,17 +29,30 @@ from fulltilt.algos.common.off_policy import (
     replay_plan,
 )
 from fulltilt.algos.common.optimisers import make_optimiser
+from fulltilt.algos.common.quantiles import Quantiles
+from fulltilt.algos.offline.autoencoder import (
+    ActingSamples,
+    Autoencoder,
+    AutoencoderHidden,
+    Perturbation,
+    best_by_first_critic,
+    draw_latents,
+    fit_autoencoder,
+    for_each_row,
+    perturbed,
+)
 from fulltilt.algos.offline.discrete_q import (
     Epsilon,
     GreedyPolicy,
     discrete_action,
     double_q_target,
-    huber_bellman_loss,
+    huber_loss,
 )
 from fulltilt.extend import (
     MLP,
     ActionSpec,
     Categorical,
+    Count,
     Critics,
     Metrics,
     Plan,
@@ -41,8 +66,10 @@ from fulltilt.extend import (
     polyak_update,
 )
 
+_EXPLORATION_NOISE = 0.1
 
-class State(eqx.Module):
+
+class DiscreteState(eqx.Module):
     critics: TrainState[Critics]
     target_critics: Critics
     # The logits of the policy that made the dataset.
@@ -51,25 +78,59 @@ class State(eqx.Module):
     actions: ActionSpec = eqx.field(static=True)
 
 
+class ContinuousState(NamedTuple):
+    critics: TrainState[Critics]
+    target_critics: Critics
+    autoencoder: TrainState[Autoencoder]
+    perturber: TrainState[MLP]
+    target_perturber: MLP
+    # Those of the actions among which the policy chooses.
+    acting_latents: Float[Array, "sample latent"]
+    scaler: Scaler
+
+
+class ContinuousPolicy(NamedTuple):
+    critics: Critics
+    autoencoder: Autoencoder
+    perturber: MLP
+    latents: Array
+
+
+State = DiscreteState | ContinuousState
+
+
 @dataclass(frozen=True, kw_only=True)
 class BCQ(OffPolicySettings):
-    """Q-learning among the actions that the dataset makes likely: offline, for discrete actions.
+    """Q-learning among the actions that the dataset makes likely: continuous or discrete ones.
 
     Example:
         >>> run = ft.train(ft.BCQ(), "log.csv", steps=50_000)
     """
 
-    action_kinds = ("discrete", "multi-discrete")
+    action_kinds = ("continuous", "discrete", "multi-discrete")
+    needs_bounded_actions = True
 
     tau: settings.Tau = 0.005
-    num_critics: NumCritics = 1
-    critic_reduction: CriticReduction = "min"
+    num_critics: Annotated[
+        int | None, Count("Q-functions (default: 2 for continuous actions, and else 1).", 1, 100)
+    ] = None
+    critic_reduction: Annotated[
+        Reduction | None,
+        Setting("How their values combine (default: mix for continuous actions, and else min)."),
+    ] = None
     layer_norm: settings.LayerNorm = False
+    quantiles: Quantiles = 1
     threshold: Annotated[
         float,
-        Setting("Least probability of an allowed action, relative to the likeliest.", high=1),
+        Setting("Least probability of an allowed choice, relative to the likeliest.", high=1),
     ] = 0.3
     epsilon: Epsilon = 0.05
+    autoencoder_hidden: AutoencoderHidden = (256, 256)
+    perturbation: Perturbation = 0.05
+    action_samples: Annotated[
+        int, Count("Continuous next actions, of which the target takes the best.", 1, 1000)
+    ] = 10
+    acting_samples: ActingSamples = 100
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
@@ -77,8 +138,25 @@ class BCQ(OffPolicySettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         behaviour_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
-        return State(
+        continuous, size = task.actions.kind == "continuous", task.actions.size
+        count = self.num_critics or (2 if continuous else 1)
+        critics = Critics.of(
+            networks, count, critic_key, layer_norm=self.layer_norm, quantiles=self.quantiles
+        )
+        if continuous:
+            autoencoder_key, perturber_key, latent_key = jax.random.split(behaviour_key, 3)
+            autoencoder = Autoencoder.of(networks, self.autoencoder_hidden, autoencoder_key)
+            perturber = networks.mlp(size, perturber_key, extra=size)
+            return ContinuousState(
+                critics=TrainState.of(critics, optimiser),
+                target_critics=critics,
+                autoencoder=TrainState.of(autoencoder, optimiser),
+                perturber=TrainState.of(perturber, optimiser),
+                target_perturber=perturber,
+                acting_latents=draw_latents(latent_key, self.acting_samples, (size,)),
+                scaler=make_scaler(self, task),
+            )
+        return DiscreteState(
             critics=TrainState.of(critics, optimiser),
             target_critics=critics,
             behaviour=TrainState.of(networks.mlp(task.actions.choices, behaviour_key), optimiser),
@@ -86,27 +164,89 @@ class BCQ(OffPolicySettings):
             actions=task.actions,
         )
 
-    def policy(self, state: State) -> Scaled[GreedyPolicy]:
+    def policy(self, state: State) -> Scaled:
+        if isinstance(state, ContinuousState):
+            networks = (state.critics.net, state.autoencoder.net, state.perturber.net)
+            return Scaled(ContinuousPolicy(*networks, state.acting_latents), state.scaler)
         greedy = GreedyPolicy(state.critics.net, state.actions, state.behaviour.net, self.threshold)
         return Scaled(greedy, state.scaler)
 
     def act(
         self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
+        if isinstance(policy.net, ContinuousPolicy):
+            critics, autoencoder, perturber, latents = policy.net
+            observation = policy.scaler(step.observation)
+            decoded = autoencoder.decode(observation, for_each_row(latents, observation))
+            candidates = perturbed(perturber, observation, decoded, self.perturbation)
+            action = best_by_first_critic(critics, observation, candidates)
+            return noisy_action(action, _EXPLORATION_NOISE, key, explore), memory, ()
         epsilon = self.epsilon if explore else 0
         return discrete_action(policy, step, epsilon, key), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
+        if isinstance(state, ContinuousState):
+            return self.update_continuous(state, batch, key)
+        return self.update_discrete(state, batch)
+
+    def update_continuous(
+        self, state: ContinuousState, batch: Transitions, key: PRNGKeyArray
+    ) -> tuple[ContinuousState, Metrics]:
+        autoencoder_key, latent_key = jax.random.split(key)
+        optimiser = make_optimiser(self, self.learning_rate)
+        latents = draw_latents(latent_key, 1 + self.action_samples, batch.action.shape)
+        autoencoder, cloning_metrics = fit_autoencoder(
+            state.autoencoder, batch, autoencoder_key, optimiser
+        )
+
+        # The target takes the best of several actions that are like the dataset's.
+        after = batch.next_observation
+        decoded = autoencoder.net.decode(after, latents[1:])
+        next_actions = perturbed(state.target_perturber, after, decoded, self.perturbation)
+        next_q = state.target_critics(after, next_actions)
+        next_q = reduce_critics(next_q, self.critic_reduction or "mix")
+        target = batch.reward + batch.discount * next_q.max(0)
+        target = with_spread(target, state.target_critics, batch, best_of(next_actions, next_q))
+        taken = (batch.observation, batch.action)
+        critics, metrics = state.critics.minimise(
+            lambda net: regression_loss(net, *taken, net(*taken), target), optimiser
+        )
+
+        # The perturbation maximises the first critic.
+        sampled = autoencoder.net.decode(batch.observation, latents[0])
+
+        def actor_loss(perturber: MLP) -> tuple[Array, Metrics]:
+            action = perturbed(perturber, batch.observation, sampled, self.perturbation)
+            loss = -critics.net.first(batch.observation, action).mean()
+            return loss, {"actor_loss": loss}
+
+        perturber, actor_metrics = state.perturber.minimise(actor_loss, optimiser)
+        return state._replace(
+            critics=critics,
+            target_critics=polyak_update(state.target_critics, critics.net, self.tau),
+            autoencoder=autoencoder,
+            perturber=perturber,
+            target_perturber=polyak_update(state.target_perturber, perturber.net, self.tau),
+        ), metrics | cloning_metrics | actor_metrics
+
+    def update_discrete(
+        self, state: DiscreteState, batch: Transitions
+    ) -> tuple[DiscreteState, Metrics]:
         choice = state.actions.to_choice(batch.action)
         optimiser = make_optimiser(self, self.learning_rate)
 
         # Double Q-learning, whose next action is the best that the behaviour model allows.
         policy = self.policy(state).net
-        target = double_q_target(policy, state.target_critics, batch, self.critic_reduction)
-        critics, metrics = state.critics.minimise(
-            lambda net: huber_bellman_loss(net.table(batch.observation), choice, target), optimiser
+        target = double_q_target(
+            policy, state.target_critics, batch, self.critic_reduction or "min"
         )
+
+        def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
+            q = q_of(critics, batch.observation, choice)
+            return regression_loss(critics, batch.observation, choice, q, target, huber_loss)
+
+        critics, metrics = state.critics.minimise(critic_loss, optimiser)
 
         # The behaviour model clones the dataset's actions.
         def cloning_loss(net: MLP) -> tuple[Array, Metrics]:
@@ -116,7 +256,7 @@ class BCQ(OffPolicySettings):
 
         behaviour, cloning_metrics = state.behaviour.minimise(cloning_loss, optimiser)
         target_critics = polyak_update(state.target_critics, critics.net, self.tau)
-        state = State(critics, target_critics, behaviour, state.scaler, state.actions)
+        state = DiscreteState(critics, target_critics, behaviour, state.scaler, state.actions)
         return state, metrics | cloning_metrics
 
     def logits(self, policy: Scaled[GreedyPolicy], observation: Array) -> Array:

@@ -3,16 +3,22 @@
 import math
 from dataclasses import dataclass
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
+from fulltilt.algos.common.critics import (
+    critic_optimiser,
+    mean_q,
+    regression_loss,
+)
 from fulltilt.algos.common.gaussian_actors import squashed_action
 from fulltilt.algos.common.off_policy import Scaled, replay_plan
 from fulltilt.algos.offline.conservative import (
     ConservativeSettings,
     State,
+    backup,
     init_state,
     penalty_weight,
     propose_actions,
@@ -38,7 +44,18 @@ class CalQL(ConservativeSettings):
         return replay_plan(self, self.update, return_to_go=True)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        return init_state(self, key, task)
+        state = init_state(self, key, task)
+        if task.statistics is None:
+            return state
+        # Below the log's returns the penalty has no hold on the policy, so values start at those.
+        steps = jnp.minimum(task.statistics.mean_steps_left, 1 / jnp.maximum(1 - self.gamma, 1e-9))
+        value = state.scaler.reward_scale * task.statistics.mean_reward * steps
+        critics = eqx.tree_at(
+            lambda critics: [member.head.bias for member in critics.members],
+            state.critics.net,
+            replace_fn=lambda bias: bias + value,
+        )
+        return state._replace(critics=state.critics.holding(critics), target_critics=critics)
 
     def policy(self, state: State) -> Scaled[MLP]:
         return Scaled(state.actor.net, state.scaler)
@@ -52,12 +69,7 @@ class CalQL(ConservativeSettings):
         batch = state.scaler.batch(batch)
         proposals = propose_actions(self, state.actor.net, batch, key)
         weight = penalty_weight(self, state.log_multiplier)
-
-        # The backup is r + gamma * min Q'(s', a'), with no entropy term. a' is the policy's mean
-        # action or, with `max_backup`, the best of those proposed.
-        next_q = state.target_critics(batch.next_observation, proposals.next_actions)
-        next_value = reduce_critics(next_q, self.critic_reduction).max(0)
-        target = batch.reward + batch.discount * next_value
+        target = backup(self, state.target_critics, batch, proposals)
 
         # CQL's penalty, with max(Q, V^mu) for the policy's actions. The return-to-go stands for
         # V^mu, the behaviour policy's value. It is -inf in rows from online replay.
@@ -68,7 +80,9 @@ class CalQL(ConservativeSettings):
             uniform_log_prob = -batch.action.shape[-1] * math.log(2)
             weighted = [uniform_q - uniform_log_prob, policy_q - proposals.log_prob[None]]
             gaps = (jax.nn.logsumexp(jnp.concatenate(weighted, axis=1), axis=1) - data_q).mean(1)
-            loss, metrics = bellman_loss(data_q, target)
+            loss, metrics = regression_loss(
+                critics, batch.observation, batch.action, data_q, target
+            )
             return loss + weight * gaps.sum(), metrics | {"gap": gaps.mean(), "gap_weight": weight}
 
         critics, metrics = state.critics.minimise(critic_loss, critic_optimiser(self))

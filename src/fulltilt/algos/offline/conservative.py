@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.algos.common.critics import actor_optimiser, reduce_critics
+from fulltilt.algos.common.critics import (
+    actor_optimiser,
+    best_of,
+    make_critics,
+    reduce_critics,
+    with_spread,
+)
 from fulltilt.algos.common.gaussian_actors import state_dependent_gaussian
 from fulltilt.algos.common.max_entropy import (
     InitialTemperature,
@@ -66,7 +72,7 @@ class State(NamedTuple):
 def init_state(algo: ConservativeSettings, key: PRNGKeyArray, task: Task) -> State:
     actor_key, critic_key = jax.random.split(key)
     networks, optimiser = make_networks(algo, task), make_optimiser(algo)
-    critics = Critics.of(networks, algo.num_critics, critic_key, layer_norm=algo.layer_norm)
+    critics = make_critics(algo, networks, critic_key)
     return State(
         actor=TrainState.of(networks.mlp(2 * task.actions.size, actor_key), optimiser),
         critics=TrainState.of(critics, optimiser),
@@ -103,6 +109,19 @@ def propose_actions(
     uniform = jax.random.uniform(uniform_key, (count, *shape), minval=-1, maxval=1)
     next_actions = from_policy[count:] if algo.max_backup else jnp.tanh(next_policy.mean)[None]
     return Proposals(uniform, from_policy, log_prob, next_actions, noise[0])
+
+
+def backup(
+    algo: ConservativeSettings, target_critics: Critics, batch: Transitions, proposals: Proposals
+) -> Array:
+    """`r + gamma * min Q'(s', a')`, with no entropy term.
+
+    a' is the policy's mean action or, with `max_backup`, the best of those proposed.
+    """
+    next_q = target_critics(batch.next_observation, proposals.next_actions)
+    next_q = reduce_critics(next_q, algo.critic_reduction)
+    target = batch.reward + batch.discount * next_q.max(0)
+    return with_spread(target, target_critics, batch, best_of(proposals.next_actions, next_q))
 
 
 def score_proposals(

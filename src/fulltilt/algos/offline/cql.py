@@ -4,24 +4,31 @@ For continuous actions it is built on SAC, as in the paper. For discrete ones it
 DQN, as in d3rlpy, where the paper has QR-DQN.
 """
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import fast
-from fulltilt.algos.common.critics import bellman_loss, critic_optimiser, mean_q, reduce_critics
+from fulltilt.algos.common.critics import (
+    critic_optimiser,
+    make_critics,
+    mean_q,
+    regression_loss,
+)
 from fulltilt.algos.common.gaussian_actors import squashed_action
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.algos.offline.conservative import (
     ConservativeSettings,
     State,
+    backup,
     init_state,
     penalty_weight,
     propose_actions,
@@ -33,18 +40,22 @@ from fulltilt.algos.offline.discrete_q import (
     GreedyPolicy,
     discrete_action,
     double_q_target,
-    huber_bellman_loss,
+    half_squared_loss,
+    huber_loss,
 )
 from fulltilt.extend import (
     ActionSpec,
+    Count,
     Critics,
     Metrics,
     Plan,
     Scaler,
+    Setting,
     Task,
     TimeStep,
     TrainState,
     Transitions,
+    is_zero,
     masked,
     pick,
     polyak_update,
@@ -74,15 +85,29 @@ class CQL(ConservativeSettings):
         "fast-gpu": fast.OFFLINE_GPU,
     }
 
+    n_step: Annotated[
+        int | None,
+        Count("Steps in each n-step return (default: 3 for discrete actions, and else 1).", 1, 100),
+    ] = None  # type: ignore[assignment]
+    action_gap: Annotated[
+        float,
+        Setting("For discrete actions: how far advantage learning widens Q's gaps.", high=0.99),
+    ] = 0.5
+    huber: Annotated[
+        bool, Setting("For discrete actions: Huber's loss, which underrates rare terminations.")
+    ] = False
+
+    def for_task(self, task: Task) -> Self:
+        usual = 1 if task.actions.kind == "continuous" else 3
+        return self if self.n_step else dataclasses.replace(self, n_step=usual)
+
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State | DiscreteState:
         if task.actions.kind == "continuous":
             return init_state(self, key, task)
-        critics = Critics.of(
-            make_networks(self, task), self.num_critics, key, layer_norm=self.layer_norm
-        )
+        critics = make_critics(self, make_networks(self, task), key)
         return DiscreteState(
             critics=TrainState.of(critics, make_optimiser(self)),
             target_critics=critics,
@@ -117,12 +142,7 @@ class CQL(ConservativeSettings):
     ) -> tuple[State, Metrics]:
         proposals = propose_actions(self, state.actor.net, batch, key)
         weight = penalty_weight(self, state.log_multiplier)
-
-        # The backup is r + gamma * min Q'(s', a'), with no entropy term. a' is the policy's mean
-        # action or, with `max_backup`, the best of those proposed.
-        next_q = state.target_critics(batch.next_observation, proposals.next_actions)
-        next_value = reduce_critics(next_q, self.critic_reduction).max(0)
-        target = batch.reward + batch.discount * next_value
+        target = backup(self, state.target_critics, batch, proposals)
 
         # CQL(H) adds weight * (log sum_a exp Q(s, a) - Q(s, dataset's a)) to the Bellman error.
         # The sum is estimated by importance sampling, from N actions each of the uniform
@@ -132,8 +152,10 @@ class CQL(ConservativeSettings):
             data_q, uniform_q, policy_q = score_proposals(critics, batch, proposals)
             uniform_log_prob = -batch.action.shape[-1] * math.log(2)
             weighted = [uniform_q - uniform_log_prob, policy_q - proposals.log_prob[None]]
-            gaps = (jax.nn.logsumexp(jnp.concatenate(weighted, axis=1), axis=1) - data_q).mean(1)
-            loss, metrics = bellman_loss(data_q, target)
+            gaps = self.gap(jax.nn.logsumexp(jnp.concatenate(weighted, axis=1), axis=1), data_q)
+            loss, metrics = regression_loss(
+                critics, batch.observation, batch.action, data_q, target
+            )
             return loss + weight * gaps.sum(), metrics | {"gap": gaps.mean(), "gap_weight": weight}
 
         critics, metrics = state.critics.minimise(critic_loss, critic_optimiser(self))
@@ -149,13 +171,26 @@ class CQL(ConservativeSettings):
         weight = penalty_weight(self, state.log_multiplier)
         policy = GreedyPolicy(state.critics.net, state.actions)
         target = double_q_target(policy, state.target_critics, batch, self.critic_reduction)
+        mask = state.actions.choice_mask(batch.action_mask)
+        if not is_zero(self.action_gap):
+            # Where every action is worth about the same, the noise of the gradient steps would pick
+            # among them. Advantage learning lowers all but the best (Bellemare et al., 2016).
+            q = state.target_critics.table(batch.observation).mean(0)
+            shortfall = masked(q, mask).max(-1) - pick(q, choice)
+            target -= self.action_gap * jnp.broadcast_to(shortfall, target.shape)
 
         # The sum over allowed actions is exact. The penalty is taken once, on the critics' mean.
         def critic_loss(critics: Critics) -> tuple[Array, Metrics]:
             table = critics.table(batch.observation)
-            q = masked(table.mean(0), state.actions.choice_mask(batch.action_mask))
-            gap = (jax.nn.logsumexp(q, axis=-1) - pick(q, choice)).mean()
-            loss, metrics = huber_bellman_loss(table, choice, target)
+            q = masked(table.mean(0), mask)
+            gap = self.gap(jax.nn.logsumexp(q, axis=-1), pick(q, choice))
+            taken, error = (
+                pick(table, choice[None]),
+                huber_loss if self.huber else half_squared_loss,
+            )
+            loss, metrics = regression_loss(
+                critics, batch.observation, choice, taken, target, error
+            )
             return loss + weight * gap, metrics | {"gap": gap, "gap_weight": weight}
 
         critics, metrics = state.critics.minimise(critic_loss, critic_optimiser(self))
@@ -166,6 +201,10 @@ class CQL(ConservativeSettings):
             log_multiplier=tune_multiplier(self, state.log_multiplier, metrics["gap"]),
             actions=state.actions,
         ), metrics
+
+    def gap(self, soft_maximum: Float[Array, "*member batch"], taken: Array) -> Array:
+        """The penalty, from the log-sum-exp of Q and from Q of each row's own action."""
+        return (soft_maximum - taken).mean(-1)
 
     def logits(self, policy: Scaled[GreedyPolicy], observation: Array) -> Array:
         return policy(observation)

@@ -7,7 +7,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from fulltilt.algos.common.critics import Reduction, reduce_critics
+from fulltilt.algos.common.critics import (
+    Reduction,
+    reduce_critics,
+    with_spread,
+)
 from fulltilt.algos.common.off_policy import Scaled
 from fulltilt.extend import (
     MLP,
@@ -63,17 +67,21 @@ def discrete_action(
 
 def double_q_target(
     policy: GreedyPolicy, target_critics: Critics, batch: Transitions, reduction: Reduction
-) -> Float[Array, " batch"]:
+) -> Float[Array, "*quantile batch"]:
     """`r + gamma * Q'(s', a')`, where the online policy chooses a'."""
     best = jnp.argmax(policy(batch.next_observation, batch.next_action_mask), axis=-1)
     next_q = pick(target_critics.table(batch.next_observation), best[None])
-    return batch.reward + batch.discount * reduce_critics(next_q, reduction)
+    target = batch.reward + batch.discount * reduce_critics(next_q, reduction)
+    return with_spread(target, target_critics, batch, best)
 
 
-def huber_bellman_loss(
-    table: Float[Array, "member batch choice"], choice: Array, target: Array
-) -> tuple[Array, Metrics]:
-    """The Huber loss of the choices that were taken, summed over the critics."""
-    q = pick(table, choice[None])
+def huber_loss(q: Float[Array, "member batch"], target: Array) -> tuple[Array, Metrics]:
+    """Summed over the critics."""
     loss = optax.huber_loss(q - target[None]).mean(1).sum()
+    return loss, critic_metrics(loss, q, target)
+
+
+def half_squared_loss(q: Float[Array, "member batch"], target: Array) -> tuple[Array, Metrics]:
+    """It equals `huber_loss` for small errors."""
+    loss = optax.l2_loss(q - target[None]).mean(1).sum()
     return loss, critic_metrics(loss, q, target)

@@ -180,14 +180,17 @@ class DT(settings.CommonSettings):
         target = policy.scales.highest_return if self.target_return is None else self.target_return
         return_to_go = jnp.where(step.first, target, memory.return_to_go[:, -1] - step.last_reward)
         time = jnp.where(step.first, 0, memory.time[:, -1] + 1)
-        memory = memory._replace(action=memory.action.at[:, -1].set(step.last_action))
+        taken = step.last_action[:, None].astype(memory.action.dtype)
+        memory = memory._replace(action=jnp.concatenate([memory.action[:, :-1], taken], axis=1))
         latest = EpisodeWindows(step.observation, step.last_action, return_to_go, time, step.first)
         memory = jax.tree.map(
             lambda old, new: jnp.concatenate([old[:, 1:], new[:, None]], axis=1), memory, latest
         )
         position = jnp.minimum(time, self.context - 1)
-        steps = jax.tree.map(lambda x: jax.vmap(jnp.roll, (0, 0, None))(x, position + 1, 0), memory)
-        output = policy.model(policy.scales(steps), 0, key)[jnp.arange(len(position)), position]
+        oldest_first = (jnp.arange(self.context)[None] - position[:, None] - 1) % self.context
+        take = jax.vmap(lambda rows, index: rows[index])
+        steps = jax.tree.map(lambda x: take(x, oldest_first), memory)
+        output = take(policy.model(policy.scales(steps), 0, key), position)
         if policy.model.actions.kind != "continuous":
             choices = policy.model.choices(output, step.action_mask)
             output = policy.model.actions.from_choice(

@@ -1,7 +1,7 @@
 """Implicit Q-learning (Kostrikov et al., 2022, arXiv:2110.06169)."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,13 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from fulltilt.algos.common.critics import (
     actor_optimiser,
     critic_optimiser,
+    make_critics,
     mean_q,
+    q_of,
     reduce_critics,
     regress_critics,
 )
+from fulltilt.algos.common.discrete_actor import DiscreteActor, chosen_action
 from fulltilt.algos.common.gaussian_actors import BoundedGaussian, clipped_action
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
 from fulltilt.algos.common.optimisers import make_optimiser
@@ -37,7 +40,8 @@ from fulltilt.extend import (
 
 
 class State(NamedTuple):
-    actor: TrainState[BoundedGaussian]
+    # A `BoundedGaussian` or a `DiscreteActor`.
+    actor: TrainState[Any]
     critics: TrainState[Critics]
     target_critics: Critics
     value: TrainState[MLP]
@@ -51,12 +55,16 @@ def expectile_loss(error: Array, expectile: ArrayLike) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class IQL(AdvantageWeightingSettings):
-    """Implicit Q-learning, which values only the dataset's actions: offline, for continuous ones.
+    """Implicit Q-learning, which values only the dataset's actions: continuous or discrete ones.
 
     Example:
         >>> run = ft.train(ft.IQL(), "log.csv", steps=50_000)
     """
 
+    action_kinds = ("continuous", "discrete", "multi-discrete")
+
+    # The critics regress on one number, V(s'), so they have no distribution to learn.
+    quantiles: ClassVar[int] = 1  # type: ignore[misc]
     expectile: Annotated[
         float, Setting("The expectile (tau) of Q that V regresses on (0.5: the mean).", high=1)
     ] = 0.7
@@ -67,27 +75,38 @@ class IQL(AdvantageWeightingSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         actor_key, critic_key, value_key = jax.random.split(key, 3)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
+        critics = make_critics(self, networks, critic_key)
+        actor: BoundedGaussian | DiscreteActor
+        if task.actions.kind == "continuous":
+            actor = BoundedGaussian.of(networks, actor_key)
+        else:
+            actor = DiscreteActor(networks.mlp(task.actions.choices, actor_key), task.actions)
         return State(
-            actor=TrainState.of(BoundedGaussian.of(networks, actor_key), optimiser),
+            actor=TrainState.of(actor, optimiser),
             critics=TrainState.of(critics, optimiser),
             target_critics=critics,
             value=TrainState.of(networks.mlp(1, value_key), optimiser),
             scaler=make_scaler(self, task),
         )
 
-    def policy(self, state: State) -> Scaled[BoundedGaussian]:
+    def policy(self, state: State) -> Scaled:
         return Scaled(state.actor.net, state.scaler)
 
     def act(
         self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
+        if isinstance(policy.net, DiscreteActor):
+            return chosen_action(policy, step, key, explore), memory, ()
         return clipped_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        batch = state.scaler.batch(batch)
+        batch, mask = state.scaler.batch(batch), list[Array | None]()
+        if isinstance(state.actor.net, DiscreteActor):
+            batch = batch._replace(action=state.actor.net.actions.to_choice(batch.action))
+            mask = [batch.action_mask]
+
         # All three losses read the networks as they stood before this update.
-        target_q = state.target_critics(batch.observation, batch.action)
+        target_q = q_of(state.target_critics, batch.observation, batch.action)
         q = reduce_critics(target_q, self.critic_reduction)
         next_value = state.value.net(batch.next_observation)[:, 0]
 
@@ -100,8 +119,8 @@ class IQL(AdvantageWeightingSettings):
         value, (value_metrics, advantage) = state.value.minimise(value_loss, critic_optimiser(self))
 
         # The actor clones the dataset's actions, weighted by exp(beta * (Q' - V)).
-        def actor_loss(actor: BoundedGaussian) -> tuple[Array, Metrics]:
-            log_prob = actor(batch.observation).log_prob(batch.action)
+        def actor_loss(actor: Any) -> tuple[Array, Metrics]:
+            log_prob = actor(batch.observation, *mask).log_prob(batch.action)
             return advantage_weighted_loss(log_prob, advantage, self.beta, self.max_weight)
 
         actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
@@ -112,6 +131,9 @@ class IQL(AdvantageWeightingSettings):
         target_critics = polyak_update(state.target_critics, critics.net, self.tau)
         state = State(actor, critics, target_critics, value, state.scaler)
         return state, metrics | actor_metrics | value_metrics
+
+    def logits(self, policy: Scaled[DiscreteActor], observation: Array) -> Array:
+        return policy(observation).logits
 
     def critic(self, state: State) -> Scaled[Critics]:
         return Scaled(state.critics.net, state.scaler)

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import fast, settings
-from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.critics import (
+    make_critics,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+    with_spread,
+)
 from fulltilt.algos.common.deterministic import (
     DeterministicSettings,
     State,
@@ -57,7 +63,7 @@ class ReBRAC(DeterministicSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
+        critics = make_critics(self, networks, critic_key)
         return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:
@@ -81,6 +87,7 @@ class ReBRAC(DeterministicSettings):
         penalty = self.critic_penalty * jnp.where(batch.has_next_action, next_distance, 0)
         next_value = reduce_critics(next_q, self.critic_reduction) - penalty
         target = batch.reward + batch.discount * next_value
+        target = with_spread(target, state.target_critics, batch, next_action)
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor minimises beta_1 * |pi(s) - a| ** 2 - min Q(s, pi(s)) / mean |Q|.

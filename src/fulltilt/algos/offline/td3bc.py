@@ -9,7 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import fast, settings
-from fulltilt.algos.common.critics import mean_q, reduce_critics, regress_critics
+from fulltilt.algos.common.critics import (
+    make_critics,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+    with_spread,
+)
 from fulltilt.algos.common.deterministic import (
     DeterministicSettings,
     State,
@@ -46,7 +52,7 @@ class TD3BC(DeterministicSettings):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
         actor = networks.mlp(task.actions.size, actor_key)
-        critics = Critics.of(networks, self.num_critics, critic_key, layer_norm=self.layer_norm)
+        critics = make_critics(self, networks, critic_key)
         return init_state(self, task, actor, critics)
 
     def policy(self, state: State) -> Scaled[MLP]:
@@ -66,16 +72,22 @@ class TD3BC(DeterministicSettings):
         next_action = smoothed_action(self, next_action, key)
         next_q = state.target_critics(batch.next_observation, next_action)
         target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        target = with_spread(target, state.target_critics, batch, next_action)
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor minimises (pi(s) - a) ** 2 - lambda * Q(s, pi(s)), lambda = alpha / mean |Q|.
         def actor_loss(actor: MLP, critics: Critics) -> Array:
             action = jnp.tanh(actor(batch.observation))
             q = critics.first(batch.observation, action)
-            return jnp.mean((action - batch.action) ** 2) - self.alpha * normalised_mean(q)
+            cloning_loss = jnp.mean((action - self.action_to_clone(batch, action)) ** 2)
+            return cloning_loss - self.alpha * normalised_mean(q)
 
         state = delayed_actor_update(self, state, critics, actor_loss)
         return state, metrics | {"actor_loss": state.actor_loss}
+
+    def action_to_clone(self, batch: Transitions, action: Array) -> Array:
+        """What the policy's `action` is held near."""
+        return batch.action
 
     def critic(self, state: State) -> Scaled[Critics]:
         return Scaled(state.critics.net, state.scaler)

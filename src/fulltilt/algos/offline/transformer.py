@@ -57,11 +57,12 @@ class Transformer(eqx.Module):
             queried = read if block is self.blocks[-1] else slice(None)
             projected = block.attend(layer_normalise(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
             queries, attention_keys, values = jnp.split(projected.swapaxes(1, 2), 3, axis=1)
-            scores = (
-                queries[:, :, queried] @ attention_keys.swapaxes(2, 3) / math.sqrt(values.shape[-1])
-            )
+            # With a batch of unknown size, `x[:, queried]` is a gather, which cannot be exported.
+            start, stop, stride = queried.indices(x.shape[1])
+            queries = jax.lax.slice_in_dim(queries, start, stop, stride, axis=2)
+            scores = queries @ attention_keys.swapaxes(2, 3) / math.sqrt(values.shape[-1])
             weights = jax.nn.softmax(jnp.where(causal[None, None, queried], scores, -jnp.inf))
-            x = x[:, queried]
+            x = jax.lax.slice_in_dim(x, start, stop, stride, axis=1)
             x += drop(block.merge((weights @ values).swapaxes(1, 2).reshape(x.shape)))
             x += drop(block.narrow(jax.nn.gelu(block.widen(layer_normalise(x)))))
         return layer_normalise(x)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from fulltilt.algos.common import fast, settings
 from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
+from fulltilt.algos.common.quantiles import Quantiles, quantile_bellman_loss
 from fulltilt.algos.value.q_learning import (
     QLearningSettings,
     QPolicy,
@@ -40,10 +41,20 @@ class QNetwork(eqx.Module):
 
     mlp: MLP
     duelling: bool = eqx.field(static=True)
+    quantiles: int = eqx.field(static=True, default=1)
 
     def __call__(self, observation: Array) -> Float[Array, "batch action"]:
+        outputs = self.outputs(observation)
+        return outputs if self.quantiles == 1 else outputs.mean(-1)
+
+    def outputs(self, observation: Array) -> Float[Array, "batch action *quantile"]:
         output = self.mlp(observation)
-        return duelling_q(*jnp.split(output, [1], axis=-1)) if self.duelling else output
+        if self.quantiles > 1:
+            output = output.reshape(output.shape[0], -1, self.quantiles)
+        return duelling_q(*jnp.split(output, [1], axis=1)) if self.duelling else output
+
+    def distribution(self, observation: Array, action: Array) -> Float[Array, "quantile batch"]:
+        return pick(self.outputs(observation).mT, action[:, None]).T
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,17 +82,33 @@ class DQN(QLearningSettings):
             "final_epsilon": 0.01,
             "exploration_share": 0.02,
         },
+        # d3rlpy's neural fitted Q iteration, whose target network follows every update.
+        "nfq": {
+            "hidden": (256, 256),
+            "batch_size": 32,
+            "learning_rate": 6.25e-5,
+            "anneal_learning_rate": False,
+            "max_grad_norm": 0.0,
+            "huber_threshold": 1.0,
+            "n_step": 1,
+            "double": False,
+            "duelling": False,
+            "target_period": 1,
+        },
     }
 
     layer_norm: settings.LayerNorm = False
+    quantiles: Quantiles = 1
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         outputs = task.actions.choices + 1 if self.duelling else task.actions.choices
-        mlp = make_networks(self, task).mlp(outputs, key, layer_norm=self.layer_norm)
-        return init_state(self, task, QNetwork(mlp, self.duelling))
+        mlp = make_networks(self, task).mlp(
+            outputs * self.quantiles, key, layer_norm=self.layer_norm
+        )
+        return init_state(self, task, QNetwork(mlp, self.duelling, self.quantiles))
 
     def policy(self, state: State) -> Scaled[QPolicy]:
         return Scaled(QPolicy(state.online.net, state.planned_steps), state.scaler)
@@ -114,7 +141,14 @@ class DQN(QLearningSettings):
             loss = td_loss(q, target, self.huber_threshold).mean()
             return loss, critic_metrics(loss, q[None], target)
 
-        return step_online_and_target(self, state, q_loss)
+        # QR-DQN regresses each quantile on r + gamma * Z'(s', a'), for every quantile of Z'.
+        def quantile_loss(net: QNetwork) -> tuple[Array, Metrics]:
+            next_quantiles = state.target.distribution(batch.next_observation, best)
+            targets = batch.reward[None] + batch.discount[None] * next_quantiles
+            quantiles = net.distribution(batch.observation, batch.action)
+            return quantile_bellman_loss(quantiles[None], targets)
+
+        return step_online_and_target(self, state, q_loss if self.quantiles == 1 else quantile_loss)
 
     def carry_over(self, earlier: State, fresh: State) -> State:
         return restart_schedules(self, earlier, fresh)

@@ -14,11 +14,15 @@ def main(arguments: Sequence[str]) -> None:
     parser = Parser("inspect")
     parser.add_argument("data", metavar="FILE", help="A file, a folder or a Minari id.")
     parser.add_flags(json="Print the result as JSON.")
+    parser.add_plot("its returns, lengths and actions")
     parser.add_reading()
     given = parser.parse(arguments)
 
-    as_json = given.pop("json", False)
-    found = ft.inspect(**given)
+    as_json, picture = given.pop("json", False), given.pop("plot", None)
+    data = ft.Dataset.load(given.pop("data"), **given)
+    found = ft.inspect(data)
+    if picture:
+        ft.plot(data, out=picture)
     if as_json:
         print(json.dumps(dataclasses.asdict(found)))
         return
@@ -42,3 +46,5 @@ def main(arguments: Sequence[str]) -> None:
         print(f"{name:13}{text}")
     print_list("Guesses", found.guesses)
     print_list("Warnings", found.warnings)
+    if picture:
+        print(f"\nWrote {picture}")

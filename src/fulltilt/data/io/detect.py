@@ -1,8 +1,10 @@
 """Chooses the reader for a file or a folder by its content."""
 
 import contextlib
+import dataclasses
 import functools
 import gzip
+import io
 import lzma
 import os
 import re
@@ -16,7 +18,7 @@ import pyarrow as pa
 from fulltilt.core.errors import InputError
 from fulltilt.data.io.formats import d3rlpy, d4rl, hdf5, minari, npz
 from fulltilt.data.io.options import MINARI_ID, ReadOptions, flag
-from fulltilt.data.io.tables import csv, json_lines, parquet, reader
+from fulltilt.data.io.tables import csv, json_lines, parquet, reader, spreadsheet
 from fulltilt.data.io.tables.table import Table
 from fulltilt.data.io.tables.text import Text
 from fulltilt.data.raw_log import RawLog
@@ -48,6 +50,8 @@ def locate(given: str | os.PathLike[str]) -> Path:
 
 def read(path: Path, reading: ReadOptions) -> RawLog:
     """The rows of a file or a folder, in whichever format its content shows."""
+    if reading.sheet and not zipfile.is_zipfile(path):
+        raise InputError("--sheet is for an Excel workbook. Leave it out.")
     try:
         with contextlib.ExitStack() as stack:
             return _read_folder(path, reading) if path.is_dir() else _read(path, reading, stack)
@@ -57,6 +61,12 @@ def read(path: Path, reading: ReadOptions) -> RawLog:
         raise InputError(
             f"the file is damaged or cut short ({error!s:.200}). Save or download it again."
         ) from error
+
+
+def read_frame(frame: object, reading: ReadOptions) -> RawLog:
+    """The rows of a table in memory."""
+    table = parquet.of_frame(frame)
+    return reader.read({"": lambda _: table}, reading)
 
 
 def _read_folder(path: Path, reading: ReadOptions) -> RawLog:
@@ -74,7 +84,10 @@ def _read(path: Path, reading: ReadOptions, stack: contextlib.ExitStack) -> RawL
     if not path.is_file():
         raise InputError("it is a pipe or a device. Save the data to a file first.")
     if _head(path).startswith(b"PK\x03\x04"):
-        return _read_zip(stack.enter_context(zipfile.ZipFile(path)), reading)
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        if "xl/workbook.xml" in archive.namelist():
+            return _read_workbook(spreadsheet.as_csv(path, archive, reading), reading)
+        return _read_zip(archive, reading)
     if not h5py.is_hdf5(path):
         return reader.read({"": functools.partial(_table, path)}, reading)
     file, reading = stack.enter_context(hdf5.opened(path)), _for_arrays(reading)
@@ -85,6 +98,12 @@ def _read(path: Path, reading: ReadOptions, stack: contextlib.ExitStack) -> RawL
     return (d3rlpy.read_v1 if d3rlpy.is_v1(file) else d4rl.read)(file, reading)
 
 
+def _read_workbook(content: bytes, reading: ReadOptions) -> RawLog:
+    text = Text(functools.partial(io.BytesIO, content), len(content))
+    log = reader.read({"": functools.partial(csv.CsvTable, text)}, reading)
+    return dataclasses.replace(log, format="Excel")
+
+
 def _read_zip(archive: zipfile.ZipFile, reading: ReadOptions) -> RawLog:
     names = sorted(archive.namelist(), key=_by_number)
     if any(item.flag_bits & 1 for item in archive.infolist()):
@@ -92,7 +111,7 @@ def _read_zip(archive: zipfile.ZipFile, reading: ReadOptions) -> RawLog:
     if any(name.endswith(".npy") for name in names):
         return npz.read(archive, reading)
     if "[Content_Types].xml" in names or "content.xml" in names:
-        raise InputError("it is a spreadsheet. Save the sheet as CSV.")
+        raise InputError("it is an office document, but not .xlsx. Save the sheet as that or CSV.")
     texts = {
         name: Text(functools.partial(archive.open, name), archive.getinfo(name).compress_size)
         for name in names
@@ -106,7 +125,7 @@ def _read_zip(archive: zipfile.ZipFile, reading: ReadOptions) -> RawLog:
 def _table(path: Path, reading: ReadOptions) -> Table:
     head = _head(path)
     if head.startswith((b"PAR1", b"ARROW1")):
-        return parquet.ArrowTable(path, is_parquet=head.startswith(b"PAR1"))
+        return parquet.of_file(path, is_parquet=head.startswith(b"PAR1"))
     opener = gzip.open if head.startswith(b"\x1f\x8b") else open
     return _text_table(Text(functools.partial(opener, path, "rb"), path.stat().st_size), reading)
 

@@ -4,6 +4,7 @@ from fulltilt.core.errors import InputError
 
 ROWS = 2**31 - 1
 COLUMNS = 10_000
+CATEGORIES = 1_000
 ROW_BYTES = 8_000_000
 # A line of JSON may hold a whole batch of steps.
 JSON_LINE_BYTES = 256_000_000

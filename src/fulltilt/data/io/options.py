@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
+from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, fields, from_keywords, validate
 
 MINARI_ID = r"([\w.-]+/)+[\w.-]+-v\d+"
@@ -25,6 +26,19 @@ class ReadOptions:
     ] = ()
     action_columns: Annotated[Names, Setting("The action's columns.")] = ()
     reward_column: Annotated[str | None, Setting("The reward's column.")] = None
+    reward: Annotated[
+        str | None, Setting("The reward as a formula over columns, such as '-abs(level - 50)'.")
+    ] = None
+    categories: Annotated[
+        Names, Setting("Columns of text or codes to observe as categories, beside the others.")
+    ] = ()
+    fill_missing: Annotated[
+        Literal["previous", "median", "mean", "zero"] | None,
+        Setting("How to fill an observed column's gaps, which are also marked for the policy."),
+    ] = None
+    one_step: Annotated[
+        bool, Setting("Each row is a whole episode, as in a log of recommendations.")
+    ] = False
     episode_columns: Annotated[Names, Setting("The columns that identify an episode.")] = ()
     order_column: Annotated[str | None, Setting("The column of step counts or times.")] = None
     terminated_column: Annotated[
@@ -72,6 +86,7 @@ class ReadOptions:
     skip_bad_rows: Annotated[
         bool, Setting("Truncate the episode at a row with an unusable cell, and go on.")
     ] = False
+    sheet: Annotated[str | None, Setting("The sheet of a workbook that has several.")] = None
     layout: Annotated[
         Literal["auto", "episodes", "environments"],
         Setting("Two leading axes in a .npz are (episode, step) or (step, environment)."),
@@ -79,6 +94,8 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         validate(self)
+        if self.reward is not None and self.reward_column:
+            raise InputError("reward and reward_column both give the reward. Leave one out.")
 
     @classmethod
     def of(cls, given: dict[str, object]) -> Self:

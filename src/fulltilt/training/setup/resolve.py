@@ -110,6 +110,7 @@ def configure(
     note: Note,
 ) -> Config:
     """Chooses the loop and then every option but `workers`, which is none unless it is set."""
+    algo = algo.for_task(task)
     options = dataclasses.replace(options, twin=options.twin and not options.workers)
     loop = loop_choice.loop_name(source, algo.plan(), options)
     if env is None and isinstance(source, Environment):
@@ -145,6 +146,8 @@ def _require_something_to_evaluate(
         raise InputError("validation holds out episodes of a dataset. Leave it out here.")
     if options.validation and options.eval_every == 0:
         raise InputError("validation is done every eval_every steps. Make that more than 0.")
+    if options.keep_policies and (options.eval_every == 0 or not (env or options.validation)):
+        raise InputError("keep_policies needs evaluations. Set validation, or name an --env.")
     if options.patience and not options.validation:
         raise InputError("patience counts validations. Set validation too, such as to 0.1.")
     if options.info_keys and env is None and isinstance(source, Dataset):

@@ -37,7 +37,7 @@ def open_source(
     """A dataset or an environment, from a path, an id or an object. `rules` are for Atari."""
     if isinstance(source, Dataset):
         return source
-    if isinstance(source, str | os.PathLike) and is_data(source):
+    if is_data(source):
         return Dataset.load(source)
     return Environment(recipe.source_of(source), rules)
 
@@ -66,7 +66,10 @@ def origin_of(source: Source) -> Origin:
     if isinstance(source, Environment):
         return recorded_env.origin_of(source)
     name, path = (source.path.name, str(source.path)) if source.path else ("a dataset", None)
-    return Origin(name, path=path, checksum=source.checksum(), reading=source.reading)
+    mean_return = float(source.episode_returns.mean())
+    return Origin(
+        name, path=path, checksum=source.checksum(), reading=source.reading, mean_return=mean_return
+    )
 
 
 def spaces_of(source: Source) -> tuple[ObservationSpec, ActionSpec]:
@@ -121,8 +124,8 @@ def adapt_to_source(algo: Algorithm, source: Source, note: Callable[[str], None]
         return algo
     if algo.needs_dataset:
         raise InputError(
-            f"{name} imitates recorded actions, so it learns only from a dataset. Record one with "
-            "`fulltilt collect`, or choose another algorithm."
+            f"{name} is built on recorded actions, so it learns only from a dataset. Record one "
+            "with `fulltilt collect`, or choose another algorithm."
         )
     algo = algo.for_episodes_of(source.time_limit)
     plan = algo.plan()

@@ -178,11 +178,13 @@ def _remedy(
     if role in ("mask", "next_mask"):
         columns = [*reader.groups["mask"], *reader.groups.get("next_mask", [])]
         return f"Correct it, or leave the masks out with {reading.ignoring(*columns)}."
+    fill = " To fill and mark the gaps, use --fill-missing previous, or median."
+    fill *= is_blank and role == "observation"
     if role in _OPTIONAL_ROLES or (role == "observation" and len(reader.groups[role]) > 1):
         following = reader.groups.get("next_observation", []) if role == "observation" else []
         # An observed column and its next value are left out together.
         pair = [x for x, y in zip(following, reader.groups[role], strict=False) if y == name]
-        return f"Correct it, or leave the column out with {reading.ignoring(name, *pair)}."
+        return f"Correct it, or leave the column out with {reading.ignoring(name, *pair)}.{fill}"
     if role == "next_observation" and is_blank and only_last and np.count_nonzero(rows.ends) > 1:
         return (
             "Correct it, or take each next observation from the following row with "
@@ -207,4 +209,4 @@ def _remedy(
         return "If nothing was done, write that as an action of its own, such as 0 or wait."
     if role in ("terminated", "truncated", "done"):
         return "Write 1 where an episode ends so, and 0 elsewhere."
-    return "Correct it."
+    return f"Correct it.{fill}"

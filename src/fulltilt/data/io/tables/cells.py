@@ -12,8 +12,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.data.column_mapping import Content
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import rllib
+from fulltilt.data.raw_columns import MISSING_TEXTS
 
-MISSING_TEXTS = ("", "nan", "na", "n/a", "#n/a", "null", "<na>")
 _TRUE = "true|yes|y|t|on|wahr|vrai|verdadero"
 _FALSE = "false|no|n|f|off|falsch|faux|falso"
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)$"
@@ -90,6 +90,11 @@ def category(counts: Counter[str], missing: Iterable[str]) -> str | None:
     if is_flag or others.total() <= totals["number"]:
         return None
     return others.most_common(1)[0][0]
+
+
+def sentinels(name: str, reading: ReadOptions) -> list[float]:
+    """The numbers that mean no reading in this column."""
+    return [float(x) for x in reading.missing_in(name) if re.match(_NUMBER, x)]
 
 
 def is_plain_number(sample: pa.Array, decimal: str | None) -> bool:
@@ -244,8 +249,8 @@ class CellParser:
                     name, column, np.any(cells.reshape(len(cells), -1), axis=1), f"which is {why}"
                 )
             values = np.where(huge, np.nan, values)
-        sentinels = [float(x) for x in self._reading.missing_in(name) if re.match(_NUMBER, x)]
-        return np.where(np.isin(values, sentinels), np.nan, values) if sentinels else values
+        blanks = sentinels(name, self._reading)
+        return np.where(np.isin(values, blanks), np.nan, values) if blanks else values
 
     def _record(self, name: str, column: pa.Array, bad: np.ndarray, reason: str) -> None:
         if bad.any() and name not in self._faults:

@@ -19,8 +19,17 @@ from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import cells
 from fulltilt.data.io.tables.cells import CellParser
 from fulltilt.data.io.tables.table import RowBatch, Table
+from fulltilt.data.raw_columns import MISSING_TEXTS, NO_CATEGORY
 
-_SEVERAL = ("observation", "next_observation", "action", "mask", "next_mask")
+_SEVERAL = (
+    "observation",
+    "next_observation",
+    "action",
+    "mask",
+    "next_mask",
+    "reward_numbers",
+    "reward_texts",
+)
 _SINGLE = ("reward", "terminated", "truncated", "done", "log_probability", "probability")
 # A column with this many different texts has shown what it holds.
 _MAX_WORDS = 10_000
@@ -42,6 +51,7 @@ class ColumnReader:
             name: Counter[str]()
             for name in mapping.observation
             if cells.content(first.sample[name], "$^") in ("text", "empty")
+            and name not in mapping.categories
         }
         groups = {role: getattr(mapping, role) for role in _SEVERAL}
         groups |= {role: [getattr(mapping, role)] for role in _SINGLE if getattr(mapping, role)}
@@ -50,9 +60,24 @@ class ColumnReader:
         self.labels: dict[str, dict[str, int]] = {
             name: {} for name in mapping.action if _holds_labels(first.sample[name], reading)
         }
+        # The same for the observed categories, and for the text that the reward's formula tests.
+        self.categories = {name: dict[str, int]() for name in mapping.categories}
+        self.reward_labels = {name: dict[str, int]() for name in mapping.reward_texts}
+        pairs = zip(mapping.next_observation, mapping.observation, strict=False)
+        self._texts = {
+            "action": self.labels,
+            "observation": self.categories,
+            "next_observation": {x: self.categories[y] for x, y in pairs if y in self.categories},
+            "reward_texts": self.reward_labels,
+        }
         self._ids = {name: dict[str, int]() for name in (*mapping.episode, mapping.agent) if name}
         self._times = {name: list[pa.Array]() for name in (mapping.order, mapping.time) if name}
-        self._numeric = [n for names in self.groups.values() for n in names if n not in self.labels]
+        self._numeric = [
+            name
+            for role, names in self.groups.items()
+            for name in names
+            if name not in self._texts.get(role, ())
+        ]
         parser = CellParser(lambda row: "an early row", first.decimal, reading, {})
         self.widths = {
             name: parser.width(name, first.sample[name])
@@ -65,7 +90,8 @@ class ColumnReader:
 
     def add(self, table: Table, file: str, number: int) -> None:
         """Reads one shard, given its file's name and its number among the shards."""
-        names = list(dict.fromkeys([*self._numeric, *self.labels, *self._ids, *self._times]))
+        texts = [name for labels in self._texts.values() for name in labels]
+        names = list(dict.fromkeys([*self._numeric, *texts, *self._ids, *self._times]))
         for name in names:
             if name not in table.names:
                 raise InputError(
@@ -76,7 +102,7 @@ class ColumnReader:
         plain_numbers = [
             name
             for name in (*self._numeric, *self._times)
-            if cells.is_plain_number(table.sample[name], table.decimal)
+            if name not in texts and cells.is_plain_number(table.sample[name], table.decimal)
         ]
         for batch in _read_ahead(table.batches([*names, *self._unused], plain_numbers)):
             batch = _without_blank_rows(batch, names)
@@ -118,7 +144,7 @@ class ColumnReader:
                 found[name] = _joined(chunks)
         return found
 
-    def categories(self) -> dict[str, str]:
+    def text_columns(self) -> dict[str, str]:
         """The observed columns that turned out to hold text, each with a word from it."""
         found = {n: cells.category(x, self._reading.missing_in(n)) for n, x in self._words.items()}
         return {name: word for name, word in found.items() if word}
@@ -142,14 +168,21 @@ class ColumnReader:
             columns = []
             for name in names:
                 column = batch.columns[name]
-                if name in self.labels:
-                    columns.append(_numbered(column, self.labels[name])[None])
+                if name in (labels := self._texts.get(role, {})):
+                    numbers = _numbered(column, labels[name])
+                    # A blank category is no gap.
+                    is_category = role.endswith("observation")
+                    columns.append(
+                        np.nan_to_num(numbers, nan=NO_CATEGORY)[None]
+                        if is_category
+                        else numbers[None]
+                    )
                 elif name in self.widths:
                     columns.append(parser.lists(name, column, self.widths[name]).T)
                 else:
                     columns.append(parser.numbers(name, column)[None])
             # An action may be a label such as an item's number, which float32 would round.
-            exact = role in ("action", "probability")
+            exact = role in ("action", "probability", "reward_numbers")
             self._buffers[role].add(np.concatenate(columns, dtype="f8" if exact else "f4").T.copy())
         for name, known in self._ids.items():
             self._buffers[f"id {name}"].add(_numbered(batch.columns[name], known))
@@ -196,8 +229,7 @@ def _numbered(column: pa.Array, known: dict[str, int]) -> np.ndarray:
     )
     texts = (unicodedata.normalize("NFC", " ".join(text.split())) for text in spaced)
     numbers = [
-        np.nan if x.casefold() in cells.MISSING_TEXTS else known.setdefault(x, len(known))
-        for x in texts
+        np.nan if x.casefold() in MISSING_TEXTS else known.setdefault(x, len(known)) for x in texts
     ]
     return np.array(numbers, np.float64)[encoded.indices.to_numpy()]
 

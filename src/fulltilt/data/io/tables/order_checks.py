@@ -55,7 +55,7 @@ def candidate_columns(table: Table, mapping: column_mapping.ColumnMapping) -> li
     # A CSV has no sample of a column with no name, unless that is the first, as pandas's index is.
     for name in dict.fromkeys(x for x in mapping.unused if x in table.sample):
         sample, is_unit = table.sample[name], not mapping.episode and _names_unit(name)
-        if len(sample) != len(table.sample[mapping.reward]):
+        if len(sample) != len(table.sample[mapping.action[0]]):
             # A batch from RLlib may have a value for each sequence, and not for each step.
             continue
         if cells.holds_times(sample):

@@ -11,7 +11,8 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.data import column_mapping, continuity, episodes, row_numbers, storage
 from fulltilt.data.column_mapping import listed
-from fulltilt.data.io.options import ReadOptions
+from fulltilt.data.formula import Formula
+from fulltilt.data.io.options import ReadOptions, written
 from fulltilt.data.io.tables import (
     bad_rows,
     cells,
@@ -19,6 +20,8 @@ from fulltilt.data.io.tables import (
     logged_masks,
     order_checks,
     ordering,
+    raw_features,
+    rewards,
     time_columns,
 )
 from fulltilt.data.io.tables.column_reader import ColumnReader
@@ -34,6 +37,9 @@ class _Columns(NamedTuple):
     first_shard: Table
     mapping: column_mapping.ColumnMapping
     reader: ColumnReader
+    # The reward's formula, if it has one, and the column that each of its names means.
+    formula: Formula | None
+    named: dict[str, str]
 
 
 def read(shards: Shards, reading: ReadOptions) -> RawLog:
@@ -41,7 +47,7 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
 
     `shards` maps each file's name to a function that opens it.
     """
-    first, mapping, reader = _read_numeric_columns(shards, reading)
+    first, mapping, reader, formula, named = _read_and_find_text(shards, reading)
     notes = [*first.notes, *mapping.notes]
     if len(shards) > 1:
         notes.append(f"Read {len(shards):,} files.")
@@ -53,17 +59,16 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
         for role in _FLAGS
         if role in values
     }
+    if reading.one_step:
+        flags["terminated"] = np.ones(reader.rows)
     flagged = np.logical_or.reduce([np.zeros_like(finals), *(x == 1 for x in flags.values())])
     columns = tuple((name, reader.widths.get(name, 1)) for name in mapping.observation)
-    row_order = _order_rows(
-        mapping,
-        reader,
-        ids,
-        dict(row_numbers.single_columns(columns, values["observation"])),
-        finals,
-        flagged,
-        reading,
-    )
+    observed = dict(row_numbers.single_columns(columns, values["observation"]))
+    observed = {name: x for name, x in observed.items() if name not in reader.categories}
+    if reading.one_step:
+        row_order = ordering.sort_rows(reader.files(), [], flagged, [], reading)
+    else:
+        row_order = _order_rows(mapping, reader, ids, observed, finals, flagged, reading)
     order, breaks, flagged = row_order.order, row_order.breaks, flagged[row_order.order]
     notes, warnings = notes + row_order.notes, row_order.warnings
 
@@ -72,6 +77,40 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
         # A row with no action is a final observation only where its episode ends anyway.
         finals[order] &= (breaks | flagged | np.roll(flagged, 1)) & ~np.roll(breaks, 1)
         closing = finals[order]
+    is_last = ((breaks & ~row_order.cuts) | flagged | closing) & ~np.roll(closing, -1)
+    is_last[-1] = True
+    if formula:
+        guessed = (
+            [] if reading.observation_columns else [x for x in named.values() if x in observed]
+        )
+        if outcomes := [x for x in guessed if rewards.is_outcome(observed[x][order], is_last)]:
+            return _without_outcomes(shards, reading, list(dict.fromkeys(outcomes)))
+        if guessed:
+            notes.append(
+                f"The reward's {listed(list(dict.fromkeys(guessed)))} is observed too. Use "
+                "--ignore-columns for any that is known only after acting."
+            )
+        found = rewards.by_formula(formula, named, values, order, is_last, reader, reading)
+        found = _from_final_rows(found, closing, formula, reading)
+        values["reward"] = np.empty((reader.rows, 1))
+        values["reward"][order, 0] = found
+    is_paid, ordered = None, values["reward"][order, 0]
+    if not reading.reward_shift and mapping.reward not in reader.faults:
+        last_action = (is_last & ~closing) | np.roll(closing, -1)
+        if rewards.are_only_outcomes(ordered, last_action):
+            notes.append("Only episodes' last rows have a reward, so the blank ones count as 0.")
+            is_paid, ordered = ~np.isnan(ordered), np.nan_to_num(ordered)
+            values["reward"] = np.nan_to_num(values["reward"])
+        elif formula and formula.pays_at_the_end:
+            is_paid = last_action
+    if formula:
+        rewards.require_finite(ordered, order, reader, reading)
+    if is_paid is not None and not flags and reading.endings == "auto":
+        notes.append("An episode that has its outcome counts as terminated (see --endings).")
+        flags["terminated"], flagged = np.zeros(reader.rows), is_paid
+        flags["terminated"][order] = is_paid
+    if not reading.observation_columns:
+        warnings += rewards.about_leaks(observed, values["reward"][:, 0], order, is_last, reading)
     finals &= reading.reward_shift | (np.nan_to_num(values["reward"][:, 0]) == 0)
     if reading.reward_shift:
         # No action comes before an episode's first row. A final row after a flag is not one.
@@ -86,7 +125,7 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
     if "truncated" in flags:
         terminal = flagged & (flags["truncated"][order] != 1)
     skipped = bad_rows.to_skip(
-        values | {role: x[:, None] for role, x in flags.items()},
+        _as_filled(values, reading) | {role: x[:, None] for role, x in flags.items()},
         bad_rows.OrderedRows(order, ends, terminal, finals[order]),
         reader,
         reading,
@@ -143,10 +182,45 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
         notes=notes,
         warnings=warnings,
     )
+    if reader.categories or reading.fill_missing:
+        raw_features.encode(
+            log, (ended & ~np.roll(finals[order], -1)) | finals[order], reader, reading
+        )
     if mapping.mask:
         after = rows("next_mask") if mapping.next_mask else None
         logged_masks.add(log, rows("mask"), after, reader.columns_of("mask"))
     return continuity.cut_at_jumps(log, are_resets=not ids)
+
+
+def _without_outcomes(shards: Shards, reading: ReadOptions, outcomes: list[str]) -> RawLog:
+    """Reads the table again, without observing columns of the reward that are known only later."""
+    ignored = (*reading.ignore_columns, *outcomes)
+    log = read(shards, dataclasses.replace(reading, ignore_columns=ignored))
+    log.notes.append(
+        f"The reward's {listed(outcomes)} has one value for each episode, so it is taken for an "
+        "outcome and not observed. To observe it, name it among the --observation-columns."
+    )
+    return log
+
+
+def _from_final_rows(
+    rewards: np.ndarray, closing: np.ndarray, formula: Formula, reading: ReadOptions
+) -> np.ndarray:
+    """A formula's rewards, with none on the rows that hold only a final observation."""
+    if reading.reward_shift:
+        return rewards
+    if formula.pays_at_the_end and closing.any():
+        raise InputError(
+            "episodes close with a row that has no action, so last(...) would pay nothing. Use "
+            "--reward-shift, which gives each row's reward to the action before."
+        )
+    return np.where(closing, 0, rewards)
+
+
+def _as_filled(values: dict[str, np.ndarray], reading: ReadOptions) -> dict[str, np.ndarray]:
+    """The values, with no gaps where those are going to be filled."""
+    filled = ("observation", "next_observation") if reading.fill_missing else ()
+    return {role: np.nan_to_num(x) if role in filled else x for role, x in values.items()}
 
 
 def _producer(names: list[str]) -> str | None:
@@ -229,20 +303,16 @@ def _time_column(
     return time
 
 
-def _read_numeric_columns(shards: Shards, reading: ReadOptions) -> _Columns:
-    """Reads the columns, and again without any guessed observation that turns out to be text."""
-    first, mapping, reader = _read_columns(shards, reading, ())
-    if categories := reader.categories():
-        first, mapping, reader = _read_columns(shards, reading, categories)
-    for name, word in reader.categories().items():
-        remedy = "Write it as numbers"
-        if len(mapping.observation) > 1:
-            remedy += f", or leave it out with {reading.ignoring(name)}"
-        raise InputError(
-            f"column {name!r} is in the observation, but holds text such as {word[:40]!r}. "
-            f"{remedy}."
-        )
-    return _Columns(first, mapping, reader)
+def _read_and_find_text(shards: Shards, reading: ReadOptions) -> _Columns:
+    """Reads the columns, and again if an observed one turns out to hold text.
+
+    One that was only guessed is then left out, and any other is taken as categories.
+    """
+    found, texts = _read_columns(shards, reading, ()), list[str]()
+    while more := found.reader.text_columns():
+        texts += more
+        found = _read_columns(shards, reading, texts)
+    return found
 
 
 def _read_columns(shards: Shards, reading: ReadOptions, texts: Collection[str]) -> _Columns:
@@ -277,15 +347,36 @@ def _map_columns(table: Table, reading: ReadOptions, texts: Collection[str]) -> 
         contents[name] = kind
         return kind
 
-    mapping = column_mapping.assign(table.names, reading, content)
+    if reading.reward and reading.reward.casefold() in map(str.casefold, table.names):
+        reading = dataclasses.replace(reading, reward=None, reward_column=reading.reward)
+    formula = None if reading.reward is None else Formula(reading.reward)
+    used = [*formula.numbers, *formula.texts] if formula else []
+    named = {name: column_mapping.column_called(name, table.names) for name in used}
+    mapping = column_mapping.assign(table.names, reading, content, in_reward=named.values())
+    if formula:
+        mapping.reward_numbers = list(dict.fromkeys(named[name] for name in formula.numbers))
+        mapping.reward_texts = list(dict.fromkeys(named[name] for name in formula.texts))
     if mapping.log_probability:
         mapping.probability = None
-    for kind, why in (("text", "they hold text"), ("row number", "they number the rows")):
-        names = [n for n, x in contents.items() if x == kind and n in mapping.unused]
-        if names:
-            mapping.notes.append(f"These are not observed, as {why}: {listed(names)}.")
+    mapping.categories = [x for x in mapping.observation if x in {*texts, *mapping.categories}]
+    for name in mapping.categories:
+        if cells.holds_times(table.sample[name]):
+            raise InputError(
+                f"column {name!r} is in the observation, but holds dates or times. Write it as "
+                f"numbers, or leave it out with {reading.ignoring(name)}."
+            )
+    left_out = [x for x in mapping.unused if x not in named.values()]
+    if names := [name for name in left_out if contents.get(name) == "text"]:
+        flag = written("categories", *reading.categories, *names[:12])
+        mapping.notes.append(
+            f"These are not observed, as they hold text: {listed(names)}. To observe any that are "
+            f"known before acting, name them: {flag}."
+        )
+    if names := [name for name in left_out if contents.get(name) == "row number"]:
+        mapping.notes.append(f"These are not observed, as they number the rows: {listed(names)}.")
     candidates = order_checks.candidate_columns(table, mapping)
-    return _Columns(table, mapping, ColumnReader(mapping, table, reading, candidates))
+    reader = ColumnReader(mapping, table, reading, candidates)
+    return _Columns(table, mapping, reader, formula, named)
 
 
 def _flags(

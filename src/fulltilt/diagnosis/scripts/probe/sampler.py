@@ -20,10 +20,10 @@ import time
 from types import CodeType, FrameType
 from typing import Any
 
-from . import DOCTOR_PID, FOLDER, REMEDIES, counters, facts, patches, turns
+from . import DOCTOR_PID, FOLDER, REMEDIES, counters, facts, lines, patches, turns
 
 # No loop is likely to keep step with this.
-_SAMPLE_NANOSECONDS = 4_730_000
+_SAMPLE_NANOSECONDS = 6_730_000
 _WRITE_SECONDS, _FACTS_SECONDS = 0.2, 0.5
 # A main thread that has not answered for this long is blocked, and is sampled from outside.
 _BLOCKED_SECONDS, _SECONDS_BETWEEN_OUTSIDE_SAMPLES = 0.3, 0.01
@@ -40,7 +40,7 @@ class Sampler:
         self._pending: collections.deque[list[Any]] = collections.deque()
         # By id, since hashing a code object is slow. Keeping the object keeps its id its own.
         self._codes: dict[int, tuple[int, bool, CodeType]] = {}
-        self._stacks: dict[tuple[tuple[int, int], ...], int] = {}
+        self._stacks: dict[tuple[object, ...], int] = {}
         self._latest, self._answered = time.monotonic(), time.monotonic()
         self._handler_seconds = 0.0
         self._sampling = _thread.allocate_lock()
@@ -50,9 +50,10 @@ class Sampler:
     def on_signal(self, _: int, frame: FrameType | None) -> None:
         self._answered = time.monotonic()
         # A handler often runs as a function is entered, for time that its caller spent.
-        if frame is not None and frame.f_lineno == frame.f_code.co_firstlineno:
-            frame = frame.f_back or frame
-        self._sample(frame)
+        if frame is not None and frame.f_back and frame.f_lineno == frame.f_code.co_firstlineno:
+            self._sample(frame.f_back, is_calling=True)
+        else:
+            self._sample(frame)
         self._handler_seconds += time.monotonic() - self._answered
 
     def add(self, *record: Any) -> None:
@@ -69,15 +70,16 @@ class Sampler:
             self._add_facts(None)
             self.write()
 
-    def _sample(self, frame: FrameType | None) -> None:
+    def _sample(self, frame: FrameType | None, *, is_calling: bool = False) -> None:
         if not self._sampling.acquire(False):
             return
         # An error here would surface in the script, at whatever line it had reached.
         with contextlib.suppress(Exception):
             frames = _outermost_first(frame)
-            key = tuple([(id(x.f_code), x.f_lasti) for x in frames])
+            key = (is_calling, *[(id(x.f_code), x.f_lasti) for x in frames])
             if key not in self._stacks:
-                self._add_stack(key, frames)
+                self._add_stack(frames, is_calling=is_calling)
+                self._stacks[key] = len(self._stacks)
             now, before = time.monotonic(), self._latest
             self._latest = now
             # A handler runs only once a native call has returned, so each sample stands for all
@@ -85,7 +87,7 @@ class Sampler:
             self.add("sample", now, now - before, self._stacks[key], *counters.totals())
         self._sampling.release()
 
-    def _add_stack(self, key: tuple[tuple[int, int], ...], frames: list[FrameType]) -> None:
+    def _add_stack(self, frames: list[FrameType], *, is_calling: bool) -> None:
         own = [x for x in frames if not x.f_code.co_filename.startswith(_HERE)]
         for frame in own:
             if id(frame.f_code) not in self._codes:
@@ -93,8 +95,10 @@ class Sampler:
         stepping = next((x for x in own if self._codes[id(x.f_code)][1]), None)
         if stepping is not None:
             counters.count_steps_of(facts.owner(stepping))
-        self._stacks[key] = len(self._stacks)
-        self.add("stack", [(self._codes[id(x.f_code)][0], x.f_lineno or 0) for x in own])
+        stack = [[self._codes[id(x.f_code)][0], x.f_lineno or 0] for x in own]
+        if is_calling and own and facts.is_own(own[-1].f_code.co_filename):
+            stack[-1][1] = lines.before_call(own[-1])
+        self.add("stack", stack)
 
     def _add_code(self, frame: FrameType) -> None:
         code, owner = frame.f_code, facts.owner(frame)

@@ -1,0 +1,131 @@
+"""What MOPO and COMBO share: a model of the log's dynamics, and batches with its steps mixed in.
+
+The papers fill a buffer with model rollouts every so often. Here a batch of rollouts is kept in
+progress, and each update takes their next step. That is as many imagined steps for each update, all
+of them from the newest policy, and needs no buffer.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
+from fulltilt.algos.offline.dataset_only import TwoStageSettings
+from fulltilt.extend import (
+    Count,
+    DynamicsEnsemble,
+    InputError,
+    Metrics,
+    Setting,
+    Task,
+    TimeStep,
+    Transitions,
+)
+
+RealRows = Annotated[
+    int, Setting("The percentage of each batch that comes from the dataset.", low=1, high=100)
+]
+_WEIGHT_DECAY = 0.01
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImaginationSettings(TwoStageSettings):
+    supports_action_masks = False
+    state_family: ClassVar[Any] = None
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    n_step: ClassVar[int] = 1  # type: ignore[misc]
+    members: Annotated[int, Count("Models in the ensemble.", 2, 100)] = 5
+    model_hidden: Annotated[
+        tuple[int, ...], Count("Widths of each model's hidden layers.", low=1)
+    ] = (192, 192, 192)
+    model_learning_rate: Annotated[
+        float, Setting("The models' first step size. It falls linearly.")
+    ] = 3e-3
+    horizon: Annotated[int, Count("Steps in each rollout of the model.", low=1)] = 5
+    real_percent: RealRows = 50
+
+    @property
+    def real_rows(self) -> int:
+        return max(1, self.batch_size * self.real_percent // 100)
+
+
+class State(NamedTuple):
+    # That of the model-free algorithm.
+    learner: Any
+    model: DynamicsEnsemble
+    # Where each rollout has got to, and the steps that it has left.
+    observation: Float[Array, "rollout feature"]
+    steps_left: Array
+
+
+def init_state(algo: ImaginationSettings, key: PRNGKeyArray, task: Task, learner: Any) -> State:
+    if task.observations.has_image:
+        raise InputError(
+            f"{type(algo).__name__} predicts each next observation, which its model cannot do for "
+            "images. Use CQL or IQL."
+        )
+    model = DynamicsEnsemble.of(
+        task,
+        algo.model_hidden,
+        members=algo.members,
+        key=key,
+        history=algo.history,
+        optimiser=make_optimiser(algo),
+    )
+    count = algo.batch_size - algo.real_rows
+    observation = jnp.zeros((count, algo.history * task.observations.size))
+    return State(learner, model, observation, jnp.zeros(count, jnp.int32))
+
+
+def fit_model(algo: ImaginationSettings, state: State, batch: Transitions) -> tuple[State, Metrics]:
+    factor = annealing_factor(True, state.model.members.steps, algo.model_steps or 1)
+    optimiser = make_optimiser(
+        algo, algo.model_learning_rate, factor=factor, weight_decay=_WEIGHT_DECAY
+    )
+    model, metrics = state.model.fit(batch, optimiser)
+    return state._replace(model=model), metrics
+
+
+def with_imagined_steps(
+    algo: ImaginationSettings,
+    state: State,
+    batch: Transitions,
+    key: PRNGKeyArray,
+    explore: Callable[[TimeStep, PRNGKeyArray], Array],
+    penalty: Array | float = 0.0,
+) -> tuple[State, Transitions, Metrics]:
+    """The batch's first rows as they are, and then a step of each rollout.
+
+    A rollout that is over starts again from one of the batch's other rows. Imagined rewards are
+    lowered by `penalty` times the members' disagreement.
+    """
+    if not len(state.observation):
+        return state, batch, {}
+    real, (action_key, step_key) = algo.real_rows, jax.random.split(key)
+    is_over: Bool[Array, " rollout"] = state.steps_left == 0
+    observation = jnp.where(is_over[:, None], batch.observation[real:], state.observation)
+    # The first rollouts differ in length, so that every batch has steps of every depth.
+    is_first = state.learner.critics.steps == 0
+    length = algo.horizon - is_first * (jnp.arange(len(observation)) % algo.horizon)
+    steps_left = jnp.where(is_over, length, state.steps_left) - 1
+
+    unused: Any = None
+    action = explore(TimeStep(observation, unused, unused, unused, unused, unused), action_key)
+    step = state.model.sample(observation, action, step_key)
+    imagined = Transitions(
+        observation=observation,
+        action=action.astype(batch.action.dtype),
+        reward=step.reward - penalty * step.disagreement,
+        discount=algo.gamma * ~step.terminated,
+        next_observation=step.next_observation,
+    )
+    mixed = jax.tree.map(lambda logged, new: jnp.concatenate([logged[:real], new]), batch, imagined)
+    state = state._replace(
+        observation=step.next_observation, steps_left=steps_left * ~step.terminated
+    )
+    return state, mixed, {"disagreement": step.disagreement.mean()}

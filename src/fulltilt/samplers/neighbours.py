@@ -1,0 +1,57 @@
+"""Transitions of a dataset, each with the actions that were logged in the nearest states."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from scipy import spatial
+
+from fulltilt.core.experience import Transitions
+from fulltilt.core.step_spec import Steps, StepSpec
+from fulltilt.replay.buffer import read
+from fulltilt.samplers.transitions import Selection, TransitionSampler
+
+
+@dataclass(frozen=True)
+class NeighbourSampler(TransitionSampler):
+    """A batch's `extras` are its neighbours' squared distances, and then their actions.
+
+    Both have leading axes (batch, neighbour). A row is its own first neighbour. Distances are
+    between standardised observations, and the search is done once, before training.
+
+    Args:
+        neighbours: The number of nearest states.
+
+    Example:
+        >>> Stage(self.update, NeighbourSampler(256, 0.99, neighbours=16))
+    """
+
+    allows_compression: ClassVar[bool] = False
+
+    neighbours: int = 16
+
+    def gather(self, steps: Steps, selection: Selection, spec: StepSpec) -> Transitions:
+        row, env = selection.first_stack[..., -1], selection.env
+        if steps.neighbours is None:
+            # Replay is never searched, so each row stands for all of its own neighbours.
+            rows = row[..., None].repeat(self.neighbours, axis=-1)
+            distances = np.zeros(rows.shape, np.float32)
+        else:
+            rows, distances = read(steps.neighbours, row, env[..., 0])
+        batch = super().gather(steps, selection, spec)
+        return batch._replace(extras=(distances, read(steps.action, rows, env)))
+
+    def with_dataset_columns(self, steps: Steps) -> Steps:
+        count = len(steps.reward)
+        states = np.concatenate([x.reshape(count, -1) for x in steps.observation], 1, dtype=float)
+        deviation = states.std(0)
+        states = (states - states.mean(0)) / np.where(deviation > 0, deviation, 1)
+        # On its principal axes, correlated data is split far better by the tree.
+        states = states @ np.linalg.eigh(states.T @ states)[1]
+        ranks = np.minimum(np.arange(1, self.neighbours + 1), count)
+        tree = spatial.KDTree(states, leafsize=64, balanced_tree=False)
+        distances, rows = tree.query(states, ranks, workers=-1)
+        # Among equal states the search may not have returned the row itself.
+        rows[:, 0] = np.arange(count)
+        found = (rows.astype(np.int32), np.square(distances, dtype=np.float32))
+        return super().with_dataset_columns(steps)._replace(neighbours=found)
