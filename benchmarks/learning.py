@@ -39,7 +39,7 @@ CASES = {
         )
         for name in ("td3bc", "iql", "awac", "rebrac", "cql")
     },
-    "cql-cartpole": Case("cql d3rlpy_cartpole.h5 --steps 20000", 450, env="CartPole-v1"),
+    "cql-cartpole": Case("cql d3rlpy_cartpole.h5 --steps 20000", 450, 5, "CartPole-v1"),
     "sac-halfcheetah": Case("sac HalfCheetah-v5 --steps 1000000", 8000, seeds=1),
     "ppo-halfcheetah": Case(
         "ppo HalfCheetah-v5 --steps 1000000 --preset zoo-halfcheetah", 4000, seeds=1
@@ -48,7 +48,7 @@ CASES = {
 
 
 def main(names: list[str]) -> None:
-    header = ["`fulltilt train ...`", "Seeds 0, 1, 2", "Median", "Mark", "Machine"]
+    header = ["`fulltilt train ...`", "Each seed", "Median", "Mark", "Machine"]
     order = [f"`{case.command}`" for case in CASES.values()]
     for name in names or CASES:
         case = CASES[name]

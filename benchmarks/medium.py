@@ -1,6 +1,6 @@
 """Every offline algorithm on the play of a half-trained agent, and two of them fine-tuned.
 
-Name algorithms to train only those.
+Name algorithms to train only those, or `longer` for only the second table.
 """
 
 import sys
@@ -13,8 +13,14 @@ import fulltilt as ft
 ENV, EPISODES = "HalfCheetah-v5", 20
 FLAGS = {
     **dict.fromkeys(["bc", "td3bc", "rebrac", "iql", "awac"], "--steps 20000"),
-    **dict.fromkeys(["cql", "calql"], "--steps 10000 --action-samples 2"),
+    "cql": "--steps 10000 --action-samples 2",
     "dt": "--steps 10000 --context 5 --width 64",
+}
+# A table of its own, since each machine records other data.
+LONGER = {
+    "td3bc": "--steps 50000",
+    "mopo": "--steps 50000 --model-steps 8000 --penalty 2",
+    "calql": "--steps 10000 --action-samples 2",
 }
 FINE_TUNING = {"iql": 20_000, "awac": 20_000}
 HEADER = ["Algorithm", "Flags", "Return", "Fine-tuned", "Machine"]
@@ -27,7 +33,13 @@ def main(names: list[str]) -> None:
         agent = trained("medium-agent", f"sac {ENV} --steps 100000")
         fulltilt("collect", agent, "--sample", "--steps=200000", "--out", data)
     own = ["The data", "", f"{ft.inspect(data).mean_return:,.0f}", "", pages.machine()]
-    for name in names or FLAGS:
+    if not names or names == ["longer"]:
+        rows = [own[:3] + own[4:]]
+        for name, flags in LONGER.items():
+            found = score(trained(f"longer-{name}", name, data, *flags.split()), ENV, EPISODES)
+            rows.append([f"`{name}`", f"`{flags}`", f"{found:,.0f}", pages.machine()])
+        pages.publish("benchmarks.md", "medium, longer", HEADER[:3] + HEADER[4:], rows)
+    for name in [x for x in names or FLAGS if x != "longer"]:
         offline, tuned = trained(f"medium-{name}", name, data, *FLAGS[name].split()), ""
         if steps := FINE_TUNING.get(name):
             command = f"{name} {ENV} --steps {steps} --eval-every 0"

@@ -1,4 +1,7 @@
-"""Algorithms beside d3rlpy's, on the same log and settings. Name `scores` or `speeds` for one."""
+"""Algorithms beside d3rlpy's, on the same log and settings.
+
+Name `scores` or `speeds` for one table, and then any algorithms, such as CRR, for only those rows.
+"""
 
 import json
 import statistics
@@ -59,6 +62,10 @@ def pairs(steps: int) -> Iterator[tuple[str, Pair]]:
     yield "NFQ", Pair(gpu_cases.Case("dqn", "CartPole-v1", "nfq"), "NFQ", {})
 
 
+def chosen(steps: int) -> list[tuple[str, Pair]]:
+    return [x for x in pairs(steps) if x[1].theirs in sys.argv] or list(pairs(steps))
+
+
 def sized(case: gpu_cases.Case, sizes: tuple) -> gpu_cases.Case:
     hidden, batch, rate = sizes
     wanted = {"hidden": hidden, "autoencoder_hidden": hidden, "batch_size": batch}
@@ -105,7 +112,7 @@ def scores() -> None:
         return played(run, pair.ours.source)
 
     with ThreadPoolExecutor(processor.cores()) as pool:
-        for title, pair in pairs(STEPS):
+        for title, pair in chosen(STEPS):
             sides = [[pool.submit(score, pair, x, seed) for seed in SEEDS] for x in (True, False)]
             cells = [
                 f"**{statistics.mean(found):.0f}** ({'; '.join(f'{x:.0f}' for x in found)})"
@@ -114,13 +121,17 @@ def scores() -> None:
             rows.append([title, pair.ours.source, *cells])
             print(rows[-1], flush=True)
     pages.publish(
-        "benchmarks.md", "parity scores", ["Algorithm", "Log", "fulltilt", "d3rlpy"], rows
+        "benchmarks.md",
+        "parity scores",
+        ["Algorithm", "Log", "fulltilt", "d3rlpy"],
+        rows,
+        list(dict(pairs(STEPS))),
     )
 
 
 def speeds() -> None:
     rows, cores = [], processor.cores()
-    for title, pair in pairs(TIMED_STEPS):
+    for title, pair in chosen(TIMED_STEPS):
         log = gpu_cases.DISCRETE_LOG if pair.theirs == "NFQ" else gpu_cases.LOG
         case = sized(pair.ours, TIMED)._replace(source=log)
         with gpu_cases.compiled_loop(case, 10**6, precision="float32", threads=cores) as loop:
@@ -148,7 +159,7 @@ def speeds() -> None:
         )
         print(rows[-1], flush=True)
     header = ["Algorithm", "Updates/s", "d3rlpy's", "Ratio", "Share of peak", "Machine"]
-    pages.publish("benchmarks.md", "parity speeds", header, rows)
+    pages.publish("benchmarks.md", "parity speeds", header, rows, list(dict(pairs(STEPS))))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,9 @@ CASES = {
     "sac": Case("sac Pendulum-v1 --steps 8000", "Pendulum-v1"),
     "td3bc": Case("td3bc d3rlpy_pendulum.h5 --steps 10000", "Pendulum-v1"),
     "cql": Case("cql d3rlpy_pendulum.h5 --steps 5000 --action-samples 1", "Pendulum-v1"),
-    "discrete-cql": Case("cql d3rlpy_cartpole.h5 --steps 10000", "CartPole-v1"),
+    "discrete-cql": Case(
+        "cql d3rlpy_cartpole.h5 --steps 10000 --huber --action-gap 0 --n-step 1", "CartPole-v1"
+    ),
     "cheetah": Case("sac HalfCheetah-v5 --steps 100000", "HalfCheetah-v5", 2, 20),
     "atari": Case(
         "rainbow ALE/RoadRunner-v5 --preset data-efficient --steps 100000",

@@ -1,6 +1,7 @@
 import functools
 import itertools
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -102,6 +103,8 @@ def provide(name, request):
     """What a page takes the reader to have."""
     if name.endswith(".h5"):
         shutil.copy(request.getfixturevalue("real_data") / name, name)
+    elif name == "stays.csv":
+        runpy.run_path(str(ROOT / "examples" / "hospital_log.py"))
     elif name.endswith(".csv"):
         data = ft.collect("random", "Pendulum-v1", steps=2000, out=Path(name).stem)
         table = np.column_stack(

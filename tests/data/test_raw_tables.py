@@ -17,7 +17,7 @@ WARD = {
     "patient_id": [7, 7, 7, 9, 9],
     "step": [0, 1, 2, 0, 1],
     "level": [1.0, NAN, 5.0, NAN, 2.0],
-    "ward": ["ICU", "icu ", "general", None, "general"],
+    "ward": ["ICU", "icu. ", "general", None, "general"],
     "action": [0, 1, 0, 1, 1],
     "outcome": [None, None, "lived", None, "Died"],
 }
@@ -156,7 +156,10 @@ def test_a_workbook_may_have_a_title_and_other_sheets():
     for row in (["Ward 3"], [], list(WARD), *rows):
         sheet.append(row)
     book.save("log.xlsx")
-    with pytest.raises(ft.InputError, match=r"Sheet, Stays\? Name it with --sheet"):
+    assert ft.Dataset.load("log.xlsx", **READING).observations.tolist() == FEATURES
+    book.copy_worksheet(sheet)
+    book.save("log.xlsx")
+    with pytest.raises(ft.InputError, match=r"Stays, Stays Copy\? Name it with --sheet"):
         ft.Dataset.load("log.xlsx", **READING)
     assert ft.Dataset.load("log.xlsx", sheet="stays", **READING).observations.tolist() == FEATURES
 

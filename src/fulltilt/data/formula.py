@@ -135,7 +135,7 @@ class Formula:
         if category_key(text) not in keys:
             raise InputError(
                 f"the reward compares {self._name(column)!r} with {text!r}, which it never holds. "
-                f"Use one of: {', '.join(keys[:12])}."
+                + (f"Use one of: {', '.join(keys[:12])}." if keys else "Fill that column in.")
             )
         return category_key(text)
 

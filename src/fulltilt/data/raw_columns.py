@@ -19,9 +19,9 @@ NO_CATEGORY = -1
 
 def category_key(value: object) -> str:
     """The form that all spellings of one category share. A blank cell's is empty."""
-    text = unicodedata.normalize("NFC", " ".join(str("" if value is None else value).split()))
+    text = unicodedata.normalize("NFKC", " ".join(str("" if value is None else value).split()))
     # A column of whole numbers that has gaps is often stored as floats.
-    text = re.sub(r"^(-?\d+)\.0+$", r"\1", text.casefold())
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", text.casefold()).rstrip(".")
     return "" if text in MISSING_TEXTS else text
 
 

@@ -186,9 +186,8 @@ class Run:
         """
         if self._best is None:
             raise InputError("This run was never evaluated, so it has only its latest policy.")
-        return self._at(
-            self.summary["best_steps"] or self.summary["best_validation_steps"], self._best
-        )
+        steps = self.summary.get("best_steps") or self.summary.get("best_validation_steps")
+        return self._at(steps or self.summary["steps"], self._best)
 
     def checkpoints(self) -> "dict[int, Run]":
         """The same run with each policy that it has, by step.

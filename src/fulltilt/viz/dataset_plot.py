@@ -41,7 +41,8 @@ def draw(data: Dataset) -> Page:
     by_length.xaxis.set_major_locator(MaxNLocator(integer=True))
     for axes, name in ((by_return, "return"), (by_length, "length, in steps")):
         axes.set(xlabel=name, ylabel="episodes")
-        axes.legend(frameon=False)
+        axes.margins(y=0.25)
+        axes.legend(frameon=False, loc="upper right", ncols=2)
         axes.spines[["top", "right"]].set_visible(False)
     name = data.path.name if data.path else "The dataset"
     title = f"{name}: {len(data):,} steps in {len(returns):,} episodes"
@@ -62,7 +63,8 @@ def draw_actions(figure: SubFigure, actions: Sequence[Histogram], title: str) ->
         shape = (math.ceil(len(actions) / _ACROSS), min(len(actions), _ACROSS))
         _draw_histogram(figure.add_subplot(*shape, index + 1), histogram)
     if actions[0].policy:
-        figure.axes[0].legend(frameon=False)
+        figure.axes[0].margins(y=0.25)
+        figure.axes[0].legend(frameon=False, loc="upper right", ncols=2)
     figure.suptitle(title, size="medium", parse_math=False)
 
 
@@ -85,5 +87,5 @@ def _draw_histogram(axes: Axes, histogram: Histogram) -> None:
         axes.set_xticks(places[::stride], labels, rotation=60 * is_crowded, parse_math=False)
     axes.set_xlabel(histogram.name, parse_math=False)
     axes.set_ylabel("share of steps")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.spines[["top", "right"]].set_visible(False)

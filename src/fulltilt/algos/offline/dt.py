@@ -190,7 +190,7 @@ class DT(settings.CommonSettings):
         oldest_first = (jnp.arange(self.context)[None] - position[:, None] - 1) % self.context
         take = jax.vmap(lambda rows, index: rows[index])
         steps = jax.tree.map(lambda x: take(x, oldest_first), memory)
-        output = take(policy.model(policy.scales(steps), 0, key), position)
+        output = take(policy.model(policy.scales(steps), 0, key), position[:, None])[:, 0]
         if policy.model.actions.kind != "continuous":
             choices = policy.model.choices(output, step.action_mask)
             output = policy.model.actions.from_choice(

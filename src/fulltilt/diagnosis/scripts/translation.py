@@ -84,6 +84,8 @@ def of(read: Mapping[str, Any]) -> Translation | None:
     settings = {ours: values[theirs] for theirs, ours in renamed.items() if theirs in values}
     settings |= {"hidden": tuple(read["hidden"])} if read["hidden"] else {}
     adapt = _from_d3rlpy if read["library"] == "d3rlpy" else _from_stable_baselines3
+    if read["algorithm"] == "DiscreteCQL":
+        settings |= {"huber": True, "action_gap": 0, "n_step": 1}
     source, differences = adapt(name, read, settings)
     defaults = vars(algos.named(name)())
     kept = {key: x for key, x in settings.items() if key in defaults and defaults[key] != x}

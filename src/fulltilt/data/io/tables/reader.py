@@ -1,8 +1,7 @@
 """Turns one table, or several shards of one, into a log."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +10,13 @@ from fulltilt.core.errors import InputError
 from fulltilt.core.spaces import ObservationSpec, Part
 from fulltilt.data import column_mapping, continuity, episodes, row_numbers, storage
 from fulltilt.data.column_mapping import listed
-from fulltilt.data.formula import Formula
-from fulltilt.data.io.options import ReadOptions, written
+from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import (
     bad_rows,
     cells,
     logged_actions,
     logged_masks,
+    mapped_columns,
     order_checks,
     ordering,
     raw_features,
@@ -25,21 +24,10 @@ from fulltilt.data.io.tables import (
     time_columns,
 )
 from fulltilt.data.io.tables.column_reader import ColumnReader
-from fulltilt.data.io.tables.table import Table
+from fulltilt.data.io.tables.mapped_columns import Shards
 from fulltilt.data.raw_log import RawLog
 
-Shards = Mapping[str, Callable[[ReadOptions], Table]]
-
 _FLAGS = ("terminated", "truncated", "done")
-
-
-class _Columns(NamedTuple):
-    first_shard: Table
-    mapping: column_mapping.ColumnMapping
-    reader: ColumnReader
-    # The reward's formula, if it has one, and the column that each of its names means.
-    formula: Formula | None
-    named: dict[str, str]
 
 
 def read(shards: Shards, reading: ReadOptions) -> RawLog:
@@ -47,7 +35,8 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
 
     `shards` maps each file's name to a function that opens it.
     """
-    first, mapping, reader, formula, named = _read_and_find_text(shards, reading)
+    table = mapped_columns.read(shards, reading)
+    first, mapping, reader = table.first_shard, table.mapping, table.reader
     notes = [*first.notes, *mapping.notes]
     if len(shards) > 1:
         notes.append(f"Read {len(shards):,} files.")
@@ -79,38 +68,16 @@ def read(shards: Shards, reading: ReadOptions) -> RawLog:
         closing = finals[order]
     is_last = ((breaks & ~row_order.cuts) | flagged | closing) & ~np.roll(closing, -1)
     is_last[-1] = True
-    if formula:
-        guessed = (
-            [] if reading.observation_columns else [x for x in named.values() if x in observed]
-        )
-        if outcomes := [x for x in guessed if rewards.is_outcome(observed[x][order], is_last)]:
-            return _without_outcomes(shards, reading, list(dict.fromkeys(outcomes)))
-        if guessed:
-            notes.append(
-                f"The reward's {listed(list(dict.fromkeys(guessed)))} is observed too. Use "
-                "--ignore-columns for any that is known only after acting."
-            )
-        found = rewards.by_formula(formula, named, values, order, is_last, reader, reading)
-        found = _from_final_rows(found, closing, formula, reading)
-        values["reward"] = np.empty((reader.rows, 1))
-        values["reward"][order, 0] = found
-    is_paid, ordered = None, values["reward"][order, 0]
-    if not reading.reward_shift and mapping.reward not in reader.faults:
-        last_action = (is_last & ~closing) | np.roll(closing, -1)
-        if rewards.are_only_outcomes(ordered, last_action):
-            notes.append("Only episodes' last rows have a reward, so the blank ones count as 0.")
-            is_paid, ordered = ~np.isnan(ordered), np.nan_to_num(ordered)
-            values["reward"] = np.nan_to_num(values["reward"])
-        elif formula and formula.pays_at_the_end:
-            is_paid = last_action
-    if formula:
-        rewards.require_finite(ordered, order, reader, reading)
+    guessed = {} if reading.observation_columns else observed
+    rows_of_rewards = rewards.Rows(order, is_last, closing)
+    if outcomes := rewards.outcomes_among(guessed, table, rows_of_rewards, notes):
+        return _without_outcomes(shards, reading, outcomes)
+    is_paid = rewards.complete(values, table, rows_of_rewards, reading, notes)
     if is_paid is not None and not flags and reading.endings == "auto":
         notes.append("An episode that has its outcome counts as terminated (see --endings).")
         flags["terminated"], flagged = np.zeros(reader.rows), is_paid
         flags["terminated"][order] = is_paid
-    if not reading.observation_columns:
-        warnings += rewards.about_leaks(observed, values["reward"][:, 0], order, is_last, reading)
+    warnings += rewards.about_leaks(guessed, values["reward"][:, 0], order, is_last, reading)
     finals &= reading.reward_shift | (np.nan_to_num(values["reward"][:, 0]) == 0)
     if reading.reward_shift:
         # No action comes before an episode's first row. A final row after a flag is not one.
@@ -203,20 +170,6 @@ def _without_outcomes(shards: Shards, reading: ReadOptions, outcomes: list[str])
     return log
 
 
-def _from_final_rows(
-    rewards: np.ndarray, closing: np.ndarray, formula: Formula, reading: ReadOptions
-) -> np.ndarray:
-    """A formula's rewards, with none on the rows that hold only a final observation."""
-    if reading.reward_shift:
-        return rewards
-    if formula.pays_at_the_end and closing.any():
-        raise InputError(
-            "episodes close with a row that has no action, so last(...) would pay nothing. Use "
-            "--reward-shift, which gives each row's reward to the action before."
-        )
-    return np.where(closing, 0, rewards)
-
-
 def _as_filled(values: dict[str, np.ndarray], reading: ReadOptions) -> dict[str, np.ndarray]:
     """The values, with no gaps where those are going to be filled."""
     filled = ("observation", "next_observation") if reading.fill_missing else ()
@@ -301,82 +254,6 @@ def _time_column(
                     time, time_columns.parse(other, column, False, reader.place)
                 )
     return time
-
-
-def _read_and_find_text(shards: Shards, reading: ReadOptions) -> _Columns:
-    """Reads the columns, and again if an observed one turns out to hold text.
-
-    One that was only guessed is then left out, and any other is taken as categories.
-    """
-    found, texts = _read_columns(shards, reading, ()), list[str]()
-    while more := found.reader.text_columns():
-        texts += more
-        found = _read_columns(shards, reading, texts)
-    return found
-
-
-def _read_columns(shards: Shards, reading: ReadOptions, texts: Collection[str]) -> _Columns:
-    """Reads every shard. The first decides the mapping, in which `texts` count as text."""
-    result = None
-    for number, (name, opener) in enumerate(shards.items()):
-        try:
-            table = opener(reading)
-            if table.names:
-                result = result or _map_columns(table, reading, texts)
-                result.reader.add(table, name, number)
-        except InputError as error:
-            raise InputError(f"{name}: {error}" if name else str(error)) from error
-    if result is None or not result.reader.rows:
-        raise InputError("it has no rows of data. Save it again.")
-    return result
-
-
-def _map_columns(table: Table, reading: ReadOptions, texts: Collection[str]) -> _Columns:
-    contents: dict[str, column_mapping.Content] = {}
-
-    def content(name: str) -> column_mapping.Content:
-        sample = table.sample[name]
-        # With no whole row to go by, reading on finds what is wrong.
-        kind = cells.content(sample) if len(sample) else "number"
-        if name in texts:
-            kind = "text"
-        if kind == "number":
-            numbers = cells.CellParser(str, table.decimal, reading, {}).numbers(name, sample)
-            if row_numbers.numbers_rows(name, numbers, is_first=name == table.names[0]):
-                kind = "row number"
-        contents[name] = kind
-        return kind
-
-    if reading.reward and reading.reward.casefold() in map(str.casefold, table.names):
-        reading = dataclasses.replace(reading, reward=None, reward_column=reading.reward)
-    formula = None if reading.reward is None else Formula(reading.reward)
-    used = [*formula.numbers, *formula.texts] if formula else []
-    named = {name: column_mapping.column_called(name, table.names) for name in used}
-    mapping = column_mapping.assign(table.names, reading, content, in_reward=named.values())
-    if formula:
-        mapping.reward_numbers = list(dict.fromkeys(named[name] for name in formula.numbers))
-        mapping.reward_texts = list(dict.fromkeys(named[name] for name in formula.texts))
-    if mapping.log_probability:
-        mapping.probability = None
-    mapping.categories = [x for x in mapping.observation if x in {*texts, *mapping.categories}]
-    for name in mapping.categories:
-        if cells.holds_times(table.sample[name]):
-            raise InputError(
-                f"column {name!r} is in the observation, but holds dates or times. Write it as "
-                f"numbers, or leave it out with {reading.ignoring(name)}."
-            )
-    left_out = [x for x in mapping.unused if x not in named.values()]
-    if names := [name for name in left_out if contents.get(name) == "text"]:
-        flag = written("categories", *reading.categories, *names[:12])
-        mapping.notes.append(
-            f"These are not observed, as they hold text: {listed(names)}. To observe any that are "
-            f"known before acting, name them: {flag}."
-        )
-    if names := [name for name in left_out if contents.get(name) == "row number"]:
-        mapping.notes.append(f"These are not observed, as they number the rows: {listed(names)}.")
-    candidates = order_checks.candidate_columns(table, mapping)
-    reader = ColumnReader(mapping, table, reading, candidates)
-    return _Columns(table, mapping, reader, formula, named)
 
 
 def _flags(

@@ -1,22 +1,75 @@
 """Rewards that a table does not hold on every row: formulas, and outcomes at an episode's end."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.data import episodes
+from fulltilt.data.column_mapping import listed
 from fulltilt.data.formula import Formula, Labels
 from fulltilt.data.io.options import ReadOptions
 from fulltilt.data.io.tables import raw_features
 from fulltilt.data.io.tables.column_reader import ColumnReader
+from fulltilt.data.io.tables.mapped_columns import Columns
 from fulltilt.data.raw_columns import category_key
 
 # A column that follows the episodes' returns this closely gives the outcome away.
 _LEAKING_CORRELATION, _FEWEST_EPISODES, _ROWS_CHECKED = 0.98, 20, 20_000
 
 
-def by_formula(
+class Rows(NamedTuple):
+    """The order of the rows and, in that order, episodes' last ones and those with no action."""
+
+    order: np.ndarray
+    is_last: np.ndarray
+    closing: np.ndarray
+
+
+def outcomes_among(
+    observed: Mapping[str, np.ndarray], table: Columns, rows: Rows, notes: list[str]
+) -> list[str]:
+    """Those of these columns that the formula reads, and that are known only at the end."""
+    names = [name for name in observed if name in table.named.values()]
+    if names:
+        notes.append(
+            f"The reward's {listed(names)} is observed too. Use --ignore-columns for any that is "
+            "known only after acting."
+        )
+    return [name for name in names if _is_outcome(observed[name][rows.order], rows.is_last)]
+
+
+def complete(
+    values: dict[str, np.ndarray],
+    table: Columns,
+    rows: Rows,
+    reading: ReadOptions,
+    notes: list[str],
+) -> np.ndarray | None:
+    """Works out the role `reward` of `values`. Returns the mask of any outcomes' rows."""
+    (order, is_last, closing), formula, reader = rows, table.formula, table.reader
+    if formula:
+        for name, labels in reader.reward_labels.items():
+            notes.append(f"In the reward, {name} holds: {listed(sorted(labels))}.")
+        found = _by_formula(formula, table.named, values, order, is_last, reader, reading)
+        values["reward"] = np.empty((reader.rows, 1))
+        values["reward"][order, 0] = _without_final_rows(found, closing, formula, reading)
+    is_paid, ordered = None, values["reward"][order, 0]
+    if not reading.reward_shift and table.mapping.reward not in reader.faults:
+        last_action = (is_last & ~closing) | np.roll(closing, -1)
+        if _are_only_outcomes(ordered, last_action):
+            notes.append("Only episodes' last rows have a reward, so the blank ones count as 0.")
+            is_paid = ~np.isnan(ordered)
+            values["reward"][np.isnan(values["reward"])] = 0
+        elif formula and formula.pays_at_the_end:
+            is_paid = last_action
+    if formula:
+        _require_finite(values["reward"][order, 0], order, reader, reading)
+    return is_paid
+
+
+def _by_formula(
     formula: Formula,
     columns: Mapping[str, str],
     values: dict[str, np.ndarray],
@@ -52,7 +105,21 @@ def by_formula(
     return formula(numbers, texts, is_last)
 
 
-def require_finite(
+def _without_final_rows(
+    rewards: np.ndarray, closing: np.ndarray, formula: Formula, reading: ReadOptions
+) -> np.ndarray:
+    """A formula's rewards, with none on the rows that hold only a final observation."""
+    if reading.reward_shift:
+        return rewards
+    if formula.pays_at_the_end and closing.any():
+        raise InputError(
+            "episodes close with a row that has no action, so last(...) would pay nothing. Use "
+            "--reward-shift, which gives each row's reward to the action before."
+        )
+    return np.where(closing, 0, rewards)
+
+
+def _require_finite(
     rewards: np.ndarray, order: np.ndarray, reader: ColumnReader, reading: ReadOptions
 ) -> None:
     if (wrong := ~(np.abs(rewards) <= np.finfo(np.float32).max)).any():
@@ -63,13 +130,13 @@ def require_finite(
         )
 
 
-def are_only_outcomes(rewards: np.ndarray, is_last: np.ndarray) -> bool:
+def _are_only_outcomes(rewards: np.ndarray, is_last: np.ndarray) -> bool:
     """Whether several episodes have a reward on their last row, and every other cell is blank."""
     is_filled = ~np.isnan(rewards)
     return bool(is_filled.sum() > 1 and not is_last.all() and not (is_filled & ~is_last).any())
 
 
-def is_outcome(values: np.ndarray, is_last: np.ndarray) -> bool:
+def _is_outcome(values: np.ndarray, is_last: np.ndarray) -> bool:
     """Whether a column has one value for each episode: on every row, or on the last alone."""
     earlier = np.nan_to_num(values[~is_last])
     return not earlier.any() or _is_constant_in_episodes(values, is_last)
