@@ -156,7 +156,9 @@ def steady_iterations(loop: Loop) -> tuple[int, int]:
     if schedule.plan.expensive_acting:
         return 1, 2
     unit = math.lcm(schedule.period, loop.round if isinstance(loop, HostLoop) else 1)
-    first = (schedule.changes[-1] // unit + 1) * unit
+    # Updates are those of the stage that has taken the most, so a later stage must first catch up.
+    has_ended_stage = any(stage.stop for stage in schedule.stages)
+    first = ((1 + has_ended_stage) * schedule.changes[-1] // unit + 1) * unit
     return first, first + math.ceil(ITERATIONS / unit) * unit
 
 

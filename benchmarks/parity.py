@@ -59,7 +59,9 @@ def pairs(steps: int) -> Iterator[tuple[str, Pair]]:
         "TD3+BC, 32 quantiles",
         Pair(ours("td3bc", quantiles=32), "TD3PlusBC", fast | {"quantiles": 32}),
     )
-    yield "NFQ", Pair(gpu_cases.Case("dqn", "CartPole-v1", "nfq"), "NFQ", {})
+    # With no target network and a discount of 0.9 or more, both libraries diverge.
+    short = {"gamma": 0.7}
+    yield "NFQ", Pair(gpu_cases.Case("dqn", "CartPole-v1", "nfq", short), "NFQ", short)
 
 
 def chosen(steps: int) -> list[tuple[str, Pair]]:

@@ -16,7 +16,7 @@ from fulltilt.algos.common.critics import (
     regress_critics,
     with_spread,
 )
-from fulltilt.algos.common.gaussian_actors import BoundedGaussian, clipped_action
+from fulltilt.algos.common.gaussian_actors import clipped_action, state_dependent_gaussian
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.algos.offline.advantage_weighting import (
@@ -25,10 +25,11 @@ from fulltilt.algos.offline.advantage_weighting import (
     MaxWeight,
     advantage_weighted_loss,
 )
-from fulltilt.algos.offline.autoencoder import ActingSamples, best_by_first_critic, for_each_row
 from fulltilt.extend import (
+    MLP,
     Count,
     Critics,
+    Gaussian,
     Metrics,
     Plan,
     Scaler,
@@ -42,13 +43,21 @@ from fulltilt.extend import (
 )
 
 
+class Actor(NamedTuple):
+    """A Gaussian whose mean is a tanh, and whose deviation depends on the state."""
+
+    mlp: MLP
+
+    def __call__(self, observation: Array) -> Gaussian:
+        mean, log_std = state_dependent_gaussian(self.mlp(observation))
+        return Gaussian(jnp.tanh(mean), log_std)
+
+
 class State(NamedTuple):
-    actor: TrainState[BoundedGaussian]
+    actor: TrainState[Actor]
     critics: TrainState[Critics]
-    target_actor: BoundedGaussian
+    target_actor: Actor
     target_critics: Critics
-    # The noise of the samples among which the policy chooses.
-    acting_noise: Array
     scaler: Scaler
 
 
@@ -71,40 +80,30 @@ class CRR(AdvantageWeightingSettings):
         Literal["mean", "max"], Setting("How the values of the policy's samples combine.")
     ] = "mean"
     action_samples: Annotated[int, Count("The policy's samples for that baseline.", 1, 1000)] = 4
-    acting_samples: ActingSamples = 5
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
 
     def init(self, key: PRNGKeyArray, task: Task) -> State:
-        actor_key, critic_key, noise_key = jax.random.split(key, 3)
+        actor_key, critic_key = jax.random.split(key)
         networks, optimiser = make_networks(self, task), make_optimiser(self)
-        actor = BoundedGaussian.of(networks, actor_key)
+        actor = Actor(networks.mlp(2 * task.actions.size, actor_key))
         critics = make_critics(self, networks, critic_key)
-        # The mean action, and then pairs of opposite samples.
-        noise = jax.random.normal(noise_key, (self.acting_samples // 2, 1, task.actions.size))
-        noise = jnp.concatenate([noise, -noise], axis=1).reshape(-1, task.actions.size)
         return State(
             actor=TrainState.of(actor, optimiser),
             critics=TrainState.of(critics, optimiser),
             target_actor=actor,
             target_critics=critics,
-            acting_noise=jnp.pad(noise, ((1, 0), (0, 0)))[: self.acting_samples],
             scaler=make_scaler(self, task),
         )
 
-    def policy(self, state: State) -> Scaled:
-        return Scaled((state.actor.net, state.critics.net, state.acting_noise), state.scaler)
+    def policy(self, state: State) -> Scaled[Actor]:
+        return Scaled(state.actor.net, state.scaler)
 
     def act(
         self, policy: Scaled, memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
     ) -> tuple[Array, PyTree, PyTree]:
-        (actor, critics, noise), observation = policy.net, policy.scaler(step.observation)
-        if explore:
-            return clipped_action(actor(observation), key, explore), memory, ()
-        mean, log_std = actor(observation)
-        candidates = mean[None] + jnp.exp(log_std)[None] * for_each_row(noise, observation)
-        return best_by_first_critic(critics, observation, candidates.clip(-1, 1)), memory, ()
+        return clipped_action(policy(step.observation), key, explore), memory, ()
 
     def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
         batch = state.scaler.batch(batch)
@@ -119,7 +118,7 @@ class CRR(AdvantageWeightingSettings):
         critics, metrics = regress_critics(self, state.critics, batch, target)
 
         # The actor clones the dataset's actions, weighted by their advantage over its own samples.
-        def actor_loss(actor: BoundedGaussian) -> tuple[Array, Metrics]:
+        def actor_loss(actor: Actor) -> tuple[Array, Metrics]:
             policy = actor(batch.observation)
             mean, log_std = jax.lax.stop_gradient(policy)
             sampled = jnp.clip(mean[None] + jnp.exp(log_std)[None] * noise[1:], -1, 1)
@@ -135,9 +134,7 @@ class CRR(AdvantageWeightingSettings):
         actor, actor_metrics = state.actor.minimise(actor_loss, actor_optimiser(self))
         target_actor = polyak_update(state.target_actor, actor.net, self.tau)
         target_critics = polyak_update(state.target_critics, critics.net, self.tau)
-        state = State(
-            actor, critics, target_actor, target_critics, state.acting_noise, state.scaler
-        )
+        state = State(actor, critics, target_actor, target_critics, state.scaler)
         return state, metrics | actor_metrics
 
     def critic(self, state: State) -> Scaled[Critics]:

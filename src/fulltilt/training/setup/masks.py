@@ -3,6 +3,7 @@
 import dataclasses
 
 from fulltilt.core.algorithm import Algorithm, Task
+from fulltilt.core.errors import InputError
 from fulltilt.core.step_spec import ACTION_MASK
 from fulltilt.data.dataset import Dataset
 from fulltilt.runs.options import Options
@@ -21,6 +22,11 @@ def decide(
     is_data = isinstance(source, Dataset)
     if not (source.has_action_masks if isinstance(source, Dataset) else source.has_action_masks()):
         return task, options
+    if not algo.supports_action_masks and type(algo).__module__.startswith("fulltilt."):
+        raise InputError(
+            f"{type(algo).__name__} does not obey action masks, and the source has them. Use CQL, "
+            "or let it take any action with --no-action-masks."
+        )
     if not algo.supports_action_masks:
         display.warn(
             f"{'The dataset' if is_data else 'The environment'} has action masks, and "
