@@ -47,7 +47,7 @@ def pairs(steps: int) -> Iterator[tuple[str, Pair]]:
     fast, warm_up = {"tau": 0.03}, steps // 5
     yield (
         "BCQ, continuous",
-        Pair(ours("bcq", acting_samples=10), "BCQ", fast | {"n_action_samples": 10}),
+        Pair(ours("bcq", candidates=10), "BCQ", fast | {"n_action_samples": 10}),
     )
     plain = {"initial_temperature": 1e-20, "temp_learning_rate": 0, "alpha_learning_rate": 1e-3}
     bear = fast | plain | {"warmup_steps": warm_up}

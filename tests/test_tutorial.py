@@ -11,6 +11,7 @@ pytestmark = pytest.mark.learns
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.every(4)
 def test_the_tutorial_leads_from_a_csv_to_a_better_exported_policy(capsys):
     page, names = (ROOT / "docs/tutorial.md").read_text(), {}
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
@@ -23,7 +24,7 @@ def test_the_tutorial_leads_from_a_csv_to_a_better_exported_policy(capsys):
             else:
                 assert main(arguments) == 0
     printed = capsys.readouterr().out
-    assert len(re.findall(r"\(\+[\d.]+ to \+[\d.]+\) on runs/old", printed)) == 4
+    assert len(re.findall(r"\(\+[\d.]+ to \+[\d.]+\) on runs/old", printed)) == 5
     assert "Warnings" not in printed.partition("95% intervals")[2]
     assert (names["setting"], names["values"].argmax()) == ("high", 0)
     assert names["settings"].tolist() == ["high", "off"]

@@ -53,7 +53,7 @@ def small(name, **changes):
         wanted |= {"candidates": 8, "elites": 2, "updates_per_iteration": 3, "mediators": 4}
     if name in ("bcq", "bear", "plas", "mopo", "combo"):
         wanted = SMALL | {"autoencoder_hidden": (16,), "model_hidden": (16,), "members": 2}
-        wanted |= {"action_samples": 2, "acting_samples": 3}
+        wanted |= {"action_samples": 2, "candidates": 3}
     known = {field.name for field in settings.fields(algos.named(name))}
     return algos.named(name)(**{k: v for k, v in wanted.items() if k in known} | changes)
 

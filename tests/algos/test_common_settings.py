@@ -253,5 +253,6 @@ def test_an_algorithm_has_its_own_functions_and_inherits_only_settings(name):
             "__post_init__",
             "__init_subclass__",
             "for_episodes_of",
+            "for_task",
             "traced_settings",
         }

@@ -22,7 +22,11 @@ from fulltilt.extend import Categorical, epsilon_greedy, masked
 from fulltilt.training.setup.loop_choice import schedule_of
 
 THREE = spaces.Discrete(3)
-DISCRETE = [name for name in algos.CLASSES if "discrete" in algos.named(name).action_kinds]
+DISCRETE = [
+    name
+    for name in algos.CLASSES
+    if "discrete" in algos.named(name).action_kinds and algos.named(name).supports_action_masks
+]
 
 
 def with_masks(batch, now, then):

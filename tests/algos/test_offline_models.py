@@ -85,3 +85,11 @@ def test_a_run_that_would_only_fit_its_model_is_refused():
     )
     with pytest.raises(ft.InputError, match="would never learn"):
         train(small("plas", model_steps=10), data, 10)
+
+
+@pytest.mark.every(3)
+def test_an_algorithm_that_is_given_again_keeps_what_its_task_filled_in():
+    data = ft.collect("random", "CartPole-v1", steps=30, out="log")
+    train(small("cql", n_step=2), data, 1, out="run")
+    assert small("cql").for_task(ft.load("run").policy.task).n_step == 3
+    assert ft.load("run", algo=small("cql")).algo.n_step == 2

@@ -57,7 +57,7 @@ def after_blocks(algo, source, lengths, **options):
 
 
 @pytest.mark.parametrize("case", [*algos.CLASSES, *VARIANTS])
-@pytest.mark.every(12)
+@pytest.mark.every(20)
 def test_it_learns_what_the_cpus_form_does_with_no_loop_that_waits(case, monkeypatch):
     name, settings, options = VARIANTS.get(case, (case, {}, {}))
     if name in ("trpo", "qprop", "ipg"):

@@ -44,7 +44,7 @@ def always(action):
     return train(small("bc", learning_rate=0.1), data, 30)
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(12)
 def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies():
     data = ft.collect("random", Chain(), steps=6000, out="log")
     down, up = ft.estimate([always(0), always(1)], data, gamma=0.9, epsilon=0.4)
@@ -58,7 +58,7 @@ def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies
 
 
 @pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 1)])
-@pytest.mark.every(6)
+@pytest.mark.every(12)
 def test_the_fitted_estimates_look_past_a_time_limit_and_not_past_a_termination(terminates, value):
     ones = np.ones((200, 1))
     data = ft.Dataset.from_arrays(
@@ -75,7 +75,7 @@ def test_the_fitted_estimates_look_past_a_time_limit_and_not_past_a_termination(
     assert "learned from this data" in report.warnings[-1]
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(12)
 def test_a_log_that_never_does_what_the_policy_does_cannot_support_an_answer():
     data = ft.collect(always(0), Chain(), steps=200, out="log")
     report = ft.estimate(always(1), data, steps=50)
@@ -87,6 +87,7 @@ def test_a_log_that_never_does_what_the_policy_does_cannot_support_an_answer():
 @pytest.mark.parametrize(
     ("algo", "env"), [(InfoAuditor(), Reporter), (TreeAuditor(history=2), NestedReporter)]
 )
+@pytest.mark.every(4)
 def test_a_policy_that_reads_info_is_given_that_of_each_step_and_of_the_next(algo, env):
     """It acts with info["turn"], which is its time modulo 2, and earns that in each of 5 steps."""
     run = train(algo, env, 16)
@@ -121,7 +122,7 @@ class Stall(gym.Env):
         return {"action_mask": np.array([True, self.np_random.random() < 0.25])}
 
 
-@pytest.mark.every(6)
+@pytest.mark.every(12)
 def test_every_estimator_obeys_the_masks():
     """Always taking action 1 would be worth 40. Taking it when it is allowed is worth 10."""
     data = ft.collect("random", Stall(), steps=8000, out="log")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fulltilt.ope.api import _interval
 from fulltilt.ope.importance_sampling import ImportanceSampling, ValuePredictions
+from fulltilt.ope.verdict import interval
 
 # Three episodes. Each step is (ratio, reward, Q, V).
 STEPS = [(2, 1, 1.5, 1), (0.5, 2, 2, 1), (0.5, 0, 1, 1), (2, 4, 3, 2), (1.5, 3, 2, 1)]
@@ -52,7 +52,7 @@ def test_intervals_hold_the_truth_in_90_of_100_logs():
         wrong_model = ValuePredictions(2.0 * actions, np.full(len(actions), 2 * chance), 0 * ratios)
         for name in held:
             draws = getattr(weighted, name)(*[wrong_model] * (name == "doubly_robust"), seed)
-            found = _interval(name, draws)
+            found = interval(name, draws)
             assert found.high - found.low < 1
             held[name] += found.low <= truth <= found.high
     assert min(held.values()) >= 90, held

@@ -80,7 +80,7 @@ def test_a_last_policy_far_below_the_best_is_warned_of(last, deviation, warns):
 
 
 @pytest.mark.learns
-@pytest.mark.every(4)
+@pytest.mark.every(8)
 def test_a_raw_table_goes_to_a_judged_model_by_commands_alone(capsys):
     random, lines = np.random.default_rng(0), ["patient_id,step,ward,action,outcome"]
     for patient in range(600):

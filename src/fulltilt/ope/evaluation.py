@@ -61,14 +61,14 @@ class Evaluation:
                 self._models[spaces] = model_based.Models(steps, target, seed)
             models = self._models[spaces]
             played = models.play(run.policy, sample=options.sample, epsilon=options.epsilon)
-            estimators["model_based"] = Resampled(float(played.values.mean()), played.values)
-            doubts["model_based"] = list(reliability.about_the_models(played))
+            if np.isfinite(played.values).all():
+                estimators["model_based"] = Resampled(float(played.values.mean()), played.values)
+                doubts["model_based"] = list(reliability.about_the_models(played))
         sampling = None
         if log_ratios is not None and len(self._logged_returns) > 1:
             sampling = ImportanceSampling(log_ratios, self._rewards, self._ended, target.gamma)
             estimators |= self._sampled(sampling, fit)
             doubts |= {name: list(reliability.about_weights(data, sampling)) for name in _SAMPLED}
-        estimators = {name: x for name, x in estimators.items() if np.isfinite(x.resampled).any()}
         estimates = {name: self._interval(name, found) for name, found in estimators.items()}
 
         # Where the models have left the log behind, so has FQE.

@@ -131,7 +131,7 @@ class Config:
             task = dataclasses.replace(task, planning=planning)
         if data["loop"] not in get_args(LoopName):
             raise ValueError(f"{data['loop']!r} is not the name of a loop")
-        algorithm = algorithm_from_json(data, algo, to_train=to_train)
+        algorithm = _as_first_filled(algorithm_from_json(data, algo, to_train=to_train), task, data)
         expensive_acting = algorithm.plan().expensive_acting
         return cls(
             algo=algorithm,
@@ -145,6 +145,18 @@ class Config:
             start=data["start"],
             offline_data=Origin(**data["offline_data"]) if data["offline_data"] else None,
         )
+
+
+def _as_first_filled(algo: Algorithm, task: Task, data: dict[str, Any]) -> Algorithm:
+    """An algorithm that is given again has any settings that it leaves open as the run had them."""
+    filled, recorded = algo.for_task(task), data["settings"]
+    changed = [name for name, value in vars(filled).items() if value is not vars(algo)[name]]
+    changes = {
+        name: tuples(recorded[name])
+        for name in changed
+        if getattr(algo, name) is None and name in recorded
+    }
+    return dataclasses.replace(filled, **changes) if changes else filled
 
 
 def require_format(data: dict[str, Json]) -> None:

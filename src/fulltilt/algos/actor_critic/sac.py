@@ -54,6 +54,11 @@ from fulltilt.extend import (
     standard_normal,
 )
 
+TargetEntropyFraction = Annotated[
+    float,
+    Setting("For discrete actions: the entropy to aim for, over a uniform policy's.", high=1),
+]
+
 
 class State(NamedTuple):
     # An MLP that gives a Gaussian, or a `DiscreteActor`.
@@ -80,10 +85,7 @@ class SAC(MaxEntropySettings):
     }
 
     policy_delay: PolicyDelay = 1
-    target_entropy_fraction: Annotated[
-        float,
-        Setting("For discrete actions: the entropy to aim for, over a uniform policy's.", high=1),
-    ] = 0.3
+    target_entropy_fraction: TargetEntropyFraction = 0.3
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update, minibatches=self.policy_delay)

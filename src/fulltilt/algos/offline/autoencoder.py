@@ -29,7 +29,7 @@ AutoencoderHidden = Annotated[
 Perturbation = Annotated[
     float, Setting("The most by which a decoded action is changed. Actions run from -1 to 1.")
 ]
-ActingSamples = Annotated[
+Candidates = Annotated[
     int, Count("Continuous actions among which the policy takes the best.", 1, 10_000)
 ]
 

@@ -3,8 +3,9 @@
 arXiv:1812.02900 has it for continuous actions, and arXiv:1910.01708 for discrete ones.
 """
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -31,9 +32,9 @@ from fulltilt.algos.common.off_policy import (
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.algos.common.quantiles import Quantiles
 from fulltilt.algos.offline.autoencoder import (
-    ActingSamples,
     Autoencoder,
     AutoencoderHidden,
+    Candidates,
     Perturbation,
     best_by_first_critic,
     draw_latents,
@@ -130,7 +131,15 @@ class BCQ(OffPolicySettings):
     action_samples: Annotated[
         int, Count("Continuous next actions, of which the target takes the best.", 1, 1000)
     ] = 10
-    acting_samples: ActingSamples = 100
+    candidates: Candidates = 100
+
+    def for_task(self, task: Task) -> Self:
+        continuous = task.actions.kind == "continuous"
+        return dataclasses.replace(
+            self,
+            num_critics=self.num_critics or (2 if continuous else 1),
+            critic_reduction=self.critic_reduction or ("mix" if continuous else "min"),
+        )
 
     def plan(self) -> Plan:
         return replay_plan(self, self.update)
@@ -153,7 +162,7 @@ class BCQ(OffPolicySettings):
                 autoencoder=TrainState.of(autoencoder, optimiser),
                 perturber=TrainState.of(perturber, optimiser),
                 target_perturber=perturber,
-                acting_latents=draw_latents(latent_key, self.acting_samples, (size,)),
+                acting_latents=draw_latents(latent_key, self.candidates, (size,)),
                 scaler=make_scaler(self, task),
             )
         return DiscreteState(

@@ -23,9 +23,9 @@ from fulltilt.algos.common.gaussian_actors import squashed_action, state_depende
 from fulltilt.algos.common.off_policy import Scaled, make_networks, make_scaler, replay_plan
 from fulltilt.algos.common.optimisers import make_optimiser
 from fulltilt.algos.offline.autoencoder import (
-    ActingSamples,
     Autoencoder,
     AutoencoderHidden,
+    Candidates,
     best_by_first_critic,
     draw_latents,
     fit_autoencoder,
@@ -108,7 +108,7 @@ class BEAR(ActorCriticSettings):
     action_samples: Annotated[
         int, Count("Next actions, of which the target takes the best.", 1, 1000)
     ] = 10
-    acting_samples: ActingSamples = 100
+    candidates: Candidates = 100
     warm_up_share: Annotated[
         float, Setting("Fraction of the planned steps in which the actor ignores Q.", high=1)
     ] = 0.1
@@ -127,7 +127,7 @@ class BEAR(ActorCriticSettings):
             target_critics=critics,
             autoencoder=TrainState.of(autoencoder, optimiser),
             log_multiplier=TrainState.of(jnp.zeros(()), optimiser),
-            acting_noise=jax.random.normal(noise_key, (self.acting_samples, task.actions.size)),
+            acting_noise=jax.random.normal(noise_key, (self.candidates, task.actions.size)),
             warm_up_steps=jnp.float32(self.warm_up_share * task.steps),
             scaler=make_scaler(self, task),
         )

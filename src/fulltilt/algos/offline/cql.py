@@ -61,6 +61,15 @@ from fulltilt.extend import (
     polyak_update,
 )
 
+ActionGap = Annotated[
+    float,
+    Setting("For discrete actions: how far advantage learning widens Q's gaps.", high=0.99),
+]
+
+Huber = Annotated[
+    bool, Setting("For discrete actions: Huber's loss, which underrates rare terminations.")
+]
+
 
 class DiscreteState(eqx.Module):
     critics: TrainState[Critics]
@@ -89,13 +98,8 @@ class CQL(ConservativeSettings):
         int | None,
         Count("Steps in each n-step return (default: 3 for discrete actions, and else 1).", 1, 100),
     ] = None  # type: ignore[assignment]
-    action_gap: Annotated[
-        float,
-        Setting("For discrete actions: how far advantage learning widens Q's gaps.", high=0.99),
-    ] = 0.5
-    huber: Annotated[
-        bool, Setting("For discrete actions: Huber's loss, which underrates rare terminations.")
-    ] = False
+    action_gap: ActionGap = 0.5
+    huber: Huber = False
 
     def for_task(self, task: Task) -> Self:
         usual = 1 if task.actions.kind == "continuous" else 3

@@ -5,28 +5,29 @@ progress, and each update takes their next step. That is as many imagined steps 
 of them from the newest policy, and needs no buffer.
 """
 
-from collections.abc import Mapping
+import copy
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from fulltilt.algos.common.optimisers import annealing_factor, make_optimiser
-from fulltilt.algos.offline.dataset_only import TwoStageSettings, two_stage_plan
+from fulltilt.algos.offline.dataset_only import TwoStageSettings
 from fulltilt.extend import (
+    Algorithm,
     Count,
     DynamicsEnsemble,
     InputError,
     Metrics,
-    Plan,
     Setting,
     Task,
     TimeStep,
     Transitions,
 )
 
+Learner = TypeVar("Learner", bound=Algorithm)
 RealRows = Annotated[
     int, Setting("The percentage of each batch that comes from the dataset.", low=1, high=100)
 ]
@@ -44,11 +45,8 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ImaginationSettings(TwoStageSettings):
-    """A first base, before the model-free algorithm that learns from the mixed batches."""
-
+    action_kinds: ClassVar[tuple[str, ...]] = ("continuous", "discrete", "multi-discrete")
     supports_action_masks = False
-    state_family: ClassVar[Any] = None
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     n_step: ClassVar[int] = 1  # type: ignore[misc]
     members: Annotated[int, Count("Models in the ensemble.", 2, 100)] = 5
@@ -61,80 +59,90 @@ class ImaginationSettings(TwoStageSettings):
     horizon: Annotated[int, Count("Steps in each rollout of the model.", low=1)] = 5
     real_percent: RealRows = 50
 
-    @property
-    def real_rows(self) -> int:
-        return max(1, self.batch_size * self.real_percent // 100)
 
-    def plan(self) -> Plan:
-        return two_stage_plan(self, self.fit_model, self.update)  # type: ignore[attr-defined]
+def real_rows(algo: ImaginationSettings) -> int:
+    return max(1, algo.batch_size * algo.real_percent // 100)
 
-    def init(self, key: PRNGKeyArray, task: Task) -> Any:
-        if task.observations.has_image:
-            raise InputError(
-                f"{type(self).__name__} predicts each next observation, which its model cannot do "
-                "for images. Use CQL or IQL."
-            )
-        model_key, learner_key = jax.random.split(key)
-        model = DynamicsEnsemble.of(
-            task,
-            self.model_hidden,
-            members=self.members,
-            key=model_key,
-            history=self.history,
-            optimiser=make_optimiser(self),
+
+def with_settings_of(algo: ImaginationSettings, learner: Learner) -> Learner:
+    """The model-free algorithm that learns from the mixed batches, with the settings of `algo`."""
+    learner = copy.copy(learner)
+    # A constructor would check them, which it cannot do for those that are being traced.
+    vars(learner).update(
+        {name: getattr(algo, name) for name in vars(learner) if hasattr(algo, name)}
+    )
+    return learner
+
+
+def init_state(
+    algo: ImaginationSettings, key: PRNGKeyArray, task: Task, learner: Algorithm
+) -> State:
+    if task.observations.has_image:
+        raise InputError(
+            f"{type(algo).__name__} predicts each next observation, which its model cannot do "
+            "for images. Use CQL or IQL."
         )
-        count = self.batch_size - self.real_rows
-        observation = jnp.zeros((count, self.history * task.observations.size))
-        learner = super().init(learner_key, task)  # type: ignore[safe-super]
-        return State(learner, model, observation, jnp.zeros(count, jnp.int32))
+    model_key, learner_key = jax.random.split(key)
+    model = DynamicsEnsemble.of(
+        task,
+        algo.model_hidden,
+        members=algo.members,
+        key=model_key,
+        history=algo.history,
+        optimiser=make_optimiser(algo),
+    )
+    count = algo.batch_size - real_rows(algo)
+    observation = jnp.zeros((count, algo.history * task.observations.size))
+    return State(learner.init(learner_key, task), model, observation, jnp.zeros(count, jnp.int32))
 
-    def policy(self, state: Any) -> Any:
-        return super().policy(state.learner)
 
-    def critic(self, state: Any) -> Any:
-        return super().critic(state.learner)
+def fit_model(
+    algo: ImaginationSettings, state: State, batch: Transitions, _: PRNGKeyArray
+) -> tuple[State, Metrics]:
+    factor = annealing_factor(True, state.model.members.steps, algo.model_steps or 1)
+    optimiser = make_optimiser(
+        algo, algo.model_learning_rate, factor=factor, weight_decay=_WEIGHT_DECAY
+    )
+    model, metrics = state.model.fit(batch, optimiser)
+    return state._replace(model=model), metrics
 
-    def fit_model(self, state: State, batch: Transitions, _: PRNGKeyArray) -> tuple[State, Metrics]:
-        factor = annealing_factor(True, state.model.members.steps, self.model_steps or 1)
-        optimiser = make_optimiser(
-            self, self.model_learning_rate, factor=factor, weight_decay=_WEIGHT_DECAY
-        )
-        model, metrics = state.model.fit(batch, optimiser)
-        return state._replace(model=model), metrics
 
-    def with_imagined_steps(
-        self, state: State, batch: Transitions, key: PRNGKeyArray, penalty: Array | float = 0.0
-    ) -> tuple[State, Transitions, Metrics]:
-        """The batch's first rows as they are, and then a step of each rollout.
+def with_imagined_steps(
+    algo: ImaginationSettings,
+    learner: Algorithm,
+    state: State,
+    batch: Transitions,
+    key: PRNGKeyArray,
+    penalty: Array | float = 0.0,
+) -> tuple[State, Transitions, Metrics]:
+    """The batch's first rows as they are, and then a step of each rollout.
 
-        A rollout that is over starts again from one of the batch's other rows. Imagined rewards are
-        lowered by `penalty` times the members' disagreement.
-        """
-        if not len(state.observation):
-            return state, batch, {}
-        real, (action_key, step_key) = self.real_rows, jax.random.split(key)
-        is_over: Bool[Array, " rollout"] = state.steps_left == 0
-        observation = jnp.where(is_over[:, None], batch.observation[real:], state.observation)
-        # The first rollouts differ in length, so that every batch has steps of every depth.
-        is_first = state.learner.critics.steps == 0
-        length = self.horizon - is_first * (jnp.arange(len(observation)) % self.horizon)
-        steps_left = jnp.where(is_over, length, state.steps_left) - 1
+    A rollout that is over starts again from one of the batch's other rows. Imagined rewards are
+    lowered by `penalty` times the members' disagreement.
+    """
+    if not len(state.observation):
+        return state, batch, {}
+    real, (action_key, step_key) = real_rows(algo), jax.random.split(key)
+    is_over: Bool[Array, " rollout"] = state.steps_left == 0
+    observation = jnp.where(is_over[:, None], batch.observation[real:], state.observation)
+    # The first rollouts differ in length, so that every batch has steps of every depth.
+    is_first = state.learner.critics.steps == 0
+    length = algo.horizon - is_first * (jnp.arange(len(observation)) % algo.horizon)
+    steps_left = jnp.where(is_over, length, state.steps_left) - 1
 
-        unused: Any = None
-        seen = TimeStep(observation, unused, unused, unused, unused, unused)
-        action = self.act(self.policy(state), (), seen, action_key, explore=True)[0]
-        step = state.model.sample(observation, action, step_key)
-        imagined = Transitions(
-            observation=observation,
-            action=action.astype(batch.action.dtype),
-            reward=step.reward - penalty * step.disagreement,
-            discount=self.gamma * ~step.terminated,
-            next_observation=step.next_observation,
-        )
-        mixed = jax.tree.map(
-            lambda logged, new: jnp.concatenate([logged[:real], new]), batch, imagined
-        )
-        state = state._replace(
-            observation=step.next_observation, steps_left=steps_left * ~step.terminated
-        )
-        return state, mixed, {"disagreement": step.disagreement.mean()}
+    unused: Any = None
+    seen = TimeStep(observation, unused, unused, unused, unused, unused)
+    action = learner.act(learner.policy(state.learner), (), seen, action_key, explore=True)[0]
+    step = state.model.sample(observation, action, step_key)
+    imagined = Transitions(
+        observation=observation,
+        action=action.astype(batch.action.dtype),
+        reward=step.reward - penalty * step.disagreement,
+        discount=algo.gamma * ~step.terminated,
+        next_observation=step.next_observation,
+    )
+    mixed = jax.tree.map(lambda logged, new: jnp.concatenate([logged[:real], new]), batch, imagined)
+    state = state._replace(
+        observation=step.next_observation, steps_left=steps_left * ~step.terminated
+    )
+    return state, mixed, {"disagreement": step.disagreement.mean()}

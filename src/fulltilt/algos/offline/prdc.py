@@ -6,23 +6,55 @@ from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from fulltilt.algos.common.critics import best_of
-from fulltilt.algos.common.deterministic import State
+from fulltilt.algos.common import settings
+from fulltilt.algos.common.critics import (
+    best_of,
+    make_critics,
+    mean_q,
+    reduce_critics,
+    regress_critics,
+    with_spread,
+)
+from fulltilt.algos.common.deterministic import (
+    DeterministicSettings,
+    State,
+    delayed_actor_update,
+    init_state,
+    noisy_action,
+    normalised_mean,
+    smoothed_action,
+)
+from fulltilt.algos.common.off_policy import Scaled, make_networks, replay_plan
 from fulltilt.algos.offline.dataset_only import DatasetOnlySettings
-from fulltilt.algos.offline.td3bc import TD3BC
-from fulltilt.extend import Count, InputError, NeighbourSampler, Plan, Setting, Task, Transitions
+from fulltilt.extend import (
+    MLP,
+    Count,
+    Critics,
+    InputError,
+    Metrics,
+    NeighbourSampler,
+    Plan,
+    Setting,
+    Task,
+    TimeStep,
+    Transitions,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PRDC(DatasetOnlySettings, TD3BC):
+class PRDC(DatasetOnlySettings, DeterministicSettings):
     """TD3+BC that clones the nearest logged action of a like state: for continuous actions.
 
     Example:
         >>> run = ft.train(ft.PRDC(), "log.csv", steps=50_000)
     """
 
+    state_family = "td3"
+
+    learning_rate: settings.LearningRate = 3e-4
+    alpha: Annotated[float, Setting("Weight of Q against cloning (0: cloning alone).")] = 2.5
     history: ClassVar[int] = 1  # type: ignore[misc]
     beta: Annotated[
         float, Setting("Weight of the states' distance, against the actions' (large: TD3+BC).")
@@ -32,7 +64,7 @@ class PRDC(DatasetOnlySettings, TD3BC):
     ] = 32
 
     def plan(self) -> Plan:
-        plan = super().plan()
+        plan = replay_plan(self, self.update, delay=self.policy_delay)
         sampler = NeighbourSampler(
             self.batch_size, self.gamma, n_step=self.n_step, neighbours=self.neighbours
         )
@@ -42,7 +74,46 @@ class PRDC(DatasetOnlySettings, TD3BC):
     def init(self, key: PRNGKeyArray, task: Task) -> State:
         if task.observations.has_image:
             raise InputError("The distance between images means little to PRDC. Use TD3+BC.")
-        return super().init(key, task)
+        (actor_key, critic_key), networks = jax.random.split(key), make_networks(self, task)
+        actor = networks.mlp(task.actions.size, actor_key)
+        critics = make_critics(self, networks, critic_key)
+        return init_state(self, task, actor, critics)
+
+    def policy(self, state: State) -> Scaled[MLP]:
+        return Scaled(state.actor.net, state.scaler)
+
+    def act(
+        self, policy: Scaled[MLP], memory: PyTree, step: TimeStep, key: PRNGKeyArray, explore: bool
+    ) -> tuple[Array, PyTree, PyTree]:
+        action = jnp.tanh(policy(step.observation))
+        return noisy_action(action, self.exploration_noise, key, explore), memory, ()
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch = state.scaler.batch(batch)
+
+        # As in TD3, the target is r + gamma * min Q'(s', pi'(s') + noise).
+        next_action = jnp.tanh(state.target_actor(batch.next_observation))
+        next_action = smoothed_action(self, next_action, key)
+        next_q = state.target_critics(batch.next_observation, next_action)
+        target = batch.reward + batch.discount * reduce_critics(next_q, self.critic_reduction)
+        target = with_spread(target, state.target_critics, batch, next_action)
+        critics, metrics = regress_critics(self, state.critics, batch, target)
+
+        # The actor minimises (pi(s) - nearest) ** 2 - alpha * Q(s, pi(s)) / mean |Q|.
+        def actor_loss(actor: MLP, critics: Critics) -> Array:
+            action = jnp.tanh(actor(batch.observation))
+            q = critics.first(batch.observation, action)
+            nearest = self.action_to_clone(batch, action)
+            return jnp.mean((action - nearest) ** 2) - self.alpha * normalised_mean(q)
+
+        state = delayed_actor_update(self, state, critics, actor_loss)
+        return state, metrics | {"actor_loss": state.actor_loss}
+
+    def critic(self, state: State) -> Scaled[Critics]:
+        return Scaled(state.critics.net, state.scaler)
+
+    def q_values(self, critic: Scaled[Critics], observation: Array, action: Array) -> Array:
+        return mean_q(critic, observation, action)
 
     def action_to_clone(self, batch: Transitions, action: Array) -> Array:
         """That of the logged pair (beta * s_i, a_i) which is nearest to (beta * s, pi(s))."""

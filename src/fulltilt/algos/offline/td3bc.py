@@ -79,15 +79,10 @@ class TD3BC(DeterministicSettings):
         def actor_loss(actor: MLP, critics: Critics) -> Array:
             action = jnp.tanh(actor(batch.observation))
             q = critics.first(batch.observation, action)
-            cloning_loss = jnp.mean((action - self.action_to_clone(batch, action)) ** 2)
-            return cloning_loss - self.alpha * normalised_mean(q)
+            return jnp.mean((action - batch.action) ** 2) - self.alpha * normalised_mean(q)
 
         state = delayed_actor_update(self, state, critics, actor_loss)
         return state, metrics | {"actor_loss": state.actor_loss}
-
-    def action_to_clone(self, batch: Transitions, action: Array) -> Array:
-        """What the policy's `action` is held near."""
-        return batch.action
 
     def critic(self, state: State) -> Scaled[Critics]:
         return Scaled(state.critics.net, state.scaler)
