@@ -51,7 +51,7 @@ def test_every_estimator_finds_the_value_of_a_small_chain_and_ranks_two_policies
     truths = chain_value(0.2, 0.9), chain_value(0.8, 0.9)
     assert up.logged_return == pytest.approx(chain_value(0.5, 0.9), rel=0.06)
     for report, truth in zip((down, up), truths, strict=True):
-        assert (len(report.estimates), report.warnings) == (4, [])
+        assert (len(report.estimates), report.warnings) == (5, [])
         for name, found in report.estimates.items():
             assert found.value == pytest.approx(truth, rel=0.15 if "is" in name else 0.02), name
     assert all(change.low > 20 for change in up.differences.values())
