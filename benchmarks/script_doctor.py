@@ -90,12 +90,12 @@ def running(command: list[str]) -> Iterator[subprocess.Popen]:
             process.kill()
 
 
-def gain_of_edits(peer: str, line: str, edits: str) -> float:
-    """With no doctor. The script and an edited copy run in turns, to share any slow spell."""
+def speed_with(peer: str, line: str, variables: dict[str, str]) -> float:
+    """Over that of the script without them. The two run in turns, to share any slow spell."""
     with contextlib.ExitStack() as stack:
         copies = []
-        for own_edits in ("", edits):
-            command = stack.enter_context(script(peer, line, TIMERS="timers", EDITS=own_edits))
+        for own in ({}, variables):
+            command = stack.enter_context(script(peer, line, TIMERS="timers", **own))
             process = stack.enter_context(running(command))
             process.send_signal(signal.SIGSTOP)
             copies.append((process, Path.cwd(), []))
@@ -147,6 +147,15 @@ def accuracy() -> None:
     pages.publish("benchmarks.md", "script shares", header, rows)
 
 
+def overhead() -> None:
+    rows = []
+    for title in [title for title in SCRIPTS if re.search("Tianshou|PPO", title)]:
+        with tempfile.TemporaryDirectory() as folder:
+            speed = speed_with(*SCRIPTS[title], watching._probe_variables(Path(folder), None))
+        rows.append([title, f"**{1 / speed - 1:+.1%}**"])
+    pages.publish("benchmarks.md", "script overhead", ["Script", "Slower with the probe"], rows)
+
+
 def planted() -> None:
     rows, phases = [], (*TIMED, "logging", "evaluation")
     for phase in [x for x in phases if x in sys.argv] or phases:
@@ -173,7 +182,7 @@ def remedies() -> None:
             rows.append([title, "None", "", ""])
             continue
         lines = ["import functools, torch", *map(_as_code, advice[0].edits)]
-        gain = gain_of_edits(*SCRIPTS[title], "\n".join(lines))
+        gain = speed_with(*SCRIPTS[title], {"EDITS": "\n".join(lines)})
         names = ", ".join(x for x in ("threads", "validate", "fused") if x in " ".join(lines))
         rows.append([title, names, f"{advice[0].speedup:.2f}x", f"**{gain:.2f}x**"])
         print(rows[-1], flush=True)
@@ -197,7 +206,7 @@ def report() -> None:
     pages.write("../README.md", "doctor", f"{block}\nThat was on {pages.machine()}.\n")
 
 
-PARTS = (accuracy, planted, remedies, report)
+PARTS = (accuracy, overhead, planted, remedies, report)
 
 if __name__ == "__main__":
     for part in PARTS:
