@@ -2,7 +2,7 @@
 
 The first item is the kind of line. A `code` line describes a function, and a `stack` line is pairs
 of a function's number and a line in it. Both are numbered in order. A `sample` refers to a stack.
-`facts` are read twice a second, a `turn` is a stretch with some remedies on, and `crash` is the
+`facts` are read every so often, a `turn` is a stretch with some remedies on, and `crash` is the
 exception that ended the process.
 """
 

@@ -24,7 +24,7 @@ from . import DOCTOR_PID, FOLDER, REMEDIES, counters, facts, lines, patches, tur
 
 # No loop is likely to keep step with this.
 _SAMPLE_NANOSECONDS = 6_730_000
-_WRITE_SECONDS, _FACTS_SECONDS = 0.2, 0.5
+_WRITE_SECONDS, _FACTS_SECONDS, _EARLY_SECONDS = 0.2, 0.5, 3.0
 # A main thread that has not answered for this long is blocked, and is sampled from outside.
 _BLOCKED_SECONDS, _SECONDS_BETWEEN_OUTSIDE_SAMPLES = 0.3, 0.01
 _HERE = os.path.dirname(__file__)  # noqa: PTH120
@@ -120,14 +120,16 @@ class Sampler:
         self.add("facts", time.monotonic(), found)
 
     def _keep_writing(self) -> None:
-        written = described = 0.0
+        written, described, started = 0.0, 0.0, time.monotonic()
         while True:
             now = time.monotonic()
             is_blocked = now - self._answered > _BLOCKED_SECONDS
             with contextlib.suppress(Exception):
                 if is_blocked:
                     self._sample(self._working_frame())
-                if now - described >= _FACTS_SECONDS:
+                # A short run needs several readings too, for its forecast.
+                period = _WRITE_SECONDS if now - started < _EARLY_SECONDS else _FACTS_SECONDS
+                if now - described >= period:
                     described = now
                     self._add_facts(self._working_frame())
                 if now - written >= _WRITE_SECONDS:
