@@ -73,7 +73,7 @@ bench-gpu:
 	PYTHONPATH=$(CURDIR)/src$(if $(wildcard .whl/*.whl),:$(CURDIR)/.whl/site) $(GPU_PYTHON) benchmarks/gpu.py $(FLAGS)
 
 # What a host with JAX, PyTorch and the usual scientific packages still lacks.
-WHEELS ?= gymnasium farama-notifications zstandard tensorboardX ale-py chardet tomli-w platformdirs
+WHEELS ?= gymnasium farama-notifications zstandard pyzmq tensorboardX ale-py chardet tomli-w platformdirs
 WHEELS_PYTHON ?= 3.12
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(WHEELS_PYTHON) \

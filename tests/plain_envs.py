@@ -305,3 +305,22 @@ def progress(time):
     """An `info` for `Course`: keys on every step, on the reset, on one step, and on the last."""
     rarely = {0: {"level": 7}, 1: {"early": np.float32([0.5])}, 3: {"is_success": True}}
     return {"time": time, "text": "unused", **rarely.get(time, {"early": None})}
+
+
+class Flicker(gym.Env):
+    """Stacks of noise that share no frames, in episodes of two steps."""
+
+    observation_space = gym.spaces.Box(0, 255, (4, 36, 36), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.noise(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.noise(), float(action), self.time == 2, False, {}
+
+    def noise(self):
+        return self.np_random.integers(0, 256, (4, 36, 36), np.uint8)

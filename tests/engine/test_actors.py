@@ -6,73 +6,21 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from threading import Timer
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
+from auditing import Auditor, assert_all_end
 from plain_envs import Faulty, Ticker
 from toys import assert_same_arrays, checkpoint, make_loop, small, train
 
 import fulltilt as ft
-from fulltilt.core.algorithm import Algorithm
-from fulltilt.core.plan import Plan
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.options import Options
-from fulltilt.samplers.rollouts import FromRollout
 from fulltilt.training.autotune import worker_count
-
-
-@dataclass(frozen=True, kw_only=True)
-class Auditor(Algorithm):
-    """Counts each environment's steps in its memory, and adds up what is amiss in its unrolls."""
-
-    num_envs: int = 5
-    unrolls: int = 2
-
-    def plan(self):
-        return Plan((FromRollout(self.update),), self.num_envs, 4, unrolls=self.unrolls)
-
-    def init(self, key, task):
-        return dict.fromkeys(["next", "unrolls", "gaps", "wrong"], jnp.zeros(self.num_envs))
-
-    def init_memory(self, task, count):
-        return jnp.zeros(count), jnp.zeros(count)
-
-    def act(self, policy, memory, step, key, explore):
-        age = jnp.where(step.first, 0, memory[1] + 1)
-        return step.env_index % 2, (memory[0] + 1, age), age
-
-    def update(self, state, rollout, key):
-        step, ended = rollout.step, rollout.terminated | rollout.truncated
-        env, observation, next_observation = (
-            step.env_index[0],
-            step.observation,
-            rollout.next_observation,
-        )
-        checks = [
-            rollout.extras == observation[..., 0],
-            (next_observation == observation.at[..., 0].add(1)).all(-1),
-            rollout.reward == env[None] % 2,
-            step.last_reward == jnp.where(step.first, 0, rollout.reward),
-            step.first[1:] == ended[:-1],
-            ended[:-1] | (observation[1:] == next_observation[:-1]).all(-1),
-        ]
-        wrong = sum((~check).sum(0) for check in checks)
-
-        def audit(state, unroll):
-            env, start, wrong = unroll
-            added = {"unrolls": 1, "gaps": start != state["next"][env], "wrong": wrong}
-            state |= {name: state[name].at[env].add(jnp.float32(x)) for name, x in added.items()}
-            return state | {"next": state["next"].at[env].set(start + 4)}, None
-
-        return jax.lax.scan(audit, state, (env, rollout.memory[0][0], wrong))[0], {}
 
 
 @pytest.mark.parametrize(
@@ -103,12 +51,12 @@ def test_workers_stop_while_the_learner_is_paused():
     with contextlib.closing(pool):
         loop = make_loop(Auditor(), Ticker, pool, workers=5)
         loop.advance(3)
-        server, learning = loop.collector, Future()
+        collector, learning = loop.collector, Future()
         Timer(1, learning.set_result, [None]).start()
-        server.wait(learning)
+        collector.wait(learning)
         # A batch, and at most what all workers finish at once.
-        assert 2 <= len(server._unrolls) <= 6
-        assert server.totals()[1]["queue_full_share"] > 0
+        assert 2 <= len(collector.server.unrolls) <= 6
+        assert collector.totals()[1]["queue_full_share"] > 0
         loop.close()
 
 
@@ -140,6 +88,7 @@ def test_a_run_of_actors_resumes_with_its_replay(capsys):
 SCRIPT = """
 import functools, sys
 import fulltilt as ft
+from auditing import Auditor, assert_all_end
 from plain_envs import Faulty, Ticker
 
 class Own(Ticker):
@@ -170,14 +119,5 @@ def test_a_script_needs_no_guard_and_leaves_nothing_behind(name, monkeypatch):
             learner.kill()
     assert len(children) == 3
     assert not any(path.startswith("/dev/shm") for path in mapped)
-    deadline = time.monotonic() + 20
-    while any(map(is_alive, children)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    assert_all_end(children)
     assert ft.load("run").summary["status"] == ("interrupted" if name == "SIGINT" else "running")
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -64,12 +64,11 @@ def test_a_cpu_device_has_a_pool_of_the_size_asked_for(monkeypatch):
     assert subprocess.check_output("echo $PJRT_NPROC", shell=True) == b"7\n"
 
 
-def test_the_partitioner_is_changed_for_one_thread_alone():
-    def uses_shardy():
-        return jax.config.jax_use_shardy_partitioner
-
-    with jax_internals.older_partitioner(), ThreadPoolExecutor(1) as pool:
-        assert (uses_shardy(), pool.submit(uses_shardy).result()) == (False, True)
+def test_the_high_word_of_a_product_is_exact():
+    words = np.random.default_rng(0).integers(0, 2**32, (2, 1000), np.uint32)
+    words[:, :3] = [[0, 2**32 - 1, 2**16], [5, 2**32 - 1, 2**16]]
+    expected = words.astype(np.uint64).prod(0) >> 32
+    np.testing.assert_array_equal(jax_internals.high_word_of_product(*words), expected)
 
 
 def test_threads_that_ask_at_once_get_one_device(monkeypatch):

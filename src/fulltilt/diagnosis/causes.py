@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from fulltilt.core.errors import counted
 from fulltilt.profiling import shares
-from fulltilt.profiling.profile import ActingCost, Profile, UpdateCost
+from fulltilt.profiling.profile import ActingCost, Profile, Tiers, UpdateCost
 
 # FLOPs in an update, below which its fixed costs outweigh its arithmetic.
 _TINY_UPDATE = {"cpu": 5e7, "gpu": 5e9}
@@ -36,6 +37,8 @@ class Cause(NamedTuple):
 def bottleneck(profile: Profile) -> Cause:
     """What limits the run. The first compilation does not count, as a longer run pays it once."""
     phase = max(shares.ALL, key=profile.lasting_seconds.__getitem__)
+    if profile.tiers and (tier := _limiting_tier(profile.tiers, phase)):
+        return Cause(phase, *tier)
     if phase == "environment":
         return Cause(phase, *_of_environment(profile))
     if phase == "learner":
@@ -53,6 +56,43 @@ def findings(profile: Profile) -> list[str]:
     if profile.seconds["compile"] - again > 0.3 * wall:
         found.append("Much of so short a run is compiling, which is cached for the next one.")
     return found
+
+
+def _limiting_tier(tiers: Tiers, phase: str) -> tuple[str, str] | None:
+    """In a cluster, a phase is the time spent waiting for one tier. This says what to add."""
+    found = {
+        "environment": (
+            "workers",
+            f"The workers limit the run: the servers mostly wait for the {tiers.workers:,} that "
+            "there are. Raise --workers, with --num-envs, and add hosts if the cores are busy.",
+        ),
+        "inference": (
+            "servers",
+            f"The inference servers limit the run: workers wait for the {tiers.servers:,} that "
+            "there are. Raise --servers, or add hosts with GPUs for them to act on.",
+        ),
+        "transfer": (
+            "network",
+            "The network limits the run: servers wait for weights, or are being started again. "
+            "Put the hosts closer together, or raise --rollout-length or --max-policy-lag.",
+        ),
+        "replay": (
+            "shards",
+            f"Replay limits the run: the learner waits for {counted(tiers.shards, 'shard')}. "
+            "Raise --shards, or give them the memory that they now spill to disk.",
+        ),
+        "learner": (
+            "learners",
+            f"Learning limits the run, on {counted(tiers.learners, 'host')}. Add GPUs to those, or "
+            "for large batches, more such hosts (--learners). More servers would only wait.",
+        ),
+        "overhead": (
+            "coordinator",
+            "The training process limits the run, with the messages that it passes on, its logs "
+            "and its callback. Raise --rollout-length or --batch-size, so that there are fewer.",
+        ),
+    }
+    return found.get(phase) if tiers.servers or phase == "learner" else None
 
 
 def _of_environment(profile: Profile) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from fulltilt.core.spelling import as_flags
 from fulltilt.diagnosis.causes import Cause
 from fulltilt.kernels import instructions
 from fulltilt.runs.config import HOST_LOOPS, Config
+from fulltilt.runs.options import ResolvedOptions
 from fulltilt.system import backend, processor
 from fulltilt.training.setup.loop_choice import schedule_of
 from fulltilt.training.trials.trial import Trial
@@ -22,6 +23,8 @@ Changes = dict[str, Any]
 # A phase with less than this fraction of the time is not worth a trial.
 _WORTH_TRYING = 0.15
 _MOST_WORKERS = 16
+# With fewer, servers would only take cores from the learner and the workers.
+_CORES_FOR_SERVERS = 4
 
 
 class Remedy(NamedTuple):
@@ -81,6 +84,11 @@ def _neutral(phase: str, config: Config, cause: Cause, has_jax_port: bool) -> It
     """Changes that may shorten `phase`, and leave what is learned as it is."""
     options, num_envs = config.options, config.algo.plan().num_envs
     on_host, cores = config.loop in HOST_LOOPS, processor.cores()
+    if options.is_distributed and phase not in ("evaluation", "checkpoint"):
+        yield from _more_of_a_tier(phase, options, num_envs)
+        return
+    if phase == "inference" and config.loop == "actors" and cores >= _CORES_FOR_SERVERS:
+        yield {"servers": min(options.workers, cores // 2), "inference_device": False}
     if phase in ("environment", "inference", "overhead") and on_host and has_jax_port:
         yield {"twin": True, "workers": 0}
     if phase in ("environment", "compile") and on_host and num_envs > 1:
@@ -110,6 +118,16 @@ def _neutral(phase: str, config: Config, cause: Cause, has_jax_port: bool) -> It
         yield {"eval_every": min(config.steps, 5 * options.eval_every)}
     if phase == "checkpoint":
         yield {"checkpoint_seconds": round(5 * max(options.checkpoint_seconds, 24))}
+
+
+def _more_of_a_tier(phase: str, options: ResolvedOptions, num_envs: int) -> Iterator[Changes]:
+    if phase == "environment":
+        yield {"workers": min(num_envs, 2 * options.workers)}
+    elif phase == "inference":
+        servers = min(num_envs, 2 * options.servers)
+        yield {"servers": servers, "workers": max(servers, options.workers)}
+    elif phase == "replay":
+        yield {"shards": 2 * options.shards}
 
 
 def _changing_learning(phase: str, config: Config, cause: Cause) -> Iterator[Changes]:

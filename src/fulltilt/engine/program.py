@@ -32,6 +32,7 @@ from fulltilt.kernels import library
 from fulltilt.kernels.library import Native
 from fulltilt.nets import matmul
 from fulltilt.replay.buffer import ReplayBuffer
+from fulltilt.replay.unrolls import UnrollFormat
 from fulltilt.samplers.base import Sampler
 from fulltilt.samplers.hindsight import Goals, with_hindsight
 from fulltilt.system import sharding, trace_cache, trees
@@ -92,7 +93,7 @@ class Program:
     precision: str
     # The fraction of each batch that comes from a dataset, where there is replay too.
     offline_share: float = 0.0
-    # Whether replay is on the host, to be compressed or relabelled, and so is not the learner's.
+    # Whether replay is on the host or in shards, and so is not the learner's.
     compress: bool = False
     # The devices that share each batch, if there are several.
     mesh: Mesh | None = None
@@ -450,6 +451,10 @@ class Program:
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), self._row
         )
+
+    def unroll_format(self) -> UnrollFormat:
+        """The layout of the unrolls that inference servers gather."""
+        return UnrollFormat(self._row, self.env_spec.parts, self.schedule.plan)
 
     def rollout_shapes(self, length: int, count: int) -> Rollout:
         row = self.row_shapes(count)

@@ -33,7 +33,8 @@ class UpdateSchedule:
     plan: Plan
     # On a dataset an iteration is one update of each stage, and counts as one step.
     offline: bool
-    # With actors, an iteration is the next `plan.unrolls` unrolls that any environments finish.
+    # With actors, an iteration is the next `plan.unrolls` unrolls that any environments finish, or
+    # for a plan that has no `unrolls`, one from each environment.
     actors: bool = False
 
     @functools.cached_property
@@ -43,7 +44,7 @@ class UpdateSchedule:
     @property
     def width(self) -> int:
         """The unrolls in an iteration."""
-        return self.plan.unrolls if self.actors else self.plan.num_envs
+        return self.plan.unrolls if self.actors and self.plan.unrolls else self.plan.num_envs
 
     @property
     def smallest_batch(self) -> int:

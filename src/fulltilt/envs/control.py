@@ -272,6 +272,12 @@ def _request(
     return Request(kind, name, tuple(copies.tolist()), tuple(args), dict(kwargs))
 
 
+def unsendable(error: Exception) -> InputError:
+    return InputError(
+        f"The value cannot be sent to the workers ({error}). Give plain data, or set workers to 0."
+    )
+
+
 def _layers(env: object) -> Iterator[object]:
     while isinstance(env, gym.Wrapper):
         yield env

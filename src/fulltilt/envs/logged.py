@@ -128,6 +128,11 @@ class LoggedTotals:
             self.sums[:, 0] += given.sum(0)
             self.sums[:, 1] += np.where(given, values, 0).sum(0)
 
+    def add_sums(self, sums: np.ndarray) -> None:
+        """Takes the `sums` of another process, in which episodes have ended."""
+        self._any_ended = True
+        self.sums += sums
+
     def means(self) -> dict[str, float]:
         """The metrics. The first that follow an episode also warn of keys that have not come."""
         sums = dict(zip(self._keys, self.sums, strict=True))

@@ -39,6 +39,15 @@ class ActingCost(NamedTuple):
     searches: bool
 
 
+class Tiers(NamedTuple):
+    """The numbers of processes in a run that has inference servers or several learners."""
+
+    workers: int
+    servers: int
+    shards: int
+    learners: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Profile:
     """A run's time, memory and load, measured or forecast. What is not known is None.
@@ -67,6 +76,7 @@ class Profile:
     env_lines: list[HotLine] = field(default_factory=list)
     update: UpdateCost | None = None
     acting: ActingCost | None = None
+    tiers: Tiers | None = None
     # All the FLOPs within `seconds`, and the FLOP/s of a large matmul on the same hardware.
     flops: float | None = None
     peak_flops_per_second: float | None = None

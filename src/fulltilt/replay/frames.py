@@ -7,7 +7,6 @@ sealed in segments, which never change and so are saved only once.
 """
 
 import math
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,14 +14,13 @@ import numpy as np
 import zstandard
 
 from fulltilt.core.spaces import Part
+from fulltilt.replay.segments import SEALED, Segment, Spill
 
 _SEGMENT_CHUNKS, _FEWEST_SEGMENT_CHUNKS = 1024, 32
 # A reference is the environment, and the count of its frames up to the image's last. After this
 # many, the count starts again from 1.
 _WRAP = 2**32 - 1
 REFERENCE = np.zeros(2, np.uint32)
-# In a checkpoint, arrays whose names begin with this never change.
-SEALED = "sealed."
 
 
 def stack_depth(part: Part) -> int:
@@ -50,33 +48,12 @@ def decode(reads: Sequence[ChunkRead], out: np.ndarray) -> None:
         out[destination : destination + len(rows)] = chunk.reshape(-1, out.shape[1])[rows]
 
 
-class _Segment(NamedTuple):
-    """A sealed run of chunks. Its bytes are the offsets, as uint32, and then the chunks."""
-
-    data: np.ndarray
-    offsets: np.ndarray
-    checksum: int
-
-    @classmethod
-    def of(cls, data: np.ndarray) -> "_Segment":
-        offsets = data[: data[:4].view("<u4")[0]].view("<u4")
-        return cls(data, offsets, zlib.crc32(data.data))
-
-    @classmethod
-    def joining(cls, chunks: list[bytes]) -> "_Segment":
-        offsets = np.cumsum([4 * len(chunks) + 4, *map(len, chunks)]).astype("<u4")
-        return cls.of(np.frombuffer(b"".join([offsets.tobytes(), *chunks]), np.uint8))
-
-    def chunk(self, index: int) -> memoryview:
-        return self.data.data[self.offsets[index] : self.offsets[index + 1]]
-
-
 class _Stream:
     """One environment's frames, in order."""
 
     def __init__(self, chunk_frames: int, frame_bytes: int) -> None:
         self.count = 0
-        self.segments: dict[int, _Segment] = {}
+        self.segments: dict[int, Segment] = {}
         # What is not yet sealed, and what is not yet compressed.
         self.chunks: list[bytes] = []
         self.frames = np.zeros((chunk_frames, frame_bytes), np.uint8)
@@ -86,7 +63,10 @@ class _Stream:
 class Frames:
     """The compressed store of one image of the observation, in every environment."""
 
-    def __init__(self, part: Part, envs: int, chunk_frames: int) -> None:
+    def __init__(
+        self, part: Part, envs: int, chunk_frames: int, spill: Spill | None = None
+    ) -> None:
+        self._spill = spill or Spill()
         self._depth, self._chunk_frames = stack_depth(part), chunk_frames
         self._frame_bytes = math.prod(part.shape) // self._depth
         self._streams = [_Stream(chunk_frames, self._frame_bytes) for _ in range(envs)]
@@ -170,7 +150,7 @@ class Frames:
                 arrays[f"{SEALED}{name}.{number}.{segment.checksum:08x}"] = segment.data
             arrays |= {
                 f"{name}.count": np.array(stream.count),
-                f"{name}.chunks": _Segment.joining(stream.chunks).data,
+                f"{name}.chunks": Segment.joining(stream.chunks).data,
                 f"{name}.frames": stream.frames.copy(),
                 f"{name}.latest": np.frombuffer(stream.latest, np.uint8),
             }
@@ -180,9 +160,11 @@ class Frames:
         for env, stream in enumerate(self._streams):
             name = f"{prefix}.{env}"
             sealed = (key for key in arrays if key.startswith(f"{SEALED}{name}."))
-            stream.segments = {int(key.split(".")[-2]): _Segment.of(arrays[key]) for key in sealed}
-            unsealed = _Segment.of(arrays[f"{name}.chunks"])
-            stream.chunks = [bytes(unsealed.chunk(i)) for i in range(len(unsealed.offsets) - 1)]
+            stream.segments = {
+                int(key.split(".")[-2]): self._spill.keep(Segment.of(np.asarray(arrays[key])))
+                for key in sealed
+            }
+            stream.chunks = Segment.of(arrays[f"{name}.chunks"]).items()
             stream.count, stream.frames = (
                 int(arrays[f"{name}.count"]),
                 arrays[f"{name}.frames"].copy(),
@@ -197,7 +179,8 @@ class Frames:
             stream.chunks.append(bytes(memoryview(self._compressor.compress(stream.frames.data))))
         if len(stream.chunks) == self._segment_chunks:
             number = stream.count // self._chunk_frames // self._segment_chunks - 1
-            stream.segments[number], stream.chunks = _Segment.joining(stream.chunks), []
+            stream.segments[number] = self._spill.keep(Segment.joining(stream.chunks))
+            stream.chunks = []
 
     def _packed(self, stream: _Stream, number: int) -> bytes | memoryview | None:
         """A compressed chunk, or None if it is the one that is still open."""
@@ -206,7 +189,7 @@ class Frames:
             return None
         segment, index = divmod(number, self._segment_chunks)
         is_sealed = segment < open_number // self._segment_chunks
-        return stream.segments[segment].chunk(index) if is_sealed else stream.chunks[index]
+        return stream.segments[segment].item(index) if is_sealed else stream.chunks[index]
 
     def _chunk(self, stream: _Stream, number: int) -> np.ndarray:
         if (packed := self._packed(stream, number)) is None:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 _WIDTH = 16
 # No slot may drop out for good, and no sum may overflow.
-_LOWEST, _HIGHEST = 1e-6, 1e20
+LOWEST, HIGHEST = 1e-6, 1e20
 
 
 class Priorities(NamedTuple):
@@ -37,7 +37,7 @@ class Priorities(NamedTuple):
     def set(self, slots: Int[Array, " n"], values: Float[Array, " n"]) -> Self:
         """Sets the slots' priorities. Where a value is not finite, its slot stays as it is."""
         usable = jnp.isfinite(values)
-        values = jnp.where(usable, jnp.clip(values, _LOWEST, _HIGHEST), 0)
+        values = jnp.where(usable, jnp.clip(values, LOWEST, HIGHEST), 0)
         largest, levels = jnp.maximum(self.largest, values.max()), []
         for level in self.levels:
             slots, child = jnp.divmod(slots, _WIDTH)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.profiling.clock import PHASES
-from fulltilt.replay.frames import SEALED
+from fulltilt.replay.segments import SEALED
 from fulltilt.runs import metrics
 from fulltilt.system import files
 
@@ -195,12 +196,23 @@ class RunFolder:
         sealed = [name for name in arrays if name.startswith(SEALED)]
         with files.writing(path):
             for name in sealed:
-                if name not in self._intact_segments or not self._segment_path(name).exists():
-                    files.write_arrays(self._segment_path(name), {name: arrays[name]}, {})
-                    self._intact_segments.add(name)
+                if self.saved_segment(name) is None:
+                    self.write_segment(name, arrays[name])
             rest = {name: array for name, array in arrays.items() if not name.startswith(SEALED)}
             files.write_arrays(path, rest, facts | {"sealed": sealed})
             self._delete_old_checkpoints(path, sealed)
+
+    def write_segment(self, name: str, data: np.ndarray) -> None:
+        """Writes a segment of replay. It is deleted unless the next checkpoint has it."""
+        files.write_arrays(self._segment_path(name), {name: data}, {})
+        self._intact_segments.add(name)
+
+    def saved_segment(self, name: str) -> files.Deferred | None:
+        """A segment of replay, if it is known to be here whole."""
+        path = self._segment_path(name)
+        if name not in self._intact_segments or not path.exists():
+            return None
+        return files.Deferred(lambda: files.read_arrays(path)[0][name])
 
     def _delete_old_checkpoints(self, newest: Path, its_segments: list[str]) -> None:
         # Any later checkpoint is one that was found damaged and passed over.
@@ -233,10 +245,13 @@ class RunFolder:
 
     def _read(self, path: Path) -> tuple[files.Arrays, dict[str, Any]]:
         arrays, facts = files.read_arrays(path)
+        segments: dict[str, Any] = {}
         for name in facts.pop("sealed", []):
-            arrays |= files.read_arrays(self._segment_path(name))[0]
+            # Damage must be found now, while an earlier checkpoint can still be used.
+            files.read_arrays(self._segment_path(name))
             self._intact_segments.add(name)
-        return arrays, facts
+            segments[name] = self.saved_segment(name)
+        return arrays | segments, facts
 
     def _segment_path(self, name: str) -> Path:
         return self.checkpoints / f"{Path(name).name}.safetensors"

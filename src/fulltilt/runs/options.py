@@ -100,7 +100,32 @@ class WorkerOptions:
         Setting("Processes that step the environments; 0: the main process (default: timed)."),
     ] = None
     cluster: Annotated[
-        str | None, Setting("Run the workers on Ray: the head's HOST:PORT, auto, or local.")
+        str | None, Setting("Train on a Ray cluster: the head's HOST:PORT, auto, or local.")
+    ] = None
+    servers: Annotated[
+        int | None,
+        Setting(
+            "Inference servers, each a process with its own workers; 0: the main process serves "
+            "them all (default: 0, or on a cluster, one for every 8 CPUs of each host).",
+            high=10_000,
+        ),
+    ] = None
+    shards: Annotated[
+        int | None,
+        Setting(
+            "Processes that hold the servers' replay; 0: the main process (default: 0, or on a "
+            "cluster of several hosts, one for each).",
+            high=10_000,
+        ),
+    ] = None
+    learners: Annotated[
+        int | None,
+        Setting(
+            "Hosts that share each batch, for servers or a dataset; 1: the main process (default: "
+            "1, or on a cluster, the hosts that have GPUs).",
+            low=1,
+            high=10_000,
+        ),
     ] = None
     worker_timeout: Annotated[
         float, Setting("Seconds without an answer after which a worker counts as hung.", low=0.1)
@@ -165,8 +190,14 @@ class OfflineOptions:
     compress: Annotated[
         bool | None,
         Setting(
-            "Keep the replay buffer's images compressed on the host (default: if possible, unless "
-            "they fit on the learner's GPU as they are)."
+            "Keep replay on the host, with images compressed or each vector stored once (default: "
+            "for images, and for vectors if that saves 200 MB, unless they fit on the GPU)."
+        ),
+    ] = None
+    spill_to: Annotated[
+        str | None,
+        Setting(
+            "A folder in which to keep replay's compressed images or unrolls, in place of memory."
         ),
     ] = None
 
@@ -183,6 +214,11 @@ class Options(AtariOptions, OfflineOptions, MonitoringOptions, WorkerOptions, Ha
     def from_record(cls, recorded: Mapping[str, Any]) -> Self:
         """From config.json or group.json. A run from before masks were obeyed goes on without."""
         return cls(**{"action_masks": False, **recorded})
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether it has inference servers, or several learners."""
+        return bool(self.servers) or (self.learners or 1) > 1
 
     @property
     def gpu(self) -> GpuOptions:
@@ -211,6 +247,9 @@ class ResolvedOptions(Options):
     inference_device: bool = field()
     loops_in_graphs: bool = field()
     workers: int = field()
+    servers: int = field()
+    shards: int = field()
+    learners: int = field()
     eval_every: int = field()
     log_every: int = field()
     stream: bool = field()
@@ -239,6 +278,9 @@ class ResolvedOptions(Options):
             "inference_device": False,
             "loops_in_graphs": False,
             "workers": 0,
+            "servers": 0,
+            "shards": 0,
+            "learners": 1,
             "eval_every": 0,
             "log_every": LARGEST_COUNT,
             "stream": False,

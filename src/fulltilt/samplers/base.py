@@ -42,6 +42,9 @@ class Sampler(ABC):
     prioritised: bool = False
     # Whether replay keeps the extras that `act` returns.
     extras: bool = False
+    # Whether the update reads the recurrent state only at the start of each unroll. Inference
+    # servers then send no other.
+    first_memory_only: bool = False
 
     @abstractmethod
     def select(

@@ -16,6 +16,10 @@ from fulltilt.system import sharding
 class RolloutSampler(Sampler):
     """Gives each fresh `Rollout` once, whole. Nothing is stored.
 
+    Args:
+        first_memory_only: The update reads only the first row of `memory`. An inference server
+            then sends no other, and the later rows repeat the first.
+
     Example:
         >>> Stage(self.distil, RolloutSampler(), every=32)
     """
@@ -24,6 +28,8 @@ class RolloutSampler(Sampler):
     draws_batches: ClassVar[bool] = False
     why_not_offline: ClassVar[str | None] = "its own fresh rollouts"
     batch_size = None
+
+    first_memory_only: bool = False
 
     def select(
         self, buffer: Any, spec: StepSpec, size: int, key: PRNGKeyArray

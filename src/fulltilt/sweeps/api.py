@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from fulltilt.cluster.ray_launcher import RayLauncher
 from fulltilt.core.algorithm import Algorithm
 from fulltilt.core.errors import InputError, Interrupted, KeywordError
 from fulltilt.core.keywords import checking_keywords
@@ -177,6 +178,9 @@ def _run_all(
         stack.enter_context(watchdog.watching())
         stack.callback(display.close)
         cores = stack.enter_context(cluster.connected(given.cluster)) if given.cluster else 0
+        if given.cluster not in (None, cluster.LOCAL):
+            # It refuses a host whose software differs.
+            RayLauncher(display.warn).close()
         interrupts = stack.enter_context(Interrupts())
         files.write_json(folder.group, record | {"failures": {}})
         stop_file(path).unlink(missing_ok=True)

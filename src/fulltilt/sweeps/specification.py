@@ -70,6 +70,7 @@ class SweepSpec:
         request = dataclasses.replace(request, **paths)
         request = request.changed(start_from=_folder_of(request.start_from))
         fused = loops <= {"dataset", "compiled"} and request.options.devices in (None, 1)
+        fused = fused and not any(one.options.is_distributed for one in asked)
         if vectorise and (on_ray or not fused):
             raise InputError(
                 "vectorise is for a dataset or a compiled environment, on one device of this "

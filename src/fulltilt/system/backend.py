@@ -1,6 +1,5 @@
 """Setting JAX up, choosing a device, and compiling for it."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -106,28 +105,28 @@ def compile_for(
     identity: str | None = None,
     like: PyTree = None,
     gpu: GpuOptions = _USUAL_GPU_OPTIONS,
+    in_shardings: PyTree = None,
 ) -> jax.stages.Compiled:
     """Compile ahead of time, so that it is timed apart and cannot happen again unnoticed.
 
     `device` may be a sharding over several. With `donate`, the first argument's buffers are written
     in place. What will run only `once` is not worth optimising. With an `identity`, the trace is
     kept in `trace_cache`, and `like` has the structure of the result. `gpu` applies only on one.
+    `in_shardings` is for arguments that are split over the devices, and not copied to each.
     """
     sharding = device if isinstance(device, Sharding) else make_single_device_sharding(device)
-    device = next(iter(sharding.device_set))
+    device = next(iter(sharding.addressable_devices))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), examples)
     shared = len(sharding.device_set) > 1
-    with (
-        jax_internals.older_partitioner() if shared else contextlib.nullcontext(),
-        target.tracing_for(device.platform),
-    ):
+    with target.tracing_for(device.platform):
         jitted = jax.jit(
             trace_cache.traced_once(identity, function, shapes, like, device),
-            in_shardings=sharding,
+            in_shardings=in_shardings or sharding,
             out_shardings=sharding,
             donate_argnums=(0,) if donate else (),
         )
-        lowered = jitted.lower(*shapes)
+        traced = jitted.trace(*shapes)
+        lowered = jax_internals.lower_for_several_devices(traced) if shared else traced.lower()
         if device.platform == "cpu":
             options = jax_internals.QUICK_CPU_OPTIONS if once else jax_internals.CPU_OPTIONS
             compiled = jax_internals.compile_with(lowered, options)
@@ -145,4 +144,11 @@ def compile_for(
 
 def place(tree: Tree, device: jax.Device | Sharding) -> Tree:
     """Copies host arrays to a device. On a CPU, `device_put` alone may share their memory."""
-    return jax.tree.map(lambda x: jax.device_put(np.array(x), device), tree)
+
+    def put(array: np.ndarray) -> jax.Array:
+        if isinstance(device, Sharding) and not device.is_fully_addressable:
+            # `device_put` would first send every host's copy to all the others, to compare them.
+            return jax.make_array_from_callback(array.shape, device, array.__getitem__)
+        return jax.device_put(array, device)
+
+    return jax.tree.map(lambda x: put(np.array(x)), tree)

@@ -7,7 +7,7 @@ import os
 import shutil
 import textwrap
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,19 @@ SCRATCH = ".scratch"
 
 class DamageError(InputError):
     """A file is missing or corrupt, so trying again cannot help."""
+
+
+class Deferred:
+    """Stands in `Arrays` for an array that `np.asarray` reads each time that it is wanted.
+
+    A checkpoint's replay may be larger than the memory, so its segments are handled one by one.
+    """
+
+    def __init__(self, read: Callable[[], np.ndarray]) -> None:
+        self._read = read
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._read(), dtype)
 
 
 @contextlib.contextmanager

@@ -155,18 +155,50 @@ def compile_with(lowered: jax.stages.Lowered, options: Mapping[str, Any]) -> jax
     return compiled
 
 
-@contextlib.contextmanager
-def older_partitioner() -> Iterator[None]:
-    """Turn Shardy off for this thread. Newer releases of JAX always use it, and ignore this.
+def lower_for_several_devices(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """Lowers a program for Shardy, XLA's partitioner.
 
-    In JAX 0.10.2, Shardy fails on the `mulhi` that Philox's random numbers are made with.
+    Philox's random numbers are made with `mulhi`, which Shardy fails on up to JAX 0.11.2 at least.
+    Here that is written as plain arithmetic, so the numbers are those of one device.
     """
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, AttributeError):
-            from jax._src import config
+    with or_fall_back("A program that draws random numbers may not compile for several devices."):
+        from jax._src.interpreters import mlir
+        from jax._src.lax.lax import mulhi_p
 
-            stack.enter_context(config.use_shardy_partitioner(False))
-        yield
+        rules: Any = ((mulhi_p, mlir.lower_fun(high_word_of_product, multiple_results=False)),)
+        return traced.lower(
+            _private_parameters=mlir.LoweringParameters(override_lowering_rules=rules)
+        )
+    return traced.lower()
+
+
+def high_word_of_product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """The upper 32 bits of the product of two uint32, by long multiplication of their halves."""
+    assert left.dtype == right.dtype == "uint32"
+    left_high, left_low, right_high, right_low = (
+        half for word in (left, right) for half in (word >> 16, word & 0xFFFF)
+    )
+    middle = left_high * right_low + (left_low * right_low >> 16)
+    other_middle = left_low * right_high + (middle & 0xFFFF)
+    return left_high * right_high + (middle >> 16) + (other_middle >> 16)
+
+
+def use_address_for_collectives(address: str) -> None:
+    """Has Gloo, which sums between CPUs, listen on this address. Call it before JAX has started.
+
+    By itself Gloo looks the host's name up, which on many systems gives a loopback address.
+    """
+    with or_fall_back("Learners on CPUs need their hosts' names to resolve to outside addresses."):
+        from jax._src import distributed, xla_bridge
+        from jaxlib import _jax
+
+        make_client, make_collectives = xla_bridge.make_cpu_client, _jax.make_gloo_tcp_collectives
+
+        def make() -> Any:
+            client: Any = distributed.global_state.client
+            return make_client(make_collectives(client, hostname=address))
+
+        xla_bridge.register_backend_factory("cpu", make, priority=0, fail_quietly=False)
 
 
 def use_program_store(folder: Path, store: Any) -> None:

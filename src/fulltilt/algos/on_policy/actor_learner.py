@@ -15,14 +15,15 @@ from fulltilt.algos.common.unrolls import UnrollSettings, make_trunk
 from fulltilt.extend import (
     MLP,
     Distribution,
-    FromRollout,
     Gaussian,
     Hybrid,
     Layer,
     Plan,
     RecurrentEncoder,
     Rollout,
+    RolloutSampler,
     Setting,
+    Stage,
     StochasticPolicy,
     Task,
     is_zero,
@@ -90,7 +91,8 @@ class PopArt(eqx.Module):
 
 def unroll_plan(algo: ActorLearnerSettings, update: Callable) -> Plan:
     """One gradient step on each `batch_size` unrolls, which any environments may give."""
-    stage = FromRollout(update, batch_size=algo.batch_size * algo.rollout_length)
+    sampler = RolloutSampler(first_memory_only=True)
+    stage = Stage(update, sampler, minibatch_size=algo.batch_size * algo.rollout_length)
     return Plan((stage,), algo.num_envs, algo.rollout_length, unrolls=algo.batch_size)
 
 

@@ -1,34 +1,43 @@
-"""Central inference (Espeholt et al., 2020): one policy serves asynchronous workers.
-
-It runs on the main thread, beside the learner's. Nothing is dropped. While a batch of finished
-unrolls waits for the learner no worker is served, which bounds the queue and the policy's lag.
-"""
+"""Central inference (Espeholt et al., 2020): one policy serves asynchronous workers."""
 
 import collections
 import math
 import time
-from concurrent.futures import Future
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from fulltilt.core.experience import Rollout
-from fulltilt.engine.collectors.base import Collector, Weights
-from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finite
+from fulltilt.engine.collectors.base import Weights
+from fulltilt.engine.collectors.policy_runner import PolicyRunner, is_light, require_finite
 from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 from fulltilt.engine.program import Program
-from fulltilt.envs import control
 from fulltilt.envs.workers.asynchronous import AsynchronousWorkers
 from fulltilt.profiling.clock import Clock
-from fulltilt.system.files import Arrays
 
 # A batch that is not full waits for this fraction of the time that a call of the policy takes.
 _PATIENCE = 0.5
 _POLL_SECONDS = 0.002
+# Each size of batch is compiled, and is half of the one before.
+_MOST_BATCH_SIZES = 4
+
+METRIC_NAMES = ("policy_lag", "inference_fill", "worker_wait_ms", "queue_full_share", "lost_steps")
 
 
-class InferenceServer(Collector):
+def metrics_of(sums: Mapping[str, float]) -> dict[str, float]:
+    """`METRIC_NAMES`, from the `sums` of any number of servers and what their owner has added."""
+    values = (
+        sums["lag"] / max(sums["batches"], 1),
+        sums["rows"] / max(sums["padded_rows"], 1),
+        1000 * sums["waited"] / max(sums["served"], 1),
+        sums["blocked"] / max(sums["seconds"], 1e-9),
+        sums["lost"],
+    )
+    return dict(zip(METRIC_NAMES, map(float, values), strict=True))
+
+
+class InferenceServer:
     """Batches the requests of workers, answers them, and gathers their steps into unrolls.
 
     Args:
@@ -36,137 +45,129 @@ class InferenceServer(Collector):
         actors: The workers.
         clock: Is charged with the time of each phase.
         device: Where the policy runs, or None for the CPU.
+        seed: Of the policy's random numbers. No two servers may share one.
+        burn_in: How many earlier steps each unroll begins with.
+
+    Attributes:
+        policy: The weights to act with, and the number of updates behind them.
+        elapsed: The steps of the run so far, for the policy's schedules.
+        allowed: Each environment pauses when it has finished this many unrolls.
+        calls: The calls of the policy so far, which number its random keys.
+        sums: Counts and seconds, for `metrics_of`.
     """
 
-    metric_names = (
-        "policy_lag",
-        "inference_fill",
-        "worker_wait_ms",
-        "queue_full_share",
-        "lost_steps",
-    )
+    policy: tuple[Weights, int]
 
     def __init__(
-        self, program: Program, actors: AsynchronousWorkers, clock: Clock, device: jax.Device | None
+        self,
+        program: Program,
+        actors: AsynchronousWorkers,
+        clock: Clock,
+        device: jax.Device | None,
+        seed: int,
+        burn_in: int = 0,
     ) -> None:
-        self.program, self.actors, self.clock, self.seed = program, actors, clock, actors.seed
-        self.changes = actors.changes
+        self.actors, self.clock = actors, clock
         plan, groups = program.schedule.plan, actors.envs_of
-        # Half of the workers can step while the others are served.
-        self._workers_at_once = math.ceil(len(groups) / 2)
-        self._batch_size = self._workers_at_once * max(map(len, groups))
-        row = program.row_shapes(self._batch_size)
-        self.acting = PolicyRunner(program, row, self.seed, 2 * plan.rollout_length, device)
-        leaves, self._structure = jax.tree.flatten(row)
-        # The first column is the number of updates behind the policy that chose the action.
-        columns = [np.int64(0), *(np.zeros(x.shape[1:], x.dtype) for x in leaves)]
-        self._unrolls = UnrollQueue(columns, plan.num_envs, plan.rollout_length)
-        self._memory = [np.array(leaf) for leaf in jax.tree.leaves(program.init_memory())]
-        # The workers that wait for actions, and since when.
-        self._ready: dict[int, float] = {}
-        self._calls, self._call_seconds, self._elapsed = 0, 0.0, 0
-        self.clear_totals()
-
-    def begin(self) -> None:
-        with self.clock.phase("environment"):
-            self.actors.begin()
-
-    def start_from(self, policy: Weights, updates: int) -> None:
-        self.publish(policy, updates)
-
-    def publish(self, policy: Weights, updates: int) -> None:
-        self._newest = (policy, updates)
-
-    def collect(self, first: int, count: int) -> Rollout:
-        schedule = self.program.schedule
-        self._elapsed = first * schedule.steps_per_iteration
-        while len(self._unrolls) < schedule.width:
-            self._serve()
-        with self.clock.phase("replay"):
-            versions, *columns = self._unrolls.take(schedule.width)
-        self._sums.update(lag=schedule.updates_after(first) - versions.mean(), batches=1)
-        return jax.tree.unflatten(self._structure, columns)
-
-    def wait(self, learning: Future) -> None:
-        while not learning.done() and len(self._unrolls) < self.program.schedule.width:
-            self._serve()
-        started = time.perf_counter()
-        super().wait(learning)
-        self._sums["blocked"] += time.perf_counter() - started
-
-    def totals(self) -> tuple[np.ndarray, dict[str, float]]:
-        sums = self._sums
-        values = (
-            sums["lag"] / max(sums["batches"], 1),
-            sums["rows"] / max(sums["calls"] * self._batch_size, 1),
-            1000 * sums["waited"] / max(sums["served"], 1),
-            sums["blocked"] / (time.perf_counter() - self._cleared),
-            sums["lost"],
-        )
-        own = dict(zip(self.metric_names, map(float, values), strict=True))
-        return self.actors.totals.copy(), own | self.actors.logged.means()
-
-    def clear_totals(self) -> None:
-        self.actors.totals[:] = self.actors.logged.sums[:] = 0
-        self._sums: Any = collections.Counter()
-        self._cleared = time.perf_counter()
-
-    def snapshot(self) -> Arrays:
-        return {
-            "actors.episodes": self.actors.episode_numbers.copy(),
-            "actors.calls": np.array(self._calls),
-            **self.changes.snapshot(),
+        count, self._run_envs = sum(map(len, groups)), plan.num_envs
+        # Half of the workers can step while the others are served. A plan that allows no lag has
+        # them step together, so that its rollouts do not depend on timing.
+        self._lockstep = not plan.unrolls
+        self._workers_at_once = len(groups) if self._lockstep else math.ceil(len(groups) / 2)
+        self._runners = {
+            size: PolicyRunner(
+                program, program.row_shapes(size), seed, 2 * plan.rollout_length, device
+            )
+            for size in self._batch_sizes(program, max(map(len, groups)))
         }
+        self.acting = self._runners[max(self._runners)]
+        self.layout = program.unroll_format()
+        self.unrolls = UnrollQueue(self.layout, count, burn_in)
+        own = slice(actors.first_env, actors.first_env + count)
+        self._memory = [np.array(leaf)[own] for leaf in jax.tree.leaves(program.init_memory())]
+        # The workers that wait for actions, and since when, and those that have paused.
+        self._ready: dict[int, float] = {}
+        self._paused: list[int] = []
+        self._call_seconds, self._length = 0.0, plan.rollout_length
+        self.elapsed, self.calls, self.allowed = 0, 0, math.inf
+        self.sums: Any = collections.Counter()
 
-    def restore(self, arrays: Arrays) -> bool:
-        self.actors.episode_numbers[:], self._calls = (
-            arrays["actors.episodes"],
-            int(arrays["actors.calls"]),
-        )
-        self.changes.load(arrays.get(control.SAVED_AS))
-        self.changes.repeat()
-        self.begin()
-        return False
+    @property
+    def is_paused(self) -> bool:
+        return len(self._paused) == len(self.actors.envs_of)
 
-    def _serve(self) -> None:
+    def allow(self, unrolls: int) -> None:
+        """Lets each environment go on until it has finished so many unrolls in all."""
+        self.allowed, paused, self._paused = unrolls, self._paused, []
+        self._admit(paused)
+
+    def serve(self) -> None:
         """Calls the policy if enough workers wait or one has waited long, then polls for more."""
         ready, now, wait = self._ready, time.perf_counter(), _POLL_SECONDS
-        if ready:
+        if ready and not self._lockstep:
             wait = next(iter(ready.values())) + _PATIENCE * self._call_seconds - now
-        if len(ready) >= self._workers_at_once or wait <= 0:
-            self._answer(list(ready)[: self._workers_at_once])
+        if len(ready) >= min(self._workers_at_once, self._active_workers) > 0 or wait <= 0:
+            self._answer(sorted(list(ready)[: self._workers_at_once]))
             self.clock.seconds["inference"] += time.perf_counter() - now
             wait, now = 0, time.perf_counter()
         arrived = self.actors.receive(wait)
         for worker in arrived.failed:
             ready.pop(worker, None)
-            self._sums["lost"] += self._unrolls.discard(self.actors.envs_of[worker])
+            self._paused = [other for other in self._paused if other != worker]
+            self.sums["lost"] += self.unrolls.discard(self.actors.envs_of[worker])
         if result := arrived.result:
             # In the order of a `Rollout`'s last leaves.
             leaves = [result.reward, result.terminated, result.truncated, *result.observation]
-            self._unrolls.finish_rows(arrived.stepped, leaves)
-        ready.update(dict.fromkeys(arrived.ready, time.perf_counter()))
+            self.unrolls.finish_rows(arrived.stepped, leaves)
+        self._admit(arrived.ready)
         self.clock.seconds["environment"] += time.perf_counter() - now
+
+    @property
+    def _active_workers(self) -> int:
+        return len(self.actors.envs_of) - len(self._paused)
+
+    def _batch_sizes(self, program: Program, envs_per_worker: int) -> list[int]:
+        """In ascending order. Padding costs little if the policy is tiny and has no images."""
+        largest = self._workers_at_once * envs_per_worker
+        cheap = is_light(program, largest) and not program.task.observations.has_image
+        halvings = range(1 if cheap or self._lockstep else _MOST_BATCH_SIZES)
+        workers = {math.ceil(self._workers_at_once / 2**count) for count in halvings}
+        return sorted(count * envs_per_worker for count in workers)
+
+    def _admit(self, workers: list[int]) -> None:
+        now = time.perf_counter()
+        for worker in workers:
+            if self.unrolls.counts[self.actors.envs_of[worker][0]] < self.allowed:
+                self._ready[worker] = now
+            else:
+                self._paused.append(worker)
 
     def _answer(self, workers: list[int]) -> None:
         """Chooses these workers' actions in one call of the policy, and sends them."""
-        (policy, updates), started = self._newest, time.perf_counter()
+        (policy, updates), started = self.policy, time.perf_counter()
         envs = np.concatenate([self.actors.envs_of[worker] for worker in workers])
-        # Padded to one shape, so that nothing is compiled again.
-        padded, count = envs.take(np.arange(self._batch_size), mode="clip"), len(envs)
+        count = len(envs)
+        size = next(size for size in self._runners if size >= count)
+        padded = envs if size == count else envs.take(np.arange(size), mode="clip")
+        elapsed = self.elapsed
+        if self._lockstep:
+            elapsed += self.calls % self._length * self._run_envs
         inputs = [x[padded] for x in self.actors.observed]
-        inputs += [padded.astype(np.int32), np.full(self._batch_size, self._elapsed, np.float32)]
-        inputs += [x[padded] for x in self._memory]
+        inputs += [(padded + self.actors.first_env).astype(np.int32)]
+        inputs += [np.full(size, elapsed, np.float32), *(x[padded] for x in self._memory)]
+        before_policy = time.thread_time()
         with np.errstate(over="ignore", invalid="ignore"):
-            action, *rest = (x[:count] for x in self.acting(policy, self._calls, inputs))
-        require_finite(action, self._elapsed)
+            outputs = self._runners[size](policy, self.calls, inputs)
+        self.sums["policy_cpu"] += time.thread_time() - before_policy
+        action, *rest = (x[:count] for x in outputs)
+        require_finite(action, elapsed)
         self.actors.send(workers, envs, action)
-        self._calls, now = (self._calls + 1) % 2**31, time.perf_counter()
+        self.calls, now = (self.calls + 1) % 2**31, time.perf_counter()
         # A moving average of the time that a call takes.
         self._call_seconds += 0.1 * (now - started - self._call_seconds)
         for stored, memory in zip(self._memory, rest, strict=False):
             stored[envs] = memory
         extras = rest[len(self._memory) :]
-        self._unrolls.start_rows(envs, [updates, *(x[:count] for x in inputs), *extras, action])
+        self.unrolls.start_rows(envs, [*(x[:count] for x in inputs), *extras, action], updates)
         waited = sum(now - self._ready.pop(worker) for worker in workers)
-        self._sums.update(calls=1, rows=count, served=len(workers), waited=waited)
+        self.sums.update(padded_rows=size, rows=count, served=len(workers), waited=waited)

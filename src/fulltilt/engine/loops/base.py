@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 from fulltilt.core.plan import COUNT
 from fulltilt.deploy.policy import CRITIC
 from fulltilt.engine.program import LearnerState, Program, Totals
+from fulltilt.envs.control import Changes
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay import checkpoints
 from fulltilt.replay.buffer import ReplayBuffer
@@ -45,6 +46,8 @@ class Loop(ABC):
     """A training loop. Making one compiles it, and `begin` or `restore` gives it a state."""
 
     learner: LearnerState
+    # The way from a callback to the environments, if those are on a host.
+    changes: Changes | None = None
 
     def __init__(
         self,

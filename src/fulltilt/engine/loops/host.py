@@ -51,6 +51,7 @@ class HostLoop(Loop):
         self.round = self._round_length(lag) if lag else 1
         self._in_flight = 2 if lag or schedule.actors else 1
         self.collector = make_collector(self.round, self._in_flight)
+        self.changes = self.collector.changes
         # Its thread starts with the first work that it is given.
         self._thread = ThreadPoolExecutor(1, "fulltilt-learner")
         self._preparing = self._broken_off = False

@@ -1,8 +1,8 @@
-"""The host loop with its replay on the host, for compressed images and for hindsight.
+"""The host loop with its replay on the host, for compressed observations and for hindsight.
 
-The buffer holds references in the place of images, and is sampled as any other. While the learner
-takes one round's batches, the host collects the next round, draws its batches and decodes them. The
-priorities that a round gives come into force together with its policy.
+The buffer holds references in the place of observations, and is sampled as any other. While the
+learner takes one round's batches, the host collects the next round, draws its batches and decodes
+them. The priorities that a round gives come into force together with its policy.
 """
 
 import math
@@ -25,26 +25,41 @@ from fulltilt.engine.loops.host import HostLoop
 from fulltilt.engine.loops.host_replay import HostReplay
 from fulltilt.engine.program import LearnerState, Program
 from fulltilt.profiling.clock import Clock
+from fulltilt.replay.observations import planned_step_bytes, stored_parts
 from fulltilt.system import trees
 from fulltilt.system.files import Arrays
 
 # Rounds are made short enough for their decoded batches to fit in this.
 _ROUND_BYTES = 32_000_000
+# Vectors are drawn a little faster on the device, so they leave it only to save this much.
+_LEAST_BYTES_SAVED = 200_000_000
 
 
 def suits(plan: Plan, observations: ObservationSpec) -> bool:
     """Whether this plan's replay can be compressed."""
-    frames = [part for part in observations.parts if part.is_byte_image]
+    parts = stored_parts(observations).values()
     # Hindsight computes rewards from the goals, and copies them from one part to another.
-    has_frames = bool(frames) and not (
-        plan.hindsight and any(part.path[:1] == ("desired_goal",) for part in frames)
+    hides_goals = plan.hindsight and any(
+        part.path[:1] == ("desired_goal",) or not part.is_byte_image for part in parts
     )
-    return has_frames and len(plan.stages) == 1 and plan.samplers[0].allows_compression
+    one_stage = len(plan.stages) == 1 and plan.samplers[0].allows_compression
+    return bool(parts) and not hides_goals and one_stage
+
+
+def has_frames(observations: ObservationSpec) -> bool:
+    return any(part.is_byte_image for part in observations.parts)
 
 
 def is_chosen(asked: bool | None, plan: Plan, observations: ObservationSpec) -> bool:
     """Whether replay is compressed, for an environment that is stepped on the host."""
-    return asked is not False and suits(plan, observations)
+    if asked is False or not suits(plan, observations):
+        return False
+    if asked or has_frames(observations):
+        return True
+    # A sampler of the user's may read the vectors, and would find references.
+    is_built_in = type(plan.samplers[0]).__module__.startswith("fulltilt.")
+    saved = plan.buffer_size * planned_step_bytes(observations, plan)
+    return is_built_in and saved >= _LEAST_BYTES_SAVED
 
 
 class HostReplayLoop(HostLoop):
@@ -133,6 +148,10 @@ class HostReplayLoop(HostLoop):
 
     def replay_bytes(self) -> int:
         return self.replay.nbytes
+
+    def close(self) -> None:
+        super().close()
+        self.replay.close()
 
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
         with self.clock.phase("replay"):

@@ -33,10 +33,13 @@ class HindsightReplay(HostReplay):
         goals: Goals,
         name: str,
         compress: bool,
+        spill_to: str | None,
     ) -> None:
         self._goals, self._name = goals, name
         drawing = dataclasses.replace(program, goals=goals)
-        super().__init__(drawing, round_length, rounds_in_flight, compress=compress)
+        super().__init__(
+            drawing, round_length, rounds_in_flight, compress=compress, spill_to=spill_to
+        )
 
     def feed(
         self, rows: Steps, first: int, count: int, read_images: Callable[[PyTree], Any]

@@ -11,8 +11,9 @@ from jaxtyping import Array, PyTree
 
 from fulltilt.engine.program import Program
 from fulltilt.replay import checkpoints
-from fulltilt.replay.images import Images
+from fulltilt.replay.observations import ObservationStore, planned_step_bytes
 from fulltilt.replay.priorities import Priorities
+from fulltilt.replay.segments import Spill
 from fulltilt.system import backend, memory, trees
 from fulltilt.system.files import Arrays
 
@@ -30,24 +31,41 @@ class Feedback(NamedTuple):
 
 
 class HostReplay:
-    """Stores rollouts, and draws their batches. With `compress`, it keeps images compressed."""
+    """Stores rollouts, and draws their batches.
+
+    With `compress`, it keeps images compressed, in the folder `spill_to` if there is one, or else
+    it keeps each vector once.
+    """
 
     def __init__(
-        self, program: Program, round_length: int, rounds_in_flight: int, *, compress: bool = True
+        self,
+        program: Program,
+        round_length: int,
+        rounds_in_flight: int,
+        *,
+        compress: bool = True,
+        spill_to: str | None = None,
     ) -> None:
         self._program, self._round, plan = program, round_length, program.schedule.plan
         (self._stage,) = program.schedule.stages
         self._sampler = program.replay_sampler
         assert self._sampler.batch_size is not None
         self.batch_size = self._sampler.batch_size
-        self.images = Images(program.task.observations, plan, compress=compress)
+        spec, schedule, self._spill = program.task.observations, program.schedule, Spill(spill_to)
+        steps_at_once = (
+            round_length * plan.rollout_length * (schedule.width if schedule.actors else 1)
+        )
+        self.observations = ObservationStore(
+            spec, plan, compress=compress, steps_at_once=steps_at_once, spill=self._spill
+        )
+        self._grows = compress and planned_step_bytes(spec, plan, spilled=bool(spill_to)) > 0
         self._device = device = backend.cpu(1, "sampling")
         self._buffer_shapes = jax.eval_shape(self._empty)
         self.updates_per_round = math.ceil(program.schedule.rate(self._stage) * round_length)
         rollouts = program.rollout_shapes(
             round_length * plan.rollout_length, program.schedule.width
         )
-        rows = self.images.referring(program.to_store(rollouts))
+        rows = self.observations.referring(program.to_store(rollouts))
         count = np.int32(0)
         self._draw = backend.compile_for(
             device,
@@ -76,7 +94,7 @@ class HostReplay:
 
     @property
     def nbytes(self) -> int:
-        return self.images.nbytes + trees.size_in_bytes(self._buffer_shapes)
+        return self.observations.nbytes + trees.size_in_bytes(self._buffer_shapes)
 
     def begin(self, seed: int) -> None:
         empty = backend.compile_for(self._device, self._empty, once=True)
@@ -97,7 +115,7 @@ class HostReplay:
             feedback.priorities[:] = np.nan
         self._buffer, drawn, oldest = self._draw(
             self._buffer,
-            self.images.store(rows, count * length),
+            self.observations.store(rows, count * length),
             self._seed,
             self._program.coefficients,
             np.int32(first),
@@ -108,14 +126,14 @@ class HostReplay:
         part = slice(done - base, due - base)
         feedback.slots[part], feedback.expiry[part] = slots[: due - done], expiry[: due - done]
         batches = read_images(self._finished(batches, due - done))
-        self.images.drop_before(oldest)
+        self.observations.drop_before(oldest)
         self._require_memory(first, count)
         return batches, feedback.priorities[part]
 
     def decoded(self, batches: PyTree) -> PyTree:
         """Batches with their images, in memory that the call after the next writes over."""
         self._decoded.reverse()
-        return self.images.decoded(batches, self._allocate)
+        return self.observations.decoded(batches, self._allocate)
 
     def cut(self) -> None:
         buffer = self._buffer
@@ -123,9 +141,12 @@ class HostReplay:
             self._device, type(buffer).cut, buffer, donate=True, once=True
         )(buffer)
 
+    def close(self) -> None:
+        self._spill.close()
+
     def snapshot(self) -> Arrays:
         feedback = trees.to_arrays(self._feedback, "feedback")
-        return checkpoints.to_arrays(self._buffer) | self.images.to_arrays() | feedback
+        return checkpoints.to_arrays(self._buffer) | self.observations.to_arrays() | feedback
 
     def restore(self, arrays: Arrays, seed: int) -> None:
         buffer = checkpoints.from_arrays(self._buffer_shapes, arrays)
@@ -133,14 +154,14 @@ class HostReplay:
         self._feedback = Feedback(
             *map(np.array, trees.from_arrays(self._feedback, arrays, "feedback"))
         )
-        self.images.restore(arrays)
+        self.observations.restore(arrays)
 
     def _finished(self, batches: PyTree, count: int) -> PyTree:
         """A chance to work on a round's batches in NumPy. Those after `count` are padding."""
         return batches
 
     def _empty(self) -> Any:
-        return self._program.empty_replay(self.images.referring(self._program.replay_rows()))
+        return self._program.empty_replay(self.observations.referring(self._program.replay_rows()))
 
     def _no_batches(self, buffer: Any) -> tuple[Any, Array, Array]:
         batch, slots = jax.eval_shape(
@@ -192,13 +213,11 @@ class HostReplay:
 
         return buffer._replace(priorities=jax.lax.scan(apply, buffer.priorities, feedback)[0])
 
-    def _allocate(self, part: int, shape: tuple[int, ...]) -> np.ndarray:
+    def _allocate(self, part: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         arrays = self._decoded[0]
         if part not in arrays:
-            spare = np.zeros(math.prod(shape) + _ALIGNMENT, np.uint8)
-            arrays[part] = spare[-spare.ctypes.data % _ALIGNMENT :][: math.prod(shape)].reshape(
-                shape
-            )
+            spare = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+            arrays[part] = np.ndarray(shape, dtype, spare, -spare.ctypes.data % _ALIGNMENT)
         return arrays[part]
 
     def _require_memory(self, first: int, count: int) -> None:
@@ -206,7 +225,10 @@ class HostReplay:
         before, after = (
             n * self._program.schedule.steps_per_iteration for n in (first, first + count)
         )
-        filling = self.images.planned_step_bytes and after < self._program.schedule.plan.buffer_size
+        filling = self._grows and after < self._program.schedule.plan.buffer_size
         if filling and before // _STEPS_BETWEEN_CHECKS != after // _STEPS_BETWEEN_CHECKS:
-            remedy = f"Its images compress badly, so lower buffer_size to {after // 2:,} or less."
+            remedy = (
+                f"It has grown past its plan. Lower buffer_size to {after // 2:,} or less, or keep "
+                "images on disk with spill_to."
+            )
             memory.require(_SPARE_BYTES, memory.available_bytes(), "More replay", remedy)

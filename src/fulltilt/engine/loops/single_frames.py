@@ -1,7 +1,7 @@
-"""Compressed replay on the host, for a learner on a GPU.
+"""Compressed replay on the host, for a learner on a GPU or one that has asynchronous workers.
 
-A batch's stacks share most of their frames, so each frame is sent once and the GPU stacks them.
-Frames are decoded and sent by other threads, while the main one collects and the GPU learns.
+A batch's stacks share most of their frames, so each frame is sent once and the device stacks them.
+Frames are decoded and sent by other threads, while the main one collects and the device learns.
 """
 
 import math
@@ -47,15 +47,18 @@ class SingleFramesLoop(HostReplayLoop):
         replay, history = self.replay, self.program.spec.history
         items = replay.updates_per_round * replay.batch_size
         steps = self.program.replay_sampler.steps_spanned + history - 1
-        return Sent(*replay.images.single_frame_shapes(batches, items, steps, _SPARE_ROOM))
+        return Sent(*replay.observations.single_frame_shapes(batches, items, steps, _SPARE_ROOM))
 
     def _batch(self, given: Sent, index: Array) -> PyTree:
-        return self.replay.images.stacked(super()._batch(given.batches, index), given.frames)
+        return self.replay.observations.stacked(super()._batch(given.batches, index), given.frames)
 
     def _prepare(self, rollouts: Rollout, count: int) -> Any:
         with self.clock.phase("replay"):
             (batches, reads), priorities = self.replay.feed(
-                self.program.to_store(rollouts), self.iteration, count, self.replay.images.located
+                self.program.to_store(rollouts),
+                self.iteration,
+                count,
+                self.replay.observations.located,
             )
         self._make_room(reads)
         sending = self._sender.submit(self._send, batches, reads, self.input_shapes.frames)

@@ -34,7 +34,9 @@ class AsynchronousWorkers:
         self._name, self._pool, self.seed, self._raw_rewards = name, pool, seed, raw_rewards
         self._spec, count = pool.buffers.spec, pool.config.envs
         self.envs_of = [np.arange(count)[group] for group in pool.groups]
-        self._observation = self._spec.empty_parts(count)
+        self.first_env = pool.config.first_env
+        # A worker leaves its rows alone while it waits for actions, so they need no copy.
+        self._observation = pool.buffers.after_step
         self._last_action = self._spec.actions.empty(count)
         self._last_reward, self._first = np.zeros(count, np.float32), np.zeros(count, bool)
         # What each environment's next action is chosen from. These arrays are written in place.
@@ -79,9 +81,7 @@ class AsynchronousWorkers:
         terminated, truncated = buffers.terminated[envs], buffers.truncated[envs]
         ended = envs[terminated | truncated]
         result = StepResult(parts, reward, terminated, truncated, bool(len(ended)))
-        episodes.check_result(self._name, self._spec, result, self._steps, envs)
-        for stored, part in zip(self._observation, parts, strict=True):
-            stored[envs] = part
+        episodes.check_result(self._name, self._spec, result, self._steps, envs + self.first_env)
         self._last_reward[envs], self._first[envs] = reward, False
         self._returns[envs] += reward
         self._lengths[envs] += 1
@@ -96,7 +96,7 @@ class AsynchronousWorkers:
 
     def _start_episodes(self, envs: np.ndarray) -> None:
         parts = tuple(part[envs] for part in self._pool.buffers.after_reset)
-        episodes.check(self._name, self._spec, parts, self._steps, envs)
+        episodes.check(self._name, self._spec, parts, self._steps, envs + self.first_env)
         for stored, part in zip(self._observation, parts, strict=True):
             stored[envs] = part
         self._last_action[envs] = self._last_reward[envs] = 0
@@ -111,6 +111,8 @@ class AsynchronousWorkers:
     def _give_seeds(self, envs: np.ndarray) -> None:
         self.episode_numbers[envs] += 1
         self._pool.buffers.seed[envs] = [
-            episodes.episode_seed(self.seed, episodes.TRAINING, env, self.episode_numbers[env])
+            episodes.episode_seed(
+                self.seed, episodes.TRAINING, self.first_env + env, self.episode_numbers[env]
+            )
             for env in envs.tolist()
         ]

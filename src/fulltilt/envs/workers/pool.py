@@ -12,7 +12,7 @@ import cloudpickle
 
 from fulltilt.core.errors import InputError, WorkerError
 from fulltilt.envs.batch import EnvBatch
-from fulltilt.envs.control import Request
+from fulltilt.envs.control import Request, unsendable
 from fulltilt.envs.workers.shared_buffers import SharedBuffers
 from fulltilt.envs.workers.worker import ASK, Answer, EnvFactory, Reply, WorkerFailure
 
@@ -31,6 +31,8 @@ class WorkerConfig:
         timeout: Seconds without an answer after which a worker counts as hung.
         restarts: Times that each worker may be restarted.
         warn: Is given a message about each restart, and the workers' own warnings.
+        first_env: The number that its first environment has in the run.
+        first_worker: The same for its first worker.
     """
 
     envs: int
@@ -38,6 +40,8 @@ class WorkerConfig:
     timeout: float
     restarts: int
     warn: Callable[[str], None]
+    first_env: int = 0
+    first_worker: int = 0
 
 
 class Pool(ABC):
@@ -99,10 +103,7 @@ class Pool(ABC):
         try:
             commands = {worker: ASK + cloudpickle.dumps(x) for worker, x in questions.items()}
         except Exception as error:
-            raise InputError(
-                f"The value cannot be sent to the workers ({error}). Give plain data, or set "
-                "workers to 0."
-            ) from error
+            raise unsendable(error) from error
         # Asynchronous workers may be in the middle of a step.
         while self._deadlines:
             done, failed = self._receive(_SECONDS_BETWEEN_CHECKS)
@@ -179,9 +180,10 @@ class Pool(ABC):
         return max(timeout, _START_SECONDS) if worker in self._new else timeout
 
     def _name(self, worker: int) -> str:
-        first, last = self.groups[worker].start, self.groups[worker].stop - 1
+        group, offset = self.groups[worker], self.config.first_env
+        first, last = offset + group.start, offset + group.stop - 1
         envs = f"environment {first}" if first == last else f"environments {first} to {last}"
-        return f"Worker {worker} ({envs})"
+        return f"Worker {self.config.first_worker + worker} ({envs})"
 
     def _recover(self, worker: int, failure: WorkerFailure) -> None:
         """Restarts a worker, or raises if that cannot help or it has had all its restarts."""

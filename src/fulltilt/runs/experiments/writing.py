@@ -18,6 +18,7 @@ from fulltilt.system import literals
 
 # These follow from the run's length, so they are left open for a repeat of another length.
 _BY_LENGTH = ("eval_every", "log_every")
+_TIERS = ("servers", "shards", "learners")
 
 
 def experiment_text(
@@ -112,7 +113,10 @@ def _options(config: Config, asked: Options | None) -> dict[str, object]:
         is_open = asked and field.name in _BY_LENGTH and getattr(asked, field.name) is None
         # A cluster can run code in this process, so its address comes from the user each time.
         is_address = field.name == "cluster" and value != LOCAL
-        if value not in (None, field.default) and not (is_open or is_address):
+        is_unused = field.name in _TIERS and not (
+            config.options.is_distributed or config.options.cluster
+        )
+        if value not in (None, field.default) and not (is_open or is_address or is_unused):
             found[field.names[0]] = value
     return found
 

@@ -73,6 +73,11 @@ def on_resuming(recorded: str, asked: str | None, note: Note) -> ResolvedKernels
     return cast(ResolvedKernels, found)
 
 
+def for_acting(note: Note) -> Native | None:
+    """The best kernels of this machine, for an inference server on one thread."""
+    return of(_best(instructions.runnable(), note), "cpu", 1)
+
+
 def of(name: str, platform: str, threads: int) -> Native | None:
     """The kernels of this name, or None where XLA does all the work."""
     usable = not target.takes_gpu_form(platform) and name not in (PLAIN, "auto")

@@ -24,6 +24,9 @@ class Placement(NamedTuple):
     @classmethod
     def of(cls, options: ResolvedOptions) -> Self:
         """The devices that the options name. A run that resumes with fewer uses those it finds."""
+        if options.learners > 1:
+            # This process only keeps the state between blocks, and leaves any GPUs to the learners.
+            return cls([backend.host_device()], None)
         devices = backend.find_devices(options.device)
         if options.inference_device and len(devices) > 1:
             return cls(devices[:-1][: options.devices], devices[-1])
@@ -74,7 +77,7 @@ def choose(
         )
     serves = options.inference_device
     if serves is None:
-        serves = schedule.actors and not small and count > fewest_learners
+        serves = schedule.actors and not options.servers and not small and count > fewest_learners
     for_learners = count - 1 if serves else count
     if fewest_learners > for_learners:
         wanted = fewest_learners + 1 if serves else fewest_learners

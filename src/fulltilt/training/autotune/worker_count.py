@@ -26,13 +26,16 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
     An I/O-bound environment gets many workers, a CPU-bound one gets one per core, and a very fast
     one runs in the main process. `cores` are this machine's, or the cluster's.
     """
-    if options.cluster and options.workers == 0:
+    steps_on_cluster = options.cluster and isinstance(source, Environment)
+    if steps_on_cluster and options.workers == 0:
         raise InputError("A cluster is where workers run, and workers is 0. Leave one of them out.")
-    if options.workers or options.cluster:
-        factory = _factory(source, options)
+    if options.workers or options.servers or steps_on_cluster:
+        factory = factory_of(source, options)
         if options.workers is None:
             step = sizing.time_and_close(factory.open_batch(1))
-            return sizing.best_count(step, plan.num_envs, max(cores, 1), steps, least=1)
+            return sizing.best_count(
+                step, plan.num_envs, max(cores, 1), steps, least=options.servers or 1
+            )
         if options.workers > plan.num_envs:
             note(f"num_envs is {plan.num_envs}, so that is the most workers. Raise it to use more.")
         return min(options.workers, plan.num_envs)
@@ -47,7 +50,7 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
     ):
         return 0
     try:
-        _factory(source, options)
+        factory_of(source, options)
     except InputError:
         return 0
     step = sizing.time_and_close(source.adapter.open_spare(source.step_spec))
@@ -60,26 +63,31 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
 
 def start(source: Environment, envs: int, options: Options, warn: Note) -> Pool:
     """A pool of workers for `envs` copies, on this machine or on the cluster."""
-    config = WorkerConfig(
+    kind = RayPool if options.cluster else ProcessPool
+    return kind(factory_of(source, options), config_of(envs, options, warn))
+
+
+def config_of(envs: int, options: Options, warn: Note) -> WorkerConfig:
+    return WorkerConfig(
         envs=envs,
         workers=options.workers or 1,
         timeout=options.worker_timeout,
         restarts=options.worker_restarts,
         warn=warn,
     )
-    kind = RayPool if options.cluster else ProcessPool
-    return kind(_factory(source, options), config)
 
 
-def _factory(source: Source, options: Options) -> EnvFactory:
-    if os.name != "posix" and not options.cluster:
-        raise InputError("Workers need Linux or macOS. Use --cluster local, or --workers 0.")
+def factory_of(source: Source, options: Options) -> EnvFactory:
+    if os.name != "posix" and (options.servers or not options.cluster):
+        raise InputError(
+            "Workers need Linux or macOS. Use --cluster local --servers 0, or --workers 0."
+        )
     factory = source.worker_factory() if isinstance(source, Environment) else None
     if factory is None:
         raise InputError(
             "Workers make environments of their own, so the source must be an id, or a function "
             "that makes one Gymnasium environment, or an adapter with no fixed num_envs. Give it "
-            "so, or leave workers and cluster out."
+            "so, or leave workers, servers and cluster out."
         )
     try:
         cloudpickle.dumps(factory)

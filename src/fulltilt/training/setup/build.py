@@ -24,6 +24,7 @@ from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import worker_count
 from fulltilt.training.screening import Screening
 from fulltilt.training.setup import callbacks, defaults, memory_budget
+from fulltilt.training.setup.build_cluster import build_cluster_loop
 from fulltilt.training.setup.build_loop import build_loop
 from fulltilt.training.setup.callbacks import UserCallback
 from fulltilt.training.setup.context import RunContext
@@ -128,11 +129,14 @@ def _loop(context: RunContext, run: ResolvedRun, fused_loop: type[FusedLoop] | N
         context.display,
     )
     pool = None
-    if options.workers and isinstance(source, Environment):
+    if options.workers and not options.servers and isinstance(source, Environment):
         with context.clock.phase("environment"):
             pool = worker_count.start(source, algo.plan().num_envs, options, display.warn)
         context.callback(pool.close)
-    loop = build_loop(run, context.clock, pool, fused_loop)
+    if options.is_distributed:
+        loop = build_cluster_loop(context, run)
+    else:
+        loop = build_loop(run, context.clock, pool, fused_loop)
     context.callback(loop.close)
 
     display.note(describe(run))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
 from fulltilt.engine import dataset_buffer
+from fulltilt.engine.loops import host_frames
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop, SplitLoop
 from fulltilt.engine.loops.host import HostLoop
@@ -43,7 +44,7 @@ def build_loop(
     config, options, source = run.config, run.config.options, run.source
     data = source if isinstance(source, Dataset) else run.offline_data
     goals = hindsight.goals_for(config.algo, source, run.offline_data)
-    program = _program(run, data, goals)
+    program = program_for(run, data, goals)
     expensive_acting = program.schedule.plan.expensive_acting
     fused_loop = fused_loop or (SplitLoop if expensive_acting else FusedLoop)
     with clock.phase("replay"):
@@ -53,7 +54,10 @@ def build_loop(
         placed = run.placement.with_threads(kernel_choice.threads_for_xla(program, options.threads))
         device, streamed = placed.home, config.loop == "dataset" and options.stream
         memory_budget.require_memory(
-            program, None if streamed else buffer, placed.available_bytes()
+            program,
+            None if streamed else buffer,
+            placed.available_bytes(),
+            spilled=options.spill_to is not None,
         )
         if isinstance(source, Dataset):
             assert buffer is not None
@@ -77,17 +81,28 @@ def build_loop(
         lag = 0 if options.lag is None else options.lag
         if not program.compress:
             return HostLoop(program, device, clock, buffer, collector, lag)
-        replay: Callable[[Program, int, int], HostReplay] = HostReplay
+        replay: Callable[[Program, int, int], HostReplay] = functools.partial(
+            HostReplay, spill_to=options.spill_to
+        )
         if goals:
             replay = functools.partial(
-                HindsightReplay, goals=goals, name=source.name, compress=options.compress
+                HindsightReplay,
+                goals=goals,
+                name=source.name,
+                compress=options.compress,
+                spill_to=options.spill_to,
             )
-        sends_frames = options.compress and target.takes_gpu_form(placed.platform)
+        has_frames = options.compress and host_frames.has_frames(program.task.observations)
+        # Its frames are decoded by other threads, so a thread that serves workers is spared that.
+        sends_frames = has_frames and (
+            target.takes_gpu_form(placed.platform) or program.schedule.actors
+        )
         kind = SingleFramesLoop if sends_frames else HostReplayLoop
         return kind(program, device, clock, replay, collector, lag)
 
 
-def _program(run: ResolvedRun, data: Dataset | None, goals: Goals | None) -> Program:
+def program_for(run: ResolvedRun, data: Dataset | None, goals: Goals | None) -> Program:
+    """`data` is any dataset that the run learns from."""
     config, options = run.config, run.config.options
     task, plan = config.task, config.algo.plan()
     if data is not None:

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from fulltilt.core.errors import InputError
 from fulltilt.engine.loops.base import Loop
-from fulltilt.engine.loops.host import HostLoop
 from fulltilt.envs import fingerprint
-from fulltilt.envs.control import TrainingEnvs
+from fulltilt.envs.control import Changes, TrainingEnvs
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.config import LoopName
 from fulltilt.training.setup.sources import Source
@@ -54,8 +53,8 @@ def connected(
     """The callback as a function of a row alone, for the trainer to call between blocks."""
     if callback is None or not isinstance(source, Environment):
         return callback
-    if isinstance(loop, HostLoop) and takes_envs(callback):
-        callback = _given_envs(callback, loop)
+    if loop.changes and takes_envs(callback):
+        callback = _given_envs(callback, loop.changes)
     if workers:
         remedy = (
             "Give the callback a second parameter, callback(metrics, envs), and use envs.set_attr "
@@ -68,9 +67,9 @@ def connected(
     return callback
 
 
-def _given_envs(callback: UserCallback, loop: HostLoop) -> Callable[[Row], object]:
+def _given_envs(callback: UserCallback, changes: Changes) -> Callable[[Row], object]:
     def with_envs(row: Row) -> object:
-        with TrainingEnvs(loop.collector.changes)._lent() as envs:
+        with TrainingEnvs(changes)._lent() as envs:
             return callback(row, envs)
 
     return with_envs

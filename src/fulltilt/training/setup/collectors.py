@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 
+from fulltilt.engine.collectors.asynchronous import AsynchronousCollector
 from fulltilt.engine.collectors.base import Collector
 from fulltilt.engine.collectors.compiled import CompiledCollector
 from fulltilt.engine.collectors.synchronous import SynchronousCollector
-from fulltilt.engine.distributed.inference_server import InferenceServer
 from fulltilt.engine.program import Program
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EpisodeTracker
@@ -47,7 +47,7 @@ def on_host(
     def collector(round_length: int, in_flight: int) -> Collector:
         if pool and program.schedule.actors:
             actors = AsynchronousWorkers(source.name, pool, seed, raw_rewards=plan.raw_rewards)
-            return InferenceServer(program, actors, clock, inference_device or acting_device)
+            return AsynchronousCollector(program, actors, clock, inference_device or acting_device)
         episodes = EpisodeTracker(source.name, batch, seed, raw_rewards=plan.raw_rewards)
         return SynchronousCollector(
             program, episodes, clock, round_length, in_flight, acting_device

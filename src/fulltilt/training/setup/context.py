@@ -2,6 +2,8 @@
 
 import contextlib
 
+from fulltilt.cluster.launcher import Host
+from fulltilt.cluster.ray_launcher import RayLauncher
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
 from fulltilt.envs.adapters.selection import EnvLike
@@ -27,6 +29,7 @@ class RunContext(contextlib.ExitStack):
         backend.use_compile_cache()
         self.folder, self.display, self.clock = folder, display, Clock()
         self.callback(display.close)
+        self.launcher: RayLauncher | None = None
 
     def open_sources(
         self, source: EnvLike | DataLike, env: EnvLike | None, options: Options
@@ -58,5 +61,14 @@ class RunContext(contextlib.ExitStack):
 
     def connect(self, address: str | None) -> int:
         """Connects to any Ray cluster. Returns the cores that workers can use, there or here."""
+        if not address:
+            return processor.cores()
         with self.clock.phase("environment"):
-            return self.enter_context(cluster.connected(address)) if address else processor.cores()
+            cores = self.enter_context(cluster.connected(address))
+            launcher = RayLauncher(self.display.warn, compare=address != cluster.LOCAL)
+        self.launcher = self.enter_context(contextlib.closing(launcher))
+        return cores
+
+    def hosts(self) -> list[Host]:
+        """Those of the cluster, if the run has joined one."""
+        return self.launcher.hosts() if self.launcher else []

@@ -10,6 +10,7 @@ from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.data import storage
 from fulltilt.data.dataset import Dataset
+from fulltilt.engine.collectors import policy_runner
 from fulltilt.engine.loops import host_frames
 from fulltilt.engine.program import Program
 from fulltilt.runs.config import HOST_LOOPS, LoopName
@@ -41,43 +42,108 @@ def resolved(
     hindsight.check(algo, source, note)
     program = Program(algo, task, schedule_of(algo.plan(), loop), "float32")
     schedule, on_host = program.schedule, loop in HOST_LOOPS
-    compress = on_host and host_frames.is_chosen(options.compress, schedule.plan, task.observations)
-    if options.compress and not compress:
-        raise InputError(
-            "compress is for a replay of images from a Gymnasium environment, other than goals "
-            "that hindsight replaces. Leave it out here."
-        )
+    compress = _is_compressed(program, options, on_host=on_host)
     # This comes before building the kernels and timing the devices, which can take a minute.
-    available = memory_budget.most_available(options)
-    memory_budget.require_memory(program, None, available, compress=compress)
+    memory_budget.require_memory(
+        dataclasses.replace(program, compress=compress),
+        None,
+        memory_budget.most_available(options),
+        spilled=options.spill_to is not None,
+        has_servers=bool(options.servers),
+    )
 
-    options = dataclasses.replace(options, lag=_policy_lag(program, loop, options.lag))
+    if not options.servers:
+        options = dataclasses.replace(options, lag=_policy_lag(program, loop, options.lag))
+    if (options.learners or 1) > 1:
+        return _for_learner_hosts(program, options, compress=compress, has_env=has_env)
     options, learner = _with_learner(program, options, note, fused=loop == "compiled")
     program = dataclasses.replace(
         program,
         precision=tuning.precision_at(learner, program, options),
         kernels=kernel_choice.of(options.kernels, *learner),
     )
-    if compress and options.compress is None and _replay_fits_on_gpu(program, learner):
+    is_open = options.compress is None and not (options.servers or options.spill_to)
+    if compress and is_open and _replay_fits_on_gpu(program, learner):
         compress = False
     acts_with_learner = False
-    if on_host and options.act_on == "auto":
+    if options.servers:
+        acts_with_learner = _servers_may_use_gpus(program, options)
+    elif on_host and options.act_on == "auto":
         overlaps = bool(options.lag) or schedule.actors
         acts_with_learner = tuning.acts_with_learner(program, learner, overlaps=overlaps, note=note)
     choices = {
+        **_common_choices(program, options, has_env=has_env),
         "precision": program.precision,
         "threads": learner.threads,
         "act_on": "learner" if acts_with_learner else "cpu",
-        "workers": 0,
         "loops_in_graphs": cuda_graphs.choose(
             program, learner, options, note, fused=loop == "compiled"
         ),
-        "eval_every": _eval_every(program, options, has_env=has_env),
-        "log_every": math.ceil(task.steps / _LOG_ROWS),
         "stream": isinstance(source, Dataset) and _is_large(source, learner.device),
         "compress": compress,
     }
     return ResolvedOptions.of(options, choices)
+
+
+def _common_choices(program: Program, options: Options, *, has_env: bool) -> dict[str, Any]:
+    return {
+        "workers": 0,
+        "servers": 0,
+        "shards": 0,
+        "learners": 1,
+        "eval_every": _eval_every(program, options, has_env=has_env),
+        "log_every": math.ceil(program.task.steps / _LOG_ROWS),
+    }
+
+
+def _for_learner_hosts(
+    program: Program, options: Options, *, compress: bool, has_env: bool
+) -> ResolvedOptions:
+    """Nothing is timed, since this machine's devices are not the learners'."""
+    if options.kernels not in ("auto", "plain"):
+        raise InputError("Only a lone learner can use the native kernels. Leave kernels out.")
+    choices = {
+        **_common_choices(program, options, has_env=has_env),
+        "precision": "float32",
+        "kernels": "plain",
+        "threads": 1,
+        "act_on": "learner"
+        if options.servers and _servers_may_use_gpus(program, options)
+        else "cpu",
+        "devices": 1,
+        "inference_device": False,
+        "loops_in_graphs": False,
+        "stream": False,
+        "compress": compress,
+    }
+    return ResolvedOptions.of(options, choices)
+
+
+def _servers_may_use_gpus(program: Program, options: Options) -> bool:
+    """Whether they ask a cluster for any that are spare. A small policy is quicker on a CPU."""
+    envs = program.schedule.plan.num_envs // (options.servers or 1)
+    return bool(options.cluster) and not policy_runner.is_light(program, envs)
+
+
+def _is_compressed(program: Program, options: Options, *, on_host: bool) -> bool:
+    """Whether replay can be, and should be unless it fits on a GPU."""
+    plan, observations = program.schedule.plan, program.task.observations
+    if options.servers:
+        compress = spills = plan.uses_replay
+    else:
+        compress = on_host and host_frames.is_chosen(options.compress, plan, observations)
+        spills = compress and host_frames.has_frames(observations)
+    if options.compress and not compress:
+        raise InputError(
+            "compress is for a replay of images or of vectors of over 16 bytes, from a Gymnasium "
+            "environment, other than goals that hindsight replaces. Leave it out here."
+        )
+    if options.spill_to is not None and not spills:
+        raise InputError(
+            "spill_to is for a replay of compressed images, or of unrolls from servers, and this "
+            "run has neither. Leave it out."
+        )
+    return compress
 
 
 def _policy_lag(program: Program, loop: LoopName, asked: int | None) -> int | None:

@@ -2,6 +2,7 @@
 
 from fulltilt.core.errors import counted
 from fulltilt.data.dataset import Dataset
+from fulltilt.engine.loops import host_frames
 from fulltilt.system import backend
 from fulltilt.training.setup.resolve import ResolvedRun
 
@@ -21,6 +22,12 @@ def _loop(run: ResolvedRun) -> str:
         return (
             "fused loop on its JAX port (disable with --no-jax-env)" if source.id else "fused loop"
         )
+    if options.servers:
+        servers = counted(options.servers, "inference server")
+        if options.lag is None:
+            return f"actors loop on {servers}"
+        lag = counted(options.lag, "update")
+        return f"actors loop on {servers}, with a policy lag of at most {lag}"
     if run.config.loop == "actors":
         return "actors loop (--max-policy-lag N makes it synchronous)"
     if options.lag:
@@ -37,8 +44,13 @@ def _extras(run: ResolvedRun) -> list[str]:
     source, copies = run.source, run.config.algo.plan().num_envs
     if options.twin and not isinstance(source, Dataset) and source.locomotion(copies):
         clauses.append("with MuJoCo stepped as a batch (disable with --no-twin)")
-    if options.compress:
-        clauses.append("with compressed frames")
+    if options.shards:
+        clauses.append(f"with replay in {counted(options.shards, 'shard')}")
+    elif options.compress and not options.servers:
+        has_frames = host_frames.has_frames(run.config.task.observations)
+        clauses.append("with compressed frames" if has_frames else "with each vector stored once")
+    if options.spill_to:
+        clauses.append(f"spilled to {options.spill_to}")
     if offline_data:
         clauses.append(f"with {options.offline_share:.0%} of each batch from {offline_data.name}")
     return clauses
@@ -46,6 +58,8 @@ def _extras(run: ResolvedRun) -> list[str]:
 
 def _hardware(run: ResolvedRun) -> list[str]:
     options, placed = run.config.options, run.placement
+    if options.learners > 1:
+        return [f"each batch shared by {options.learners} learners"]
     learner = placed.learners[0].device_kind
     if placed.mesh:
         learner = f"each batch shared by {len(placed.learners)} devices ({learner})"
@@ -56,7 +70,7 @@ def _hardware(run: ResolvedRun) -> list[str]:
     clauses = [learner]
     if placed.inference:
         clauses.append("and a device for inference")
-    elif options.act_on == "learner":
+    elif options.act_on == "learner" and not options.servers:
         clauses.append("for acting too")
     if options.precision == "bfloat16":
         clauses.append("large matmuls in bfloat16")

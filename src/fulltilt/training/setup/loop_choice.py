@@ -12,6 +12,8 @@ from fulltilt.training.setup.sources import Source
 def loop_name(source: Source, plan: Plan, options: Options) -> LoopName:
     if isinstance(source, Dataset):
         return "dataset"
+    if options.servers:
+        return "actors"
     if options.workers and allows_asynchronous_workers(plan) and options.lag is None:
         return "actors"
     # Workers step the real environment, never its JAX port.

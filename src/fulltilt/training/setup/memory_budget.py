@@ -12,10 +12,11 @@ from fulltilt.core.algorithm import Algorithm, Task, step_spec
 from fulltilt.core.context import Scope
 from fulltilt.core.errors import InputError
 from fulltilt.data.dataset import Dataset
+from fulltilt.engine.loops import host_frames
 from fulltilt.engine.program import Program
 from fulltilt.engine.schedule import UpdateSchedule
+from fulltilt.replay import observations
 from fulltilt.replay.buffer import ReplayBuffer
-from fulltilt.replay.images import Images
 from fulltilt.runs.config import HOST_LOOPS
 from fulltilt.runs.options import Options
 from fulltilt.system import backend, memory, trees
@@ -75,7 +76,8 @@ def require_room_to_act(algo: Algorithm, task: Task, source: Source, options: Op
     That is before the workers are counted, so the loop here is the one that the run has without.
     """
     # A cluster always has workers, and those never step a JAX port.
-    assumed = dataclasses.replace(options, twin=False) if options.cluster else options
+    has_workers = options.cluster or options.is_distributed
+    assumed = dataclasses.replace(options, twin=False) if has_workers else options
     loop = loop_choice.loop_name(source, algo.plan(), assumed)
     schedule, on_host = loop_choice.schedule_of(algo.plan(), loop), loop in HOST_LOOPS
     plan, host = schedule.plan, memory.available_bytes()
@@ -96,7 +98,10 @@ def require_room_to_act(algo: Algorithm, task: Task, source: Source, options: Op
         memory.require(size, host, what, lower(algo, ["num_envs"]))
         if options.workers:
             _require_room_for_workers(min(options.workers, plan.num_envs), host)
-    if options.lag and not (task.observations.has_image and options.compress is not False):
+    is_compressed = options.servers or (
+        task.observations.has_image and options.compress is not False
+    )
+    if options.lag and not is_compressed:
         size = 2 * schedule.round_length(options.lag) * rollout
         memory.require(
             size, host, "Holding the rollouts that await the learner", "Lower max_policy_lag."
@@ -118,11 +123,16 @@ def require_countable(algo: Algorithm, schedule: UpdateSchedule) -> None:
 
 
 def require_memory(
-    program: Program, data: ReplayBuffer | None, available: int, *, compress: bool = False
+    program: Program,
+    data: ReplayBuffer | None,
+    available: int,
+    *,
+    spilled: bool = False,
+    has_servers: bool = False,
 ) -> None:
     """Refuses a dataset, a replay buffer, a batch or networks larger than `available` bytes.
 
-    `compress` is for a program that has yet to be told that its replay is compressed.
+    `spilled` frames are on disk. If the run `has_servers`, its replay is planned for with them.
     """
     algo, plan, offline = program.algo, program.schedule.plan, program.schedule.offline
     remedy = "Use --stream." if offline else "Mix in fewer episodes, or set offline_ratio to 0."
@@ -139,22 +149,34 @@ def require_memory(
     memory.require(
         state, available, "The networks' state", lower(algo, _NETWORKS, _other_counts(algo))
     )
-    if not offline and plan.uses_replay:
-        program = dataclasses.replace(program, compress=True) if compress else program
-        size = replay_bytes(program)
+    if not offline and plan.uses_replay and not has_servers:
+        size = replay_bytes(program, spilled=spilled)
         available = memory.available_bytes() if program.compress else available
         if size > available:
             remedy = f"Lower buffer_size to {buffer_that_fits(program, available):,} or less."
+            if (
+                program.compress
+                and host_frames.has_frames(program.task.observations)
+                and not spilled
+            ):
+                remedy += " Or keep the images on disk, with spill_to."
             memory.require(size, available, f"A replay of {plan.buffer_size:,} transitions", remedy)
 
 
-def replay_bytes(program: Program) -> int:
+def replay_bytes(program: Program, *, spilled: bool = False) -> int:
     """The size of the full replay buffer. Compressed frames are counted at a cautious size."""
     plan, rows, frames = program.schedule.plan, program.replay_rows(), 0
     if program.compress:
-        images = Images(program.task.observations, plan)
-        rows, frames = images.referring(rows), images.planned_step_bytes * plan.buffer_size
+        spec = program.task.observations
+        rows = observations.referring(spec, rows)
+        frames = observations.planned_step_bytes(spec, plan, spilled=spilled) * plan.buffer_size
     return trees.size_in_bytes(jax.eval_shape(lambda: program.empty_replay(rows))) + frames
+
+
+def packed_replay_bytes(program: Program) -> int:
+    """The size of a full replay of packed unrolls, each of which holds its burn-in too."""
+    plan, rows = program.schedule.plan, program.unroll_format().rows
+    return replay_bytes(program) * rows // plan.rollout_length
 
 
 def buffer_that_fits(program: Program, available: int) -> int:

@@ -19,7 +19,14 @@ from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import worker_count
 from fulltilt.training.autotune.placement import Placement
 from fulltilt.training.request import RunRequest
-from fulltilt.training.setup import defaults, loop_choice, masks, memory_budget, sources
+from fulltilt.training.setup import (
+    cluster_layout,
+    defaults,
+    loop_choice,
+    masks,
+    memory_budget,
+    sources,
+)
 from fulltilt.training.setup.context import RunContext
 from fulltilt.training.setup.sources import Source
 
@@ -81,6 +88,9 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
     memory_budget.require_room_to_act(algo, task, source, options)
     sources.declare_info(algo, task, source, env)
     cores = context.connect(options.cluster)
+    options = cluster_layout.with_tiers(options, algo.plan(), source, context.hosts(), display.note)
+    if options.precision == "auto" and cluster_layout.learner_gpus(options, context.hosts()):
+        options = dataclasses.replace(options, precision="tf32")
     with memory_budget.advising(algo):
         with context.clock.phase("environment"):
             workers = worker_count.count(source, algo.plan(), steps, options, cores, display.note)

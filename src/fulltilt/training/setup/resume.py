@@ -137,11 +137,13 @@ def _on_this_machine(
 
 def _cluster(recorded: ResolvedOptions, given: str | None) -> str | None:
     """A cluster can run code in this process, so its address comes from the user, never a file."""
-    if given and not recorded.workers:
-        raise InputError("A cluster is where workers run, and this run has none. Leave it out.")
+    if given and not (recorded.workers or recorded.is_distributed):
+        raise InputError(
+            "A cluster is for workers or several learners, and this run has neither. Leave it out."
+        )
     if given is None and recorded.cluster not in (None, LOCAL):
         raise InputError(
-            f"The run's workers were on the cluster at {recorded.cluster}. Give that or another "
+            f"The run was on the cluster at {recorded.cluster}. Give that or another "
             "with --cluster, or with cluster= in Python."
         )
     return given or recorded.cluster

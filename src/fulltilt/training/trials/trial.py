@@ -79,7 +79,14 @@ class Trial:
     def why_refused(self) -> str | None:
         """Why the full-sized run would not fit in memory, if it would not."""
         try:
-            memory_budget.require_memory(self.program, None, self.placement.available_bytes())
+            options = self.config.options
+            memory_budget.require_memory(
+                self.program,
+                None,
+                self.placement.available_bytes(),
+                spilled=options.spill_to is not None,
+                has_servers=bool(options.servers),
+            )
         except InputError as error:
             return str(error)
         return None

@@ -6,7 +6,7 @@ from fulltilt.engine import flops
 from fulltilt.engine.collectors import policy_runner
 from fulltilt.engine.program import Program
 from fulltilt.kernels import building, instructions
-from fulltilt.profiling.profile import ActingCost, Profile, UpdateCost
+from fulltilt.profiling.profile import ActingCost, Profile, Tiers, UpdateCost
 from fulltilt.runs.config import Config
 from fulltilt.training.autotune import kernel_choice
 from fulltilt.training.setup.loop_choice import schedule_of
@@ -22,10 +22,13 @@ def program_of(config: Config) -> Program | None:
 
 def with_workload(profile: Profile, config: Config, program: Program, steps: int) -> Profile:
     """`profile` with the costs of an update, of an action, and of the `steps` that it covers."""
+    options = config.options
+    tiers = Tiers(options.workers, options.servers, options.shards, options.learners)
     return dataclasses.replace(
         profile,
         update=_update_cost(program, steps),
         acting=None if program.schedule.offline else _acting_cost(program),
+        tiers=tiers if options.is_distributed else None,
         flops=flops.of_run(program, steps),
         notes=[*profile.notes, *_faster_kernels(config, program)],
     )
@@ -55,7 +58,7 @@ def _acting_cost(program: Program) -> ActingCost:
 def _faster_kernels(config: Config, program: Program) -> list[str]:
     """A note, if the run could use better native kernels than it does."""
     options, runnable = config.options, instructions.runnable()
-    can_use = options.device == "cpu" and options.devices == 1
+    can_use = options.device == "cpu" and options.devices == options.learners == 1
     if not (runnable and can_use and kernel_choice.are_worthwhile(program)):
         return []
     if options.kernels == runnable[0]:

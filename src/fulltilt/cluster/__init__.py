@@ -1,0 +1,1 @@
+"""Training across processes and machines: inference servers, replay shards and learners."""
