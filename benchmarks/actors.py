@@ -1,4 +1,4 @@
-"""Workers and sequence replay. Name `waiting`, `costs`, `replay` or `memory` to run only those."""
+"""Workers and sequence replay. Name `waiting`, `replay` or `memory` to run only those."""
 
 import statistics
 import sys
@@ -52,30 +52,6 @@ def waiting() -> None:
     pages.publish(PAGE, "waiting", header, [row])
 
 
-def costs() -> None:
-    """Busy time of the thread that serves workers. The policy is tiny, and learning is put off."""
-    tiny = {"memory": "none", "hidden": (8,), "torso": "data-efficient", "rollout_length": LENGTH}
-    rows = []
-    for env, steps in (("CartPole-v1", 20_000), ("ALE/MsPacman-v5", 10_000)):
-        cells = []
-        for options in ({"workers": 2}, {"workers": 16}, {"workers": 2, "cluster": "local"}):
-            marks = []
-            ft.train(
-                ft.R2D2(**tiny, num_envs=16, learning_starts=steps),
-                env,
-                steps=steps,
-                eval_every=0,
-                quiet=True,
-                callback=lambda row, marks=marks: marks.append((row["steps"], time.thread_time())),
-                **options,
-            )
-            taken, seconds = np.subtract(marks[-1], marks[len(marks) // 4])
-            cells.append(f"{1e6 * seconds / taken:.0f} us")
-        rows.append([env, *cells, pages.machine()])
-    header = ["Environment", "8 to a worker", "1 to a worker", "8 to a worker, on Ray", "Machine"]
-    pages.publish(PAGE, "serving", header, rows)
-
-
 def replay() -> None:
     """Random play. The convolutions are the cheapest, since replay holds nothing of them."""
     flags = "--preset atari --num-envs 20 --epsilon 1 --torso data-efficient --eval-every 0"
@@ -117,6 +93,6 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    CASES = {case.__name__: case for case in (waiting, costs, replay, memory)}
+    CASES = {case.__name__: case for case in (waiting, replay, memory)}
     for name in sys.argv[1:] or CASES:
         CASES[name]()

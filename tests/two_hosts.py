@@ -20,7 +20,7 @@ HEAD, OTHER = "192.0.2.1", "192.0.2.2"
 
 
 def from_the_manual(program):
-    for _, *words in manual.commands(manual.ROOT / "docs" / "workers.md", program):
+    for _, *words in manual.commands(manual.ROOT / "docs" / "clusters.md", program):
         yield [word.replace("HEAD", HEAD) for word in words]
 
 
@@ -79,7 +79,7 @@ def two_hosts():
         # Or the worker that is left would finish the run alone.
         time.sleep(0.5 * (signed.total() < 3))
 
-    status = train(16 * 200, lose_the_other_host, cluster=f"{HEAD}:6379", workers=2)
+    status = train(16 * 200, lose_the_other_host, cluster=f"{HEAD}:6379", workers=2, servers=0)
     return found | {"status": status, "after": signatures(), "group": group(f"{HEAD}:6379")}
 
 

@@ -45,7 +45,7 @@ def test_the_numbers_come_from_the_cluster(algo, hosts, options, expected):
 
 
 def test_a_dataset_has_a_learner_on_each_host_with_gpus():
-    data = ft.collect("random", Counter, steps=10)
+    data = ft.collect("random", Counter, steps=10, out="log")
     assert tiers(ft.IQL(), GPUS, data) == (0, 0, 3)
     assert tiers(ft.IQL(), CPUS, data) == (0, 0, 1)
 
@@ -68,7 +68,7 @@ def test_servers_spread_by_cpus_and_one_moves_to_a_host_that_joins():
     assert placement.to_move(hosts[:3], placed) is None
     placed[placement.to_move(hosts, placed)] = Placed("server", hosts[3], 0)
     assert placement.to_move(hosts, placed) is None
-    assert placement.best_host("shard", 0, hosts, placed, avoided=["0"]) is hosts[1]
+    assert placement.best_host("shard", 0, hosts, [Placed("shard", hosts[0], 0)]) is hosts[1]
     assert placement.best_host("learner", 1, hosts, placed) is hosts[2]
     assert placement.best_host("learner", 1, hosts, [Placed("learner", hosts[2], 1)]) is None
 

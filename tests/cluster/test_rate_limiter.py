@@ -18,7 +18,7 @@ def limiter_for(algo, sizes, lag):
     return rate_limiter.for_plan(UpdateSchedule(algo.plan(), False, actors=True), sizes, lag)
 
 
-def simulate(limiter, seed, iterations=40):
+def simulate(limiter, seed, iterations=40, learner_speed=0.3):
     """Returns each batch, as (server, version) for each unroll, and the most that were pending."""
     chance, sizes, schedule = random.Random(seed), limiter.sizes, limiter.schedule
     # The first server is far slower than the rest.
@@ -38,7 +38,7 @@ def simulate(limiter, seed, iterations=40):
             continue
         busy = [server for server, rounds in enumerate(playing) if rounds]
         assert busy or learned < len(batches), "Everything waits for something else."
-        if learned < len(batches) and (not busy or chance.random() < 0.3):
+        if learned < len(batches) and (not busy or chance.random() < learner_speed):
             learned += 1
             continue
         (server,) = chance.choices(busy, [speeds[x] for x in busy])
@@ -87,7 +87,7 @@ def test_the_lag_and_the_queue_stay_bounded_and_nothing_deadlocks(
 
 def test_with_no_bound_a_slow_server_holds_nobody_up():
     limiter = limiter_for(ft.VTrace(num_envs=12, batch_size=4), [4, 4, 4], None)
-    batches, _ = simulate(limiter, 0, 200)
+    batches, _ = simulate(limiter, 0, 200, learner_speed=1)
     assert 0 < sum(batch[0][0] == 0 for batch in batches) < 40
     assert largest_lag(limiter, batches) > 10
 

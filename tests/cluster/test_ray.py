@@ -1,26 +1,34 @@
 """Real Ray clusters, in namespaces that have no route out and that end with the test."""
 
 import json
+import os
 import subprocess
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import two_hosts
+from manual import ROOT
 
 from fulltilt.core.errors import InputError
 from fulltilt.envs.workers import cluster
 
+ISOLATED = [*two_hosts.HOST, "--map-root-user"]
 
-def in_namespace(case):
-    isolated = [*two_hosts.HOST, "--map-root-user"]
+
+def require_namespaces():
     try:
-        probe = [*isolated, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
+        probe = [*ISOLATED, "ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
         subprocess.run(probe, check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip("network namespaces cannot be made here")
-    command = [*isolated, sys.executable, two_hosts.__file__, case]
+
+
+def in_namespace(case):
+    require_namespaces()
+    command = [*ISOLATED, sys.executable, two_hosts.__file__, case]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1]), done.stderr
@@ -68,6 +76,48 @@ def test_a_cluster_started_as_the_manual_says_turns_away_a_client_without_its_to
         assert "refused: Cannot join the Ray cluster" in answer
         assert "~/.ray/auth_token" in answer
     assert "RAY_AUTH_MODE is disabled, so anyone" in said
+
+
+HOSTS = """
+import json, sys
+import cluster, hosts
+import fulltilt as ft
+
+hosts.enter_namespace()
+if sys.argv[1] == "faults":
+    print(json.dumps(list(cluster.faults(6))))
+else:
+    hosts.Cluster(1).add_with("gymnasium", "0.26.2")
+    try:
+        ft.train(ft.VTrace(), "CartPole-v1", cluster=hosts.ADDRESS)
+    except ft.InputError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+def on_simulated_hosts(case, monkeypatch):
+    require_namespaces()
+    if not os.access("/dev/net/tun", os.W_OK):
+        pytest.skip("tunnels cannot be made here")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmarks"))
+    Path("script.py").write_text(HOSTS)
+    command = [sys.executable, "script.py", case]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.every(10)
+def test_a_host_with_another_version_is_refused_by_name(monkeypatch):
+    message = on_simulated_hosts("versions", monkeypatch)
+    assert "The host 192.0.2.3 has other software" in message
+    assert ": gymnasium is 0.26.2 there and" in message
+
+
+def test_a_run_gets_over_each_kind_of_fault(monkeypatch, thorough):
+    if not thorough:
+        pytest.skip("it takes minutes, so only --all runs it")
+    assert len(on_simulated_hosts("faults", monkeypatch)) == 6
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from auditing import Auditor, assert_all_end
 from plain_envs import Course, Flicker, Ticker, progress
-from toys import Counter, assert_same_arrays, small, train
+from toys import assert_same_arrays, small, train
 
 import fulltilt as ft
 
@@ -86,7 +86,9 @@ def test_r2d2_keeps_its_rate_of_updates_past_a_lost_shard_and_resumes_with_its_r
 
 
 def learned_from_a_log(callback, **options):
-    data = ft.collect("random", Counter, steps=50)
+    columns = np.random.default_rng(0).uniform(-1, 1, (3, 50))
+    named = dict(zip(("observations", "actions", "rewards"), columns, strict=True))
+    data = ft.Dataset.from_arrays(**named, terminations=np.arange(50) % 5 == 4)
     return train(small("td3bc"), data, 40, log_every=10, callback=callback, **options)
 
 

@@ -26,7 +26,7 @@ def start():
     with contextlib.ExitStack() as stack:
 
         def started(shards, folder=None, spill_to=None):
-            coordinator = Coordinator(LocalLauncher(), 30, 3, print)
+            coordinator = Coordinator(LocalLauncher(), 30, 3, print, print)
             stack.callback(coordinator.close)
             replay = ShardedReplay(coordinator, CAPACITY, shards, spill_to, folder, seed=0)
             stack.callback(replay.close)
@@ -122,7 +122,7 @@ def test_a_lost_shard_gets_back_what_was_saved_and_a_checkpoint_fits_any_shards(
 
 @pytest.mark.parametrize("password", [None, b"wrong", "right"])
 def test_nothing_is_read_from_a_peer_without_the_password(password):
-    coordinator = Coordinator(LocalLauncher(), 30, 3, print)
+    coordinator = Coordinator(LocalLauncher(), 30, 3, print, print)
     with contextlib.closing(coordinator), zmq.Context() as context:
         with messages.open_socket(context, zmq.DEALER, 10) as peer:
             if password:

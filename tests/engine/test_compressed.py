@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from toys import assert_same_arrays, checkpoint, make_loop, small, train
@@ -11,7 +12,8 @@ from toys import assert_same_arrays, checkpoint, make_loop, small, train
 import fulltilt as ft
 from fulltilt.core.spaces import ObservationSpec
 from fulltilt.core.step_spec import Steps
-from fulltilt.replay import frames, images
+from fulltilt.engine.loops import host_frames
+from fulltilt.replay import frames, observations
 from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.system import target
 
@@ -42,7 +44,7 @@ class Film(gym.Env):
 def small_segments(monkeypatch):
     monkeypatch.setattr(frames, "_SEGMENT_CHUNKS", 2)
     monkeypatch.setattr(frames, "_FEWEST_SEGMENT_CHUNKS", 2)
-    monkeypatch.setattr(images, "_FOR_SEQUENCES", (5, 0.05))
+    monkeypatch.setattr(observations, "_FOR_SEQUENCES", (5, 0.05))
 
 
 @pytest.mark.parametrize(
@@ -82,6 +84,70 @@ def test_a_resumed_run_equals_an_unbroken_one_and_saves_old_frames_once():
     ft.resume("cut", source=Film, quiet=True, callback=note_files)
     assert_same_arrays(checkpoint("whole"), checkpoint("cut"))
     assert 4 < len(list(Path("cut/checkpoints").glob("sealed*"))) < len(written) / 2
+
+
+class Numbers(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Film())
+        self.observation_space = spaces.Box(0, 1, (64,), np.float32)
+
+    def observation(self, seen):
+        return (seen["stack"][-1].ravel() / 255).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "algo",
+    [
+        small("dqn", num_envs=2, updates_per_step=0.5, buffer_size=1000, history=2, n_step=3),
+        small("r2d2", num_envs=2, buffer_size=1000, burn_in=5),
+    ],
+    ids=["transitions", "unrolls"],
+)
+@pytest.mark.every(6)
+def test_vectors_that_are_stored_once_give_the_same_run_in_less_memory(algo):
+    twice = train(algo, Numbers, 3000, lag=0, compress=False)
+    options = {"lag": 0, "compress": True, "callback": lambda row: row["steps"] > 1500}
+    train(algo, Numbers, 3000, out="run", **options)
+    once = ft.resume("run", source=Numbers, quiet=True)
+    for name, weights in twice.policy.arrays.items():
+        np.testing.assert_allclose(once.policy.arrays[name], weights, atol=1e-4)
+    assert once.dataset().checksum() == twice.dataset().checksum()
+    # Episodes of five steps take six vectors.
+    assert once.summary["replay_bytes"] < 0.72 * twice.summary["replay_bytes"]
+
+
+def test_vectors_leave_the_device_unasked_only_if_that_saves_much():
+    plan = ft.SAC().plan()
+    humanoid, cheetah = (ObservationSpec.of(spaces.Box(0, 1, (n,))) for n in (348, 17))
+    assert host_frames.is_chosen(None, plan, humanoid)
+    assert not host_frames.is_chosen(None, plan, cheetah)
+    assert not host_frames.is_chosen(False, plan, humanoid)
+
+
+@pytest.mark.every(4)
+def test_frames_on_disk_give_the_same_run_and_resume(tmp_path):
+    algo = small("rainbow", num_envs=2, updates_per_step=1, buffer_size=100)
+    train(algo, Film, 400, lag=10, out="memory")
+    mapped = []
+
+    def callback(row):
+        mapped.extend(area.path for area in psutil.Process().memory_maps())
+        return row["steps"] == 200
+
+    train(
+        algo,
+        Film,
+        400,
+        lag=10,
+        out="disk",
+        spill_to=tmp_path / "spill",
+        log_every=200,
+        callback=callback,
+    )
+    ft.resume("disk", source=Film, quiet=True)
+    assert any(path.startswith(str(tmp_path / "spill")) for path in mapped)
+    assert_same_arrays(checkpoint("memory"), checkpoint("disk"))
+    assert ft.load("disk").dataset().checksum() == ft.load("memory").dataset().checksum()
 
 
 def test_only_bytes_cross_to_the_learner_in_rounds_of_bounded_size():

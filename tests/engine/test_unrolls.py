@@ -19,7 +19,7 @@ from fulltilt.samplers.sequences import SequenceSampler
 
 LENGTH, STACK = 3, (4, 36, 36)
 PARTS = (Part(("image",), "pixels", STACK), Part(("vector",), "real", (100,)))
-ENVS = st.lists(st.integers(0, 2), min_size=1, max_size=3, unique=True)
+ENVS = st.lists(st.integers(0, 2), min_size=1, max_size=3, unique=True).map(sorted)
 EVENTS = st.lists(
     st.tuples(ENVS, st.sampled_from(["step"] * 6 + ["end", "end", "jump", "fail"])),
     min_size=10,

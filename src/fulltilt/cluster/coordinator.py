@@ -10,7 +10,7 @@ import secrets
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,17 +19,17 @@ import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from fulltilt.cluster import messages, placement
-from fulltilt.cluster.launcher import Host, Launcher, Process
-from fulltilt.cluster.messages import Failure, Hello, Invitation, Role, Stop, Warn
+from fulltilt.cluster.launcher import Ending, Host, Launcher, Process
+from fulltilt.cluster.messages import Failure, Hello, Invitation, Role, Say, Stop
 from fulltilt.cluster.placement import Placed, Tier
 from fulltilt.core.errors import WorkerError
 
-_SECONDS_BETWEEN_CHECKS, _SECONDS_TO_STOP = 0.25, 5.0
+_SECONDS_BETWEEN_CHECKS, _SECONDS_TO_STOP = 1.0, 5.0
 _SECONDS_TO_CONNECT, _SECONDS_TO_FIND_A_HOST = 120.0, 600.0
 # Heartbeats do not wait for Python, so a longer silence than this is no mere slowness.
 _LONGEST_SILENCE = 10.0
-# Ray lists a host for a while after it is gone, so one that has lost a process is avoided.
-_SECONDS_AVOIDED = 30.0
+# A process waits this long for its host to show that it is up, before it starts on another.
+_SECONDS_OF_DOUBT = 3.0
 # They copy weights and unrolls to the network, each for some of the connections.
 _NETWORK_THREADS = 4
 
@@ -79,6 +79,7 @@ class Coordinator:
         timeout: Seconds after which a process that does not answer counts as hung.
         restarts: Failures in a row that each member is allowed.
         warn: Is told of each loss and each move, and of the processes' own warnings.
+        note: Is told of their notes.
         reserves_own_gpus: Whether this process learns on its host's GPUs, and so keeps them.
     """
 
@@ -88,10 +89,11 @@ class Coordinator:
         timeout: float,
         restarts: int,
         warn: Callable[[str], None],
+        note: Callable[[str], None],
         *,
         reserves_own_gpus: bool = False,
     ) -> None:
-        self.timeout, self.warn = timeout, warn
+        self.timeout, self.warn, self._note = timeout, warn, note
         self._launcher, self._restarts, self._reserves = launcher, restarts, reserves_own_gpus
         self._password, self._context = secrets.token_hex(16), zmq.Context(_NETWORK_THREADS)
         self._authenticator = ThreadAuthenticator(self._context)
@@ -109,8 +111,7 @@ class Coordinator:
         self._by_identity: dict[bytes, _Running] = {}
         # Members with no process, and since when.
         self._unplaced: dict[Member, float] = {}
-        self._avoided_until: dict[str, float] = {}
-        self._numbers, self._checked, self._warnings = itertools.count(), 0.0, set[str]()
+        self._numbers, self._checked, self._said = itertools.count(), 0.0, set[Say]()
 
     def add(self, member: Member) -> None:
         self._unplaced[member] = time.monotonic()
@@ -159,7 +160,7 @@ class Coordinator:
     def fail(self, member: Member, what: str, details: str = "") -> None:
         """Replaces a process that has failed, or raises if that keeps happening."""
         host = self._running[member].place.host
-        self._avoided_until[host.id] = time.monotonic() + _SECONDS_AVOIDED
+        self._launcher.doubt(host)
         member.failures += host in self._hosts()
         subject, details = f"{member.name} on {host.address} {what}", f"\n{details}".rstrip()
         if member.failures > self._restarts:
@@ -208,8 +209,8 @@ class Coordinator:
         if isinstance(message, Hello):
             running.connected = True
             self.send(running.member, running.member.role())
-        elif isinstance(message, Warn):
-            self._warn_once(message.text)
+        elif isinstance(message, Say):
+            self._say_once(message)
         elif isinstance(message, Failure):
             if message.fatal:
                 raise message.fatal
@@ -219,16 +220,15 @@ class Coordinator:
 
     def _check(self) -> None:
         """Finds processes that are gone, starts new ones, and moves a server to a new host."""
-        self._checked = now = time.monotonic()
-        hosts = self._hosts()
+        self._checked, hosts = time.monotonic(), self._hosts()
         for running in list(self._running.values()):
             # The loss of one learner ends the others.
-            if running.identity in self._by_identity and (what := self._trouble(running, hosts)):
-                self.fail(running.member, what)
+            if running.identity in self._by_identity and (ending := self._trouble(running, hosts)):
+                self.fail(running.member, *ending)
         self._start_unplaced()
         if self._unplaced or not all(x.connected for x in self._running.values()):
             return
-        trusted = [host for host in hosts if self._avoided_until.get(host.id, 0) < now]
+        trusted = [host for host in hosts if host.id not in self._launcher.doubted]
         index = placement.to_move(trusted, [x.place for x in self._running.values()])
         if index is not None:
             member = list(self._running)[index]
@@ -236,33 +236,44 @@ class Coordinator:
             self._start_unplaced()
             self.warn(f"{member.name} moves to {self.place_of(member).host.address}.")
 
-    def _trouble(self, running: _Running, hosts: list[Host]) -> str | None:
+    def _trouble(self, running: _Running, hosts: list[Host]) -> Ending | None:
         if running.place.host not in hosts:
-            return "was lost with its host"
+            return Ending("was lost with its host")
         if running.connected:
             self._send(running, messages.PING)
-            return (running.process.ending() or "was lost") if running.broken else None
+            if not running.broken:
+                return None
+            # Ray's details here are guesses, and long.
+            return Ending(known.what if (known := running.process.ending()) else "was lost")
         unreached = f"before it reached the training process at {self.address}"
         if ending := running.process.ending():
-            return f"{ending} {unreached}"
+            return ending._replace(what=f"{ending.what} {unreached}")
         if time.monotonic() - running.started > _SECONDS_TO_CONNECT:
-            return f"ran out of time {unreached}. Open that port, and free any GPUs that it needs"
+            remedy = "Let the hosts reach that address, and free any GPUs that the run needs."
+            return Ending(f"ran out of time {unreached}", remedy)
         return None
 
     def _start_unplaced(self) -> None:
-        now, hosts = time.monotonic(), self._hosts()
-        avoided = [host for host, until in self._avoided_until.items() if until > now]
         for member, since in list(self._unplaced.items()):
-            placed = [running.place for running in self._running.values()]
-            for gpus in member.gpus:
-                if host := placement.best_host(member.tier, gpus, hosts, placed, avoided):
-                    self._start(member, Placed(member.tier, host, gpus))
-                    break
-            else:
+            waited = time.monotonic() - since
+            doubted = self._launcher.doubted
+            place = self._best_place(member, doubted if waited > _SECONDS_OF_DOUBT else ())
+            if place and place.host.id not in doubted:
+                self._start(member, place)
+            elif place is None:
                 lacking = f"No host has {'GPUs' if member.gpus[-1] else 'CPUs'} for a {member.tier}"
-                if now - since > _SECONDS_TO_FIND_A_HOST:
+                if waited > _SECONDS_TO_FIND_A_HOST:
                     raise WorkerError(f"{lacking}, and none has joined. Add one, and resume.")
-                self._warn_once(f"{lacking}. The run waits up to ten minutes for one to join.")
+                waiting = f"{lacking}. The run waits up to ten minutes for one to join."
+                self._say_once(Say(waiting, is_warning=True))
+
+    def _best_place(self, member: Member, excluded: Collection[str]) -> Placed | None:
+        hosts = [host for host in self._hosts() if host.id not in excluded]
+        placed = [running.place for running in self._running.values()]
+        for gpus in member.gpus:
+            if host := placement.best_host(member.tier, gpus, hosts, placed):
+                return Placed(member.tier, host, gpus)
+        return None
 
     def _start(self, member: Member, place: Placed) -> None:
         del self._unplaced[member]
@@ -282,7 +293,7 @@ class Coordinator:
         own = self._launcher.own_host if self._reserves else None
         return [x._replace(gpus=0) if x.id == own else x for x in self._launcher.hosts()]
 
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
-            self.warn(text)
+    def _say_once(self, message: Say) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            (self.warn if message.is_warning else self._note)(message.text)

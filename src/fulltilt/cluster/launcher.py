@@ -22,10 +22,16 @@ class Host(NamedTuple):
     memory: int
 
 
+class Ending(NamedTuple):
+    # As the rest of a sentence.
+    what: str
+    details: str = ""
+
+
 class Process(ABC):
     @abstractmethod
-    def ending(self) -> str | None:
-        """How it ended, as the rest of a sentence, or None if it has not."""
+    def ending(self) -> Ending | None:
+        """None if it has not ended."""
 
     @abstractmethod
     def kill(self) -> None: ...
@@ -35,6 +41,7 @@ class Launcher(ABC):
     # This machine's address, as the hosts reach it, and its id among them.
     address: str
     own_host: str
+    doubted: frozenset[str] = frozenset()
 
     @abstractmethod
     def hosts(self) -> list[Host]:
@@ -42,6 +49,9 @@ class Launcher(ABC):
 
     @abstractmethod
     def start(self, host: Host, gpus: float, invitation: Invitation) -> Process: ...
+
+    def doubt(self, host: Host) -> None:  # noqa: B027
+        """Puts a host that has lost a process among the `doubted`, until it shows that it is up."""
 
 
 class LocalLauncher(Launcher):
@@ -75,10 +85,10 @@ class _Child(Process):
         with contextlib.suppress(BrokenPipeError), self._child.stdin as pipe:
             pipe.write(json.dumps(invitation).encode())
 
-    def ending(self) -> str | None:
+    def ending(self) -> Ending | None:
         if (code := self._child.poll()) is None:
             return None
-        return f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}"
+        return Ending(f"exited with status {code}" if code >= 0 else f"was ended by signal {-code}")
 
     def kill(self) -> None:
         self._child.kill()

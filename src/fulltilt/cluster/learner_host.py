@@ -18,7 +18,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fulltilt.cluster.learner import DatasetLearner, Learner, UnrollLearner, batch_size
-from fulltilt.cluster.messages import Link
+from fulltilt.cluster.messages import Failure, Link
 from fulltilt.core.errors import InputError
 from fulltilt.engine.program import Program
 from fulltilt.replay.buffer import ReplayBuffer
@@ -64,7 +64,13 @@ class LearnerRole:
             while (command := link.receive(wait=not commands)) is not None:
                 is_work = not isinstance(command, Load | Report)
                 commands.append(decoders.submit(learner.prepare, command) if is_work else command)
-            answer = self._carry_out(learner, commands.popleft())
+            try:
+                answer = self._carry_out(learner, commands.popleft())
+            except jax.errors.JaxRuntimeError as error:
+                # Mostly another learner has gone, of which a traceback would say nothing.
+                link.send(Failure("could not finish an update", str(error), None))
+                commands.clear()
+                continue
             if self.rank == 0:
                 link.send(answer)
 

@@ -39,8 +39,11 @@ class Stop(NamedTuple):
     """Asks a process to close its environments and end."""
 
 
-class Warn(NamedTuple):
+class Say(NamedTuple):
+    """A note or a warning, for the run to show."""
+
     text: str
+    is_warning: bool
 
 
 class Failure(NamedTuple):
@@ -70,7 +73,10 @@ class Link:
         self._socket.send_multipart(frames, copy=False)
 
     def warn(self, text: str) -> None:
-        self.send(Warn(text))
+        self.send(Say(text, is_warning=True))
+
+    def note(self, text: str) -> None:
+        self.send(Say(text, is_warning=False))
 
     def receive(self, *, wait: bool = True) -> Any:
         """The next message. Without `wait`, None if there is none yet."""

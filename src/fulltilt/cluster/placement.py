@@ -1,6 +1,6 @@
 """Which host a process goes to. Each tier is spread over the hosts in proportion to their CPUs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from fulltilt.cluster.launcher import Host
@@ -16,23 +16,18 @@ class Placed(NamedTuple):
 
 
 def best_host(
-    tier: Tier,
-    gpus: float,
-    hosts: Sequence[Host],
-    placed: Sequence[Placed],
-    avoided: Collection[str] = (),
+    tier: Tier, gpus: float, hosts: Sequence[Host], placed: Sequence[Placed]
 ) -> Host | None:
-    """The least loaded host with so many GPUs free. One that is `avoided` comes last."""
+    """The least loaded host with so many GPUs free."""
 
     def fits(host: Host) -> bool:
         free = host.gpus - sum(other.gpus for other in placed if other.host.id == host.id)
         has_cpus = host.cpus > 0 or (tier == "learner" and gpus > 0)
         return has_cpus and gpus <= free + _ROUNDING
 
-    def rank(host: Host) -> tuple[bool, float]:
-        return host.id in avoided, _load(tier, host, placed, added=1)
-
-    return min(filter(fits, hosts), key=rank, default=None)
+    return min(
+        filter(fits, hosts), key=lambda host: _load(tier, host, placed, added=1), default=None
+    )
 
 
 def to_move(hosts: Sequence[Host], placed: Sequence[Placed]) -> int | None:

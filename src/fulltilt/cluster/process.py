@@ -9,8 +9,8 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
-from typing import NoReturn
 
 import zmq
 
@@ -20,15 +20,18 @@ from fulltilt.core.errors import InputError, WorkerError
 from fulltilt.system import streams
 
 
-def main(invitation: Invitation) -> NoReturn:
-    """Asks the coordinator for a role, plays it, and then ends this process."""
+def main(invitation: Invitation, grace_seconds: float = 0) -> None:
+    """Asks the coordinator for a role, and plays it.
+
+    The process is ended `grace_seconds` after its connection, unless something else ends it first.
+    """
     os.environ.update(invitation.environment)
     socket = messages.open_socket(zmq.Context(), zmq.DEALER, invitation.timeout)
     socket.identity, socket.reconnect_ivl = invitation.identity.encode(), -1
     socket.plain_username = messages.USER.encode()
     socket.plain_password = invitation.password.encode()
     ended = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-    watcher = threading.Thread(target=_exit_on, args=(ended,), daemon=True)
+    watcher = threading.Thread(target=_exit_on, args=(ended, grace_seconds), daemon=True)
     watcher.start()
     socket.connect(invitation.address)
     link = Link(socket)
@@ -43,12 +46,12 @@ def main(invitation: Invitation) -> NoReturn:
         # Ending at once could lose that message.
         watcher.join(invitation.timeout)
     sys.stdout.flush()
-    # JAX's own exit would wait for learners that may be gone.
-    os._exit(0)
+    socket.close()
 
 
-def _exit_on(event: zmq.Socket) -> None:
+def _exit_on(event: zmq.Socket, grace_seconds: float) -> None:
     event.recv_multipart()
+    time.sleep(grace_seconds)
     os._exit(1)
 
 
@@ -60,3 +63,5 @@ if __name__ == "__main__":
     with streams.forgiving():
         # Unlike an argument, this hides the password from the machine's other users.
         main(Invitation(*json.loads(sys.stdin.readline())))
+    # JAX's own exit would wait for learners that may be gone.
+    os._exit(0)

@@ -1,16 +1,19 @@
 """A Ray cluster as a run's hosts. Ray knows the machines, starts processes and hands out GPUs."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from fulltilt.cluster import process, versions
-from fulltilt.cluster.launcher import Host, Launcher, Process
+from fulltilt.cluster.launcher import Ending, Host, Launcher, Process
 from fulltilt.cluster.messages import Invitation
 from fulltilt.core.errors import InputError
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_FOR_VERSIONS = 1.0, 60.0
+_SECONDS_BETWEEN_LOOKS, _SECONDS_FOR_VERSIONS = 0.5, 60.0
+# Ray reports any process that ends by itself as a crash.
+_SECONDS_FOR_RAY_TO_KILL = 3.0
 
 
 class RayLauncher(Launcher):
@@ -28,14 +31,18 @@ class RayLauncher(Launcher):
         import ray
 
         self._ray: ModuleType = ray
-        self._warn, self._read_versions = warn, versions.reader()
-        self._versions = self._read_versions() if compare else None
+        self._warn, read = warn, versions.reader()
+        self._versions, self._read_there = read(), ray.remote(num_cpus=0)(read)
         self.address = ray.util.get_node_ip_address()
         self.own_host = ray.get_runtime_context().get_node_id()
-        # For each host that has been looked at, why it cannot be used, or None if it can.
+        self._compares = compare
+        # For each host that has answered, why it cannot be used, or None if it can.
         self._refusals: dict[str, str | None] = {}
+        # The answers that are awaited, from new hosts and from doubted ones.
+        self._asked: dict[str, Any] = {}
         self._hosts: list[Host] = []
-        if refusals := self._look():
+        self._lock = threading.Lock()
+        if refusals := self._look(_SECONDS_FOR_VERSIONS):
             raise InputError(" ".join(refusals))
         # Asking Ray takes a round trip, for which the coordinator must not wait.
         self._closing = threading.Event()
@@ -48,60 +55,69 @@ class RayLauncher(Launcher):
     def start(self, host: Host, gpus: float, invitation: Invitation) -> Process:
         # It reserves no CPU, so that the processes of a lost host always fit on the rest.
         options = {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": _on(host)}
-        actor = self._ray.remote(**options)(_Actor).remote()
+        # `ps` and Ray's dashboard show the name of the class, such as Server.
+        named = type(invitation.identity.partition("-")[0].capitalize(), (_Actor,), {})
+        actor = self._ray.remote(**options)(named).remote()
         return _RayProcess(self._ray, actor, actor.run.remote(invitation))
+
+    def doubt(self, host: Host) -> None:
+        """Ray goes on listing a host for a minute or so after it has gone."""
+        with self._lock:
+            self.doubted |= {host.id}
 
     def close(self) -> None:
         self._closing.set()
-        self._watcher.join(_SECONDS_BETWEEN_LOOKS)
+        self._watcher.join(_SECONDS_FOR_VERSIONS)
 
     def _watch(self) -> None:
         while not self._closing.wait(_SECONDS_BETWEEN_LOOKS):
             for refusal in self._look():
                 self._warn(f"{refusal} Until then it is not used.")
 
-    def _look(self) -> list[str]:
+    def _look(self, patience: float = 0) -> list[str]:
         """Updates the hosts, and returns the reasons why any new ones cannot be used."""
-        alive = [_host_of(node) for node in self._ray.nodes() if node["Alive"]]
-        self._hosts = [host for host in self._hosts if host in alive]
-        new = [host for host in alive if host.id not in self._refusals and (host.cpus or host.gpus)]
-        refusals = self._compared(new)
-        self._refusals |= refusals
-        self._hosts = [host for host in alive if self._refusals.get(host.id, "unknown") is None]
-        return [refusal for refusal in refusals.values() if refusal]
-
-    def _compared(self, hosts: list[Host]) -> dict[str, str | None]:
-        """A host that does not answer is left out, and so is asked again at the next look."""
-        if self._versions is None or not hosts:
-            return dict.fromkeys(host.id for host in hosts)
-        task, found = self._ray.remote(num_cpus=0)(self._read_versions), {}
-        asked = {host: task.options(scheduling_strategy=_on(host)).remote() for host in hosts}
-        for host, answer in asked.items():
-            try:
-                theirs = self._ray.get(answer, timeout=_SECONDS_FOR_VERSIONS)
-            except self._ray.exceptions.RayError:
-                continue
-            found[host.id] = versions.difference(self._versions, theirs, host.address)
-        return found
+        nodes = (_host_of(node) for node in self._ray.nodes() if node["Alive"])
+        alive = {host.id: host for host in nodes if host.cpus or host.gpus}
+        for name, host in alive.items():
+            if not self._compares:
+                self._refusals[name] = None
+            if name not in self._asked and (name not in self._refusals or name in self.doubted):
+                self._asked[name] = self._read_there.options(scheduling_strategy=_on(host)).remote()
+        awaited, refusals = list(self._asked.values()), []
+        answered = (
+            awaited and self._ray.wait(awaited, num_returns=len(awaited), timeout=patience)[0]
+        )
+        for name in [name for name, answer in self._asked.items() if answer in answered]:
+            # A host that fails to answer is asked again, for as long as Ray lists it.
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                theirs = self._ray.get(self._asked.pop(name))
+                with self._lock:
+                    self.doubted -= {name}
+                if name in alive and name not in self._refusals:
+                    refusal = versions.difference(self._versions, theirs, alive[name].address)
+                    self._refusals[name] = refusal
+                    refusals += [refusal] if refusal else []
+        self._hosts = [x for x in alive.values() if self._refusals.get(x.id, "unknown") is None]
+        return refusals
 
 
 class _Actor:
     def run(self, invitation: Invitation) -> None:
-        process.main(invitation)
+        process.main(invitation, _SECONDS_FOR_RAY_TO_KILL)
 
 
 class _RayProcess(Process):
     def __init__(self, ray: ModuleType, actor: Any, running: Any) -> None:
         self._ray, self._actor, self._running = ray, actor, running
 
-    def ending(self) -> str | None:
+    def ending(self) -> Ending | None:
         if not self._ray.wait([self._running], timeout=0)[0]:
             return None
         try:
             self._ray.get(self._running)
         except self._ray.exceptions.RayError as error:
-            return f"ended ({str(error).strip().splitlines()[-1].rstrip('.')})"
-        return "ended"
+            return Ending("ended", str(error))
+        return Ending("ended")
 
     def kill(self) -> None:
         self._ray.kill(self._actor)

@@ -31,6 +31,8 @@ from fulltilt.profiling.clock import Clock
 from fulltilt.samplers.sequences import SequenceSampler
 from fulltilt.system import backend
 
+_SHORT_WAIT, _LONG_WAIT = 0.002, 0.05
+
 KernelChoice = Callable[[Callable[[str], None]], Native | None]
 
 
@@ -106,7 +108,7 @@ class _Serving:
         if role.on_gpu and device.platform == "cpu":
             link.warn("A server was given a GPU that JAX does not see, and so acts on a CPU.")
         if role.choose_kernels and device.platform == "cpu":
-            program = dataclasses.replace(program, kernels=role.choose_kernels(link.warn))
+            program = dataclasses.replace(program, kernels=role.choose_kernels(link.note))
         self._program = program
         self._actors = AsynchronousWorkers(
             role.env_name, pool, role.seed, raw_rewards=plan.raw_rewards
@@ -120,7 +122,7 @@ class _Serving:
             program.unroll_format().burn_in,
         )
         if note := self._server.acting.note:
-            link.warn(note)
+            link.note(note)
         self._finished: list[deque[Finished]] = [deque() for _ in range(role.workers.envs)]
         self._first_priorities = self._compiled_priorities() if plan.uses_replay else None
         self._granted = 0
@@ -134,7 +136,8 @@ class _Serving:
                 started, message = time.perf_counter(), link.receive()
                 server.sums["blocked"] += time.perf_counter() - started
             else:
-                server.serve()
+                # Only a paused worker needs a grant to be seen at once.
+                server.serve(_SHORT_WAIT if server.has_paused_workers else _LONG_WAIT)
                 message = link.receive(wait=False)
             if server.unrolls:
                 self._send_whole_rounds()
@@ -149,7 +152,7 @@ class _Serving:
         for change in begin.changes:
             self._pool.apply(change)
         self._actors.begin()
-        self._reported_at = (time.perf_counter(), time.process_time())
+        self._reported_at = (time.perf_counter(), time.thread_time())
 
     def _take_grant(self, grant: Grant) -> None:
         if grant.policy is not None:
@@ -193,7 +196,7 @@ class _Serving:
 
     def _sums_since_last_round(self) -> dict[str, float]:
         (wall, cpu), seconds = self._reported_at, self._clock.seconds
-        self._reported_at = (time.perf_counter(), time.process_time())
+        self._reported_at = (time.perf_counter(), time.thread_time())
         sums = {
             **self._server.sums,
             "seconds": self._reported_at[0] - wall,

@@ -70,7 +70,7 @@ class Spill:
         except OSError as error:
             raise InputError(
                 f"Cannot spill replay to {self._folder}: {error.strerror or error}. Free some "
-                "space, give spill_to another folder, or lower buffer_size."
+                "space there, or train with another spill_to or a lower buffer_size."
             ) from error
         self._used += size
         return segment._replace(data=self._mapped[self._used - size : self._used])

@@ -42,10 +42,7 @@ class ImageColumns(NamedTuple):
     after: int
     shape: tuple[int, ...]
     depth: int
-
-    @property
-    def frame_bytes(self) -> int:
-        return math.prod(self.shape) // self.depth
+    frame_bytes: int
 
 
 class UnrollFormat:
@@ -66,7 +63,9 @@ class UnrollFormat:
         for index, part in enumerate(parts):
             if part.is_byte_image:
                 sides = self.indices.step.observation[index], self.indices.next_observation[index]
-                self.images[index] = ImageColumns(*sides, part.shape, stack_depth(part))
+                depth = stack_depth(part)
+                size = math.prod(part.shape) // depth
+                self.images[index] = ImageColumns(*sides, part.shape, depth, size)
                 self.columns[sides[0]] = self.columns[sides[1]] = np.zeros((), np.int32)
 
         self.length = plan.rollout_length

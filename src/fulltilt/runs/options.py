@@ -5,6 +5,7 @@ They say how and where a run trains. What it learns is decided by the algorithm'
 
 import dataclasses
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -208,6 +209,8 @@ class Options(AtariOptions, OfflineOptions, MonitoringOptions, WorkerOptions, Ha
     """The options as the user gave them. None and "auto" leave a choice to fulltilt."""
 
     def __post_init__(self) -> None:
+        if isinstance(folder := vars(self)["spill_to"], os.PathLike):
+            object.__setattr__(self, "spill_to", os.fspath(folder))
         validate(self)
 
     @classmethod

@@ -150,7 +150,7 @@ def resume(
         stop_at_return: Stop once an evaluation's mean return reaches this.
         max_seconds: Stop after this many seconds.
         device: Another device for the learner.
-        cluster: The address of the Ray cluster, if the workers ran on one.
+        cluster: The address of the Ray cluster, if the run was on one.
         kernels: Other native kernels, which changes the rounding.
 
     Returns:

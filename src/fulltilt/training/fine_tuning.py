@@ -129,6 +129,10 @@ def with_offline_data(
         raise InputError(
             "This algorithm's replay cannot be mixed with a dataset. Leave offline_data out."
         )
+    if config.options.spill_to is not None:
+        raise InputError(
+            "A replay that is mixed with a dataset stays in memory. Leave spill_to out."
+        )
     if given is None and earlier._data is not None:
         given = earlier._data
     data = _opened(config, origin, given)

@@ -13,7 +13,7 @@ from fulltilt.engine.collectors.base import Weights
 from fulltilt.engine.collectors.policy_runner import PolicyRunner, is_light, require_finite
 from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 from fulltilt.engine.program import Program
-from fulltilt.envs.workers.asynchronous import AsynchronousWorkers
+from fulltilt.envs.workers.asynchronous import AsynchronousWorkers, as_index
 from fulltilt.profiling.clock import Clock
 
 # A batch that is not full waits for this fraction of the time that a call of the policy takes.
@@ -84,6 +84,7 @@ class InferenceServer:
         self.layout = program.unroll_format()
         self.unrolls = UnrollQueue(self.layout, count, burn_in)
         own = slice(actors.first_env, actors.first_env + count)
+        self._env_indices = np.arange(plan.num_envs, dtype=np.int32)[own]
         self._memory = [np.array(leaf)[own] for leaf in jax.tree.leaves(program.init_memory())]
         # The workers that wait for actions, and since when, and those that have paused.
         self._ready: dict[int, float] = {}
@@ -96,14 +97,18 @@ class InferenceServer:
     def is_paused(self) -> bool:
         return len(self._paused) == len(self.actors.envs_of)
 
+    @property
+    def has_paused_workers(self) -> bool:
+        return bool(self._paused)
+
     def allow(self, unrolls: int) -> None:
         """Lets each environment go on until it has finished so many unrolls in all."""
         self.allowed, paused, self._paused = unrolls, self._paused, []
         self._admit(paused)
 
-    def serve(self) -> None:
+    def serve(self, longest_wait: float = _POLL_SECONDS) -> None:
         """Calls the policy if enough workers wait or one has waited long, then polls for more."""
-        ready, now, wait = self._ready, time.perf_counter(), _POLL_SECONDS
+        ready, now, wait = self._ready, time.perf_counter(), longest_wait
         if ready and not self._lockstep:
             wait = next(iter(ready.values())) + _PATIENCE * self._call_seconds - now
         if len(ready) >= min(self._workers_at_once, self._active_workers) > 0 or wait <= 0:
@@ -146,28 +151,33 @@ class InferenceServer:
         """Chooses these workers' actions in one call of the policy, and sends them."""
         (policy, updates), started = self.policy, time.perf_counter()
         envs = np.concatenate([self.actors.envs_of[worker] for worker in workers])
-        count = len(envs)
+        count, sums = len(envs), self.sums
         size = next(size for size in self._runners if size >= count)
-        padded = envs if size == count else envs.take(np.arange(size), mode="clip")
+        rows = as_index(envs)
+        padded = rows if size == count else envs.take(np.arange(size), mode="clip")
         elapsed = self.elapsed
         if self._lockstep:
             elapsed += self.calls % self._length * self._run_envs
         inputs = [x[padded] for x in self.actors.observed]
-        inputs += [(padded + self.actors.first_env).astype(np.int32)]
-        inputs += [np.full(size, elapsed, np.float32), *(x[padded] for x in self._memory)]
+        inputs += [self._env_indices[padded], np.full(size, elapsed, np.float32)]
+        # Copies, since a policy in NumPy may hand its inputs back as the next memory.
+        inputs += [x[padded].copy() for x in self._memory]
         before_policy = time.thread_time()
         with np.errstate(over="ignore", invalid="ignore"):
             outputs = self._runners[size](policy, self.calls, inputs)
-        self.sums["policy_cpu"] += time.thread_time() - before_policy
+        sums["policy_cpu"] += time.thread_time() - before_policy
         action, *rest = (x[:count] for x in outputs)
         require_finite(action, elapsed)
+        # The observation may be a view of what the workers write to, once they have actions.
+        memories, extras = rest[: len(self._memory)], rest[len(self._memory) :]
+        self.unrolls.start_rows(envs, [*(x[:count] for x in inputs), *extras, action], updates)
+        for stored, memory in zip(self._memory, memories, strict=True):
+            stored[rows] = memory
         self.actors.send(workers, envs, action)
         self.calls, now = (self.calls + 1) % 2**31, time.perf_counter()
         # A moving average of the time that a call takes.
         self._call_seconds += 0.1 * (now - started - self._call_seconds)
-        for stored, memory in zip(self._memory, rest, strict=False):
-            stored[envs] = memory
-        extras = rest[len(self._memory) :]
-        self.unrolls.start_rows(envs, [*(x[:count] for x in inputs), *extras, action], updates)
-        waited = sum(now - self._ready.pop(worker) for worker in workers)
-        self.sums.update(padded_rows=size, rows=count, served=len(workers), waited=waited)
+        sums["waited"] += sum(now - self._ready.pop(worker) for worker in workers)
+        sums["served"] += len(workers)
+        sums["rows"] += count
+        sums["padded_rows"] += size

@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from fulltilt.envs.workers.asynchronous import as_index
 from fulltilt.replay.unrolls import ImageColumns, Unroll, UnrollFormat
 
 
@@ -32,10 +32,10 @@ class UnrollQueue:
         rows = burn_in + layout.length
         self._columns = [np.zeros((envs, rows, *x.shape), x.dtype) for x in layout.columns]
         self._versions = np.zeros((envs, rows), np.int64)
-        self._first = self._columns[layout.indices.step.first]
+        self._first_column = layout.indices.step.first
         self._images = layout.images
         self._frames = {index: [bytearray() for _ in range(envs)] for index in layout.images}
-        self._rows, self._has_burn_in = np.full(envs, burn_in), np.zeros(envs, bool)
+        self._rows, self._has_burn_in = [burn_in] * envs, [False] * envs
         # The unrolls that each environment has finished.
         self.counts = np.zeros(envs, np.int64)
         self.finished: deque[Finished] = deque()
@@ -43,44 +43,52 @@ class UnrollQueue:
     def __len__(self) -> int:
         return len(self.finished)
 
-    def start_rows(self, envs: np.ndarray, values: Sequence[ArrayLike], version: int) -> None:
-        """Writes the first columns: what is known before the step."""
-        rows, values = self._rows[envs], list(values)
-        self._versions[envs, rows] = version
-        images = {i: values[image.before] for i, image in self._images.items()}
-        for image in self._images.values():
-            values[image.before] = 0
+    def start_rows(self, envs: np.ndarray, values: Sequence[Any], version: int) -> None:
+        """Writes the first columns: what is known before the step. `envs` are in order."""
+        place, values = self._next_rows(envs), list(values)
+        self._versions[place] = version
+        for index, image in self._images.items():
+            frames, stacks, ends = self._frames[index], values[image.before], []
+            for position, env in enumerate(envs.tolist()):
+                # Any other observation is the one that the step before led to.
+                if values[self._first_column][position]:
+                    _append(frames[env], stacks[position], image)
+                ends.append(len(frames[env]) // image.frame_bytes)
+            values[image.before] = ends
         for column, value in zip(self._columns, values, strict=False):
-            column[envs, rows] = value
-        for index, image in self._images.items():
-            frames, stacks = self._frames[index], np.asarray(images[index])
-            # Any other observation is the one that the step before led to.
-            for position in np.flatnonzero(self._first[envs, rows]):
-                _append(frames[envs[position]], stacks[position], image)
-            ends = [len(frames[env]) // image.frame_bytes for env in envs.tolist()]
-            self._columns[image.before][envs, rows] = ends
+            column[place] = value
 
-    def finish_rows(self, envs: np.ndarray, values: Sequence[ArrayLike]) -> None:
+    def finish_rows(self, envs: np.ndarray, values: Sequence[Any]) -> None:
         """Writes the last columns: what the step gave."""
-        rows, values, skipped = self._rows[envs], list(values), len(self._columns) - len(values)
+        place, values = self._next_rows(envs), list(values)
+        skipped, members = len(self._columns) - len(values), envs.tolist()
         for index, image in self._images.items():
-            pairs = zip(envs.tolist(), np.asarray(values[image.after - skipped]), strict=True)
-            ends = [_append(self._frames[index][env], stack, image) for env, stack in pairs]
-            values[image.after - skipped] = ends
+            frames, pairs = (
+                self._frames[index],
+                zip(members, values[image.after - skipped], strict=True),
+            )
+            values[image.after - skipped] = [_append(frames[env], x, image) for env, x in pairs]
         for column, value in zip(self._columns[skipped:], values, strict=True):
-            column[envs, rows] = value
-        self._rows[envs] = rows + 1
-        for env in envs[rows + 1 == self._burn_in + self._length].tolist():
-            self._finish(env)
+            column[place] = value
+        for env in members:
+            self._rows[env] += 1
+            if self._rows[env] == self._burn_in + self._length:
+                self._finish(env)
 
     def discard(self, envs: np.ndarray) -> int:
         """Drops these unrolls in progress, and returns the number of steps that were in them."""
-        lost = int((self._rows[envs] - self._burn_in).sum())
-        self._rows[envs], self._has_burn_in[envs] = self._burn_in, False
-        for frames in self._frames.values():
-            for env in envs:
+        lost = 0
+        for env in envs.tolist():
+            lost += self._rows[env] - self._burn_in
+            self._rows[env], self._has_burn_in[env] = self._burn_in, False
+            for frames in self._frames.values():
                 frames[env] = bytearray()
         return lost
+
+    def _next_rows(self, envs: np.ndarray) -> tuple[Any, Any]:
+        """An index of each column. For one worker's environments it is a quick one."""
+        rows = [self._rows[env] for env in envs.tolist()]
+        return (as_index(envs), rows[0]) if min(rows) == max(rows) else (envs, np.array(rows))
 
     def _finish(self, env: int) -> None:
         burn_in, length = self._burn_in, self._length

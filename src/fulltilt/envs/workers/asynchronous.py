@@ -12,13 +12,20 @@ from fulltilt.envs.workers.pool import Pool
 from fulltilt.envs.workers.worker import RESET, STEP
 
 
+def as_index(envs: np.ndarray) -> np.ndarray | slice:
+    """For ascending numbers, a slice if they are consecutive. It is quicker, and copies nothing."""
+    first, last = int(envs[0]), int(envs[-1])
+    return slice(first, last + 1) if last - first + 1 == len(envs) else envs
+
+
 class Arrivals(NamedTuple):
     """What one wait for workers brought."""
 
     # Workers that now wait for actions, and those whose episodes in progress are lost.
     ready: list[int]
     failed: list[int]
-    # The environments that took a step, and for those the result to train on.
+    # The environments that took a step, and for those the result to train on. Its arrays may be
+    # the workers' own, and so last only until those are sent actions.
     stepped: np.ndarray
     result: StepResult | None
 
@@ -55,16 +62,17 @@ class AsynchronousWorkers:
             self._reset(worker)
 
     def send(self, workers: list[int], envs: np.ndarray, action: np.ndarray) -> None:
-        """Has workers step. `envs` are all of theirs, and `action` has a row for each."""
-        self._last_action[envs] = action
-        self._pool.buffers.action[envs] = self._spec.actions.to_env(action)
+        """Has workers step. `envs` are all of theirs, in order, and `action` has a row for each."""
+        rows = as_index(envs)
+        self._last_action[rows] = action
+        self._pool.buffers.action[rows] = self._spec.actions.to_env(action)
         for worker in workers:
             self._pool.send(worker, STEP)
 
     def receive(self, seconds: float) -> Arrivals:
         """Waits at most so long for the first answer, and takes every answer that there is."""
         ready, failed = self._pool.receive(seconds)
-        stepped = [self.envs_of[worker] for worker in ready if worker not in self._resetting]
+        stepped = [self.envs_of[x] for x in sorted(ready) if x not in self._resetting]
         for worker in self._resetting.intersection(ready):
             self._resetting.remove(worker)
             self._start_episodes(self.envs_of[worker])
@@ -72,26 +80,29 @@ class AsynchronousWorkers:
             self._reset(worker)
         if not stepped:
             return Arrivals(ready, failed, np.zeros(0, np.int64), None)
-        envs = np.concatenate(stepped)
+        envs = stepped[0] if len(stepped) == 1 else np.concatenate(stepped)
         return Arrivals(ready, failed, envs, self._read_step(envs))
 
     def _read_step(self, envs: np.ndarray) -> StepResult:
         buffers, self._steps = self._pool.buffers, self._steps + len(envs)
-        parts, reward = tuple(part[envs] for part in buffers.after_step), buffers.reward[envs]
-        terminated, truncated = buffers.terminated[envs], buffers.truncated[envs]
+        rows = as_index(envs)
+        terminated, truncated = buffers.terminated[rows], buffers.truncated[rows]
         ended = envs[terminated | truncated]
+        # A new episode's observation is about to be written over the last one's.
+        parts = tuple(part[envs if len(ended) else rows] for part in buffers.after_step)
+        reward = buffers.reward[rows]
         result = StepResult(parts, reward, terminated, truncated, bool(len(ended)))
         episodes.check_result(self._name, self._spec, result, self._steps, envs + self.first_env)
-        self._last_reward[envs], self._first[envs] = reward, False
-        self._returns[envs] += reward
-        self._lengths[envs] += 1
+        self._last_reward[rows], self._first[rows] = reward, False
+        self._returns[rows] += reward
+        self._lengths[rows] += 1
         if result.any_ended:
             self.totals += (len(ended), self._returns[ended].sum(), self._lengths[ended].sum())
             self.logged.add(buffers.logged, ended)
             self._start_episodes(ended)
         if self._raw_rewards:
             return result
-        reward, terminated = buffers.training_reward[envs], buffers.training_terminated[envs]
+        reward, terminated = buffers.training_reward[rows], buffers.training_terminated[rows]
         return StepResult(parts, reward, terminated, truncated, result.any_ended)
 
     def _start_episodes(self, envs: np.ndarray) -> None:

@@ -43,6 +43,7 @@ def build_cluster_loop(context: RunContext, run: ResolvedRun) -> Loop:
         options.worker_timeout,
         options.worker_restarts,
         context.display.warn,
+        context.display.note,
         reserves_own_gpus=bool(options.cluster) and placed.platform != "cpu",
     )
     context.callback(coordinator.close)
