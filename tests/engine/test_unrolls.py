@@ -15,7 +15,7 @@ from fulltilt.core.step_spec import StepSpec
 from fulltilt.engine.distributed.unroll_queue import UnrollQueue
 from fulltilt.replay.sequence_buffer import Unrolls
 from fulltilt.replay.unrolls import UnrollFormat
-from fulltilt.samplers.sequences import SequenceSampler
+from fulltilt.samplers.sequences import SequenceSampler, as_batch
 
 LENGTH, STACK = 3, (4, 36, 36)
 PARTS = (Part(("image",), "pixels", STACK), Part(("vector",), "real", (100,)))
@@ -144,9 +144,8 @@ def test_a_batch_of_packed_unrolls_is_the_one_that_the_buffer_on_a_device_gives(
 
     packed = [layout.pack(queue.finished[slot].unroll) for slot in slots.tolist()]
     sent = layout.batch(list(map(layout.unpack, packed)), layout.room_for(packed))
-    batch = sampler.as_batch(
-        sampler.to_store(jax.jit(layout.stacked)(*sent), spec), expected.priority
-    )
+    unrolls = sampler.to_store(jax.jit(layout.stacked)(*sent), spec)
+    batch = as_batch(unrolls, burn_in, expected.priority)
     assert isinstance(batch, Unrolls)
     # A burn-in that reaches back before the first step begins an episode, which clears its memory.
     used = ~np.asarray(expected.first[0])

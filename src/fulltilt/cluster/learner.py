@@ -19,7 +19,7 @@ from fulltilt.engine.loops.fused import FusedLoop
 from fulltilt.engine.program import LearnerState, Program
 from fulltilt.profiling.clock import Clock
 from fulltilt.replay.buffer import ReplayBuffer
-from fulltilt.samplers.sequences import SequenceSampler
+from fulltilt.samplers.sequences import as_batch
 from fulltilt.system import backend, sharding
 
 
@@ -129,9 +129,7 @@ class UnrollLearner(Learner):
         if priorities is None:
             learner = program.learn(learner, rollout)
         else:
-            sampler = program.replay_sampler
-            assert isinstance(sampler, SequenceSampler)
-            batch = sampler.as_batch(program.to_store(rollout), priorities)
+            batch = as_batch(program.to_store(rollout), self._layout.burn_in, priorities)
             state, metrics, changed = program.step(0, learner.state, batch, learner.seed, counter)
             learner = learner._replace(state=state, totals=(learner.totals[0].add(metrics),))
             new = [priorities if changed is None else changed]

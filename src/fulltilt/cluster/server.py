@@ -28,7 +28,7 @@ from fulltilt.envs.workers.processes import ProcessPool
 from fulltilt.envs.workers.worker import EnvFactory
 from fulltilt.kernels.library import Native
 from fulltilt.profiling.clock import Clock
-from fulltilt.samplers.sequences import SequenceSampler
+from fulltilt.samplers.sequences import SequenceSampler, first_priorities
 from fulltilt.system import backend
 
 _SHORT_WAIT, _LONG_WAIT = 0.002, 0.05
@@ -216,7 +216,7 @@ class _Serving:
 
         def priorities(columns: Rollout) -> Array:
             after_burn_in = jax.tree.map(lambda column: column[layout.burn_in :], columns)
-            return sampler.priorities_of_new(program.to_store(after_burn_in))
+            return first_priorities(sampler, program.to_store(after_burn_in))
 
         shapes = layout.column_shapes(len(self._finished), packed=False)
         return backend.compile_for(backend.cpu(1, "acting"), priorities, shapes)

@@ -14,6 +14,7 @@ from fulltilt.nets.activations import relu
 from fulltilt.nets.encoders.builder import EncoderModule, NetworkBuilder
 from fulltilt.nets.matmul import matmul
 from fulltilt.nets.mlp import Layer
+from fulltilt.system import sharding
 from fulltilt.system.target import compiling_for_gpu
 
 # The steps of an LSTM in one pass of a GPU's loop. Each pass has kernels of its own.
@@ -139,14 +140,20 @@ class RecurrentEncoder(eqx.Module):
 
         Most are the next row's. Only the last row, and one that was truncated, need another pass.
         A GPU gives one to all rows at once, since choosing among them would wait for the host.
+        So do several devices, which would have to agree on each row.
         """
         encoder, features, memories = jax.lax.stop_gradient((self, features, memories))
         needs_pass, known = rollout.truncated.at[-1].set(True), jnp.roll(features, -1, 0)
-        if compiling_for_gpu():
+        is_shared = sharding.device_count() > 1
+        if compiling_for_gpu() or is_shared:
+            # With the batch outermost, each device's rows stay together.
+            def ordered(array: Array) -> Array:
+                return array.swapaxes(0, 1) if is_shared else array
+
             rows = jax.tree.map(
-                lambda x: jax.lax.collapse(x, 0, 2), (memories, rollout.next_step())
+                lambda x: jax.lax.collapse(ordered(x), 0, 2), (memories, rollout.next_step())
             )
-            again = encoder(*rows)[0].reshape(known.shape)
+            again = ordered(encoder(*rows)[0].reshape(ordered(known).shape))
             return jnp.where(needs_pass[..., None], again, known)
 
         def of_row(row: tuple[TimeStep, Any, Array, Array]) -> Array:

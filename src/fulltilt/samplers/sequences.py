@@ -123,20 +123,22 @@ class SequenceSampler(Sampler):
         return SequenceBuffer.empty(rows, memory, SequenceLayout(self.length, self.burn_in))
 
     def add(self, buffer: SequenceBuffer, steps: Unrolls) -> SequenceBuffer:
-        return buffer.add(steps, self.priorities_of_new(steps))
+        return buffer.add(steps, first_priorities(self, steps))
 
-    def priorities_of_new(self, steps: Unrolls) -> Float[Array, " unroll"]:
-        """The first priority of each of the unrolls that `to_store` gave."""
-        outcome = (steps.action, steps.reward, steps.terminated, steps.truncated)
-        rollout = Rollout._make([None, steps.memory, steps.extras, *outcome, None, steps.next_info])
-        return self.first_priority(rollout)
 
-    def as_batch(self, steps: Unrolls, priority: Float[Array, " batch"]) -> Unrolls:
-        """What `gather` gives, from unrolls that each begin with their own burn-in."""
-        return steps._replace(
-            next_observation=tuple(part[self.burn_in :] for part in steps.next_observation),
-            env=steps.env[0],
-            memory=jax.tree.map(lambda memory: memory[0], steps.memory),
-            extras=None,
-            priority=priority,
-        )
+def first_priorities(sampler: SequenceSampler, steps: Unrolls) -> Float[Array, " unroll"]:
+    """The priority of each of the new unrolls that `to_store` gave."""
+    outcome = (steps.action, steps.reward, steps.terminated, steps.truncated)
+    rollout = Rollout._make([None, steps.memory, steps.extras, *outcome, None, steps.next_info])
+    return sampler.first_priority(rollout)
+
+
+def as_batch(steps: Unrolls, burn_in: int, priority: Float[Array, " batch"]) -> Unrolls:
+    """What `gather` gives, from unrolls that each begin with their own burn-in."""
+    return steps._replace(
+        next_observation=tuple(part[burn_in:] for part in steps.next_observation),
+        env=steps.env[0],
+        memory=jax.tree.map(lambda memory: memory[0], steps.memory),
+        extras=None,
+        priority=priority,
+    )
