@@ -91,7 +91,7 @@ gpu-budget: .venv-gpu-budget/.installed
 		nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
 	@touch $@
 
-# race, race_logs, long, scaling, loading, learning, medium, estimates, atari, actors, cluster,
+# race, race_logs, long, scaling, loading, learning, medium, estimates, atari, actors, cluster, agents,
 # control_variates, planning, generalisation, doctor, placement, sharing, precision, ecosystems,
 # masks, hindsight, parity, script_doctor or advice
 bench-%: install

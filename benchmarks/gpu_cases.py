@@ -22,7 +22,7 @@ _ALGORITHMS_FOR = {
     LOG: "td3bc bc iql cql calql awac rebrac bear crr plas prdc mopo combo dt",
     DISCRETE_LOG: "bcq",
     "Pendulum-v1": "sac td3 ddpg tqc crossq vmpo vpg trpo qprop ipg stein",
-    "CartPole-v1": "ppo dqn rainbow pqn vtrace r2d2",
+    "CartPole-v1": "ppo mappo dqn rainbow pqn vtrace r2d2",
     "VariedPendulum-v0": "cadm tmcl ria",
 }
 

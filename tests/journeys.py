@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agent_envs import Shifts
 from gymnasium import spaces
 from munchausen import MunchausenDQN
 from toys import SMALL, assert_same_arrays, box, checkpoint, small, train
@@ -161,6 +162,11 @@ class Journey:
         assert np.isfinite(ft.evaluate(run, env, episodes=4).returns).all()
         mask = np.eye(3, dtype=bool)[[1, 0, 2, 1, 1]]
         assert run.actor().step(SEEN, mask=mask).tolist() == [1, 0, 2, 1, 1]
+
+    def agents(self):
+        run = train(self.algo, functools.partial(Shifts, self.space), STEPS)
+        assert run.summary["updates"] > 0
+        assert ft.evaluate(run, episodes=1, agent="early").mean == 3
 
     def hindsight(self):
         algo = dataclasses.replace(self.algo, hindsight=True)

@@ -35,6 +35,7 @@ CHECKS = {
     "masks": ("Masks", Journey.masks),
     "hindsight": ("Hindsight", Journey.hindsight),
     "schedules": ("Schedules", Journey.schedules),
+    "agents": ("Agents", Journey.agents),
     "environment": ("Environment", functools.partial(Journey.learn_from, offline=False)),
     "dataset": ("Dataset", functools.partial(Journey.learn_from, offline=True)),
     **{k.lower(): (k, functools.partial(Journey.learn_from, space=x)) for k, x in ACTIONS.items()},
@@ -51,6 +52,7 @@ REFUSALS = {
     "Environment": "learns only from a dataset",
     "Dataset": "cannot learn from a dataset|which a dataset lacks",
     "Hindsight": "has no setting 'hindsight'. It is for",
+    "Agents": "learns only from a dataset|is for one agent",
     "Export": "searches for each action",
 }
 

@@ -37,6 +37,8 @@ def small(name, **changes):
     """Any algorithm, at a size that compiles and runs quickly."""
     tiny_transformer = {"context": 3, "width": 8, "layers": 1}
     wanted = SMALL_PPO if name == "ppo" else SMALL | tiny_transformer
+    if name == "mappo":
+        wanted = SMALL_PPO | {"num_envs": 1}
     if name in ("vtrace", "vmpo", "r2d2"):
         wanted = SMALL | {"num_envs": 4, "batch_size": 4, "rollout_length": 4, "memory_size": 4}
         wanted |= {"burn_in": 2, "updates_per_step": 0.125}

@@ -22,6 +22,7 @@ from .algos.offline.prdc import PRDC as PRDC
 from .algos.offline.rebrac import ReBRAC as ReBRAC
 from .algos.offline.td3bc import TD3BC as TD3BC
 from .algos.on_policy.ipg import IPG as IPG
+from .algos.on_policy.mappo import MAPPO as MAPPO
 from .algos.on_policy.ppo import PPO as PPO
 from .algos.on_policy.qprop import QProp as QProp
 from .algos.on_policy.stein import Stein as Stein

@@ -7,6 +7,7 @@ import fulltilt as ft
 from fulltilt.cluster import placement, versions
 from fulltilt.cluster.launcher import Host, LocalLauncher
 from fulltilt.cluster.placement import Placed
+from fulltilt.envs.environment import Environment
 from fulltilt.runs.options import Options
 from fulltilt.training.setup import cluster_layout
 
@@ -16,6 +17,7 @@ def hosts_of(*sizes):
 
 
 def tiers(algo, hosts, source=None, **options):
+    source = Environment(Counter) if source is None else source
     options = Options(cluster="head:1" if hosts else None, **options)
     chosen = cluster_layout.with_tiers(options, algo.plan(), source, hosts, print)
     return chosen.servers, chosen.shards, chosen.learners

@@ -8,9 +8,35 @@ import fulltilt as ft
 from fulltilt.envs.environment import Environment
 
 
-def test_a_game_of_two_players_is_refused():
-    with pytest.raises(ft.InputError, match="tic_tac_toe has 2 players"):
-        Environment(pgx.make("tic_tac_toe"))
+def test_a_game_of_more_than_two_players_is_refused():
+    with pytest.raises(ft.InputError, match="sparrow_mahjong has 3 players"):
+        Environment(pgx.make("sparrow_mahjong"))
+
+
+@pytest.mark.every(3)
+def test_self_play_makes_only_legal_moves_from_both_seats_and_resumes_exactly():
+    game, algo = pgx.make("tic_tac_toe"), small("dqn", num_envs=4, buffer_size=800)
+    data = train(algo, game, 800, out="whole").dataset()
+    marks = data.observations.sum((1, 2))
+    assert set(marks[:, 1] - marks[:, 0]) == {0, 1}
+    assert data.infos["action_mask"][np.arange(len(data)), data.actions].all()
+    # An illegal move of the opponent's would end a game with no line and no full board.
+    for board, reward in zip(
+        *(x[data.terminations] for x in (data.next_observations, data.rewards)), strict=True
+    ):
+        lines = np.concatenate(
+            [board.sum(0), board.sum(1), [np.trace(board), np.trace(board[::-1])]]
+        )
+        assert (lines == 3).any(0).tolist() == [reward == 1, reward == -1]
+        assert reward or board.sum() == 9
+    pool = [x for name, x in checkpoint("whole").items() if name.startswith("world.opponents")]
+    assert len(np.unique(max(pool, key=np.size), axis=0)) == 16
+
+    train(algo, game, 800, out="cut", log_every=400, callback=lambda row: True)
+    run = ft.resume("cut", source=game, quiet=True)
+    assert_same_arrays(checkpoint("whole"), checkpoint("cut"))
+    assert ft.evaluate(run, game, episodes=4).returns == [0] * 4
+    assert min(ft.evaluate(run, game, episodes=8, opponent="whole").lengths) >= 5
 
 
 def test_the_legal_moves_are_the_mask_and_minatar_needs_none():

@@ -17,7 +17,7 @@ LOG = ft.Dataset.from_arrays(
 
 def loop_of(name, **options):
     online = dict.fromkeys(["sac", "td3", "ddpg", "ppo", "calql", "vmpo"], "Pendulum-v1")
-    online |= dict.fromkeys(["vpg", "trpo", "qprop", "ipg", "stein"], "Pendulum-v1")
+    online |= dict.fromkeys(["vpg", "trpo", "qprop", "ipg", "stein", "mappo"], "Pendulum-v1")
     online |= dict.fromkeys(["dqn", "rainbow", "pqn", "bcq", "vtrace", "r2d2"], "CartPole-v1")
     online |= dict.fromkeys(PLANNERS, "VariedPendulum-v0")
     return make_loop(small(name), online.get(name, LOG), **options)

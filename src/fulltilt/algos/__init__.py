@@ -56,6 +56,11 @@ _ALGORITHMS = {
     "ppo": Entry(
         "fulltilt.algos.on_policy.ppo", "PPO", "Proximal policy optimisation. Any actions."
     ),
+    "mappo": Entry(
+        "fulltilt.algos.on_policy.mappo",
+        "MAPPO",
+        "PPO with a central critic, for several agents. Any actions.",
+    ),
     "vpg": Entry(
         "fulltilt.algos.on_policy.vpg", "VPG", "The vanilla policy gradient. Any actions."
     ),

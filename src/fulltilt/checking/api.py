@@ -12,6 +12,7 @@ from fulltilt import algos
 from fulltilt.checking import findings
 from fulltilt.checking.random_play import RandomPlay
 from fulltilt.checking.result import Check
+from fulltilt.core.agents import one_agent_only
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.data.dataset import Dataset
@@ -83,6 +84,8 @@ def check(
         name = source if isinstance(source, str) else getattr(source, "__name__", "The environment")
         return Check(name, [_described(error)])
     with contextlib.closing(env):
+        if env.agents:
+            raise one_agent_only("check", "PettingZoo has api_test and parallel_api_test.")
         env.require_idle()
         return _check_environment(env, options)
 

@@ -118,6 +118,17 @@ class Parser(argparse.ArgumentParser):
             help="Rank the lowest value first (default: only for a validation error).",
         )
 
+    def add_opponent(self) -> None:
+        for flag, metavar, text in (
+            ("--opponent", "WHO", "With several agents, the other side: random, or a run folder."),
+            (
+                "--agent",
+                "NAME",
+                "The agent or the group that the run plays, and whose return counts.",
+            ),
+        ):
+            self.add_argument(flag, metavar=metavar, help=text)
+
     def add_run(self) -> None:
         self.add_flags(best="Use the policy that scored best, not the latest.")
         self.add_argument(

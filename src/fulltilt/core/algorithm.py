@@ -1,5 +1,6 @@
 """The contract between an algorithm and the engine."""
 
+import dataclasses
 import inspect
 from abc import ABCMeta, abstractmethod
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from gymnasium import Space
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from fulltilt.core.actions import ActionSpec
+from fulltilt.core.agents import Agents
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import BufferContents, Predictions, TimeStep
 from fulltilt.core.keywords import require_settings
@@ -49,6 +51,7 @@ class Task:
         planning: The environment's reward function, if the algorithm `needs_reward_function`.
         offline: Whether the run learns from a dataset, where a step is one update of each stage.
         masked: Whether each observation comes with an action mask.
+        agents: With several agents, their groups. The spaces above are those of one agent.
 
     Example:
         >>> def init(self, key, task):
@@ -62,6 +65,12 @@ class Task:
     planning: Planning | None = None
     offline: bool = False
     masked: bool = False
+    agents: Agents | None = None
+
+    @property
+    def global_state_size(self) -> int:
+        """With several agents, the size that the `info` key "state" would have. Otherwise 0."""
+        return self.agents.state_size if self.agents else 0
 
 
 class _AcceptingAliases(ABCMeta):
@@ -258,6 +267,25 @@ class Algorithm(metaclass=_AcceptingAliases):
     def predictions(self, policy: PyTree, stored: BufferContents) -> Predictions:
         """The errors of a learned dynamics model on these steps."""
         raise InputError(f"{type(self).__name__} has no model to predict with.")
+
+
+def for_agent_group(algo: Algorithm, task: Task, index: int) -> tuple[Algorithm, Task]:
+    """The algorithm and the task of one group, as if its agents were the only ones."""
+    if task.agents is None or len(task.agents.groups) == 1:
+        return algo, task
+    group, first = task.agents.groups[index], len(task.agents.groups[0].agents)
+    own = dataclasses.replace(
+        task,
+        observations=group.observations,
+        actions=group.actions,
+        steps=max(1, task.steps * len(group.agents) // first),
+        masked=group.masked,
+        agents=dataclasses.replace(task.agents, groups=(group,)),
+    )
+    if len(group.agents) != first:
+        changes: dict[str, Any] = {"num_envs": algo.plan().num_envs // first * len(group.agents)}
+        algo = dataclasses.replace(algo, **changes)
+    return algo, own
 
 
 def step_spec(algo: Algorithm, task: Task) -> StepSpec:

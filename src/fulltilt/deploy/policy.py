@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from fulltilt.core import frame_stack
-from fulltilt.core.algorithm import Algorithm, Task, step_spec
+from fulltilt.core.agents import array_prefix
+from fulltilt.core.algorithm import Algorithm, Task, for_agent_group, step_spec
 from fulltilt.core.errors import InputError
 from fulltilt.core.experience import BufferContents, Observation, Predictions, TimeStep
 from fulltilt.core.spaces import Parts
@@ -70,14 +71,34 @@ class Policy:
         self.spec = step_spec(self.algo, self.task)
         self.history = self.spec.history
         self._programs: dict[str, Callable] = {}
+        self._group_programs: dict[int, dict[str, Callable]] = {}
+        self._of_group: dict[int, Self] = {}
         self._has_warned = False
 
     def with_arrays(self, arrays: Arrays) -> Self:
         """The same policy with other weights, which shares the compiled programs."""
         other = copy.copy(self)
         other.arrays, other._programs, other._shapes = arrays, self._programs, self._shapes
+        other._group_programs = self._group_programs
         _ = other.weights
         return other
+
+    def of_agent(self, agent: object) -> Self:
+        """The policy of an agent or a group. None will do unless there are several groups."""
+        if (agents := self.task.agents) is None:
+            if agent is not None:
+                raise InputError("The run has only one agent. Leave agent out.")
+            return self
+        index = agents.group_index(agent)
+        if len(agents.groups) == 1:
+            return self
+        if index not in self._of_group:
+            arrays = trees.with_prefix(self.arrays, array_prefix(index))
+            own = type(self)(*for_agent_group(self.algo, self.task, index), arrays)
+            # Policies with other weights share these, and with them each group's programs.
+            own._programs = self._group_programs.setdefault(index, {})
+            self._of_group[index] = own
+        return self._of_group[index]
 
     def with_masks(self, masked: bool = True) -> Self:
         """The same policy for a task with action masks, or without, however it learned."""
@@ -118,7 +139,12 @@ class Policy:
         return tuple(part for part in read if part != self.spec.mask)
 
     def __call__(
-        self, observation: object, *, mask: object = None, info: Mapping[str, object] | None = None
+        self,
+        observation: object,
+        *,
+        mask: object = None,
+        info: Mapping[str, object] | None = None,
+        agent: object = None,
     ) -> Any:
         """The action for one observation, or the actions for a batch, without exploration.
 
@@ -128,15 +154,17 @@ class Policy:
             mask: True for each action that is allowed, for each observation. A run that learned
                 with masks also finds it under `action_mask`, in the observation or in `info`.
             info: The `info` that came with it. It is needed only if the algorithm's `act` reads it.
+            agent: With several agents, whose observation it is.
 
         Example:
             >>> observation, info = env.reset()
             >>> action = run.policy(observation)
             >>> allowed_action = run.policy(observation, mask=info["action_mask"])
         """
-        window, single = self._window(observation)
-        allowed = self._allowed(observation, window, mask, info)
-        return self._for_caller(self.actions(window, info, allowed), single)
+        own = self.of_agent(agent)
+        window, single = own._window(observation)
+        allowed = own._allowed(observation, window, mask, info)
+        return own._for_caller(own.actions(window, info, allowed), single)
 
     def probabilities(
         self, observation: object, *, mask: object = None, info: Mapping[str, object] | None = None

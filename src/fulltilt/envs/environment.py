@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from fulltilt.core.actions import ActionSpec
+from fulltilt.core.agents import STATE, Agents
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, checked
 from fulltilt.core.spaces import ObservationSpec
@@ -16,6 +17,7 @@ from fulltilt.envs.adapters.base import Adapter, mask_source_of, required_space
 from fulltilt.envs.adapters.custom import SimulatorAdapter
 from fulltilt.envs.adapters.gymnasium_env import name_of
 from fulltilt.envs.adapters.selection import adapter_for
+from fulltilt.envs.agents.batch import JointBatch
 from fulltilt.envs.batch import EnvBatch, EnvList
 from fulltilt.envs.classic_control import port_of
 from fulltilt.envs.interfaces import GymEnv
@@ -51,7 +53,10 @@ class Environment:
         self.adapter = adapter = adapter.for_video() if render else adapter
         self.source = source
         self.id = source if isinstance(source, str) else None
-        self.name = self.id or name_of(adapter.described)
+        self.agents = adapter.agents
+        # Whether training steps all of its agents on the host, and so has a row for each.
+        self.steps_all_agents = adapter.agents is adapter
+        self.name = self.agents.name if self.agents else self.id or name_of(adapter.described)
         self.observations = ObservationSpec.of(required_space(adapter, "observation_space"))
         self.actions = ActionSpec.of(required_space(adapter, "action_space"))
         self.time_limit = adapter.max_episode_steps
@@ -69,7 +74,16 @@ class Environment:
     @property
     def step_spec(self) -> StepSpec:
         """What its copies report in training."""
+        if self.agents and self.steps_all_agents:
+            return self.agents.layout.spec
         return StepSpec(self.observations, self.actions, self.info)
+
+    @property
+    def rows_per_copy(self) -> int:
+        """How many of an algorithm's `num_envs` one copy is: the agents of its first group."""
+        if self.agents and self.steps_all_agents:
+            return len(self.agents.layout.agents.groups[0].agents)
+        return 1
 
     @property
     def reading(self) -> Reading:
@@ -128,6 +142,9 @@ class Environment:
         adapter = self.adapter
         if (env := adapter.compiled_env()) is not None:
             return env
+        if self.agents:
+            is_plain = not self.logged_keys and all(part.key == STATE for part in self.info)
+            return self.agents.port() if use_port and is_plain else None
         if use_port and self.id and not (self.info or self.logged_keys):
             return port_of(adapter.gym_spec, adapter.observation_space, adapter.action_space)
         return None
@@ -181,6 +198,13 @@ class Environment:
                 f"{error!r}. If there can be only one instance, set eval_every to 0."
             ) from error
         return self._opened(batches, reading)
+
+    def open_for_agents(self, agents: Agents) -> JointBatch:
+        """One copy in which these agents play whole episodes, outside training."""
+        assert self.agents is not None
+        batch = self.agents.open_joint(1, self.agents.layout_for(agents, self.evaluation_info))
+        self._opened([batch], Reading(self.logged_keys))
+        return batch
 
     def worker_factory(self) -> EnvFactory | None:
         """How a worker makes copies, if it can."""

@@ -18,7 +18,7 @@ LONGEST_REPLAYED = 100_000
 _ACTION_RECORD_BYTES = 64_000_000
 
 # What a seed is for. Each has its own stream of seeds.
-TRAINING, EVALUATION, COLLECTION, SERVING, SAMPLING = range(5)
+TRAINING, EVALUATION, COLLECTION, SERVING, SAMPLING, AGENTS, OPPONENTS = range(7)
 EnvIndices = np.ndarray | range
 _IN_ORDER = range(2**31)
 

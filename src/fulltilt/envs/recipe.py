@@ -191,13 +191,16 @@ def recipe_of(
     return Recipe(source, kwargs or {}, wrappers, spec)
 
 
-def for_video(source: Any) -> Any:
+def for_video(source: Any, *, has_agents: bool = False) -> Any:
     """The source with the keyword that makes `render` return frames, if it takes that."""
     if not can_make(source) or isinstance(source, str):
         return source
     recipe = source if isinstance(source, Recipe) else Recipe(source)
     preset = isinstance(source, functools.partial) and "render_mode" in source.keywords
     takes_it = "render_mode" in recipe.keyword_names()
+    if has_agents and (signature := _signature(recipe._creator())):
+        # PettingZoo's functions pass all their keywords on.
+        takes_it |= any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
     if recipe.spec:
         takes_it |= "rgb_array" in getattr(recipe._creator(), "metadata", {}).get(
             "render_modes", ()

@@ -38,6 +38,8 @@ _STEPS_BETWEEN_VALUES, _VALUES_AT_ONCE = 10, 16
 class Evaluation:
     """The result of `evaluate`. Returns are undiscounted sums of the environment's own rewards.
 
+    With several agents, an episode's return is the mean over those on the side that is evaluated.
+
     Attributes:
         mean: The mean of `returns`.
         std: Their standard deviation.
@@ -56,6 +58,7 @@ class Evaluation:
         test_prediction_errors: `prediction_error` on each test set.
         info: For each of `info_keys`, and for `is_success` if the environment gives it: the key's
             last value in each episode, or NaN for an episode that never gave it.
+        groups: With several groups of agents: the mean return of each, by its name.
     """
 
     mean: float
@@ -70,6 +73,7 @@ class Evaluation:
     swapped_prediction_error: float | None = None
     test_prediction_errors: list[float] | None = None
     info: dict[str, list[float]] = field(default_factory=dict)
+    groups: dict[str, float] = field(default_factory=dict)
 
     def info_means(self) -> dict[str, float]:
         """The mean of each key of `info`, over the episodes in which it has a finite value.
@@ -85,6 +89,7 @@ class Evaluation:
         figures = {
             "Mean length": float(np.mean(self.lengths)),
             **{f"Mean {key}": mean for key, mean in self.info_means().items()},
+            **{f"Mean return of {name}": mean for name, mean in self.groups.items()},
             "Normalised score": self.normalised,
             "Mean Q": self.mean_q,
             "Prediction error": self.prediction_error,
@@ -106,6 +111,9 @@ def gives_mean_q(algo: Algorithm, task: Task) -> bool:
 
 def optional_metrics(algo: Algorithm, task: Task, env: Environment) -> list[str]:
     """The metrics that evaluating this algorithm in `env` gives, beside the returns."""
+    if task.agents:
+        groups = task.agents.groups
+        return [f"{group.name}/eval_return" for group in groups] if len(groups) > 1 else []
     given = {
         "eval_normalised": env.adapter.reference_scores is not None,
         "eval_q": gives_mean_q(algo, task),
@@ -121,7 +129,7 @@ def info_for_evaluation(algo: Algorithm, task: Task) -> tuple[InfoPart, ...]:
     return info_read_by_act(algo, task)
 
 
-class _EpisodeResult(NamedTuple):
+class EpisodeResult(NamedTuple):
     total_reward: float
     length: int
     capped: bool
@@ -213,7 +221,7 @@ class Evaluator:
         errors = [test.prediction_error for test in tests if test.prediction_error is not None]
         return replace(training, test_sets=means or None, test_prediction_errors=errors or None)
 
-    def _logged(self, played: Sequence[_EpisodeResult]) -> dict[str, list[float]]:
+    def _logged(self, played: Sequence[EpisodeResult]) -> dict[str, list[float]]:
         asked, values = self.env.logged_keys, np.stack([episode.logged for episode in played])
         columns = zip(logged.columns(asked), values.T, strict=True)
         given = {key: column.tolist() for key, column in columns if not np.isnan(column).all()}
@@ -240,11 +248,11 @@ class Evaluator:
             self._with_masks = policy.with_masks()
         return self._with_masks.with_arrays(policy.arrays)
 
-    def _play_all(self, policy: Policy, numbers: range) -> list[_EpisodeResult]:
+    def _play_all(self, policy: Policy, numbers: range) -> list[EpisodeResult]:
         rounds = (numbers[i : i + self.copies] for i in range(0, len(numbers), self.copies))
         return [episode for some in rounds for episode in self._play(policy, some)]
 
-    def _play(self, policy: Policy, numbers: range) -> list[_EpisodeResult]:
+    def _play(self, policy: Policy, numbers: range) -> list[EpisodeResult]:
         """Plays the episodes with these numbers, side by side."""
         task, seeds = policy.task, [episode_seed(self._seed, EVALUATION, n) for n in numbers]
         player = _Player(lambda: self._obeying_masks(policy), self.env, seeds)
@@ -273,7 +281,7 @@ class Evaluator:
         last_values[capped] = np.concatenate(in_progress)[capped]
         trajectories = model_error.trajectories_of(policy.spec, kept) if has_model else None
         return [
-            _EpisodeResult(
+            EpisodeResult(
                 total_reward=float(returns[i]),
                 length=int(lengths[i]),
                 capped=bool(capped[i]),

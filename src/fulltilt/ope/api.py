@@ -44,6 +44,8 @@ def estimate(
     options, single = from_keywords(OPEOptions, settings), isinstance(runs, Run | str | os.PathLike)
     listed: Any = [runs] if single else runs
     opened = [as_run(run) for run in listed]
+    for run in opened:
+        run._require_one_policy("estimate")
     if not opened:
         raise InputError("There is no run to evaluate. Give at least one.")
     for run in opened:

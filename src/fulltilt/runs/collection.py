@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fulltilt.core.actions import MOST_CHOICES, ActionSpec
+from fulltilt.core.agents import one_agent_only
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import Setting, from_keywords, validate
 from fulltilt.core.spaces import Parts, without_text
@@ -100,6 +101,8 @@ def collect(
         environment = environment_for(trained, env, env_kwargs=env_kwargs, wrappers=wrappers)
     with contextlib.ExitStack() as stack:
         stack.callback(environment.close)
+        if environment.agents:
+            raise one_agent_only("collect", "An off-policy run has its steps in run.dataset().")
         environment.require_idle()
         adapter = environment.adapter
         observation_space = without_text(adapter.observation_space)

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, get_args
 from fulltilt import __version__, algos
 from fulltilt.core import settings
 from fulltilt.core.actions import ActionSpec
+from fulltilt.core.agents import Agents
 from fulltilt.core.algorithm import Algorithm, Task
 from fulltilt.core.errors import InputError
 from fulltilt.core.planning import Planning
@@ -106,6 +107,7 @@ class Config:
             "observations": dataclasses.asdict(self.task.observations),
             "actions": dataclasses.asdict(self.task.actions),
             "masked": self.task.masked,
+            "agents": dataclasses.asdict(self.task.agents) if self.task.agents else None,
             "planner_hints": self.task.planning.hints() if self.task.planning else None,
             "versions": {
                 "fulltilt": __version__,
@@ -124,6 +126,7 @@ class Config:
             ActionSpec.from_json(data["actions"]),
             settings.checked("planned_steps", data["planned_steps"], int, STEPS),
             masked=settings.checked("masked", data.get("masked", False), bool, Setting("")),
+            agents=Agents.from_json(data["agents"]) if data.get("agents") else None,
         )
         if hints := data.get("planner_hints"):
             reward = varied.reward_of(data["source"]["id"])

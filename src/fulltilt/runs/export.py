@@ -31,7 +31,9 @@ _INVALID_INPUT = "the observation is NaN, infinite or out of range"
 _EMPTY_MASK = "the action mask allows nothing"
 
 
-def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> None:
+def export(
+    run: Run | str | os.PathLike[str], out: str | os.PathLike[str], *, agent: str | None = None
+) -> None:
     """Writes a run's policy as an ONNX model, for any size of batch.
 
     The model maps raw observations to the actions that `run.policy` gives. Like `run.policy`, it
@@ -45,6 +47,7 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
     Args:
         run: A run, or its folder.
         out: The file to write, whose name ends with .onnx.
+        agent: With several groups of agents, the agent or the group whose policy to write.
 
     Example:
         >>> ft.export("runs/sac", "policy.onnx")
@@ -57,7 +60,7 @@ def export(run: Run | str | os.PathLike[str], out: str | os.PathLike[str]) -> No
     except ImportError as error:
         raise InputError(f"Export needs ONNX. Install it: {install_command('onnx')}") from error
     run = as_run(run)
-    policy = run.policy
+    policy = run.policy.of_agent(agent)
     if warning := run._decline():
         messages.warn(warning)
     if policy.algo.plan().expensive_acting:

@@ -144,6 +144,32 @@ class WorkerOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AgentOptions:
+    agent_groups: Annotated[
+        tuple[str, ...],
+        Setting(
+            "Names or patterns, such as 'red_*'. The agents that match each have a policy of their "
+            "own, and of the rest, those with the same spaces share one."
+        ),
+    ] = ()
+    self_play: Annotated[
+        float | None,
+        Setting(
+            "The share of games that are played against earlier policies (default: 0.5 for two "
+            "like agents that take turns, and otherwise 0).",
+            high=1,
+        ),
+    ] = None
+    opponent: Annotated[
+        str | None,
+        Setting(
+            "Whom evaluations play against: random, earlier (the policy of the evaluation before) "
+            "or a run folder (default: random with self-play, and otherwise nobody)."
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class MonitoringOptions:
     eval_every: Annotated[
         int | None,
@@ -205,12 +231,15 @@ class OfflineOptions:
 
 # A dataclass lists the fields of its last base first.
 @dataclass(frozen=True, kw_only=True)
-class Options(AtariOptions, OfflineOptions, MonitoringOptions, WorkerOptions, HardwareOptions):
+class Options(
+    AtariOptions, OfflineOptions, MonitoringOptions, AgentOptions, WorkerOptions, HardwareOptions
+):
     """The options as the user gave them. None and "auto" leave a choice to fulltilt."""
 
     def __post_init__(self) -> None:
-        if isinstance(folder := vars(self)["spill_to"], os.PathLike):
-            object.__setattr__(self, "spill_to", os.fspath(folder))
+        for name in ("spill_to", "opponent"):
+            if isinstance(folder := getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(folder))
         validate(self)
 
     @classmethod
@@ -309,6 +338,7 @@ class Limits:
 SECTIONS: Mapping[str, type] = {
     "hardware": HardwareOptions,
     "environments and workers": WorkerOptions,
+    "several agents": AgentOptions,
     "evaluation, logs and checkpoints": MonitoringOptions,
     "datasets and replay": OfflineOptions,
     "Atari": AtariOptions,

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.planning import planning_of
 from fulltilt.envs.recipe import WrapperLike
+from fulltilt.evaluation.agents import EARLIER, RANDOM, AgentsEvaluator, Opponent
 from fulltilt.evaluation.evaluator import Evaluation, Evaluator, info_for_evaluation
 from fulltilt.evaluation.playing import require_fit
 from fulltilt.runs import decline, metrics, overview, replay_dataset, saving
@@ -132,14 +133,17 @@ class Run:
         self.path = self.path or target.path
         return target.path
 
-    def actor(self) -> Actor:
+    def actor(self, agent: object = None) -> Actor:
         """The policy as an object that carries its recurrent state and stacked frames.
+
+        Args:
+            agent: With several agents, the one that it plays. Each needs an actor of its own.
 
         Example:
             >>> actor = run.actor()
             >>> action = actor.step(observation, reward)
         """
-        return Actor(self.policy)
+        return Actor(self.policy.of_agent(agent))
 
     def q_values(
         self,
@@ -148,6 +152,7 @@ class Run:
         *,
         mask: object = None,
         info: Mapping[str, object] | None = None,
+        agent: object = None,
     ) -> np.ndarray:
         """The critics' mean estimate of the discounted return, in the reward's own units.
 
@@ -157,14 +162,20 @@ class Run:
                 choice, and continuous ones the value of the policy's own action.
             mask: The allowed actions, as for `policy`. A forbidden action's value is -inf.
             info: The `info` that came with the observation, if the mask is in that.
+            agent: With several agents, whose observation it is.
 
         Example:
             >>> run.q_values(observation).max()
         """
-        return self.policy.q_values(observation, action, mask=mask, info=info)
+        return self.policy.of_agent(agent).q_values(observation, action, mask=mask, info=info)
 
     def action_probabilities(
-        self, observation: object, *, mask: object = None, info: Mapping[str, object] | None = None
+        self,
+        observation: object,
+        *,
+        mask: object = None,
+        info: Mapping[str, object] | None = None,
+        agent: object = None,
     ) -> np.ndarray:
         """The probability of each discrete action. A Q-learner gives a softmax of scaled values.
 
@@ -172,11 +183,12 @@ class Run:
             observation: One observation, or a batch.
             mask: The allowed actions, as for `policy`. A forbidden action's probability is 0.
             info: The `info` that came with the observation, if the mask is in that.
+            agent: With several agents, whose observation it is.
 
         Example:
             >>> run.action_probabilities(observation).argmax()
         """
-        return self.policy.probabilities(observation, mask=mask, info=info)
+        return self.policy.of_agent(agent).probabilities(observation, mask=mask, info=info)
 
     def best(self) -> "Run":
         """The same run with the policy that did best in its evaluations, or else in validation.
@@ -214,6 +226,7 @@ class Run:
         Example:
             >>> ft.train(ft.IQL(), run.dataset())
         """
+        self._require_one_policy("Reading replay as a dataset")
         return replay_dataset.to_dataset(self.algo, self._config.task, self._saved())
 
     @property
@@ -223,6 +236,13 @@ class Run:
     @property
     def _label(self) -> str:
         return f"{self.path or self}{f' at step {self._step:,}' if self._step else ''}"
+
+    def _require_one_policy(self, feature: str) -> None:
+        if (agents := self._config.task.agents) and len(agents.groups) > 1:
+            raise InputError(
+                f"{feature} is for a run with one policy, and this has one for each group of "
+                "agents. Use a run whose agents all share one."
+            )
 
     def _decline(self) -> str | None:
         """A warning, if this is the last policy and it was much worse than the best."""
@@ -302,6 +322,8 @@ def evaluate(
     episodes: int = 10,
     seed: int = 0,
     max_steps: int | None = None,
+    opponent: Run | str | os.PathLike[str] | None = None,
+    agent: str | None = None,
 ) -> Evaluation:
     """Plays whole episodes in the real environment, without exploration.
 
@@ -316,6 +338,10 @@ def evaluate(
         episodes: The number of episodes.
         seed: Decides the episodes.
         max_steps: Cuts an episode short. The default is the time limit, or 30,000 if there is none.
+        opponent: With several agents, who plays the other side: "random", a run or its folder.
+            Without one the run plays every agent, and a return is the mean over them.
+        agent: The agent or the group whose return counts. Against an opponent, the default is the
+            first group or, if there is only one, each of its agents in turn.
 
     Example:
         >>> ft.evaluate("runs/sac", episodes=100).mean
@@ -333,10 +359,34 @@ def evaluate(
         if info_keys is not None:
             environment.logged_keys = checked("info_keys", info_keys, tuple[str, ...], Setting(""))
         environment.require_idle()
-        evaluator = Evaluator(run._config.task, environment, episodes, seed, max_steps)
+        task = run._config.task
+        if task.agents or environment.agents:
+            evaluator: Evaluator = AgentsEvaluator(
+                task, environment, episodes, seed, max_steps, opponent_of(opponent), agent
+            )
+        else:
+            require_no_opponent(opponent, agent)
+            evaluator = Evaluator(task, environment, episodes, seed, max_steps)
         # The statistics that the policy was trained under stay as they are.
         with sharing.frozen_statistics(run._env):
             return evaluator.with_test_sets(run.policy)
+
+
+def opponent_of(
+    given: Run | str | os.PathLike[str] | None, *, in_training: bool = False
+) -> Opponent:
+    if given == EARLIER and not in_training:
+        raise InputError(
+            "Only a run in training has an earlier policy at hand. Give one of run.checkpoints()."
+        )
+    if given is None or given in (RANDOM, EARLIER):
+        return cast(Opponent, given)
+    return as_run(given).policy
+
+
+def require_no_opponent(opponent: object, agent: object) -> None:
+    if opponent is not None or agent is not None:
+        raise InputError("The run has only one agent. Leave opponent and agent out.")
 
 
 def as_run(
@@ -393,7 +443,9 @@ def environment_for(
 ) -> Environment:
     """`env`, or else the run's own, opened with the run's settings and ready for its policy."""
     source = _source_for(run, env, env_kwargs, wrappers)
-    source = recipe.for_video(source) if render else source
+    source = (
+        recipe.for_video(source, has_agents=bool(run._config.task.agents)) if render else source
+    )
     options = run._config.options
     environment = Environment(source, options.atari, render=render)
     environment.logged_keys, environment.use_masks = options.info_keys, options.action_masks

@@ -47,5 +47,10 @@ def from_arrays(shapes: Tree, arrays: Mapping[str, np.ndarray], prefix: str = ""
     return jax.tree.map_with_path(find, shapes)
 
 
+def with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> Arrays:
+    """The arrays whose names begin so, by the rest of their names."""
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
 def size_in_bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

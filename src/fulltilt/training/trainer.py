@@ -245,6 +245,7 @@ class Trainer:
             "eval_normalised": result.normalised,
             "eval_q": result.mean_q,
             "eval_prediction_error": result.prediction_error,
+            **{f"{group}/eval_return": mean for group, mean in result.groups.items()},
             **{EVAL_INFO + key: mean for key, mean in result.info_means().items()},
         }
         return {name: value for name, value in values.items() if value is not None}

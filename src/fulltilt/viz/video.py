@@ -21,9 +21,10 @@ from fulltilt.envs.adapters.selection import EnvLike
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.episodes import EVALUATION, episode_seed
 from fulltilt.envs.recipe import WrapperLike
+from fulltilt.evaluation.agents import AgentsEvaluator, Opponent
 from fulltilt.evaluation.playing import play, require_fit
 from fulltilt.runs.options import SEED
-from fulltilt.runs.run import Run, as_run, environment_for
+from fulltilt.runs.run import Run, as_run, environment_for, opponent_of, require_no_opponent
 from fulltilt.system import files
 from fulltilt.viz import video_files
 
@@ -71,6 +72,8 @@ def watch(
     out: str | os.PathLike[str] | None = None,
     env_kwargs: Mapping[str, object] | None = None,
     wrappers: Sequence[WrapperLike] | None = None,
+    opponent: Run | str | os.PathLike[str] | None = None,
+    agent: str | None = None,
     **settings: object,
 ) -> Video:
     """Records one episode. Returns the sum of its rewards, which a notebook shows as the video.
@@ -82,6 +85,8 @@ def watch(
         out: The .gif, .webp or .mp4 file to write. Without one, the video is only for a notebook.
         env_kwargs: Keywords that replace the run's own of the same names.
         wrappers: Wrappers that replace all of the run's own.
+        opponent: With several agents, as for `evaluate`.
+        agent: Likewise.
         seed: Decides the episode.
         max_steps: Stops the recording. The default is 1,000.
 
@@ -104,7 +109,12 @@ def watch(
         ) as environment,
     ):
         episode = _Episode(run, environment, options)
-        content = video_files.encoded(episode.frames(), episode.frame_seconds, kind)
+        if run._config.task.agents:
+            frames = episode.frames_of_agents(opponent_of(opponent), agent)
+        else:
+            require_no_opponent(opponent, agent)
+            frames = episode.frames()
+        content = video_files.encoded(frames, episode.frame_seconds, kind)
     if episode.brightest <= _DARKEST_VISIBLE:
         raise InputError(
             f"Every frame that {environment.name} drew is black, so no video was written. Check "
@@ -129,6 +139,21 @@ class _Episode:
         self.frame_seconds = max(_SHORTEST_FRAME_SECONDS, self._steps_per_frame / fps)
         self.total_reward, self.brightest = 0.0, 0
 
+    def frames_of_agents(self, opponent: Opponent, side: str | None) -> Iterator[np.ndarray]:
+        policy, options = self._run.policy, self._options
+        evaluator = AgentsEvaluator(policy.task, self._env, 1, options.seed, None, opponent, side)
+        env = evaluator.batch.games[0].env
+        camera = rendering.Camera(env if hasattr(env, "render") else None)
+        for played in itertools.islice(evaluator.steps(policy, 0), options.max_steps + 1):
+            self.total_reward = played.mean
+            yield self._taken(camera)
+
+    def _taken(self, camera: rendering.Camera) -> np.ndarray:
+        # An environment may draw each frame over the one before.
+        frame = camera.frame().copy()
+        self.brightest = max(self.brightest, int(frame.max()))
+        return frame
+
     def frames(self) -> Iterator[np.ndarray]:
         env, options, actor, task = (
             self._env,
@@ -142,17 +167,11 @@ class _Episode:
         require_fit(task, env)
         first: list[np.ndarray] = []
 
-        def take() -> np.ndarray:
-            # An environment may draw each frame over the one before.
-            frame = camera.frame().copy()
-            self.brightest = max(self.brightest, int(frame.max()))
-            return frame
-
         def choose(
             observation: Parts, reward: np.ndarray, info: Info, playing: np.ndarray
         ) -> np.ndarray:
             if not first:
-                first.append(take())
+                first.append(self._taken(camera))
             return task.actions.to_env(actor._next(observation, reward, info, only=playing))
 
         seed = episode_seed(options.seed, EVALUATION, 0)
@@ -161,7 +180,7 @@ class _Episode:
             if number == 1:
                 yield from first
             self.total_reward += float(step.reward[0])
-            frame = take()
+            frame = self._taken(camera)
             is_last = step.terminated[0] or step.truncated[0] or number == options.max_steps
             if number % self._steps_per_frame == 0 or is_last:
                 yield frame

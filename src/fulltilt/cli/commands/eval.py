@@ -29,6 +29,7 @@ def main(arguments: Sequence[str]) -> None:
         metavar="KEY",
         help="Keys of the environment's info to report. Default: the run's.",
     )
+    parser.add_opponent()
     parser.add_run()
     parser.add_flags(json="Print the result as JSON.")
     given = parser.parse(arguments)
@@ -50,6 +51,8 @@ def main(arguments: Sequence[str]) -> None:
         f"deviation {figure(result.std)}, from {figure(min(result.returns))} to "
         f"{figure(max(result.returns))})."
     )
+    for group, mean in result.groups.items():
+        print(f"Mean return of {group}: {figure(mean)}.")
     for key, mean in result.info_means().items():
         print(f"Mean {key} {figure(mean)} at the end of an episode.")
     if result.normalised is not None:

@@ -14,9 +14,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--out", metavar="FILE.onnx", help="The file to write. Default: policy.onnx in DIR."
     )
+    parser.add_argument("--agent", metavar="NAME", help="The agent or the group to export.")
     parser.add_run()
     given = parser.parse(arguments)
 
     out = given.get("out", Path(given["path"], "policy.onnx"))
-    ft.export(taken_run(given), out)
+    ft.export(taken_run(given), out, agent=given.get("agent"))
     print(f"Wrote {out}")

@@ -18,6 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--out", metavar="FILE", help="A .gif, .webp or .mp4. Default: play.gif in DIR."
     )
+    parser.add_opponent()
     parser.add_run()
     parser.add_settings("the video", settings.fields(WatchOptions))
     given = parser.parse(arguments)

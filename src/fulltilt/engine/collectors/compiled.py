@@ -42,6 +42,8 @@ class EnvState(NamedTuple):
     fault: Int[Array, " 3"]
     # For each logged key, if any: the number of finished episodes that gave it, and their sum.
     logged_totals: dict[str, Float[Array, " 2"]] | None = None
+    # For self-play, the pool of earlier policies.
+    opponents: PyTree = None
 
 
 class CompiledCollector:

@@ -82,12 +82,10 @@ class SynchronousCollector(Collector):
         return trees.to_arrays(saved)
 
     def restore(self, arrays: Arrays) -> bool:
-        prefix = "episodes."
-        saved = {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
         self._policies = trees.from_arrays(self._policies, arrays, "acting")
         self._start_acting(trees.from_arrays(self._row.memory, arrays, "memory"))
         with self.clock.phase("environment"):
-            return self.episodes.restore(saved)
+            return self.episodes.restore(trees.with_prefix(arrays, "episodes."))
 
     def collect(self, first: int, count: int) -> Rollout:
         plan, policy = self.program.schedule.plan, self._policies[0]

@@ -16,6 +16,7 @@ from fulltilt.envs.reader import Reading
 from fulltilt.system import messages
 
 if TYPE_CHECKING:
+    from fulltilt.envs.agents.adapter import AgentsAdapter
     from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 
 # From a number of copies and what they must report, to the open copies.
@@ -67,6 +68,8 @@ class Adapter(ABC):
     num_test_sets = 0
     # The Gymnasium objects that `open_batch` has handed out.
     envs_in_use: Sequence[GymEnv] = ()
+    # If it has several agents, the adapter that plays them all on the host. That may be itself.
+    agents: "AgentsAdapter | None" = None
 
     @property
     def described(self) -> object:

@@ -15,7 +15,8 @@ from fulltilt.envs.adapters.compiled import JaxAdapter
 from fulltilt.envs.adapters.custom import BatchedEnvAdapter, EnvAdapter
 from fulltilt.envs.adapters.gymnasium_env import GymnasiumAdapter
 from fulltilt.envs.adapters.vector import VectorAdapter
-from fulltilt.envs.ecosystems import brax, envpool, gymnax, pgx, stable_baselines3
+from fulltilt.envs.agents import adapter as agents
+from fulltilt.envs.ecosystems import brax, envpool, gymnax, pgx, pgx_duel, stable_baselines3
 from fulltilt.envs.ecosystems.jax_base import ForeignJaxEnv
 from fulltilt.envs.jax_env import BatchedJaxEnv, JaxEnv
 
@@ -56,8 +57,9 @@ _ADAPTERS: dict[type, _Adapt] = {
 _ECOSYSTEMS: dict[Callable[[object], bool], _Adapt] = {
     stable_baselines3.recognises: stable_baselines3.VecEnvAdapter,
     gymnax.recognises: lambda env, *_: _compiled(gymnax.GymnaxEnv(env)),
-    pgx.recognises: lambda env, *_: _compiled(pgx.PgxEnv(env)),
+    pgx.recognises: lambda env, *_: _pgx_adapter(env),
     brax.recognises: lambda env, *_: _compiled(brax.BraxEnv(env)),
+    agents.recognises: agents.AgentsAdapter,
 }
 
 
@@ -99,6 +101,15 @@ def _compiled(env: ForeignJaxEnv) -> Adapter:
     return adapter
 
 
+def _pgx_adapter(game: Any) -> Adapter:
+    if game.num_players != 2:
+        return _compiled(pgx.PgxEnv(game))
+    adapter = _compiled(duel := pgx_duel.Duel(game))
+    make = functools.partial(pgx_duel.TurnByTurn, duel)
+    adapter.agents = agents.AgentsAdapter(make(), make)
+    return adapter
+
+
 def _remedy(given: object) -> str:
     if hasattr(given, "num_envs"):
         return (
@@ -106,7 +117,7 @@ def _remedy(given: object) -> str:
             "and set num_envs. Or connect it with a fulltilt.BatchedEnvAdapter."
         )
     if hasattr(given, "possible_agents"):
-        return "Environments with several agents are not supported. Wrap it as a gymnasium.Env."
+        return "With several agents, give it PettingZoo's observation_space(agent) and step."
     if hasattr(given, "reset") and hasattr(given, "step"):
         return (
             "Derive its class from gymnasium.Env, with reset returning (observation, info) and "

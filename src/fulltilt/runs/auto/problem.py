@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from fulltilt.core.actions import ActionSpec
+from fulltilt.core.agents import one_agent_only
 from fulltilt.core.errors import InputError
 from fulltilt.core.settings import checked, from_keywords
 from fulltilt.core.spaces import ObservationSpec
@@ -60,6 +61,8 @@ def problem_of(given: Mapping[str, Any]) -> Problem:
 
     made = recipe.source_of(source, given.get("env_kwargs"), given.get("wrappers"))
     with contextlib.closing(Environment(made, options.atari)) as env:
+        if env.agents:
+            raise one_agent_only("auto", "Name an algorithm, such as ppo or mappo.")
         is_atari = env.adapter.preset == "atari"
         can_time = not (is_atari or env.compiled(options.twin)) and env.worker_factory()
         return Problem(

@@ -1,5 +1,6 @@
 """Choosing the number of workers, and starting them."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 
@@ -26,6 +27,12 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
     An I/O-bound environment gets many workers, a CPU-bound one gets one per core, and a very fast
     one runs in the main process. `cores` are this machine's, or the cluster's.
     """
+    if isinstance(source, Environment):
+        copies = plan.num_envs // source.rows_per_copy
+        plan, steps = (
+            dataclasses.replace(plan, num_envs=copies),
+            max(1, steps // source.rows_per_copy),
+        )
     steps_on_cluster = options.cluster and isinstance(source, Environment)
     if steps_on_cluster and options.workers == 0:
         raise InputError("A cluster is where workers run, and workers is 0. Leave one of them out.")
@@ -62,9 +69,9 @@ def count(source: Source, plan: Plan, steps: int, options: Options, cores: int, 
 
 
 def start(source: Environment, envs: int, options: Options, warn: Note) -> Pool:
-    """A pool of workers for `envs` copies, on this machine or on the cluster."""
+    """A pool of workers for an algorithm's `num_envs`, on this machine or on the cluster."""
     kind = RayPool if options.cluster else ProcessPool
-    return kind(factory_of(source, options), config_of(envs, options, warn))
+    return kind(factory_of(source, options), config_of(envs // source.rows_per_copy, options, warn))
 
 
 def config_of(envs: int, options: Options, warn: Note) -> WorkerConfig:

@@ -11,6 +11,7 @@ from fulltilt.envs import sharing
 from fulltilt.envs.classic_control import port_of
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.recipe import Recipe
+from fulltilt.evaluation.agents import AgentsEvaluator
 from fulltilt.evaluation.evaluator import Evaluator, optional_metrics
 from fulltilt.evaluation.playing import require_fit
 from fulltilt.runs import overwriting
@@ -20,6 +21,7 @@ from fulltilt.runs.folder import Summary
 from fulltilt.runs.metrics import EVAL_INFO, INFO
 from fulltilt.runs.options import Limits
 from fulltilt.runs.recorder import Recorder
+from fulltilt.runs.run import opponent_of
 from fulltilt.training import fine_tuning
 from fulltilt.training.autotune import worker_count
 from fulltilt.training.screening import Screening
@@ -113,7 +115,7 @@ def build(
 def _may_screen(run: ResolvedRun, evaluator: Evaluator) -> bool:
     """Not if the user said when to evaluate, or if an episode would disturb or delay training."""
     config = run.config
-    if evaluator.borrows_training_env or config.algo.plan().expensive_acting:
+    if evaluator.borrows_training_env or config.algo.plan().expensive_acting or config.task.agents:
         return False
     if run.asked is not None:
         return run.asked.eval_every is None
@@ -166,7 +168,13 @@ def _evaluator(context: RunContext, run: ResolvedRun, env: Environment) -> Evalu
     config = run.config
     in_training = list(run.source.in_use) if isinstance(run.source, Environment) else []
     episodes = config.options.eval_episodes
-    evaluator = Evaluator(config.task, env, episodes, config.seed, training_envs=in_training)
+    if config.task.agents or env.agents:
+        opponent = opponent_of(config.options.opponent, in_training=True)
+        evaluator: Evaluator = AgentsEvaluator(
+            config.task, env, episodes, config.seed, None, opponent
+        )
+    else:
+        evaluator = Evaluator(config.task, env, episodes, config.seed, training_envs=in_training)
     if evaluator.borrows_training_env:
         context.display.note(
             "Evaluation shares the one instance of the environment with training. After each "

@@ -4,10 +4,17 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+from jax import Device
+from jax.sharding import Sharding
+
+from fulltilt.core.algorithm import for_agent_group
 from fulltilt.data.dataset import Dataset
 from fulltilt.data.statistics import statistics
 from fulltilt.engine import dataset_buffer
+from fulltilt.engine.collectors.agents import GroupCollector
+from fulltilt.engine.collectors.base import Collector
 from fulltilt.engine.loops import host_frames
+from fulltilt.engine.loops.agent_groups import AgentGroupsLoop
 from fulltilt.engine.loops.base import Loop
 from fulltilt.engine.loops.fused import FusedLoop, SplitLoop
 from fulltilt.engine.loops.host import HostLoop
@@ -19,6 +26,7 @@ from fulltilt.engine.loops.streamed import StreamedLoop
 from fulltilt.engine.program import Program
 from fulltilt.envs.workers.pool import Pool
 from fulltilt.profiling.clock import Clock
+from fulltilt.replay.buffer import ReplayBuffer
 from fulltilt.samplers.hindsight import Goals
 from fulltilt.system import processor, target
 from fulltilt.training.autotune import kernel_choice
@@ -65,40 +73,77 @@ def build_loop(
                 return StreamedLoop(program, device, clock, buffer, config.seed)
             return fused_loop(program, device, clock, buffer, None)
         if config.loop == "compiled":
-            compiled = collectors.compiled(source, program, use_port=options.twin)
+            compiled = collectors.compiled(source, program, options)
             return fused_loop(program, device, clock, buffer, compiled)
 
     actor_device = None
     if options.act_on == "learner":
         actor_device = device if expensive_acting else placed.learners[0]
+    if source.agents:
+        programs = _group_programs(program)
+        shared = collectors.for_agents(
+            source, programs, pool, config.seed, clock, actor_device, options.self_play or 0
+        )
+        loops = [
+            _host_loop(
+                run, own, device, clock, buffer, functools.partial(GroupCollector, shared, index)
+            )
+            for index, own in enumerate(programs)
+        ]
+        return AgentGroupsLoop(loops, shared) if len(loops) > 1 else loops[0]
     # A learner that works while the environments step keeps its own cores.
     busy = options.threads if options.lag and placed.platform == "cpu" else 0
     physics_threads = max(1, processor.cores() - busy) if options.twin else 0
     collector = collectors.on_host(
         source, program, pool, config.seed, clock, actor_device, placed.inference, physics_threads
     )
+    return _host_loop(run, program, device, clock, buffer, collector, goals)
+
+
+def _host_loop(
+    run: ResolvedRun,
+    program: Program,
+    device: Device | Sharding,
+    clock: Clock,
+    data: ReplayBuffer | None,
+    collector: Callable[[int, int], Collector],
+    goals: Goals | None = None,
+) -> HostLoop:
+    """With its replay on the device, or on the host."""
+    options = run.config.options
     with clock.phase("compile"):
         lag = 0 if options.lag is None else options.lag
         if not program.compress:
-            return HostLoop(program, device, clock, buffer, collector, lag)
-        replay: Callable[[Program, int, int], HostReplay] = functools.partial(
-            HostReplay, spill_to=options.spill_to
-        )
+            return HostLoop(program, device, clock, data, collector, lag)
+        replay: Callable[[Program, int, int], HostReplay]
+        replay = functools.partial(HostReplay, spill_to=options.spill_to)
         if goals:
             replay = functools.partial(
                 HindsightReplay,
                 goals=goals,
-                name=source.name,
+                name=run.config.source.name,
                 compress=options.compress,
                 spill_to=options.spill_to,
             )
         has_frames = options.compress and host_frames.has_frames(program.task.observations)
         # Its frames are decoded by other threads, so a thread that serves workers is spared that.
-        sends_frames = has_frames and (
-            target.takes_gpu_form(placed.platform) or program.schedule.actors
-        )
-        kind = SingleFramesLoop if sends_frames else HostReplayLoop
+        sends_frames = target.takes_gpu_form(run.placement.platform) or program.schedule.actors
+        kind = SingleFramesLoop if has_frames and sends_frames else HostReplayLoop
         return kind(program, device, clock, replay, collector, lag)
+
+
+def _group_programs(first: Program) -> list[Program]:
+    """One for each group of agents. The run's own is that of the first."""
+    assert first.task.agents is not None
+    programs = [first]
+    for index in range(1, len(first.task.agents.groups)):
+        algo, task = for_agent_group(first.algo, first.task, index)
+        compress = first.compress and host_frames.suits(algo.plan(), task.observations)
+        schedule = schedule_of(algo.plan(), "stepped")
+        programs.append(
+            dataclasses.replace(first, algo=algo, task=task, schedule=schedule, compress=compress)
+        )
+    return programs
 
 
 def program_for(run: ResolvedRun, data: Dataset | None, goals: Goals | None) -> Program:

@@ -49,6 +49,7 @@ def with_tiers(
         )
     if servers is None:
         suits = options.cluster and not why_no_servers(plan) and not options.inference_device
+        suits = suits and not source.agents
         # Synchronous workers repeat and resume exactly, which one host has no reason to give up.
         is_asynchronous = plan.unrolls and options.lag is None
         wanted = needs_servers or (suits and (is_asynchronous or len(with_cpus) > 1))

@@ -19,9 +19,8 @@ def _loop(run: ResolvedRun) -> str:
     if isinstance(source, Dataset):
         return f"{'streamed' if options.stream else 'fused'} loop over {len(source):,} transitions"
     if run.config.loop == "compiled":
-        return (
-            "fused loop on its JAX port (disable with --no-jax-env)" if source.id else "fused loop"
-        )
+        is_port = source.id or source.steps_all_agents
+        return "fused loop on its JAX port (disable with --no-jax-env)" if is_port else "fused loop"
     if options.servers:
         servers = counted(options.servers, "inference server")
         if options.lag is None:

@@ -14,7 +14,8 @@ def loop_name(source: Source, plan: Plan, options: Options) -> LoopName:
         return "dataset"
     if options.servers:
         return "actors"
-    if options.workers and allows_asynchronous_workers(plan) and options.lag is None:
+    may_lag = allows_asynchronous_workers(plan) and options.lag is None and not source.agents
+    if options.workers and may_lag:
         return "actors"
     # Workers step the real environment, never its JAX port.
     use_port = options.twin and not options.workers

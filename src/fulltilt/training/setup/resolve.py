@@ -20,6 +20,7 @@ from fulltilt.training.autotune import worker_count
 from fulltilt.training.autotune.placement import Placement
 from fulltilt.training.request import RunRequest
 from fulltilt.training.setup import (
+    agents,
     cluster_layout,
     defaults,
     loop_choice,
@@ -69,18 +70,22 @@ def resolve(context: RunContext, request: RunRequest, total: int | None = None) 
         context.folder.require_unused()
         context.folder.require_idle()
     source, env = context.open_sources(*sources.with_arguments(request, display.warn), options)
+    sources.apply_options(options, source)
     algo = sources.adapt_to_source(request.algo, source, display.note)
     steps = _planned_steps(algo, request.planned_steps or request.steps)
 
     task, earlier = Task(*sources.spaces_of(source), steps), None
-    planning = sources.planning_for(algo, source)
+    with context.clock.phase("environment"):
+        task, options = agents.decide(algo, task, source, options, display.note)
+    planning, own_agents = sources.planning_for(algo, source), task.agents
     if request.start_from is not None:
         earlier = fine_tuning.earlier_run(request.start_from, algo)
+        earlier._require_one_policy("start_from")
         task = fine_tuning.task_of(earlier, source, steps)
         source = fine_tuning.in_spaces_of(task, source)
         if warning := fine_tuning.unused_actions(source, task):
             display.warn(warning)
-    task = dataclasses.replace(task, planning=planning)
+    task = dataclasses.replace(task, planning=planning, agents=own_agents)
     with context.clock.phase("environment"):
         task, options = masks.decide(algo, task, source, options, display)
     sources.apply_options(options, source, env)

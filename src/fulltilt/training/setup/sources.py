@@ -1,6 +1,7 @@
 """Opening what the user gave as a source, and checking that the algorithm can learn from it."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -90,6 +91,9 @@ def apply_options(options: Options, *sources: Source | None) -> None:
     for source in sources:
         if isinstance(source, Environment):
             source.logged_keys, source.use_masks = options.info_keys, options.action_masks
+            if adapter := source.agents:
+                agents = adapter.find_agents(options.agent_groups, use_masks=False)
+                adapter.layout = adapter.layout_for(agents, ())
 
 
 def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
@@ -98,22 +102,29 @@ def declare_info(algo: Algorithm, task: Task, *sources: Source | None) -> None:
     for source in sources:
         if isinstance(source, Environment) and source.info != declared:
             source.info, source.evaluation_info = declared, info_for_evaluation(algo, task)
+        if isinstance(source, Environment) and source.agents and task.agents:
+            source.agents.layout = source.agents.layout_for(task.agents, declared)
 
 
-def adapt_to_source(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
-    """The algorithm adjusted to the source, or an error that says why it cannot learn from it."""
-    name, actions = type(algo).__name__, spaces_of(source)[1]
-    source_name = source.name if isinstance(source, Environment) else "the dataset"
+def require_actions(algo: Algorithm, actions: ActionSpec, owner: str) -> None:
+    name = type(algo).__name__
     if actions.kind not in algo.action_kinds:
         raise InputError(
-            f"{name} takes {' or '.join(algo.action_kinds)} actions, but {source_name} has "
+            f"{name} takes {' or '.join(algo.action_kinds)} actions, but {owner} has "
             f"{actions}. Choose an algorithm for those; `fulltilt train --help` lists them."
         )
     if algo.needs_bounded_actions and not actions.bounded:
         raise InputError(
-            f"{name} needs bounded actions, and those of {source_name} are not. Give the action "
+            f"{name} needs bounded actions, and those of {owner} are not. Give the action "
             "space a finite low and high."
         )
+
+
+def adapt_to_source(algo: Algorithm, source: Source, note: Callable[[str], None]) -> Algorithm:
+    """The algorithm adjusted to the source, or an error that says why it cannot learn from it."""
+    name = type(algo).__name__
+    owner = source.name if isinstance(source, Environment) else "the dataset"
+    require_actions(algo, spaces_of(source)[1], owner)
     plan = algo.plan()
     if isinstance(source, Dataset):
         if plan.why_not_offline:
@@ -132,6 +143,9 @@ def adapt_to_source(algo: Algorithm, source: Source, note: Callable[[str], None]
     if (preset := source.adapter.preset) and algo.presets and algo == type(algo)():
         presets = preset if preset in algo.presets else ", ".join(algo.presets)
         note(f"{name}'s defaults suit small tasks. For {source.name}, use --preset ({presets}).")
+    if source.steps_all_agents:
+        algo = _with_whole_copies(algo, source, note)
+        plan = algo.plan()
     if source.count not in (None, plan.num_envs):
         if plan.num_envs != getattr(type(algo), "num_envs", None):
             raise InputError(
@@ -148,3 +162,22 @@ def adapt_to_source(algo: Algorithm, source: Source, note: Callable[[str], None]
             f"{plan.num_envs * plan.rollout_length:,} (num_envs x rollout_length), or lower those."
         )
     return algo
+
+
+def _with_whole_copies(
+    algo: Algorithm, source: Environment, note: Callable[[str], None]
+) -> Algorithm:
+    """`num_envs` counts agents, so it must be a multiple of those in a copy."""
+    asked, size = algo.plan().num_envs, source.rows_per_copy
+    is_usual = asked == getattr(type(algo), "num_envs", None)
+    copies = 1 if is_usual and not source.has_copies else math.ceil(asked / size)
+    if copies * size == asked:
+        return algo
+    if not hasattr(algo, "num_envs"):
+        raise InputError(
+            f"{source.name} has {size} agents that share a policy, and the plan has {asked} "
+            "environments. Give the algorithm a setting num_envs."
+        )
+    note(f"num_envs counts agents, so it is {copies * size}: {size} to a copy.")
+    changes: dict[str, Any] = {"num_envs": copies * size}
+    return dataclasses.replace(algo, **changes)

@@ -43,12 +43,14 @@ def environment(env: Environment, algo: Algorithm) -> EnvTiming:
         task = dataclasses.replace(task, masked=env.has_action_masks())
     declared = step_spec(algo, task).info
     env.info = tuple(part for part in declared if sizing.may_be_action_mask(part, env.actions))
+    if adapter := env.agents:
+        adapter.layout = adapter.layout_for(adapter.find_agents((), use_masks=env.use_masks), ())
     batch = env.open_batch(1)
     # The first steps may compile or load something, once.
-    first = sizing.time_batch(batch, env.actions)
+    first = sizing.time_batch(batch, batch.spec.actions)
     with accounting.compiling() as compiled:
         started = time.perf_counter()
-        step = sizing.time_batch(batch, env.actions)
+        step = sizing.time_batch(batch, batch.spec.actions)
         compiling = compiled.seconds / (time.perf_counter() - started)
     working = min(1, (step.busy + step.queued) / step.wall)
     reset = min(first.reset, step.reset)
@@ -58,7 +60,9 @@ def environment(env: Environment, algo: Algorithm) -> EnvTiming:
 def environment_lines(env: Environment) -> list[HotLine]:
     """The hottest lines of `step` and `reset`, under random actions. `environment` comes first."""
     batch = env.open_batch(1)
-    return hot_lines.of_call(lambda: sizing.play_at_random(batch, env.actions, _LINES_SECONDS))
+    return hot_lines.of_call(
+        lambda: sizing.play_at_random(batch, batch.spec.actions, _LINES_SECONDS)
+    )
 
 
 def fused_parts(loop: FusedLoop) -> dict[str, float]:

@@ -1,0 +1,1 @@
+"""Environments with several agents, in PettingZoo's parallel or turn-based form."""
