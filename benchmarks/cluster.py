@@ -1,6 +1,7 @@
-"""Servers, shards and learners on simulated hosts. Name `scaling`, `costs`, `recall` or `faults`.
+"""Servers, shards and learners on simulated hosts.
 
-With no name it runs them all. Each has a cluster of its own, in a namespace with no route out.
+Name `scaling`, `saturated`, `costs`, `recall` or `faults`, or nothing to run them all. Each has a
+cluster of its own, in a namespace with no route out.
 """
 
 import collections
@@ -34,12 +35,12 @@ def spread(values: list[float], style: str = ",.0f") -> str:
     return f"{middle:{style}} ({low:{style}} to {high:{style}})"
 
 
-def scaling() -> None:
+def scaling(wait: float = 0.030) -> None:
     """Each server has two workers of eight environments, and its policy's wait limits it."""
     hosts.Cluster(4, DELAY)
 
     def rate(kind: type, servers: int, seed: int, **settings: object) -> float:
-        rows, steps = [], 10_000 * servers
+        rows, steps = [], round(96 / wait) * servers
         algo = kind(hidden=(16,), memory="none", num_envs=16 * servers, batch_size=16, **settings)
         layout = {"servers": servers, "workers": 2 * servers, "log_every": steps // 10}
         ft.train(algo, Recall, steps=steps, seed=seed, callback=rows.append, **layout, **ON_CLUSTER)
@@ -50,13 +51,21 @@ def scaling() -> None:
     rows = []
     for name, kind, settings in (
         ("V-trace", WaitingVTrace, {}),
-        ("R2D2, with 4 shards", WaitingR2D2, {"updates_per_step": 0.005}),
+        ("R2D2", WaitingR2D2, {"updates_per_step": 0.005}),
     ):
-        one, eight = ([rate(kind, n, seed, **settings) for seed in SEEDS] for n in (1, 8))
+        one, eight = ([rate(kind, n, x, wait=wait, **settings) for x in SEEDS] for n in (1, 8))
         share = statistics.median(eight) / (8 * statistics.median(one))
-        rows.append([name, spread(one), spread(eight), f"**{share:.1%}**", pages.machine()])
-    header = ["Algorithm", "1 server, steps/s", "8 servers, steps/s", "Of 8 times one", "Machine"]
-    pages.publish(PAGE, "cluster-scaling", header, rows)
+        cells = [spread(one), spread(eight), f"**{share:.1%}**", pages.machine()]
+        rows.append([f"{name}, {1000 * wait:.0f} ms", *cells])
+    order = [f"{name}, {wait} ms" for wait in (30, 10) for name in ("V-trace", "R2D2")]
+    header = [
+        "Policy's wait",
+        "1 server, steps/s",
+        "8 servers, steps/s",
+        "Of 8 times one",
+        "Machine",
+    ]
+    pages.publish(PAGE, "cluster-scaling", header, rows, order)
 
 
 def thread_seconds() -> dict[str, float]:
@@ -79,7 +88,7 @@ def costs() -> None:
         marks, rows = [], []
 
         def mark(row: dict) -> None:
-            marks.append(thread_seconds() | collections.Counter(sent=host.sent_bytes()))
+            marks.append(dict(thread_seconds(), sent=host.sent_bytes()))
             rows.append(row)
 
         options = {"servers": 1, "log_every": steps // 4, "callback": mark, **layout, **ON_CLUSTER}
@@ -255,6 +264,7 @@ def publish_faults() -> None:
 
 if __name__ == "__main__":
     CASES = {"scaling": scaling, "costs": costs, "recall": recall, "faults": publish_faults}
+    CASES["saturated"] = lambda: scaling(wait=0.010)
     if len(sys.argv) == 2:
         hosts.enter_namespace()
         CASES[sys.argv[1]]()

@@ -2,15 +2,17 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium as gym
 import jax
 import numpy as np
 
 import fulltilt as ft
+from fulltilt.extend import Setting
 
-POLICY_WAIT, STEP_WAIT = 0.010, 0.001
+STEP_WAIT = 0.001
+Wait = Annotated[float, Setting("The seconds that a call of the policy takes.")]
 
 
 class Recall(gym.Env):
@@ -37,11 +39,11 @@ class Recall(gym.Env):
         return seen, float(answered and action == self.cue), answered, False, {}
 
 
-def _after_a_wait(action: jax.Array) -> jax.Array:
+def _after_a_wait(action: jax.Array, seconds: float) -> jax.Array:
     """As on an accelerator, a call takes the same time whatever its batch, and no CPU."""
 
     def wait(action: np.ndarray) -> np.ndarray:
-        time.sleep(POLICY_WAIT)
+        time.sleep(seconds)
         return action
 
     return jax.pure_callback(wait, action, action)
@@ -49,13 +51,17 @@ def _after_a_wait(action: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True, kw_only=True)
 class WaitingVTrace(ft.VTrace):
+    wait: Wait = 0.0
+
     def act(self, *arguments: Any) -> tuple:
         action, *rest = super().act(*arguments)
-        return _after_a_wait(action), *rest
+        return _after_a_wait(action, self.wait), *rest
 
 
 @dataclass(frozen=True, kw_only=True)
 class WaitingR2D2(ft.R2D2):
+    wait: Wait = 0.0
+
     def act(self, *arguments: Any) -> tuple:
         action, *rest = super().act(*arguments)
-        return _after_a_wait(action), *rest
+        return _after_a_wait(action, self.wait), *rest

@@ -1,11 +1,15 @@
 """The numbers of each tier, and the hosts that they go to."""
 
+from unittest import mock
+
 import pytest
 from toys import Counter, small, train
 
 import fulltilt as ft
 from fulltilt.cluster import placement, versions
+from fulltilt.cluster.coordinator import Coordinator
 from fulltilt.cluster.launcher import Host, LocalLauncher
+from fulltilt.cluster.messages import Hello
 from fulltilt.cluster.placement import Placed
 from fulltilt.envs.environment import Environment
 from fulltilt.runs.options import Options
@@ -73,6 +77,26 @@ def test_servers_spread_by_cpus_and_one_moves_to_a_host_that_joins():
     assert placement.best_host("shard", 0, hosts, [Placed("shard", hosts[0], 0)]) is hosts[1]
     assert placement.best_host("learner", 1, hosts, placed) is hosts[2]
     assert placement.best_host("learner", 1, hosts, [Placed("learner", hosts[2], 1)]) is None
+
+
+def test_a_server_moves_to_a_new_host_and_not_to_a_dead_one_that_is_still_listed(monkeypatch):
+    dead, busy, new = hosts_of((1, 0), (1, 0), (1, 0))
+    launcher, said = mock.Mock(address="127.0.0.1", doubted=frozenset({dead.id})), []
+    launcher.hosts.return_value = [busy]
+    coordinator = Coordinator(launcher, 60, 3, said.append, said.append)
+    monkeypatch.setattr(coordinator, "_send", lambda *_: None)
+    monkeypatch.setattr(coordinator, "send", lambda *_: None)
+    servers = [mock.Mock(tier="server", gpus=(0,)) for _ in range(2)]
+    for server in servers:
+        coordinator.add(server)
+        coordinator._deliver(coordinator._running[server], Hello())
+    launcher.hosts.return_value = [dead, busy, new]
+    coordinator.poll(0)
+    found = [coordinator.place_of(server).host for server in servers]
+    coordinator._running.clear()
+    coordinator.close()
+    assert found == [new, busy]
+    assert said[0].endswith(f"moves to {new.address}.")
 
 
 def test_each_version_that_differs_is_named():

@@ -75,14 +75,13 @@ def test_r2d2_keeps_its_rate_of_updates_past_a_lost_shard_and_resumes_with_its_r
     np.testing.assert_array_equal(
         after.next_observations[:-1][going_on], after.observations[1:][going_on]
     )
-    assert ft.doctor("run").cause in (
-        "learners",
-        "coordinator",
-        "checkpoints",
-        "workers",
-        "servers",
-        "network",
-    )
+
+
+@pytest.mark.every(3)
+def test_the_doctor_names_the_workers_of_slow_environments():
+    algo, source = small("vtrace", num_envs=4), functools.partial(Ticker, 0.02)
+    train(algo, source, 400, out="run", servers=2, workers=2)
+    assert ft.doctor("run").cause == "workers"
 
 
 def learned_from_a_log(callback, **options):

@@ -233,8 +233,10 @@ class Coordinator:
         if index is not None:
             member = list(self._running)[index]
             self.replace(member)
-            self._start_unplaced()
-            self.warn(f"{member.name} moves to {self.place_of(member).host.address}.")
+            # A host that has died may still be listed, and would look as empty as the new one.
+            if place := self._best_place(member, self._launcher.doubted):
+                self._start(member, place)
+                self.warn(f"{member.name} moves to {place.host.address}.")
 
     def _trouble(self, running: _Running, hosts: list[Host]) -> Ending | None:
         if running.place.host not in hosts:
