@@ -56,7 +56,7 @@ def on_spread(name: str, steps: int, **options: object) -> None:
 
 
 def spread() -> None:
-    on_spread("compiled", 5_000_000)
+    on_spread("compiled", 3_000_000)
 
 
 def real() -> None:
