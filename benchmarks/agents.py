@@ -40,6 +40,7 @@ def listed(values: list[float], style: str) -> str:
 
 
 def on_spread(name: str, steps: int, **options: object) -> None:
+    """Only the compiled runs are timed. `speed` has the rate in the original."""
     rows, order = [], [f"{x}, {y}" for y in ("compiled", "real") for x in ("PPO", "MAPPO")]
     for algo in (ft.PPO(**SPREAD, normalise_rewards=True), ft.MAPPO(**SPREAD)):
         runs = [
@@ -47,7 +48,7 @@ def on_spread(name: str, steps: int, **options: object) -> None:
             for x in SEEDS
         ]
         returns = [ft.evaluate(run, episodes=300).mean for run, _ in runs]
-        seconds = listed([seconds for _, seconds in runs], ".0f")
+        seconds = listed([seconds for _, seconds in runs], ".0f") if name == "compiled" else ""
         rows.append(
             [f"{type(algo).__name__}, {name}", f"{steps:,}", listed(returns, ".1f"), seconds]
         )
@@ -60,7 +61,7 @@ def spread() -> None:
 
 
 def real() -> None:
-    on_spread("real", 1_000_000, twin=False)
+    on_spread("real", 1_000_000, twin=False, workers=0)
 
 
 def simulator_rate(seconds: float = 5) -> float:
@@ -130,7 +131,7 @@ def tictactoe() -> None:
 
 
 def connect_four() -> None:
-    algo = ft.PPO(**BOARD, entropy_weight=0.03)
+    algo = ft.PPO(**BOARD, entropy_weight=0.15, gamma=0.8)
     against_random(
         "Connect Four", algo, pgx.make("connect_four"), 2_000_000, ["player_0", "player_1"]
     )

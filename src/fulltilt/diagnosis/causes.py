@@ -74,7 +74,8 @@ def _limiting_tier(tiers: Tiers, phase: str) -> tuple[str, str] | None:
         "transfer": (
             "network",
             "The network limits the run: servers wait for weights, or are being started again. "
-            "Put the hosts closer together, or raise --rollout-length or --max-policy-lag.",
+            "Use fewer --servers, put the hosts closer together, or raise --rollout-length or "
+            "--max-policy-lag.",
         ),
         "replay": (
             "shards",
