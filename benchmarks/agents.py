@@ -4,6 +4,7 @@
 """
 
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -75,6 +76,11 @@ def simulator_rate(seconds: float = 5) -> float:
     return steps / (time.perf_counter() - started)
 
 
+def simulator_rate_on_two_cores() -> float:
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        return sum(pool.map(simulator_rate, [5, 5], chunksize=1))
+
+
 def speed() -> None:
     """Each figure is of the rollouts after the first, so it leaves out starting up."""
     rollout = SAME_SETTINGS["num_envs"] * SAME_SETTINGS["rollout_length"]
@@ -82,9 +88,8 @@ def speed() -> None:
     def own(workers: int, seed: int) -> float:
         options = {"twin": False, "workers": workers, "log_every": rollout, "seed": seed}
         algo = ft.PPO(**SAME_SETTINGS)
-        first, *_, last = timed(algo, simple_spread_v4.parallel_env, steps=9 * rollout, **options)[
-            0
-        ].metrics
+        run, _ = timed(algo, simple_spread_v4.parallel_env, steps=9 * rollout, **options)
+        first, *_, last = run.metrics
         return (last["steps"] - first["steps"]) / (last["wall_seconds"] - first["wall_seconds"])
 
     def peer(processes: int, seed: int) -> float:
@@ -95,6 +100,7 @@ def speed() -> None:
 
     cases: dict[str, Callable[[int], float]] = {
         "The simulator alone, on one core": lambda seed: simulator_rate(),
+        "The simulator alone, on two": lambda seed: simulator_rate_on_two_cores(),
         "Stable-Baselines3, in one process": lambda seed: peer(0, seed),
         "Stable-Baselines3, with two more": lambda seed: peer(2, seed),
         "fulltilt, in one process": lambda seed: own(0, seed),
@@ -107,7 +113,7 @@ def speed() -> None:
         [name, listed(found, ",.0f"), f"{statistics.median(found) / alone:.0%}", pages.machine()]
         for name, found in zip(cases, rates, strict=True)
     ]
-    pages.publish(PAGE, "speed", ["", "Steps/s", "Of the simulator's", "Machine"], rows)
+    pages.publish(PAGE, "speed", ["", "Steps/s", "Of the first row", "Machine"], rows)
 
 
 def against_random(name: str, algo: ft.PPO, source: object, steps: int, seats: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,10 +10,12 @@ import onnxruntime
 import pytest
 from agent_envs import Shifts, Signal, Sticks
 from mpe2 import simple_spread_v4
+from pettingzoo.classic import tictactoe_v3
 from toys import Counter, assert_same_arrays, checkpoint, small, train
 
 import fulltilt as ft
 from fulltilt.cli import main
+from fulltilt.diagnosis import remedies
 from fulltilt.envs.agents import grouping, simple_spread
 from fulltilt.envs.environment import Environment
 from fulltilt.envs.recipe import source_of
@@ -27,8 +30,10 @@ LSTM = {"memory": "lstm", "memory_size": 4, "sequence_length": 4}
         (small("ppo", num_envs=4, **LSTM), functools.partial(Sticks, sticks=9)),
         (small("dqn", num_envs=8), Shifts),
         (small("mappo", num_envs=2), Signal),
+        # Its mask is also a part of the observation, with the same name and another dtype.
+        (small("rainbow", num_envs=4), tictactoe_v3.env),
     ],
-    ids=["self-play", "coming-and-going", "groups"],
+    ids=["self-play", "coming-and-going", "groups", "mask-in-observation"],
 )
 def test_workers_and_resuming_change_nothing(algo, env, capsys):
     train(algo, env, 384, out="whole")
@@ -71,6 +76,16 @@ def test_each_group_has_its_metrics_its_policy_and_its_export(capsys):
         main(["eval", "run", "--env", "agent_envs:Signal", "--opponent", "random", "--json"]) == 0
     )
     assert json.loads(capsys.readouterr().out)["groups"].keys() == {"caller"}
+
+
+@pytest.mark.every(3)
+def test_the_doctor_suggests_no_lag_for_groups_and_no_more_workers_than_copies():
+    algo = small("dqn", num_envs=4)
+    config = train(algo, Shifts, 8, agent_groups=("*e*y",), workers=0)._config
+    cause = mock.Mock(phase="environment")
+    found = [remedy.changes for remedy in remedies.candidates(config, cause, {"environment": 1})]
+    assert max(changes.get("workers", 0) for changes in found) == 2
+    assert not any("lag" in changes for changes in found)
 
 
 def test_like_agents_share_a_policy_unless_a_pattern_parts_them():

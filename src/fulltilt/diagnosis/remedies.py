@@ -91,10 +91,12 @@ def _neutral(phase: str, config: Config, cause: Cause, has_jax_port: bool) -> It
         yield {"servers": min(options.workers, cores // 2), "inference_device": False}
     if phase in ("environment", "inference", "overhead") and on_host and has_jax_port:
         yield {"twin": True, "workers": 0}
-    if phase in ("environment", "compile") and on_host and num_envs > 1:
+    agents = config.task.agents
+    copies = num_envs // len(agents.groups[0].agents) if agents else num_envs
+    if phase in ("environment", "compile") and on_host and copies > 1:
         if cause.name != "computing environment":
-            yield {"workers": min(num_envs, _MOST_WORKERS)}
-        yield {"workers": min(num_envs, cores)}
+            yield {"workers": min(copies, _MOST_WORKERS)}
+        yield {"workers": min(copies, cores)}
         yield {"workers": 0}
     if phase == "learner" or (phase == "inference" and not on_host):
         if jax.default_backend() == "gpu":
@@ -150,7 +152,8 @@ def _changing_learning(phase: str, config: Config, cause: Cause) -> Iterator[Cha
             yield _narrower(algo)
     elif phase in ("learner", "replay"):
         yield from _cheaper_learning(config, cause)
-    if config.loop == "stepped" and config.options.lag == 0 and not plan.on_policy:
+    has_groups = config.task.agents and len(config.task.agents.groups) > 1
+    if config.loop == "stepped" and config.options.lag == 0 and not (plan.on_policy or has_groups):
         yield {"lag": schedule_of(plan, config.loop).default_lag()}
 
 

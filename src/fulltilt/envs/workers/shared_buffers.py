@@ -31,9 +31,9 @@ def _columns(spec: StepSpec, logged: int) -> dict[str, _Column]:
         "truncated": _Column((), step.truncated.dtype),
         "training_reward": _Column((), step.reward.dtype),
         "training_terminated": _Column((), step.terminated.dtype),
-        **{f"step.{part.name}": _Column(part.shape, part.dtype) for part in spec.parts},
+        **{f"step.{n}": _Column(x.shape, x.dtype) for n, x in enumerate(spec.parts)},
         "reset.logged": _Column((logged,), np.float64),
-        **{f"reset.{part.name}": _Column(part.shape, part.dtype) for part in spec.parts},
+        **{f"reset.{n}": _Column(x.shape, x.dtype) for n, x in enumerate(spec.parts)},
     }
 
 
@@ -50,8 +50,8 @@ class SharedBuffers:
         self.training_reward = arrays["training_reward"]
         self.training_terminated = arrays["training_terminated"]
         # The observation and `info` that the last step led to, and those that the last reset gave.
-        self.after_step = tuple(arrays[f"step.{part.name}"] for part in spec.parts)
-        self.after_reset = tuple(arrays[f"reset.{part.name}"] for part in spec.parts)
+        self.after_step = tuple(arrays[f"step.{n}"] for n in range(len(spec.parts)))
+        self.after_reset = tuple(arrays[f"reset.{n}"] for n in range(len(spec.parts)))
         # The logged keys' last values, where the last step ended an episode.
         self.logged = arrays["reset.logged"]
 

@@ -178,6 +178,6 @@ def _with_whole_copies(
             f"{source.name} has {size} agents that share a policy, and the plan has {asked} "
             "environments. Give the algorithm a setting num_envs."
         )
-    note(f"num_envs counts agents, so it is {copies * size}: {size} to a copy.")
+    note(f"num_envs is {copies * size}, since it counts agents and each copy has {size}.")
     changes: dict[str, Any] = {"num_envs": copies * size}
     return dataclasses.replace(algo, **changes)
