@@ -41,6 +41,7 @@ class MunchausenDQN(Algorithm):
     supports_action_masks = True
 
     hidden: Annotated[tuple[int, ...], Setting("Widths of the hidden layers.", low=1)] = (64, 64)
+    num_envs: Annotated[int, Setting("Environments, or agents, that act side by side.", low=1)] = 1
     batch_size: Annotated[int, Setting("Transitions in each update.", low=1)] = 64
     learning_rate: Annotated[float, Setting("Adam's step size.")] = 5e-4
     learning_starts: Annotated[int, Setting("Random steps before the first update.")] = 1_000
@@ -53,6 +54,7 @@ class MunchausenDQN(Algorithm):
     def plan(self) -> Plan:
         return Plan(
             stages=(FromReplay(self.update, self.batch_size, self.gamma),),
+            num_envs=self.num_envs,
             buffer_size=self.buffer_size,
             learning_starts=self.learning_starts,
             random_steps=self.learning_starts,

@@ -21,13 +21,12 @@ def test_self_play_makes_only_legal_moves_from_both_seats_and_resumes_exactly():
     assert set(marks[:, 1] - marks[:, 0]) == {0, 1}
     assert data.infos["action_mask"][np.arange(len(data)), data.actions].all()
     # An illegal move of the opponent's would end a game with no line and no full board.
-    for board, reward in zip(
-        *(x[data.terminations] for x in (data.next_observations, data.rewards)), strict=True
-    ):
-        lines = np.concatenate(
-            [board.sum(0), board.sum(1), [np.trace(board), np.trace(board[::-1])]]
-        )
-        assert (lines == 3).any(0).tolist() == [reward == 1, reward == -1]
+    last = (x[data.terminations] for x in (data.observations, data.next_observations, data.rewards))
+    for before, board, reward in zip(*last, strict=True):
+        diagonals = [np.trace(board), np.trace(board[::-1])]
+        has_line = (np.concatenate([board.sum(0), board.sum(1), diagonals]) == 3).any()
+        moved_last = board.sum() == before.sum() + 1
+        assert reward == has_line * (1 if moved_last else -1)
         assert reward or board.sum() == 9
     pool = [x for name, x in checkpoint("whole").items() if name.startswith("world.opponents")]
     assert len(np.unique(max(pool, key=np.size), axis=0)) == 16

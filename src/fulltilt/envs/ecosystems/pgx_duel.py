@@ -93,8 +93,8 @@ class Duel(ForeignJaxEnv):
         return jax.lax.while_loop(is_opponents_turn, reply, (state, key))[0]
 
     def _seen(self, state: DuelState) -> tuple[Array, dict[str, Array]]:
-        observation = self.game.observe(state.game, state.player)
-        return observation, {ACTION_MASK: state.game.legal_action_mask}
+        """The view of whoever moves next. Only at a game's end may that be the opponent."""
+        return state.game.observation, {ACTION_MASK: state.game.legal_action_mask}
 
 
 class TurnByTurn:
@@ -104,8 +104,7 @@ class TurnByTurn:
 
     def __init__(self, duel: Duel) -> None:
         self.unwrapped, self._duel = duel.game, duel
-        self._init, self._observe = jax.jit(duel.game.init), jax.jit(duel.game.observe)
-        self._step = jax.jit(duel.game.step)
+        self._init, self._step = jax.jit(duel.game.init), jax.jit(duel.game.step)
 
     def observation_space(self, agent: str) -> spaces.Space:
         return self._duel.observation_space
@@ -129,8 +128,7 @@ class TurnByTurn:
     def last(self) -> tuple[Any, ...]:
         number = self._numbers[self.agent_selection]
         info = {ACTION_MASK: np.asarray(self._state.legal_action_mask)}
-        seen = np.asarray(self._observe(self._state, number))
-        return seen, self._rewards[number], *self._flags, info
+        return np.asarray(self._state.observation), self._rewards[number], *self._flags, info
 
     def step(self, action: int | None) -> None:
         if action is None:
