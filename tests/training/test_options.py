@@ -31,7 +31,8 @@ def test_a_run_records_no_open_choice(source, lag):
     ft.train(Tally(), source, steps=20, out="run", quiet=True, device="cpu")
     options = json.loads(Path("run/config.json").read_text())["options"]
     assert options.keys() == {field.name for field in dataclasses.fields(Options)}
-    assert {name for name, x in options.items() if x in (None, "auto")} == {"cluster", "patience"}
+    unset = {name for name, x in options.items() if x in (None, "auto")}
+    assert unset == {"cluster", "patience", "spill_to", "opponent"}
     assert (options["lag"], options["eval_every"], options["workers"]) == (lag, 2, 0)
 
 

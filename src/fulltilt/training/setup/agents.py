@@ -26,7 +26,7 @@ def decide(
             raise InputError(
                 f"{given[0]} is for several agents, and the source has one. Leave it out."
             )
-        return task, options
+        return task, dataclasses.replace(options, self_play=0.0)
     use_masks = options.action_masks and algo.supports_action_masks
     agents = source.agents.find_agents(options.agent_groups, use_masks=use_masks)
     is_compiled, groups = source.adapter.compiled_env() is not None, agents.groups
