@@ -56,7 +56,7 @@ def test_the_commands_report_test_sets_and_draw_contexts(capsys):
     with pytest.raises(ft.InputError, match=r"ft\.load\(path, env="):
         ft.load("run").actor().step([1.0], 0)
     assert abs(ft.load("run", env="HiddenMotor-v0").actor().step([1.0], 0)) <= 1
-    with pytest.raises(ft.InputError, match="feed-forward"):
+    with pytest.raises(ft.InputError, match="searches for each action"):
         ft.export("run", "policy.onnx")
 
 
