@@ -31,7 +31,7 @@ from fulltilt.system.files import Arrays
 
 # Rounds are made short enough for their decoded batches to fit in this.
 _ROUND_BYTES = 32_000_000
-# Vectors are drawn a little faster on the device, so they leave it only to save this much.
+# A small network trains faster with its replay on the device, so vectors leave only to save this.
 _LEAST_BYTES_SAVED = 200_000_000
 
 
