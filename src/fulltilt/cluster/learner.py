@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
 
 
 class Learner(ABC):
-    """`state` is written in place."""
+    """Carries out updates. Each call of `learn` replaces `state` and donates its old buffers."""
 
     state: LearnerState
 
@@ -96,8 +96,10 @@ class UnrollLearner(Learner):
         # For columns, whose second axis is the unroll, and for frames, whose first is.
         self._shardings: tuple[Any, Any] = (device, device)
         if (mesh := program.mesh) and self._size % mesh.size == 0:
-            specs = (PartitionSpec(None, sharding.AXIS), PartitionSpec(sharding.AXIS))
-            self._shardings = (NamedSharding(mesh, specs[0]), NamedSharding(mesh, specs[1]))
+            self._shardings = (
+                NamedSharding(mesh, PartitionSpec(None, sharding.AXIS)),
+                NamedSharding(mesh, PartitionSpec(sharding.AXIS)),
+            )
         self._compiled = functools.cache(self._compile)
         self._compiled(self._layout.usual_room)
 

@@ -19,9 +19,9 @@ from fulltilt.system import backend
 
 
 class Learners(ABC):
-    """They are lent the state for one block at a time, and carry work out in its order."""
+    """The learners hold the state during each block, and do their work in the order submitted."""
 
-    # The pieces of work that they should hold at once, so as never to wait for the next.
+    # How many pieces of work to keep submitted, so that the learners never wait for the next.
     depth: int
 
     @abstractmethod

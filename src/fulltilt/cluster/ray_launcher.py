@@ -11,7 +11,7 @@ from fulltilt.cluster.launcher import Ending, Host, Launcher, Process
 from fulltilt.cluster.messages import Invitation
 from fulltilt.core.errors import InputError
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_FOR_VERSIONS = 0.5, 60.0
+_SECONDS_BETWEEN_REFRESHES, _SECONDS_FOR_VERSIONS = 0.5, 60.0
 # Ray reports any process that ends by itself as a crash.
 _SECONDS_FOR_RAY_TO_KILL = 3.0
 
@@ -42,7 +42,7 @@ class RayLauncher(Launcher):
         self._asked: dict[str, Any] = {}
         self._hosts: list[Host] = []
         self._lock = threading.Lock()
-        if refusals := self._look(_SECONDS_FOR_VERSIONS):
+        if refusals := self._refresh_hosts(_SECONDS_FOR_VERSIONS):
             raise InputError(" ".join(refusals))
         # Asking Ray takes a round trip, for which the coordinator must not wait.
         self._closing = threading.Event()
@@ -70,11 +70,11 @@ class RayLauncher(Launcher):
         self._watcher.join(_SECONDS_FOR_VERSIONS)
 
     def _watch(self) -> None:
-        while not self._closing.wait(_SECONDS_BETWEEN_LOOKS):
-            for refusal in self._look():
+        while not self._closing.wait(_SECONDS_BETWEEN_REFRESHES):
+            for refusal in self._refresh_hosts():
                 self._warn(f"{refusal} Until then it is not used.")
 
-    def _look(self, patience: float = 0) -> list[str]:
+    def _refresh_hosts(self, timeout: float = 0) -> list[str]:
         """Updates the hosts, and returns the reasons why any new ones cannot be used."""
         nodes = (_host_of(node) for node in self._ray.nodes() if node["Alive"])
         alive = {host.id: host for host in nodes if host.cpus or host.gpus}
@@ -84,9 +84,7 @@ class RayLauncher(Launcher):
             if name not in self._asked and (name not in self._refusals or name in self.doubted):
                 self._asked[name] = self._read_there.options(scheduling_strategy=_on(host)).remote()
         awaited, refusals = list(self._asked.values()), []
-        answered = (
-            awaited and self._ray.wait(awaited, num_returns=len(awaited), timeout=patience)[0]
-        )
+        answered = awaited and self._ray.wait(awaited, num_returns=len(awaited), timeout=timeout)[0]
         for name in [name for name, answer in self._asked.items() if answer in answered]:
             # A host that fails to answer is asked again, for as long as Ray lists it.
             with contextlib.suppress(self._ray.exceptions.RayError):

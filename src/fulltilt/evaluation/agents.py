@@ -147,12 +147,13 @@ class _Seen(NamedTuple):
     status: int
 
 
-# It gives the agent's action, if it is its turn.
+# A player returns its agent's action, or None if it is not that agent's turn.
 _Player = Callable[[_Seen], np.ndarray | None]
 
 
 def _player(policy: Policy, exploring_seed: int | None) -> _Player:
     actor, gathered = Actor(policy), np.zeros(1)
+    declared = {part.key for part in policy.spec.info}
 
     def play(view: _Seen) -> np.ndarray | None:
         gathered[:] += view.reward
@@ -160,7 +161,6 @@ def _player(policy: Policy, exploring_seed: int | None) -> _Player:
             actor.reset()
         if not view.status & ACTS:
             return None
-        declared = {part.key for part in policy.spec.info}
         info = {key: value for key, value in (view.info or {}).items() if key in declared} or None
         action = actor._next(view.observation, gathered, info, seed=exploring_seed)
         gathered[:] = 0

@@ -11,19 +11,21 @@ from fulltilt.engine.collectors.policy_runner import PolicyRunner, require_finit
 from fulltilt.engine.program import Program
 from fulltilt.envs.agents.layout import ACTS, TERMINATED, TRUNCATED, GroupView
 from fulltilt.envs.batch import where_rows
+from fulltilt.system import trees
 
 # The arrays of a `GroupPlayer` that a checkpoint holds, beside its memory and its steps.
 _SAVED = ("last_action", "reward", "first", "returns", "has_played", "is_opponent", "acted")
 
 
 class GroupPlayer:
-    """Each array has a row for each seat, which is one agent of one copy.
+    """Chooses the actions of one group's agents, and records their steps.
 
-    A step runs from an agent's action to its next turn, with every reward that came in between.
+    Each array has a row for each seat, which is one agent in one copy of the environment. A step
+    runs from an agent's action to its next turn, with every reward that came in between.
 
     Args:
-        program: The group's own.
-        seed: Of its random numbers. No two groups may share one.
+        program: The group's algorithm and task.
+        seed: Seeds its exploration. No two groups may share one.
         device: Where the policy runs. The default is the CPU.
         has_opponents: Whether an earlier policy plays some of the seats.
     """
@@ -34,11 +36,10 @@ class GroupPlayer:
         self.program, plan = program, program.schedule.plan
         self.row = program.row_shapes(seats := plan.num_envs)
         self.steps = AgentSteps(jax.tree.leaves(self.row), plan.rollout_length)
-        # Each keeps what it has computed ahead for one policy.
-        self.acting, *self._opposing = (
-            PolicyRunner(program, self.row, seed, max(plan.rollout_length, 8), device)
-            for _ in range(1 + has_opponents)
-        )
+        # A runner caches work for the weights that it last ran, so the opponent has its own.
+        arguments = (program, self.row, seed, max(plan.rollout_length, 8), device)
+        self.acting = PolicyRunner(*arguments)
+        self._opposing = PolicyRunner(*arguments) if has_opponents else None
         self._memory = [np.array(leaf) for leaf in jax.tree.leaves(program.init_memory())]
         self._seats = np.arange(seats, dtype=np.int32)
         self.last_action = program.task.actions.empty(seats)
@@ -62,14 +63,11 @@ class GroupPlayer:
         inputs = [*view.observation, where_rows(first, 0, self.last_action)]
         inputs += [where_rows(first, 0, self.reward), first, self._seats, elapsed, *self._memory]
         outputs = self.acting(policy, tick, inputs)
-        if (acts & self.is_opponent).any():
-            pairs = zip(self._opposing[0](opponent, tick, inputs), outputs, strict=True)
+        if self._opposing and (acts & self.is_opponent).any():
+            pairs = zip(self._opposing(opponent, tick, inputs), outputs, strict=True)
             outputs = [where_rows(self.is_opponent, *pair) for pair in pairs]
-        action, memory, extras = (
-            outputs[0],
-            outputs[1 : 1 + len(self._memory)],
-            outputs[1 + len(self._memory) :],
-        )
+        action, *rest = outputs
+        memory, extras = rest[: len(self._memory)], rest[len(self._memory) :]
         require_finite(action, int(self.acted))
         learning = np.flatnonzero(acts & ~self.is_opponent)
         self.steps.start(learning, [*inputs, *extras, action])
@@ -106,4 +104,4 @@ class GroupPlayer:
         for name in _SAVED:
             setattr(self, name, np.array(saved[name]))
         self._memory = [saved[f"memory.{n}"] for n in range(len(self._memory))]
-        self.steps.restore({name.removeprefix("steps."): x for name, x in saved.items()})
+        self.steps.restore(trees.with_prefix(saved, "steps."))
